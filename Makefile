@@ -85,7 +85,7 @@ sanitize-gpu: install
 	for tool in memcheck racecheck; do \
 	  compute-sanitizer --tool $$tool --kernel-name kns=hostline_copy --error-exitcode 1 \
 	    --report-api-errors no $(VENV)/bin/python -m pytest -o pythonpath=tests \
-	    tests/test_gpu_copies.py -k 'not waits_for_its_stream' || exit; \
+	    tests/copies/test_gpu_copies.py -k 'not waits_for_its_stream' || exit; \
 	done
 
 .PHONY: fuzz-copies test-neon

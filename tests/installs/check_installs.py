@@ -13,7 +13,13 @@ ROOT = Path(__file__).parents[2]
 PYTHONS = os.environ["PYTHONS"].split()
 DIST = ROOT / "dist"
 WHEELS = sorted(DIST.glob("*.whl"))
-CORE_TESTS = ["devices", "memory", "dlpack", "stream_choice", "package"]
+CORE_TESTS = [
+    "devices/test_devices.py",
+    "memory/test_memory.py",
+    "arrays/test_dlpack.py",
+    "arrays/test_stream_choice.py",
+    "package/test_package.py",
+]
 
 pytestmark = pytest.mark.timeout(3600)
 
@@ -69,7 +75,7 @@ def test_a_wheel_passes_the_core_tests(run, tmp_path, python):
     run(*pip, "hostline", *(oldest_requirements() if python == PYTHONS[0] else []))
     check_installed(run, tmp_path)
     run(*pip, "hypothesis", "pytest", "pytest-timeout")
-    tests = [f"tests/test_{name}.py" for name in CORE_TESTS]
+    tests = [f"tests/{name}" for name in CORE_TESTS]
     run(tmp_path / "bin/python", "-m", "pytest", "-q", "-o", "pythonpath=tests", *tests, cwd=ROOT)
 
 

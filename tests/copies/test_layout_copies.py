@@ -217,6 +217,6 @@ def test_a_forked_child_has_helpers_of_its_own_within_its_affinity(run_script):
 def test_the_benchmark_runs(run_script, tmp_path):
     for module in ("jax", "matplotlib", "torch"):
         pytest.importorskip(module)
-    script, chart = Path(__file__).parents[1] / "benchmarks/layout.py", tmp_path / "chart.png"
+    script, chart = Path(__file__).parents[2] / "benchmarks/layout.py", tmp_path / "chart.png"
     output = run_script(script, "--quick", "--chart", chart, timeout=280).stdout
     assert output.count("geometric mean") >= 8 and chart.read_bytes().startswith(b"\x89PNG")

@@ -37,7 +37,7 @@ def on_another_thread(function):
 
 
 def test_ptx_has_the_kernels_of_its_source():
-    source = (Path(__file__).parent / "standin" / "test_kernels.cu").read_text()
+    source = (Path(__file__).with_name("test_kernels.cu")).read_text()
     assert re.findall(r"\.entry (\w+)", PTX.decode()) == re.findall(r"_KERNEL\((\w+)", source)
 
 
