@@ -1,20 +1,17 @@
-// Allocation and release of device, stream-ordered and pinned memory.
+// Allocation and release of device and pinned memory.
 #include <sys/mman.h>
 #include <unistd.h>
 
 #include "memory.hpp"
 #include "streams.hpp"
 
-using namespace standin;
-
-namespace {
+namespace standin {
 
 // New memory is not zero on a GPU. Only its start is spoilt here, since untouched pages are free.
 constexpr size_t kSpoiltBytes = 1 << 20;
 
-AllocationPtr allocate(Kind kind, const Context& context, size_t size) {
+AllocationPtr allocate(Kind kind, int device, size_t size, std::shared_ptr<void> cost) {
   require(size > 0);
-  auto cost = charge(kind == Kind::Pinned ? kHost : context.device, size);
   // The extra page keeps an overrun from landing in the next allocation.
   size_t length = size + getpagesize();
   void* pages = mmap(nullptr, length, PROT_READ | PROT_WRITE,
@@ -25,16 +22,10 @@ AllocationPtr allocate(Kind kind, const Context& context, size_t size) {
   std::shared_ptr<void> backing(pages, [cost, length](void* start) { retire(start, length); });
   auto base = reinterpret_cast<uintptr_t>(pages);
   return allocations[base] =
-             std::make_shared<Allocation>(Allocation{kind, base, size, context.device, backing});
+             std::make_shared<Allocation>(Allocation{kind, base, size, device, backing});
 }
 
-void* allocate_pinned(size_t size) {
-  refuse_unsafe_call_under_capture();
-  return reinterpret_cast<void*>(allocate(Kind::Pinned, current_context(), size)->base);
-}
-
-AllocationPtr starting_at(uintptr_t base, std::set<Kind> kinds,
-                          CUresult error = CUDA_ERROR_INVALID_VALUE) {
+AllocationPtr starting_at(uintptr_t base, std::set<Kind> kinds, CUresult error) {
   AllocationPtr allocation = allocation_at(base);
   if (allocation && allocation->base == base && kinds.contains(allocation->kind) &&
       !allocation->free_is_queued) {
@@ -42,6 +33,18 @@ AllocationPtr starting_at(uintptr_t base, std::set<Kind> kinds,
   }
   report("that is not the start of a live allocation of this kind");
   throw error;
+}
+
+}  // namespace standin
+
+using namespace standin;
+
+namespace {
+
+void* allocate_pinned(size_t size) {
+  refuse_unsafe_call_under_capture();
+  int device = current_context().device;
+  return reinterpret_cast<void*>(allocate(Kind::Pinned, device, size, charge(kHost, size))->base);
 }
 
 // Like the real calls, waits for all queued work first, whatever memory that uses.
@@ -52,22 +55,13 @@ void release_when_idle(const AllocationPtr& allocation) {
   forget(*allocation);
 }
 
-// A graph's allocation keeps its address, and comes to life in each launch.
-std::shared_ptr<void> give_to_graph(const AllocationPtr& allocation, const Capture& capture) {
-  graphs.get(capture.graph)->has_memory_nodes = true;
-  allocation->owned_by_graph = true;
-  return {nullptr, [allocation](void*) {
-            allocation->owned_by_graph = false;
-            if (!*allocation->live) forget(*allocation);
-          }};
-}
-
 }  // namespace
 
 CUresult cuMemAlloc(CUdeviceptr* pointer, size_t size) {
   return api(__func__, [&] {
     refuse_unsafe_call_under_capture();
-    *pointer = allocate(Kind::Device, current_context(), size)->base;
+    int device = current_context().device;
+    *pointer = allocate(Kind::Device, device, size, charge(device, size))->base;
   });
 }
 
@@ -75,58 +69,6 @@ CUresult cuMemFree(CUdeviceptr pointer) {
   return api(__func__, [&] {
     if (pointer) release_when_idle(starting_at(pointer, {Kind::Device, Kind::Pooled}));
   });
-}
-
-CUresult cuMemAllocAsync(CUdeviceptr* pointer, size_t size, CUstream handle) {
-  return api(__func__, [&] {
-    StreamPtr stream = use_stream(handle);
-    require(device_attribute(CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED), CUDA_ERROR_NOT_SUPPORTED);
-    *pointer = 0;
-    if (size == 0) return;
-    AllocationPtr allocation = allocate(Kind::Pooled, *stream->context, size);
-    *allocation->live = false;
-    *pointer = allocation->base;
-    if (!stream->capture) {
-      append(stream, predecessors(*stream), {}, [allocation] { *allocation->live = true; });
-      return;
-    }
-    enqueue(stream, [allocation, owner = give_to_graph(allocation, *stream->capture)](Context&) {
-      *allocation->live = true;
-      return CUDA_SUCCESS;
-    });
-  });
-}
-
-CUresult cuMemFreeAsync(CUdeviceptr pointer, CUstream handle) {
-  return api(__func__, [&] {
-    StreamPtr stream = use_stream(handle);
-    if (!pointer) return;
-    AllocationPtr allocation = starting_at(pointer, {Kind::Device, Kind::Pooled});
-    if (!stream->capture) {
-      allocation->free_is_queued = !allocation->owned_by_graph;
-      append(stream, predecessors(*stream), {}, [allocation] { forget(*allocation); });
-      return;
-    }
-    require(allocation->owned_by_graph);
-    enqueue(stream, [allocation](Context&) {
-      std::lock_guard guard(driver_lock);
-      forget(*allocation);
-      return CUDA_SUCCESS;
-    });
-  });
-}
-
-// There is one pool a device, and it keeps nothing back.
-CUresult cuDeviceGetDefaultMemPool(CUmemoryPool* pool, CUdevice device) {
-  return api(__func__, [&] { *pool = reinterpret_cast<CUmemoryPool>(&context_of(device)); });
-}
-
-CUresult cuMemPoolSetAttribute(CUmemoryPool pool, CUmemPool_attribute, void* value) {
-  return api(__func__, [&] { require(pool && value); });
-}
-
-CUresult cuMemPoolTrimTo(CUmemoryPool pool, size_t) {
-  return api(__func__, [&] { require(pool); });
 }
 
 CUresult cuMemHostAlloc(void** pointer, size_t size, unsigned) {

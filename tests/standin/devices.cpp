@@ -60,6 +60,7 @@ Context& top_of_stack() {
 void synchronize(Context& context) {
   refuse_while_any_stream_captures(context);
   drain(context);
+  trim_pools();
 }
 
 }  // namespace

@@ -37,8 +37,8 @@ struct Context {
   int device;
   int retained = 0;
   std::atomic<CUresult> sticky_error = CUDA_SUCCESS;
-  uint32_t peers = 0;             // A bit for each other device that kernels here may reach.
-  std::set<uint64_t> unfinished;  // Ids of ops.
+  uint32_t peers = 0;  // A bit for each other device that kernels here may reach.
+  std::map<uint64_t, std::shared_ptr<Op>> unfinished;           // By id.
   std::map<uint64_t, std::shared_ptr<Stream>> default_streams;  // By thread id; 0 is legacy.
   std::vector<std::shared_ptr<Op>> since_legacy_op;  // What blocking streams have queued.
   std::vector<std::shared_ptr<Op>> hardware_queues;  // The last op of each; empty for no limit.
@@ -129,6 +129,8 @@ class Table {
     --gauge(kind_);
     return object;
   }
+
+  const auto& all() const { return objects_; }
 
  private:
   const char* kind_;

@@ -1,6 +1,7 @@
 // Events, which also carry a capture from one stream to another.
 #include <sys/mman.h>
 
+#include "memory.hpp"
 #include "streams.hpp"
 
 using namespace standin;
@@ -75,6 +76,19 @@ CUresult cuEventRecordWithFlags(CUevent handle, CUstream stream, unsigned flags)
   return api(__func__, [&] { record(handle, stream, flags); });
 }
 
+CUresult cuCtxRecordEvent(CUcontext context_handle, CUevent handle) {
+  return api(__func__, [&] {
+    auto event = events.get(handle);
+    Context& context = context_of(context_handle);
+    require_alive(context);
+    require(event->context == &context, CUDA_ERROR_INVALID_HANDLE);
+    refuse_while_any_stream_captures(context);
+    std::vector<OpPtr> everything;
+    for (auto& [id, op] : context.unfinished) everything.push_back(op);
+    *event = {&context, event->timed, submit(context, everything)};
+  });
+}
+
 CUresult cuStreamWaitEvent(CUstream stream_handle, CUevent handle, unsigned flags) {
   return api(__func__, [&] {
     auto event = events.get(handle);
@@ -102,7 +116,10 @@ CUresult cuEventQuery(CUevent handle) {
 }
 
 CUresult cuEventSynchronize(CUevent handle) {
-  return api(__func__, [&] { wait_for(observe(handle)); });
+  return api(__func__, [&] {
+    wait_for(observe(handle));
+    trim_pools();
+  });
 }
 
 CUresult cuEventElapsedTime(float* milliseconds, CUevent start, CUevent end) {

@@ -86,7 +86,8 @@ const char* Access::objection(const Allocation& allocation, bool write) const {
   if (by_ == By::Copy || allocation.on_host() || allocation.device == context_.device) {
     return nullptr;
   }
-  bool peer = allocation.kind == Kind::Device && context_.peers >> allocation.device & 1;
+  bool peer = allocation.kind == Kind::Pooled ? *allocation.pool_peers >> context_.device & 1
+                                              : context_.peers >> allocation.device & 1;
   return peer ? nullptr : "on another device, with no peer access";
 }
 

@@ -16,7 +16,8 @@ struct Allocation {
   std::shared_ptr<void> backing;  // Whatever must outlive the last use.
   // False before a stream has reached its allocation, and after any release.
   std::shared_ptr<std::atomic<bool>> live = std::make_shared<std::atomic<bool>>(true);
-  uint32_t readers = 0, writers = 0;  // For mapped memory, a bit for each device.
+  uint32_t readers = 0, writers = 0;     // For mapped memory, a bit for each device.
+  std::shared_ptr<uint32_t> pool_peers;  // The other devices that its pool admits.
   int users = 0;
   bool owned_by_graph = false;
   bool free_is_queued = false;
@@ -29,6 +30,14 @@ struct Allocation {
 using AllocationPtr = std::shared_ptr<Allocation>;
 
 inline auto& allocations = *new std::map<uintptr_t, AllocationPtr>;  // By base.
+
+// `cost` is dropped once the memory has been released and is out of use.
+AllocationPtr allocate(Kind kind, int device, size_t size, std::shared_ptr<void> cost);
+AllocationPtr starting_at(uintptr_t base, std::set<Kind> kinds,
+                          CUresult error = CUDA_ERROR_INVALID_VALUE);
+
+// Pools give back what is above their thresholds. Each call that synchronises ends with this.
+void trim_pools();
 
 // Null for pageable memory, and for no memory at all.
 AllocationPtr allocation_at(uintptr_t address);

@@ -65,7 +65,7 @@ void work_loop() {
 OpPtr submit(Context& context, const std::vector<OpPtr>& after, Work work,
              std::function<void()> on_finish) {
   auto op = std::make_shared<Op>(Op{&context, std::move(work), std::move(on_finish)});
-  context.unfinished.insert(op->id);
+  context.unfinished.emplace(op->id, op);
   for (const OpPtr& earlier : after) {
     if (!earlier || earlier->done) continue;
     earlier->successors.push_back(op);
@@ -87,7 +87,7 @@ void wait_for(OpPtr op) {
 void drain(Context& context) {
   uint64_t now = next_id();
   wait_until([&] {
-    return context.unfinished.empty() || *context.unfinished.begin() > now ||
+    return context.unfinished.empty() || context.unfinished.begin()->first > now ||
            context.sticky_error != CUDA_SUCCESS;
   });
   require_alive(context);

@@ -1,6 +1,8 @@
 // Streams: their order, the legacy stream, the launch queue and host functions.
 #include "streams.hpp"
 
+#include "memory.hpp"
+
 namespace standin {
 namespace {
 
@@ -131,7 +133,10 @@ CUresult cuStreamDestroy(CUstream handle) {
 }
 
 CUresult cuStreamSynchronize(CUstream handle) {
-  return api(__func__, [&] { wait_for(last_op(handle)); });
+  return api(__func__, [&] {
+    wait_for(last_op(handle));
+    trim_pools();
+  });
 }
 
 CUresult cuStreamQuery(CUstream handle) {
