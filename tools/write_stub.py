@@ -34,10 +34,17 @@ PATTERNS = {
     ],
 }
 
+
+def tidy(stub: str) -> str:
+    """Types `*args`, and drops `| None` where `None` is let through only for a better error."""
+    stub = re.sub(r"(?m)^( *def .*[( ]\*\w+)(?=[,)])", r"\1: Any", stub)
+    return re.sub(r" \| None(?=[,)]| = (?!None))", "", stub)
+
+
 if __name__ == "__main__":
     sys.path.insert(0, str(Path(__file__).parents[1] / "python"))
     module = import_module("hostline._core")
     patterns = [ReplacePattern(re.compile(query), lines, 0) for query, lines in PATTERNS.items()]
     generator = StubGen(module, include_private=True, patterns=patterns)
     generator.put(module)
-    Path(sys.argv[1]).write_text(HEADER + generator.get().strip() + "\n", encoding="utf-8")
+    Path(sys.argv[1]).write_text(HEADER + tidy(generator.get().strip()) + "\n", encoding="utf-8")

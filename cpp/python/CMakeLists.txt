@@ -23,7 +23,7 @@ get_target_property(suffix _core SUFFIX)
 if(suffix MATCHES abi3)
   set(features abi3)
 endif()
-hostline_add_crate(python TOPICS bridge/error python/* FEATURES ${features}
+hostline_add_crate(python TOPICS python/* FEATURES ${features}
   ENVIRONMENT "CUDACXX=${nvcc}" "PYO3_PYTHON=${Python_EXECUTABLE}" PYO3_BUILD_EXTENSION_MODULE=1)
 hostline_link_crate(_core python)
 

@@ -4,42 +4,43 @@
 #include "shim.hpp"
 
 namespace hostline::python {
+namespace {
+
+HOSTLINE_PYTHON_NAME(Allocator, "Allocator");
+
+}  // namespace
 
 HOSTLINE_TOPIC(device_allocator, module) {
   Class<PyAllocator>(module, "Allocator", nb::is_weak_referenceable(), nb::is_final(),
                      "Where all of a device's buffers come from. Any thread may use it.")
-      .def_prop_ro("device", &allocator_device, nb::sig("def device(self) -> Device"),
+      .def_prop_ro("device", typed<py::Device()>(&allocator_device),
                    "The device that it allocates for.")
-      .def("allocate_buffer", &allocate_buffer, "nbytes"_a, "memory_type"_a = nb::none(),
-           "usage"_a = nb::none(),
-           nb::sig("def allocate_buffer(self, nbytes: SupportsIndex, memory_type: MemoryType | "
-                   "None = None, usage: BufferUsage | None = None) -> Buffer"),
+      .def("allocate_buffer",
+           typed<py::Buffer(py::Index, py::MemoryType, py::BufferUsage)>(&allocate_buffer),
+           "nbytes"_a, "memory_type"_a = nb::none(), "usage"_a = nb::none(),
            "Allocates a buffer of unspecified contents.\n\n"
            "By default the memory is the device's own, and the usage is `BufferUsage.DEFAULT`.")
-      .def(
-          "allocate_buffer_copy", &allocate_buffer_copy, "array"_a, "memory_type"_a = nb::none(),
-          "usage"_a = nb::none(), "dtype"_a = nb::none(),
-          nb::sig(
-              "def allocate_buffer_copy(self, array: Array, memory_type: MemoryType | None = None, "
-              "usage: BufferUsage | None = None, dtype: DTypeLike | None = None) -> BufferView"),
-          "A dense copy of an array, done on return.\n\n"
-          "`dtype` reinterprets the bytes, as `numpy.ndarray.view` does. It does not convert.")
-      .def("allocate_host_staging_buffer_copy", &allocate_staging_copy, "data"_a,
-           nb::sig("def allocate_host_staging_buffer_copy(self, data: Array) -> Buffer"),
+      .def("allocate_buffer_copy",
+           typed<py::BufferView(py::Array, py::MemoryType, py::BufferUsage, py::DTypeLike)>(
+               &allocate_buffer_copy),
+           "array"_a, "memory_type"_a = nb::none(), "usage"_a = nb::none(), "dtype"_a = nb::none(),
+           "A dense copy of an array, done on return.\n\n"
+           "`dtype` reinterprets the bytes, as `numpy.ndarray.view` does. It does not convert.")
+      .def("allocate_host_staging_buffer_copy",
+           typed<py::Buffer(py::Array)>(&allocate_staging_copy), "data"_a,
            "A copy of bytes or an array in host memory that the device reaches, done on return.")
       .def("trim", &allocator_trim,
            "Gives cached and dropped memory back to the system, for which it may wait for the "
            "GPU.\n\n"
            "Raises `hostline.Error` if the debug layer has found an overrun.")
-      .def_prop_ro("statistics", &allocator_statistics,
-                   nb::sig("def statistics(self) -> dict[str, int]"),
+      .def_prop_ro("statistics", typed<py::Dict<py::Str, py::Int>()>(&allocator_statistics),
                    "`{host,device}_bytes_{peak,allocated,freed}`, in bytes as they were asked for.")
       .def_prop_ro("formatted_statistics", &allocator_formatted_statistics,
                    "The statistics as a table.")
       .def("__repr__", &allocator_repr);
 
   nb::borrow<Class<PyDevice>>(module.attr("Device"))
-      .def_prop_ro("allocator", &device_allocator, nb::sig("def allocator(self) -> Allocator"),
+      .def_prop_ro("allocator", typed<Allocator()>(&device_allocator),
                    "The allocator of this device, which `hostline.empty` and `Buffer` use too.");
 }
 

@@ -3,6 +3,11 @@
 #include "shim.hpp"
 
 namespace hostline::python {
+namespace {
+
+HOSTLINE_PYTHON_NAME(Generator, "Generator[Any, None, Any]");
+
+}  // namespace
 
 // A traceback or a result often leads back to its task.
 static int traverse_task(PyObject* self, visitproc visit, void* arg) {
@@ -19,42 +24,38 @@ HOSTLINE_TOPIC(call, module) {
                 "A queued call, or all replays of a captured one. Dropping it cancels nothing.\n\n"
                 "Any thread may use it, and asyncio can await it.")
       .def(
-          "result", &task_result, "timeout"_a = nb::none(),
-          nb::sig("def result(self, timeout: float | None = None) -> Any"),
+          "result", typed<py::Any(py::Float)>(&task_result), "timeout"_a = nb::none(),
           "Waits, and returns the function's value (`None` with `out`).\n\n"
           "Raises `CallbackError` if the call failed, and `TimeoutError` after `timeout` seconds.\n"
           "A captured task does not wait, and raises its first failure not yet reported.")
       .def("done", &task_done,
            "Whether the function has ended or failed; for a captured task, at least once.")
       .def_prop_ro("runs", &task_runs, "How many runs have ended, failed ones included.")
-      .def("join", &task_join, "stream"_a = nb::none(),
-           nb::sig("def join(self, stream: StreamLike | None = None) -> None"),
+      .def("join", typed<void(py::StreamLike)>(&task_join), "stream"_a = nb::none(),
            "Has a stream, by default the call's own, wait for a `join=False` call and fill "
            "`out`.\n\n"
            "Join once. A captured call is joined before its capture ends.")
       .def("close", &task_close,
            "Lets go of the function. A run that has not started fails, as do later replays.")
-      .def("__await__", &task_await, nb::sig("def __await__(self) -> Generator[Any, None, Any]"))
-      .def("_when_ready", &task_when_ready,
-           nb::sig("def _when_ready(self, callback: Callable[[], object], /) -> None"))
+      .def("__await__", typed<Generator()>(&task_await))
+      .def("_when_ready", typed<void(py::Thunk)>(&task_when_ready))
       .def("__repr__", &task_repr);
 
   // The public functions are in Python, where torch.compile can trace them.
   const auto any = nb::arg().none();
   module.def(
       "_call",
-      [](const Object& fn, const Object& args, const Object& out, const Object& stream,
-         const Object& in_place, const Object& join, const Object& on_error,
-         const Object& max_stall) {
+      [](const py::Function& fn, const py::Tuple<py::Any, py::Etc>& args, const py::Array& out,
+         const py::StreamLike& stream, const py::Bool& in_place, const py::Bool& join,
+         const py::Any& on_error, const py::Float& max_stall) {
         return call(fn, args, {out, stream, in_place, join, on_error, max_stall});
       },
-      any, any, any, any, any, any, any, any,
-      nb::sig("def _call(fn: Function, args: tuple[Any, ...], out: Array | None, "
-              "stream: StreamLike | None, in_place: bool, join: bool, on_error: Any, "
-              "max_stall: float, /) -> Task"));
-  module.def("_notify", &notify, any, any, any,
-             nb::sig("def _notify(fn: Function, args: tuple[Any, ...], "
-                     "stream: StreamLike | None, /) -> Task"));
+      any, any, any, any, any, any, any, any);
+  module.def(
+      "_notify",
+      typed<py::Task(py::Function, py::Tuple<py::Any, py::Etc>, py::Optional<py::StreamLike>)>(
+          &notify),
+      any, any, any);
   module.def("current_run", &current_run,
              "Inside a callback: which replay this is, from 0, counting failed ones too.");
   module.def("check", &check, "Raises the oldest failure that nobody has seen. Never waits.");

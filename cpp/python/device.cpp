@@ -11,12 +11,11 @@ HOSTLINE_TOPIC(device, module) {
       .def_prop_ro("name", &device_name, "The hardware's model.")
       .def_prop_ro("kind", &device_kind, "`\"cpu\"` or `\"cuda\"`.")
       .def_prop_ro("index", &device_index, "The CUDA ordinal, or 0 for the CPU.")
-      .def_prop_ro("stream", &device_stream, nb::sig("def stream(self) -> Stream"),
+      .def_prop_ro("stream", typed<py::Stream()>(&device_stream),
                    "The default stream. On a GPU it is CUDA's legacy default stream.")
-      .def("create_stream", &device_create_stream, nb::sig("def create_stream(self) -> Stream"),
+      .def("create_stream", typed<py::Stream()>(&device_create_stream),
            "Makes a stream that runs independently of all others.")
-      .def("synchronize", &device_synchronize, "timeout"_a = nb::none(),
-           nb::sig("def synchronize(self, timeout: float | None = None) -> None"),
+      .def("synchronize", typed<void(py::Float)>(&device_synchronize), "timeout"_a = nb::none(),
            "Waits for the work queued so far on every stream.\n\n"
            "Raises `TimeoutError` after `timeout` seconds; the work goes on.")
       .def("__str__", &device_uri)
@@ -24,41 +23,43 @@ HOSTLINE_TOPIC(device, module) {
 
   Class<PyStream>(module, "Stream", nb::is_weak_referenceable(), nb::is_final(),
                   "Work that runs first in, first out. Dropping a stream cancels nothing.")
-      .def_prop_ro("device", &stream_device, nb::sig("def device(self) -> Device"),
-                   "The device that runs the work.")
-      .def("synchronize", &stream_synchronize, "timeout"_a = nb::none(),
-           nb::sig("def synchronize(self, timeout: float | None = None) -> None"),
+      .def_prop_ro("device", typed<py::Device()>(&stream_device), "The device that runs the work.")
+      .def("synchronize", typed<void(py::Float)>(&stream_synchronize), "timeout"_a = nb::none(),
            "Waits for the work queued so far, and raises a failure that nobody has seen.\n\n"
            "Raises `TimeoutError` after `timeout` seconds; the work goes on.")
       .def("query", &stream_query, "Whether all the work queued so far is done.")
-      .def("__cuda_stream__", &stream_protocol,
-           nb::sig("def __cuda_stream__(self) -> tuple[int, int]"),
+      .def("__cuda_stream__", typed<py::Tuple<py::Int, py::Int>()>(&stream_protocol),
            "`(0, handle)`, for a GPU's stream.")
-      .def("__eq__", &stream_equals, nb::is_operator(),
-           nb::sig("def __eq__(self, other: object, /) -> bool"))
+      .def(
+          "__eq__",
+          [](const PyStream& self, const Object& other) {
+            const PyStream* stream = unwrap<PyStream>(other);
+            return nb::borrow<py::Bool>(stream ? nb::cast(stream_equals(self, *stream))
+                                               : nb::handle(Py_NotImplemented));
+          },
+          nb::is_operator())
       .def("__hash__", &stream_hash)
       .def("__repr__", &stream_repr);
 
   module.def(
-      "device", &open_device, "uri"_a = nb::none(),
-      nb::sig("def device(uri: DeviceLike | None = None) -> Device"),
+      "device", typed<py::Device(py::DeviceLike)>(&open_device), "uri"_a = nb::none(),
       "Opens a device. Equal spellings give one object.\n\n"
       "`uri` is `\"cpu\"`, `\"cpu://?threads=2\"`, `\"cuda\"` (the thread's current GPU),\n"
       "`\"cuda:1\"`, `\"cuda://GPU-<uuid>\"` or a `torch.device`. `None` is the current GPU\n"
       "if there is one, else the CPU.");
-  module.def("as_stream", &as_stream, "stream"_a,
-             nb::sig("def as_stream(stream: StreamLike) -> Stream"),
+  module.def("as_stream", typed<py::Stream(py::StreamLike)>(&as_stream), "stream"_a,
              "Wraps another library's stream, and keeps it alive.\n\n"
              "The stream behind an integer handle must outlive the work queued on it.");
-  module.def("current_stream", &current_stream, "device"_a = nb::none(),
-             nb::sig("def current_stream(device: DeviceLike | None = None) -> Stream"),
+  module.def("current_stream", typed<py::Stream(py::DeviceLike)>(&current_stream),
+             "device"_a = nb::none(),
              "The stream that `stream=None` means on a device.\n\n"
              "It is the current torch or CuPy stream where that framework is using the GPU, else\n"
              "the device's default stream.");
 
-  module.def("_describe_cpu", &describe_cpu, nb::sig("def _describe_cpu() -> tuple[str, int]"));
-  module.def("_describe_cuda", &describe_cuda,
-             nb::sig("def _describe_cuda() -> tuple[int, tuple[tuple[str, str], ...]]"));
+  module.def("_describe_cpu", typed<py::Tuple<py::Str, py::Int>()>(&describe_cpu));
+  module.def(
+      "_describe_cuda",
+      typed<py::Tuple<py::Int, py::Tuple<py::Tuple<py::Str, py::Str>, py::Etc>>()>(&describe_cuda));
 }
 
 }  // namespace hostline::python

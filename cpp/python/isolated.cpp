@@ -3,19 +3,21 @@
 #include "shim.hpp"
 
 namespace hostline::python {
+namespace {
+
+HOSTLINE_PYTHON_NAME(Process, "_Process");
+
+}  // namespace
 
 HOSTLINE_TOPIC(isolated, module) {
   Class<PyProcess>(module, "_Process", nb::is_final(), "A child process that serves calls.")
-      .def_static("spawn", &spawn_process,
-                  nb::sig("def spawn(program: bytes, args: Iterable[bytes], /) -> _Process"))
+      .def_static("spawn", typed<Process(py::Bytes, py::Sequence<py::Bytes>)>(&spawn_process))
       .def_prop_ro("pid", &process_id)
       .def_prop_ro("state", &process_state)
-      .def("ask", &process_ask, nb::sig("def ask(self, request: bytes, /) -> bytes"))
-      .def("close", &process_close, "timeout"_a.none(),
-           nb::sig("def close(self, timeout: float | None) -> None"));
+      .def("ask", typed<py::Bytes(py::Bytes)>(&process_ask))
+      .def("close", typed<void(py::Optional<py::Float>)>(&process_close), "timeout"_a.none());
 
-  module.def("_serve_parent", &serve_parent,
-             nb::sig("def _serve_parent(descriptor: int, host: object, /) -> None"));
+  module.def("_serve_parent", typed<void(int, Object)>(&serve_parent));
 }
 
 }  // namespace hostline::python

@@ -17,8 +17,8 @@ auto& topics() {
 void translate(const std::exception_ptr& exception, void*) {
   try {
     std::rethrow_exception(exception);
-  } catch (const rust::Error& error) {
-    raise_error(error.what());
+  } catch (const rust::Error&) {
+    // Rust's `guard` has set the exception.
   }
 }
 

@@ -4,43 +4,44 @@
 #include "shim.hpp"
 
 #define ORDER_ARGUMENTS "wait"_a = nb::none(), "signal"_a = nb::none()
-#define ORDER_SIGNATURE "wait: Timepoints | None = None, signal: Timepoints | None = None"
 #define CALL_ARGUMENTS                                                                          \
   "fn"_a.none(), "args"_a, "out"_a = nb::none(), "in_place"_a = false, "on_error"_a.none() = 0, \
                            "max_stall"_a.none() = 30.0
-#define CALL_SIGNATURE                                                                  \
-  "fn: Function, *args: typing.Any, out: Array | None = None, in_place: bool = False, " \
-  "on_error: typing.Any = 0, max_stall: float = 30.0"
 
 namespace hostline::python {
+namespace {
+
+HOSTLINE_PYTHON_NAME(DebugSink, "DebugSink");
+
+}  // namespace
 
 HOSTLINE_TOPIC(queue, module) {
   Class<PyCommandBuffer>(module, "CommandBuffer", nb::is_weak_referenceable(), nb::is_final(),
                          "Work that is recorded once and run in order by `Device.queue_execute`."
                          "\n\nOn a GPU it is a CUDA graph. It keeps alive all that it records.")
-      .def_prop_ro("device", &commands_device, nb::sig("def device(self) -> Device"),
-                   "The device that runs it.")
-      .def("copy", &commands_copy, "src"_a.none(), "dst"_a.none(),
-           nb::sig("def copy(self, src: Array, dst: Array) -> None"),
+      .def_prop_ro("device", typed<py::Device()>(&commands_device), "The device that runs it.")
+      .def("copy", typed<void(py::Array, py::Array)>(&commands_copy), "src"_a.none(),
+           "dst"_a.none(),
            "Records a copy of arrays or buffers, as `Device.queue_copy` takes them.")
-      .def("fill", &commands_fill, "dst"_a.none(), "value"_a.none(),
-           nb::sig("def fill(self, dst: Array, value: typing.Any) -> None"),
+      .def("fill", typed<void(py::Array, py::Any)>(&commands_fill), "dst"_a.none(),
+           "value"_a.none(),
            "Records writing a number to every element of an array, or every byte of a buffer.")
       .def(
           "call",
-          [](const PyCommandBuffer& self, const Object& fn, const nb::args& args, const Object& out,
-             const Object& in_place, const Object& on_error, const Object& max_stall) {
+          [](const PyCommandBuffer& self, const py::Function& fn, const nb::args& args,
+             const py::Array& out, const py::Bool& in_place, const py::Any& on_error,
+             const py::Float& max_stall) {
             commands_call(self, {fn, args, out, in_place, on_error, max_stall});
           },
-          CALL_ARGUMENTS, nb::sig("def call(self, " CALL_SIGNATURE ") -> None"),
+          CALL_ARGUMENTS,
           "Records what `hostline.call` does.\n\n"
           "If it fails, the rest of the buffer still runs, and then the signals fail.")
       .def(
           "trace",
-          [](const PyCommandBuffer& self, const Object& key, const nb::args& arrays) {
+          [](const PyCommandBuffer& self, const py::Str& key, const nb::args& arrays) {
             commands_trace(self, key, arrays);
           },
-          "key"_a.none(), "arrays"_a, nb::sig("def trace(self, key: str, *arrays: Array) -> None"),
+          "key"_a.none(), "arrays"_a,
           "Records giving snapshots of arrays to the device's `debug_sink`.")
       .def("end", &commands_end, "Ends the recording, after which the buffer can be executed.")
       .def("__repr__", &commands_repr);
@@ -48,66 +49,58 @@ HOSTLINE_TOPIC(queue, module) {
   nb::borrow<Class<PyDevice>>(module.attr("Device"))
       .def(
           "queue_copy",
-          [](const Object& self, const Object& src, const Object& dst, const Object& wait,
-             const Object& signal) { queue_copy(self, src, dst, {wait, signal}); },
+          [](const Object& self, const py::Array& src, const py::Array& dst,
+             const py::Timepoints& wait,
+             const py::Timepoints& signal) { queue_copy(self, src, dst, {wait, signal}); },
           "src"_a.none(), "dst"_a.none(), ORDER_ARGUMENTS,
-          nb::sig("def queue_copy(self, src: Array, dst: Array, " ORDER_SIGNATURE ") -> None"),
           "Copies once `wait` is reached, then gives `signal`. Nothing else orders it.\n\n"
           "It takes arrays as `hostline.copy` does, or two buffers: all of `src` goes to the\n"
           "start of `dst`. It never blocks, and keeps both alive. If a wait fails, the work is\n"
           "skipped and the signals fail.")
       .def(
           "queue_call",
-          [](const Object& self, const Object& fn, const nb::args& args, const Object& out,
-             const Object& in_place, const Object& on_error, const Object& max_stall,
-             const Object& wait, const Object& signal) {
+          [](const Object& self, const py::Function& fn, const nb::args& args, const py::Array& out,
+             const py::Bool& in_place, const py::Any& on_error, const py::Float& max_stall,
+             const py::Timepoints& wait, const py::Timepoints& signal) {
             queue_call(self, {fn, args, out, in_place, on_error, max_stall}, {wait, signal});
           },
           CALL_ARGUMENTS, ORDER_ARGUMENTS,
-          nb::sig("def queue_call(self, " CALL_SIGNATURE ", " ORDER_SIGNATURE ") -> None"),
           "Does what `hostline.call` does, ordered as `queue_copy` is.\n\n"
           "If it fails, so do its signals; with none, `hostline.check` raises the failure.")
       .def(
           "queue_execute",
-          [](const Object& self, const Object& commands, const Object& wait, const Object& signal) {
-            queue_execute(self, commands, {wait, signal});
-          },
+          [](const Object& self,
+             const py::Union<py::CommandBuffer, py::Sequence<py::CommandBuffer>>& commands,
+             const py::Timepoints& wait,
+             const py::Timepoints& signal) { queue_execute(self, commands, {wait, signal}); },
           "commands"_a.none(), ORDER_ARGUMENTS,
-          nb::sig("def queue_execute(self, commands: CommandBuffer | "
-                  "Sequence[CommandBuffer], " ORDER_SIGNATURE ") -> None"),
           "Runs ended command buffers one after another, ordered as `queue_copy` is.\n\n"
           "An empty list only passes `wait` on to `signal`.")
       .def(
           "queue_alloca",
-          [](const Object& self, const Object& nbytes, const Object& wait, const Object& signal) {
-            return queue_alloca(self, nbytes, {wait, signal});
+          [](const Object& self, const py::Int& nbytes, const py::Timepoints& wait,
+             const py::Timepoints& signal) {
+            return named<py::Buffer>(queue_alloca(self, nbytes, {wait, signal}));
           },
           "nbytes"_a.none(), ORDER_ARGUMENTS,
-          nb::sig("def queue_alloca(self, nbytes: int, " ORDER_SIGNATURE ") -> Buffer"),
           "A buffer of unspecified contents that gets its memory when `wait` is reached.\n\n"
           "Queued work can name it at once. It can be mapped between `signal` and its release.")
       .def(
           "queue_dealloca",
-          [](const Object& self, const Object& buffer, const Object& wait, const Object& signal) {
-            queue_dealloca(self, buffer, {wait, signal});
-          },
+          [](const Object& self, const py::Buffer& buffer, const py::Timepoints& wait,
+             const py::Timepoints& signal) { queue_dealloca(self, buffer, {wait, signal}); },
           "buffer"_a.none(), ORDER_ARGUMENTS,
-          nb::sig("def queue_dealloca(self, buffer: Buffer, " ORDER_SIGNATURE ") -> None"),
           "Releases a buffer from `queue_alloca` when `wait` is reached. Later uses fail.")
       .def("create_command_buffer", &create_command_buffer, "Starts recording a command buffer.")
-      .def_prop_rw(
-          "debug_sink", &debug_sink, &set_debug_sink, nb::for_setter(nb::arg().none()),
-          nb::for_getter(nb::sig("def debug_sink(self) -> DebugSink | None")),
-          nb::for_setter(nb::sig("def debug_sink(self, sink: DebugSink | None, /) -> None")),
-          "`fn(key, arrays)`, which gets every trace. `None` prints them to stderr.")
+      .def_prop_rw("debug_sink", typed<py::Optional<DebugSink>()>(&debug_sink),
+                   typed<void(py::Optional<DebugSink>)>(&set_debug_sink),
+                   nb::for_setter(nb::arg().none()),
+                   "`fn(key, arrays)`, which gets every trace. `None` prints them to stderr.")
       .def(
           "trace",
-          [](const Object& self, const Object& key, const nb::args& arrays, const Object& stream) {
-            device_trace(self, key, arrays, stream);
-          },
+          [](const Object& self, const py::Str& key, const nb::args& arrays,
+             const py::StreamLike& stream) { device_trace(self, key, arrays, stream); },
           "key"_a.none(), "arrays"_a, "stream"_a = nb::none(),
-          nb::sig("def trace(self, key: str, *arrays: Array, stream: StreamLike | None = None) "
-                  "-> None"),
           "Gives snapshots of arrays to `debug_sink` in stream order, as `hostline.notify` does.");
 }
 

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "rust/cxx.h"
+#include "signatures.hpp"
 
 namespace nb = nanobind;
 
@@ -45,6 +46,61 @@ const T* unwrap(const Object& object) {
     return nullptr;
   }
   return &*nb::inst_ptr<Instance<T>>(object)->value;
+}
+
+// An object, or a new instance, as one of the types of signatures.hpp.
+template <typename Type>
+Type named(Object object) {
+  return nb::steal<Type>(object.release());
+}
+
+template <typename Type, typename T>
+Type named(rust::Box<T> value) {
+  return named<Type>(wrap(std::move(value)));
+}
+
+template <typename Signature>
+struct Typed;
+
+template <typename Result, typename... Parameters>
+struct Typed<Result(Parameters...)> {
+  template <typename... Self, typename Function>
+  static auto bind(Function* function) {
+    return [function](Self... self, const Parameters&... args) -> Result {
+      using Returned = decltype(function(self..., args...));
+      if constexpr (std::is_same_v<Returned, Result>) {
+        return function(self..., args...);
+      } else if constexpr (std::is_void_v<Returned>) {
+        function(self..., args...);
+        return nb::borrow<Result>(nb::none());
+      } else {
+        return named<Result>(function(self..., args...));
+      }
+    };
+  }
+
+  template <typename Returned>
+  static auto of(Returned (*function)()) {
+    return bind<>(function);
+  }
+
+  template <typename Returned, typename First, typename... Rest>
+  static auto of(Returned (*function)(First, Rest...)) {
+    if constexpr (sizeof...(Rest) == sizeof...(Parameters)) {
+      return bind<First>(function);
+    } else {
+      return bind<>(function);
+    }
+  }
+};
+
+// A bridged function with Python's types for its objects, from which nanobind writes the signature:
+// `typed<py::Stream(py::DeviceLike)>(&current_stream)`. A method's `self` is left out.
+//
+// Without `.none()` nanobind refuses `None` itself; with it, Rust says what was expected.
+template <typename Signature, typename Function>
+auto typed(Function* function) {
+  return Typed<Signature>::of(function);
 }
 
 // Registers the function that declares a topic's classes and functions.

@@ -4,6 +4,12 @@
 #include "shim.hpp"
 
 namespace hostline::python {
+namespace {
+
+HOSTLINE_PYTHON_NAME(Event, "Event");
+HOSTLINE_PYTHON_NAME(Subscription, "_Subscription");
+
+}  // namespace
 
 HOSTLINE_TOPIC(timeline, module) {
   Class<PySubscription>(module, "_Subscription", nb::is_final(), "Dropping it cancels a wake-up.");
@@ -17,46 +23,39 @@ HOSTLINE_TOPIC(timeline, module) {
       .def_prop_ro("ptr", &event_handle, "`handle`, by CuPy's name.")
       .def("__int__", &event_handle)
       .def("query", &event_query, "Whether the work before the event has ended.")
-      .def("synchronize", &event_synchronize, "timeout"_a = nb::none(),
-           nb::sig("def synchronize(self, timeout: float | None = None) -> None"),
+      .def("synchronize", typed<void(py::Float)>(&event_synchronize), "timeout"_a = nb::none(),
            "Waits for the event. Raises `TimeoutError` after `timeout` seconds.")
-      .def("wait", &event_wait, "stream"_a = nb::none(),
-           nb::sig("def wait(self, stream: StreamLike | None = None) -> None"),
+      .def("wait", typed<void(py::StreamLike)>(&event_wait), "stream"_a = nb::none(),
            "Has later work on a GPU's stream, by default the current one, wait for the event.")
       .def("__repr__", &event_repr);
 
   Class<PySemaphore>(module, "Semaphore", nb::is_weak_referenceable(), nb::is_final(),
                      "A rising 64-bit counter, from `Device.create_semaphore`.\n\n"
                      "Any thread and any device of this process may use it.")
-      .def_prop_ro("device", &semaphore_device, nb::sig("def device(self) -> Device"),
-                   "The device that made it.")
+      .def_prop_ro("device", typed<py::Device()>(&semaphore_device), "The device that made it.")
       .def("query", &semaphore_query, "The current value. Raises `SemaphoreError` after a failure.")
-      .def("signal", &semaphore_signal, "value"_a.none(),
-           nb::sig("def signal(self, value: int) -> None"),
+      .def("signal", typed<void(py::Int)>(&semaphore_signal), "value"_a.none(),
            "Raises the value. Raises `ValueError` unless `value` is above the current one.")
-      .def("wait", &semaphore_wait, "value"_a.none(), "timeout"_a = nb::none(),
-           nb::sig("def wait(self, value: int, timeout: float | None = None) -> bool"),
+      .def("wait", typed<bool(py::Int, py::Float)>(&semaphore_wait), "value"_a.none(),
+           "timeout"_a = nb::none(),
            "Waits until the value is at least `value`. Returns `False` after `timeout` seconds.\n\n"
            "Raises `SemaphoreError` if the semaphore has failed or fails meanwhile.")
-      .def("wait_async", &semaphore_wait_async, "value"_a.none(), "timeout"_a = nb::none(),
-           nb::sig("def wait_async(self, value: int, timeout: float | None = None) "
-                   "-> typing.Coroutine[typing.Any, typing.Any, bool]"),
+      .def("wait_async",
+           typed<py::Coroutine<py::Any, py::Any, py::Bool>(py::Int, py::Float)>(
+               &semaphore_wait_async),
+           "value"_a.none(), "timeout"_a = nb::none(),
            "`wait` as a coroutine for asyncio. It needs no thread, and can be cancelled.")
-      .def("fail", &semaphore_fail, "message"_a.none(),
-           nb::sig("def fail(self, message: str) -> None"),
+      .def("fail", typed<void(py::Str)>(&semaphore_fail), "message"_a.none(),
            "Makes every wait and query raise `SemaphoreError` with the first such message.\n\n"
            "Queued work that waits for the semaphore is skipped, and its signals fail too.")
-      .def("import_timepoint", &semaphore_import, "value"_a.none(), "event"_a.none(),
-           nb::sig("def import_timepoint(self, value: int, event: typing.Any) -> None"),
+      .def("import_timepoint", typed<void(py::Int, py::Any)>(&semaphore_import), "value"_a.none(),
+           "event"_a.none(),
            "Signals `value` when a recorded CUDA event ends: torch's, CuPy's, or a handle.\n\n"
            "The event may be recorded again or destroyed at once.")
-      .def("export_timepoint", &semaphore_export, "value"_a.none(),
-           nb::sig("def export_timepoint(self, value: int) -> Event"),
+      .def("export_timepoint", typed<Event(py::Int)>(&semaphore_export), "value"_a.none(),
            "A CUDA event that ends when `value` is reached.\n\n"
            "Raises `ValueError` while its signal has not been issued to a GPU.")
-      .def("_when_reached", &semaphore_when_reached,
-           nb::sig("def _when_reached(self, value: int, callback: typing.Callable[[], object], /) "
-                   "-> _Subscription"))
+      .def("_when_reached", typed<Subscription(uint64_t, py::Thunk)>(&semaphore_when_reached))
       .def("__repr__", &semaphore_repr);
 
   Class<PyFence>(module, "Fence", nb::is_weak_referenceable(), nb::is_final(),
@@ -64,41 +63,32 @@ HOSTLINE_TOPIC(timeline, module) {
       .def(
           "__init__", [](Instance<PyFence>* self) { new (self) Instance<PyFence>{fence_new()}; },
           "Makes an empty fence.")
-      .def_static("create_at", &fence_create_at, "semaphore"_a.none(), "value"_a.none(),
-                  nb::sig("def create_at(semaphore: Semaphore, value: int) -> Fence"),
-                  "A fence of one timepoint.")
-      .def_static("join", &fence_join, "fences"_a, nb::sig("def join(fences: Timepoints) -> Fence"),
+      .def_static("create_at", typed<py::Fence(py::Semaphore, py::Int)>(&fence_create_at),
+                  "semaphore"_a.none(), "value"_a.none(), "A fence of one timepoint.")
+      .def_static("join", typed<py::Fence(py::Timepoints)>(&fence_join), "fences"_a,
                   "A new fence that is reached when all of `fences` are.")
-      .def("insert", &fence_insert, "semaphore"_a.none(), "value"_a.none(),
-           nb::sig("def insert(self, semaphore: Semaphore, value: int) -> None"),
-           "Adds a timepoint. Of two for one semaphore, the higher is kept.")
-      .def("extend", &fence_extend, "fence"_a,
-           nb::sig("def extend(self, fence: Timepoints) -> None"),
+      .def("insert", typed<void(py::Semaphore, py::Int)>(&fence_insert), "semaphore"_a.none(),
+           "value"_a.none(), "Adds a timepoint. Of two for one semaphore, the higher is kept.")
+      .def("extend", typed<void(py::Timepoints)>(&fence_extend), "fence"_a,
            "Inserts every timepoint of another fence.")
       .def_prop_ro("timepoint_count", &fence_timepoint_count, "How many semaphores it has.")
       .def("signal", &fence_signal,
            "Signals every timepoint, or none if one has failed or would not rise.")
-      .def("fail", &fence_fail, "message"_a.none(), nb::sig("def fail(self, message: str) -> None"),
-           "Fails every semaphore.")
-      .def("wait", &fence_wait, "timeout"_a = nb::none(),
-           nb::sig("def wait(self, timeout: float | None = None) -> bool"),
+      .def("fail", typed<void(py::Str)>(&fence_fail), "message"_a.none(), "Fails every semaphore.")
+      .def("wait", typed<bool(py::Float)>(&fence_wait), "timeout"_a = nb::none(),
            "Waits for every timepoint. Returns `False` after `timeout` seconds.\n\n"
            "Raises `SemaphoreError` as soon as any of the semaphores fails.")
       .def("__repr__", &fence_repr);
 
   nb::borrow<Class<PyDevice>>(module.attr("Device"))
-      .def("create_semaphore", &create_semaphore, "initial_value"_a.none() = 0,
-           nb::sig("def create_semaphore(self, initial_value: int = 0) -> Semaphore"),
-           "Makes a semaphore, which other devices may use too.");
+      .def("create_semaphore", typed<py::Semaphore(py::Int)>(&create_semaphore),
+           "initial_value"_a.none() = 0, "Makes a semaphore, which other devices may use too.");
 
   nb::borrow<Class<PyStream>>(module.attr("Stream"))
-      .def("signal", &stream_signal, "semaphore"_a.none(), "value"_a.none(),
-           nb::sig("def signal(self, semaphore: Semaphore, value: int) -> None"),
-           "Signals `value` after the work queued so far. Raises under capture.")
-      .def("wait", &stream_wait, "semaphore"_a.none(), "value"_a.none(),
-           "max_stall"_a.none() = 30.0,
-           nb::sig("def wait(self, semaphore: Semaphore, value: int, max_stall: float = 30.0) "
-                   "-> None"),
+      .def("signal", typed<void(py::Semaphore, py::Int)>(&stream_signal), "semaphore"_a.none(),
+           "value"_a.none(), "Signals `value` after the work queued so far. Raises under capture.")
+      .def("wait", typed<void(py::Semaphore, py::Int, py::Float)>(&stream_wait),
+           "semaphore"_a.none(), "value"_a.none(), "max_stall"_a.none() = 30.0,
            "Has later work wait for `value`. Raises under capture.\n\n"
            "A signal that is not yet issued parks the stream, as a call does. If the semaphore\n"
            "fails, or after `max_stall` seconds, the stream goes on and `synchronize` raises.");

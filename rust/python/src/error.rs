@@ -3,7 +3,6 @@
 use std::{fmt, ptr};
 
 use anyhow::Result;
-use hostline_bridge::ffi::error::{ErrorInfo, ErrorKind};
 use hostline_bridge::{catch_panic, in_operation};
 use hostline_layout::error::{Fault, Kind};
 use hostline_runtime::calls::Failure;
@@ -127,7 +126,7 @@ impl fmt::Debug for Exception {
 
 impl std::error::Error for Exception {}
 
-/// The error of a bridged function whose Python exception is already set. Its text is empty.
+/// The error of a bridged function whose Python exception is already set.
 pub struct Raised;
 
 impl fmt::Display for Raised {
@@ -166,9 +165,7 @@ pub fn to_exception(error: &anyhow::Error) -> Object {
         }
         _ => {}
     }
-    let kind = kind.unwrap_or(Kind::Runtime);
-    let code = if let Kind::Device(code) = kind { code } else { 0 };
-    let exception = create(&ErrorInfo { kind: kind.into(), code, message: format!("{error:#}") });
+    let exception = create(kind.unwrap_or(Kind::Runtime), &format!("{error:#}"));
     if let Some(cause) = cause {
         // SAFETY: both are exceptions, and the call takes the new reference.
         unsafe { PyException_SetCause(exception.as_ptr(), cause.into_ptr()) };
@@ -186,41 +183,33 @@ pub fn raise(exception: &Object) -> Raised {
     Raised
 }
 
-/// Sets the exception for an error from `hostline-bridge`.
-pub(crate) fn raise_described(info: &ErrorInfo) {
-    let interruption = (info.kind == ErrorKind::Interrupted).then(gil::take_interruption).flatten();
-    raise(&interruption.unwrap_or_else(|| create(info)));
-}
-
-fn create(info: &ErrorInfo) -> Object {
-    let created = class_of(info.kind).and_then(|class| {
-        let exception = class.call(&[&Object::str(&info.message)?])?;
-        if info.kind == ErrorKind::Device {
-            exception.setattr(name!(c"code"), &Object::int(info.code.into())?)?;
+fn create(kind: Kind, message: &str) -> Object {
+    let created = class_of(kind).and_then(|class| {
+        let exception = class.call(&[&Object::str(message)?])?;
+        if let Kind::Device(code) = kind {
+            exception.setattr(name!(c"code"), &Object::int(code.into())?)?;
         }
         Ok(exception)
     });
     created.unwrap_or_else(|failure| to_exception(&failure))
 }
 
-fn class_of(kind: ErrorKind) -> Result<Object> {
+fn class_of(kind: Kind) -> Result<Object> {
     // SAFETY: the built-in exception classes live as long as the interpreter.
     unsafe {
         Ok(match kind {
-            ErrorKind::Type => Object::borrow(PyExc_TypeError),
-            ErrorKind::Value => Object::borrow(PyExc_ValueError),
-            ErrorKind::Index => Object::borrow(PyExc_IndexError),
-            ErrorKind::Buffer => Object::borrow(PyExc_BufferError),
-            ErrorKind::Memory => Object::borrow(PyExc_MemoryError),
-            ErrorKind::Timeout => Object::borrow(PyExc_TimeoutError),
-            ErrorKind::Interrupted => Object::borrow(PyExc_KeyboardInterrupt),
-            ErrorKind::Device => imported!(c"hostline._errors", c"DeviceError")?.clone(),
-            ErrorKind::Callback => imported!(c"hostline._errors", c"CallbackError")?.clone(),
-            ErrorKind::CallbackTimeout => {
-                imported!(c"hostline._errors", c"CallbackTimeout")?.clone()
-            }
-            ErrorKind::Semaphore => imported!(c"hostline._errors", c"SemaphoreError")?.clone(),
-            _ => imported!(c"hostline._errors", c"Error")?.clone(),
+            Kind::Type => Object::borrow(PyExc_TypeError),
+            Kind::Value => Object::borrow(PyExc_ValueError),
+            Kind::Index => Object::borrow(PyExc_IndexError),
+            Kind::Buffer => Object::borrow(PyExc_BufferError),
+            Kind::Memory => Object::borrow(PyExc_MemoryError),
+            Kind::Timeout => Object::borrow(PyExc_TimeoutError),
+            Kind::Interrupted => Object::borrow(PyExc_KeyboardInterrupt),
+            Kind::Device(_) => imported!(c"hostline._errors", c"DeviceError")?.clone(),
+            Kind::Callback => imported!(c"hostline._errors", c"CallbackError")?.clone(),
+            Kind::CallbackTimeout => imported!(c"hostline._errors", c"CallbackTimeout")?.clone(),
+            Kind::Semaphore => imported!(c"hostline._errors", c"SemaphoreError")?.clone(),
+            Kind::Runtime => imported!(c"hostline._errors", c"Error")?.clone(),
         })
     }
 }

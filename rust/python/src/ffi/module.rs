@@ -2,9 +2,7 @@
 
 use std::time::Duration;
 
-use hostline_bridge::ffi::error::describe_error;
-
-use crate::{error, gil};
+use crate::gil;
 
 #[cxx::bridge(namespace = "hostline::python")]
 mod bridge {
@@ -13,8 +11,7 @@ mod bridge {
         /// Runs when the interpreter begins to shut down.
         fn stop();
         fn version() -> &'static str;
-        /// Sets the Python exception for the `what()` of a `rust::Error`.
-        fn raise_error(what: &str);
+
     }
 }
 
@@ -33,11 +30,4 @@ fn stop() {
 
 fn version() -> &'static str {
     env!("CARGO_PKG_VERSION")
-}
-
-fn raise_error(what: &str) {
-    // The text of `Raised` is empty: its exception is set already.
-    if !what.is_empty() {
-        error::raise_described(&describe_error(what));
-    }
 }
