@@ -5,7 +5,7 @@ use hostline_runtime::Deadline;
 use pyo3_ffi::{PyList_Check, PyLong_Check, PyTuple_Check, PyUnicode_Check};
 use smallvec::{SmallVec, smallvec};
 
-use crate::{Object, imported, name};
+use crate::{Gil, Object, imported, name};
 
 /// One integer, or a sequence of them, as NumPy takes a shape.
 pub fn integers<T: TryFrom<i128>>(object: &Object, what: &str) -> Result<SmallVec<[T; 4]>> {
@@ -31,8 +31,8 @@ pub fn optional_integers(object: &Object, what: &str) -> Result<Option<SmallVec<
     object.optional().map(|object| integers(object, what)).transpose()
 }
 
-pub fn tuple_of<T: Copy + TryInto<i64>>(values: &[T]) -> Result<Object> {
-    Object::tuple(values.iter().map(|&value| Object::int(value.try_into().unwrap_or(i64::MAX))))
+pub fn tuple_of<T: Copy + TryInto<i64>>(gil: Gil, values: &[T]) -> Result<Object> {
+    gil.tuple(values.iter().map(|&value| gil.int(value.try_into().unwrap_or(i64::MAX))))
 }
 
 /// An argument that has to be a `str`.
@@ -50,9 +50,9 @@ pub fn deadline(timeout: &Object) -> Result<Deadline> {
 
 /// The one Python object for a runtime value, for as long as anything refers to it. `key` is an
 /// address that the value owns.
-pub fn interned(key: usize, wrap: impl FnOnce() -> Result<Object>) -> Result<Object> {
-    let live = crate::cached!(imported!(c"weakref", c"WeakValueDictionary")?.call(&[]))?;
-    let key = Object::uint(key as u64)?;
+pub fn interned(gil: Gil, key: usize, wrap: impl FnOnce() -> Result<Object>) -> Result<Object> {
+    let live = crate::cached!(gil, imported!(gil, c"weakref", c"WeakValueDictionary")?.call(&[]))?;
+    let key = gil.uint(key as u64)?;
     let found = live.call_method(name!(c"get"), &[&key])?;
     if found.is_none() {
         live.call_method(name!(c"setdefault"), &[&key, &wrap()?])

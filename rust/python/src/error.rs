@@ -11,7 +11,7 @@ use pyo3_ffi::*;
 
 use crate::calls::isolated;
 use crate::gil::{self, Held};
-use crate::{Object, imported, name};
+use crate::{Gil, Object, imported, name};
 
 /// A Python exception as a link of an anyhow chain. It may be shown and dropped on any thread.
 ///
@@ -25,8 +25,8 @@ pub struct Exception {
 impl Exception {
     /// Takes the exception that is set.
     #[cold]
-    pub fn fetch() -> anyhow::Error {
-        match take_raised() {
+    pub fn fetch(gil: Gil) -> anyhow::Error {
+        match take_raised(gil) {
             Some(value) => Exception::new(value).into(),
             None => Kind::Runtime.error("a Python call failed without an exception"),
         }
@@ -36,8 +36,8 @@ impl Exception {
         Exception { text: describe(&value), value: Held::new(value) }
     }
 
-    pub fn value(&self) -> &Object {
-        self.value.get()
+    pub fn value(&self, gil: Gil) -> &Object {
+        self.value.get(gil)
     }
 
     /// The Python exception in `error`, if there is one.
@@ -47,13 +47,13 @@ impl Exception {
 
     /// Whether `error` holds an exception of `class`.
     pub fn matches(error: &anyhow::Error, class: &Object) -> bool {
-        Exception::find(error).is_some_and(|found| found.value().is_instance(class))
+        Exception::find(error).is_some_and(|found| found.value(class.gil()).is_instance(class))
     }
 }
 
 /// Clears the exception that is set, if any, and returns it with its traceback.
 #[allow(deprecated, reason = "the replacement needs Python 3.12")]
-pub fn take_raised() -> Option<Object> {
+pub fn take_raised(_: Gil) -> Option<Object> {
     let (mut class, mut value, mut traceback) = (ptr::null_mut(), ptr::null_mut(), ptr::null_mut());
     // SAFETY: the three are references that this function owns, or null.
     unsafe {
@@ -84,25 +84,16 @@ pub fn restore(exception: Object) {
 /// An exception of a class that has no [`Kind`], such as `AttributeError`.
 #[cold]
 pub fn builtin(class: &Object, message: impl fmt::Display) -> anyhow::Error {
-    let exception = Object::str(&message.to_string()).and_then(|text| class.call(&[&text]));
+    let exception = class.gil().str(&message.to_string()).and_then(|text| class.call(&[&text]));
     exception.map_or_else(|error| error, |exception| Exception::new(exception).into())
 }
 
 /// `Class: message`. It avoids the methods that fetch exceptions, which would lead back here.
 fn describe(exception: &Object) -> String {
     let text = |pointer: *mut PyObject| {
-        // SAFETY: `pointer` is a new reference or null, and any exception is cleared.
-        unsafe {
-            let utf8 = match pointer.is_null() {
-                true => ptr::null(),
-                false => PyUnicode_AsUTF8AndSize(pointer, ptr::null_mut()),
-            };
-            PyErr_Clear();
-            let text = (!utf8.is_null())
-                .then(|| std::ffi::CStr::from_ptr(utf8).to_string_lossy().into_owned());
-            Py_XDECREF(pointer);
-            text.unwrap_or_default()
-        }
+        // SAFETY: `pointer` is a new reference or null.
+        let text = unsafe { Object::steal_or_clear(pointer) };
+        text.map(|text| text.escaped()).unwrap_or_default()
     };
     // SAFETY: the exception and its class are alive.
     let (class, message) = unsafe {
@@ -136,41 +127,45 @@ impl fmt::Display for Raised {
 }
 
 /// Wraps the body of every function that Python calls: sets the exception for an error or a panic,
-/// with `operation` at the start of its message. The caller holds the GIL.
+/// with `operation` at the start of its message.  Nothing else may call it.
 #[inline]
-pub fn guard<T>(operation: &'static str, body: impl FnOnce() -> Result<T>) -> Result<T, Raised> {
-    let outcome =
-        gil::entered(|| catch_panic(body).map_err(|e| to_exception(&in_operation(operation, e))));
+pub fn guard<T>(operation: &'static str, body: impl FnOnce(Gil) -> Result<T>) -> Result<T, Raised> {
+    // SAFETY: Python has called this thread.
+    let gil = unsafe { Gil::assume() };
+    let outcome = gil::entered(gil, || {
+        catch_panic(|| body(gil)).map_err(|e| to_exception(gil, &in_operation(operation, e)))
+    });
     outcome.map_err(|exception| raise(&exception))
 }
 
 /// The exception that stands for `error`.
 #[cold]
-pub fn to_exception(error: &anyhow::Error) -> Object {
+pub fn to_exception(gil: Gil, error: &anyhow::Error) -> Object {
     if let Some(thrown) = error.downcast_ref::<Thrown>() {
-        return isolated::rebuild(thrown).unwrap_or_else(|failure| to_exception(&failure));
+        return isolated::rebuild(gil, thrown)
+            .unwrap_or_else(|failure| to_exception(gil, &failure));
     }
     let failure = error.downcast_ref::<Failure>();
     let cause = match failure {
-        Some(failure) => failure.cause().map(to_exception),
-        None => Exception::find(error).map(|found| found.value().clone()),
+        Some(failure) => failure.cause().map(|cause| to_exception(gil, cause)),
+        None => Exception::find(error).map(|found| found.value(gil).clone()),
     };
     let kind = error.downcast_ref::<Fault>().map(|fault| fault.kind);
     match (kind, &cause) {
         (None, Some(original)) => return original.clone(),
         (Some(Kind::Interrupted), _) => {
-            if let Some(interruption) = gil::take_interruption() {
+            if let Some(interruption) = gil::take_interruption(gil) {
                 return interruption;
             }
         }
         _ => {}
     }
-    let exception = create(kind.unwrap_or(Kind::Runtime), &format!("{error:#}"));
+    let exception = create(gil, kind.unwrap_or(Kind::Runtime), &format!("{error:#}"));
     if let Some(cause) = cause {
         // SAFETY: both are exceptions, and the call takes the new reference.
         unsafe { PyException_SetCause(exception.as_ptr(), cause.into_ptr()) };
     }
-    if let Some(Ok(run)) = failure.map(|failure| Object::uint(failure.run())) {
+    if let Some(Ok(run)) = failure.map(|failure| gil.uint(failure.run())) {
         _ = exception.setattr(name!(c"run"), &run);
     }
     exception
@@ -183,18 +178,18 @@ pub fn raise(exception: &Object) -> Raised {
     Raised
 }
 
-fn create(kind: Kind, message: &str) -> Object {
-    let created = class_of(kind).and_then(|class| {
-        let exception = class.call(&[&Object::str(message)?])?;
+fn create(gil: Gil, kind: Kind, message: &str) -> Object {
+    let created = class_of(gil, kind).and_then(|class| {
+        let exception = class.call(&[&gil.str(message)?])?;
         if let Kind::Device(code) = kind {
-            exception.setattr(name!(c"code"), &Object::int(code.into())?)?;
+            exception.setattr(name!(c"code"), &gil.int(code.into())?)?;
         }
         Ok(exception)
     });
-    created.unwrap_or_else(|failure| to_exception(&failure))
+    created.unwrap_or_else(|failure| to_exception(gil, &failure))
 }
 
-fn class_of(kind: Kind) -> Result<Object> {
+fn class_of(gil: Gil, kind: Kind) -> Result<Object> {
     // SAFETY: the built-in exception classes live as long as the interpreter.
     unsafe {
         Ok(match kind {
@@ -205,11 +200,13 @@ fn class_of(kind: Kind) -> Result<Object> {
             Kind::Memory => Object::borrow(PyExc_MemoryError),
             Kind::Timeout => Object::borrow(PyExc_TimeoutError),
             Kind::Interrupted => Object::borrow(PyExc_KeyboardInterrupt),
-            Kind::Device(_) => imported!(c"hostline._errors", c"DeviceError")?.clone(),
-            Kind::Callback => imported!(c"hostline._errors", c"CallbackError")?.clone(),
-            Kind::CallbackTimeout => imported!(c"hostline._errors", c"CallbackTimeout")?.clone(),
-            Kind::Semaphore => imported!(c"hostline._errors", c"SemaphoreError")?.clone(),
-            Kind::Runtime => imported!(c"hostline._errors", c"Error")?.clone(),
+            Kind::Device(_) => imported!(gil, c"hostline._errors", c"DeviceError")?.clone(),
+            Kind::Callback => imported!(gil, c"hostline._errors", c"CallbackError")?.clone(),
+            Kind::CallbackTimeout => {
+                imported!(gil, c"hostline._errors", c"CallbackTimeout")?.clone()
+            }
+            Kind::Semaphore => imported!(gil, c"hostline._errors", c"SemaphoreError")?.clone(),
+            Kind::Runtime => imported!(gil, c"hostline._errors", c"Error")?.clone(),
         })
     }
 }

@@ -4,8 +4,8 @@ use anyhow::Result;
 use hostline_runtime::{DType, Device, View, cuda, fail};
 
 use crate::array::exchange::Exchange;
-use crate::object::Cached;
-use crate::{Object, convert, name};
+use crate::cached::{Cached, Key, Name};
+use crate::{Gil, Object, convert, name};
 
 /// The library that an array came from.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -19,32 +19,34 @@ pub enum Origin {
 
 /// A module's attribute, once the module has been imported that far.
 fn loaded(
+    gil: Gil,
     cell: &'static Cached,
-    module: &Object,
-    name: &Object,
+    module: &Name,
+    name: &Name,
 ) -> Result<Option<&'static Object>> {
-    if let Some(found) = cell.get() {
+    if let Some(found) = cell.get(gil) {
         return Ok(Some(found));
     }
-    let Some(module) = Object::loaded_module(module)? else { return Ok(None) };
-    module.find_attr(name)?.map(|found| cell.get_or_make(|| Ok(found))).transpose()
+    let Some(module) = gil.loaded_module(module.get(gil))? else { return Ok(None) };
+    module.find_attr(name)?.map(|found| cell.get_or_make(gil, || Ok(found))).transpose()
 }
 
 macro_rules! loaded {
-    ($module:literal, $name:literal) => {{
+    ($gil:expr, $module:literal, $name:literal) => {{
         static CELL: Cached = Cached::new();
-        loaded(&CELL, name!($module), name!($name))
+        loaded($gil, &CELL, name!($module), name!($name))
     }};
 }
 
 impl Origin {
     pub fn of(array: &Object) -> Result<Origin> {
+        let gil = array.gil();
         let is = |class: Option<&Object>| class.is_some_and(|class| array.is_instance(class));
-        Ok(if is(loaded!(c"torch", c"Tensor")?) {
+        Ok(if is(loaded!(gil, c"torch", c"Tensor")?) {
             Origin::Torch
-        } else if is(loaded!(c"cupy", c"ndarray")?) {
+        } else if is(loaded!(gil, c"cupy", c"ndarray")?) {
             Origin::CuPy
-        } else if is(loaded!(c"jax", c"Array")?) {
+        } else if is(loaded!(gil, c"jax", c"Array")?) {
             Origin::Jax
         } else {
             Origin::Other
@@ -64,45 +66,47 @@ pub fn refuse_lazy_tensor(tensor: &Object, dtype: DType) -> Result<()> {
     Ok(())
 }
 
-fn torch_uses_gpu() -> Result<bool> {
-    loaded!(c"torch.cuda", c"is_initialized")?.map_or(Ok(false), |ask| ask.call(&[])?.is_true())
+fn torch_uses_gpu(gil: Gil) -> Result<bool> {
+    loaded!(gil, c"torch.cuda", c"is_initialized")?
+        .map_or(Ok(false), |ask| ask.call(&[])?.is_true())
 }
 
 /// Whether hostline or a framework has started to use a GPU. Asking starts nothing.
-pub fn gpu_in_use() -> Result<bool> {
+pub fn gpu_in_use(gil: Gil) -> Result<bool> {
     Ok(cuda::is_open()
-        || torch_uses_gpu()?
-        || (loaded!(c"cupy", c"ndarray")?.is_some() && cuda::has_context()))
+        || torch_uses_gpu(gil)?
+        || (loaded!(gil, c"cupy", c"ndarray")?.is_some() && cuda::has_context()))
 }
 
 /// The handle of torch's current stream on a GPU, if torch uses GPUs. torch never destroys one.
-pub fn torch_stream(device: &Device) -> Result<Option<usize>> {
-    let (true, Some(tensor)) = (torch_uses_gpu()?, loaded!(c"torch", c"Tensor")?) else {
+pub fn torch_stream(gil: Gil, device: &Device) -> Result<Option<usize>> {
+    let (true, Some(tensor)) = (torch_uses_gpu(gil)?, loaded!(gil, c"torch", c"Tensor")?) else {
         return Ok(None);
     };
     if let Some(exchange) = Exchange::of(tensor)? {
-        return exchange.current_stream(device).map(Some);
+        return exchange.current_stream(gil, device).map(Some);
     }
-    let Some(current) = loaded!(c"torch.cuda", c"current_stream")? else { return Ok(None) };
-    let stream = current.call(&[&Object::uint(device.index() as u64)?])?;
+    let Some(current) = loaded!(gil, c"torch.cuda", c"current_stream")? else { return Ok(None) };
+    let stream = current.call(&[&gil.uint(device.index() as u64)?])?;
     stream.getattr(name!(c"cuda_stream"))?.to_int("cuda_stream").map(Some)
 }
 
 /// CuPy's current stream object on a GPU, if CuPy is imported.
-pub fn cupy_stream(device: &Device) -> Result<Option<Object>> {
-    let current = loaded!(c"cupy.cuda", c"get_current_stream")?;
-    current.map(|current| current.call(&[&Object::uint(device.index() as u64)?])).transpose()
+pub fn cupy_stream(gil: Gil, device: &Device) -> Result<Option<Object>> {
+    let current = loaded!(gil, c"cupy.cuda", c"get_current_stream")?;
+    current.map(|current| current.call(&[&gil.uint(device.index() as u64)?])).transpose()
 }
 
 /// A dense GPU array like `array` from its own framework's allocator, which is quick and serves
 /// that framework's graphs. `None` where there is no such allocator.
 pub fn empty_on_gpu(array: &Object, origin: Origin, like: &View) -> Result<Option<Object>> {
-    let shape = || convert::tuple_of(like.shape());
-    match (origin, loaded!(c"cupy", c"empty")?) {
+    let gil = array.gil();
+    let shape = || convert::tuple_of(gil, like.shape());
+    match (origin, loaded!(gil, c"cupy", c"empty")?) {
         _ if like.is_host() => Ok(None),
         (Origin::Torch, _) => array.call_method(name!(c"new_empty"), &[&shape()?]).map(Some),
         (Origin::CuPy, Some(empty)) => {
-            let (device, none) = (array.getattr(name!(c"device"))?, Object::none());
+            let (device, none) = (array.getattr(name!(c"device"))?, gil.none());
             let (shape, dtype) = (shape()?, array.getattr(name!(c"dtype"))?);
             device.call_method(name!(c"__enter__"), &[])?;
             let result = empty.call(&[&shape, &dtype]);
@@ -114,29 +118,29 @@ pub fn empty_on_gpu(array: &Object, origin: Origin, like: &View) -> Result<Optio
 }
 
 /// `view` as an array of `origin`, without a copy; else as a `BufferView`.
-pub fn adopt(view: View, origin: Origin) -> Result<Object> {
+pub fn adopt(gil: Gil, view: View, origin: Origin) -> Result<Object> {
     let from_dlpack = match origin {
-        Origin::NumPy => return crate::numpy::from_view(&view, true),
+        Origin::NumPy => return crate::numpy::from_view(gil, &view, true),
         Origin::Torch => {
-            if let Some(tensor) = loaded!(c"torch", c"Tensor")?
+            if let Some(tensor) = loaded!(gil, c"torch", c"Tensor")?
                 && let Some(exchange) = Exchange::of(tensor)?
             {
-                return exchange.export(&view);
+                return exchange.export(gil, &view);
             }
-            loaded!(c"torch", c"from_dlpack")?
+            loaded!(gil, c"torch", c"from_dlpack")?
         }
-        Origin::CuPy => loaded!(c"cupy", c"from_dlpack")?.filter(|_| !view.is_host()),
-        Origin::Jax => loaded!(c"jax.dlpack", c"from_dlpack")?,
+        Origin::CuPy => loaded!(gil, c"cupy", c"from_dlpack")?.filter(|_| !view.is_host()),
+        Origin::Jax => loaded!(gil, c"jax.dlpack", c"from_dlpack")?,
         Origin::Other => None,
     };
-    let view = crate::ffi::view::wrap(view)?;
+    let view = crate::ffi::view::wrap(gil, view)?;
     from_dlpack.map_or_else(|| Ok(view.clone()), |from_dlpack| from_dlpack.call(&[&view]))
 }
 
 /// Whether the Python code that called hostline is torch's.
-pub fn called_by_torch() -> bool {
+pub fn called_by_torch(gil: Gil) -> bool {
     let module = || {
-        let frame = crate::imported!(c"sys", c"_getframe")?.call(&[])?;
+        let frame = crate::imported!(gil, c"sys", c"_getframe")?.call(&[])?;
         frame.getattr(name!(c"f_globals"))?.item(name!(c"__name__"))?.to_text()
     };
     module().is_ok_and(|module| module.starts_with("torch."))

@@ -1,6 +1,7 @@
 //! Letting go of the GIL, taking it on other threads, and dropping what needs it.
 
 use std::cell::Cell;
+use std::marker::PhantomData;
 use std::mem::ManuallyDrop;
 use std::ops::Deref;
 use std::ptr;
@@ -16,6 +17,20 @@ use pyo3_ffi::*;
 use crate::Object;
 use crate::error::{restore, take_raised};
 
+/// Proof that this thread holds the GIL (on a free-threaded build, that it is attached). It comes
+/// from [`guard`](crate::guard), [`with_gil`] or any [`Object`], and cannot enter [`without_gil`].
+#[derive(Clone, Copy)]
+pub struct Gil(PhantomData<*mut ()>);
+
+impl Gil {
+    /// # Safety
+    /// This thread holds the GIL, as it does in whatever Python calls.
+    #[inline]
+    pub unsafe fn assume() -> Gil {
+        Gil(PhantomData)
+    }
+}
+
 thread_local! {
     /// Inside [`entered`], which empties `GARBAGE` on its way out.
     static ENTERED: Cell<bool> = const { Cell::new(false) };
@@ -27,9 +42,9 @@ thread_local! {
     static INTERRUPTION: Cell<Option<Held>> = const { Cell::new(None) };
 }
 
-/// Runs `body` on a thread that holds the GIL, then drops every [`Deferred`] that is waiting.
+/// Runs `body`, then drops every [`Deferred`] that is waiting.
 #[inline]
-pub fn entered<T>(body: impl FnOnce() -> T) -> T {
+pub fn entered<T>(gil: Gil, body: impl FnOnce() -> T) -> T {
     // A release can block, and a stream may be waiting for this thread.
     if pool::on_worker() {
         return body();
@@ -37,15 +52,15 @@ pub fn entered<T>(body: impl FnOnce() -> T) -> T {
     let outer = ENTERED.replace(true);
     let value = body();
     while !GARBAGE.load(Relaxed).is_null() {
-        collect();
+        collect(gil);
     }
     ENTERED.set(outer);
     value
 }
 
-/// Runs `body` without the GIL, which the caller holds. The runtime's waits yield to Ctrl-C in it.
+/// Runs `body` without the GIL. The runtime's waits yield to Ctrl-C in it.
 #[inline]
-pub fn without_gil<T>(body: impl FnOnce() -> T + Send) -> T {
+pub fn without_gil<T>(_: Gil, body: impl FnOnce() -> T + Send) -> T {
     struct Restore(*mut PyThreadState);
     impl Drop for Restore {
         fn drop(&mut self) {
@@ -53,7 +68,7 @@ pub fn without_gil<T>(body: impl FnOnce() -> T + Send) -> T {
             unsafe { PyEval_RestoreThread(SAVED.replace(self.0)) }
         }
     }
-    // SAFETY: the caller holds the GIL, and `Send` keeps every `Object` out of `body`.
+    // SAFETY: the thread holds the GIL, and `Send` keeps every `Gil` and `Object` out of `body`.
     let _restore = Restore(SAVED.replace(unsafe { PyEval_SaveThread() }));
     body()
 }
@@ -71,15 +86,15 @@ pub(crate) fn is_interrupted() -> bool {
         PyEval_RestoreThread(SAVED.replace(ptr::null_mut()));
         let raised = PyErr_CheckSignals() < 0;
         if raised {
-            INTERRUPTION.set(take_raised().map(Held::new));
+            INTERRUPTION.set(take_raised(Gil::assume()).map(Held::new));
         }
         SAVED.set(PyEval_SaveThread());
         raised
     }
 }
 
-pub(crate) fn take_interruption() -> Option<Object> {
-    INTERRUPTION.take().map(Held::into_inner)
+pub(crate) fn take_interruption(gil: Gil) -> Option<Object> {
+    INTERRUPTION.take().map(|held| held.into_inner(gil))
 }
 
 /// Calls code that may still be running when the interpreter shuts down. Before Python 3.14, that
@@ -116,7 +131,7 @@ static ATTACHED: AtomicUsize = AtomicUsize::new(0);
 
 /// Runs `body` with the GIL, on any thread. `None` once the interpreter has begun to shut down,
 /// when asking for the GIL would end or hang the thread.
-pub fn with_gil<T>(body: impl FnOnce() -> T) -> Option<T> {
+pub fn with_gil<T>(body: impl FnOnce(Gil) -> T) -> Option<T> {
     struct Counted;
     impl Drop for Counted {
         fn drop(&mut self) {
@@ -143,7 +158,9 @@ pub fn with_gil<T>(body: impl FnOnce() -> T) -> Option<T> {
         // SAFETY: the thread has the GIL. With no release to match, its state is made only once.
         unsafe { PyGILState_Ensure() };
     }
-    Some(entered(body))
+    // SAFETY: it is held until `_attached` is dropped.
+    let gil = unsafe { Gil::assume() };
+    Some(entered(gil, || body(gil)))
 }
 
 /// For a thread of another library's pool: [`with_gil`] makes its Python state once, as a worker's.
@@ -152,10 +169,10 @@ pub fn keep_thread_state() {
 }
 
 /// Refuses [`with_gil`] from now on, and gives those inside it `limit` to leave.
-pub fn close(limit: Duration) {
+pub fn close(gil: Gil, limit: Duration) {
     CLOSED.store(true, SeqCst);
     let start = Instant::now();
-    without_gil(|| {
+    without_gil(gil, || {
         while ATTACHED.load(SeqCst) > 0 && start.elapsed() < limit {
             std::thread::sleep(Duration::from_millis(1));
         }
@@ -187,13 +204,11 @@ impl<T> Deferred<T> {
         Deferred(ManuallyDrop::new(value))
     }
 
-    /// The caller holds the GIL.
-    pub fn get(&self) -> &T {
+    pub fn get(&self, _: Gil) -> &T {
         &self.0
     }
 
-    /// The caller holds the GIL.
-    pub fn into_inner(self) -> T {
+    pub fn into_inner(self, _: Gil) -> T {
         // SAFETY: `self` is never dropped, so the value is taken once.
         unsafe { ManuallyDrop::take(&mut ManuallyDrop::new(self).0) }
     }
@@ -232,11 +247,11 @@ impl<T> Drop for Deferred<T> {
     }
 }
 
-static REAPER: Reaper<()> = Reaper::new(|_| _ = with_gil(|| COLLECTION_DUE.store(false, SeqCst)));
+static REAPER: Reaper<()> = Reaper::new(|_| _ = with_gil(|_| COLLECTION_DUE.store(false, SeqCst)));
 
-fn collect() {
+fn collect(gil: Gil) {
     // A destructor can get here while an exception is on its way, which deleters must not see.
-    let raised = take_raised();
+    let raised = take_raised(gil);
     let mut link = GARBAGE.swap(ptr::null_mut(), SeqCst);
     while !link.is_null() {
         // SAFETY: the swap made this thread the only owner of the nodes.
@@ -252,11 +267,14 @@ fn collect() {
 }
 
 /// A value that only Python drops, so that all it has kept alive goes at once.
-pub struct Prompt<T>(ManuallyDrop<T>);
+pub struct Prompt<T>(ManuallyDrop<T>, Gil);
+
+// SAFETY: a reference reaches only the value.
+unsafe impl<T: Sync> Sync for Prompt<T> {}
 
 impl<T> Prompt<T> {
-    pub fn new(value: T) -> Prompt<T> {
-        Prompt(ManuallyDrop::new(value))
+    pub fn new(gil: Gil, value: T) -> Prompt<T> {
+        Prompt(ManuallyDrop::new(value), gil)
     }
 }
 
@@ -271,6 +289,6 @@ impl<T> Deref for Prompt<T> {
 impl<T> Drop for Prompt<T> {
     fn drop(&mut self) {
         // SAFETY: nothing uses the field after `drop`.
-        entered(|| unsafe { ManuallyDrop::drop(&mut self.0) });
+        entered(self.1, || unsafe { ManuallyDrop::drop(&mut self.0) });
     }
 }

@@ -1,8 +1,10 @@
 //! Everything in hostline that owns Python objects. The nanobind shim calls the modules in [`ffi`].
 
 pub mod array;
+pub mod cached;
 pub mod calls;
 pub mod convert;
+mod create;
 pub mod dtype;
 pub mod error;
 pub mod ffi;
@@ -14,5 +16,5 @@ pub mod streams;
 pub mod xla;
 
 pub use error::{Raised, guard};
-pub use gil::{Deferred, Held, with_gil, without_gil};
+pub use gil::{Deferred, Gil, Held, with_gil, without_gil};
 pub use object::Object;

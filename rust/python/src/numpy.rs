@@ -11,7 +11,7 @@ use pyo3_ffi::*;
 
 use crate::gil::{Held, Prompt};
 use crate::object::status;
-use crate::{Object, dtype, imported, name};
+use crate::{Gil, Object, dtype, imported, name};
 
 /// The start of `PyArrayObject`, which is the same in NumPy 1 and 2.
 #[repr(C)]
@@ -40,13 +40,14 @@ type NewFromDescr = unsafe extern "C" fn(
 ) -> *mut PyObject;
 type SetBaseObject = unsafe extern "C" fn(array: *mut PyObject, base: *mut PyObject) -> c_int;
 
-fn api() -> Result<&'static (NewFromDescr, SetBaseObject)> {
+fn api(gil: Gil) -> Result<&'static (NewFromDescr, SetBaseObject)> {
     static API: OnceLock<(NewFromDescr, SetBaseObject)> = OnceLock::new();
     if let Some(api) = API.get() {
         return Ok(api);
     }
-    let module = Object::import(c"numpy._core._multiarray_umath")
-        .or_else(|_| Object::import(c"numpy.core._multiarray_umath"))?;
+    let module = gil
+        .import(c"numpy._core._multiarray_umath")
+        .or_else(|_| gil.import(c"numpy.core._multiarray_umath"))?;
     let capsule = module.getattr(name!(c"_ARRAY_API"))?;
     // SAFETY: the capsule holds NumPy's static table, whose entries keep their places and types.
     unsafe {
@@ -75,7 +76,7 @@ pub unsafe fn lend(object: &Object) -> Result<Option<View>> {
 
 #[inline]
 fn view_of(object: &Object, owner: impl FnOnce() -> Owner) -> Result<Option<View>> {
-    if !object.is_instance(imported!(c"numpy", c"ndarray")?) {
+    if !object.is_instance(imported!(object.gil(), c"numpy", c"ndarray")?) {
         return Ok(None);
     }
     // SAFETY: an `ndarray` has these fields, one extent and stride an axis, and memory that lives
@@ -99,7 +100,7 @@ fn view_of(object: &Object, owner: impl FnOnce() -> Owner) -> Result<Option<View
 
 /// An array over a host view's memory, which it keeps alive. If it is not `writable`, or the view
 /// is read-only, it cannot be made writable later.
-pub fn from_view(view: &View, writable: bool) -> Result<Object> {
+pub fn from_view(gil: Gil, view: &View, writable: bool) -> Result<Object> {
     unsafe extern "C" fn release(capsule: *mut PyObject) {
         // SAFETY: the capsule holds the box made below, and is destroyed once.
         let buffer = unsafe { Box::from_raw(PyCapsule_GetPointer(capsule, ptr::null()).cast()) };
@@ -107,8 +108,8 @@ pub fn from_view(view: &View, writable: bool) -> Result<Object> {
     }
     assert!(view.is_host());
     view.buffer().mark_lent();
-    let (class, (new, set_base)) = (imported!(c"numpy", c"ndarray")?, api()?);
-    let (descriptor, layout) = (dtype::to_numpy(view.dtype())?, view.layout());
+    let (class, (new, set_base)) = (imported!(gil, c"numpy", c"ndarray")?, api(gil)?);
+    let (descriptor, layout) = (dtype::to_numpy(gil, view.dtype())?, view.layout());
     let flags = if writable && !view.is_readonly() { WRITEABLE } else { 0 };
     // Given null, as an empty array may have, NumPy would allocate and ignore the flags.
     let data = if view.address() == 0 { 64 } else { view.address() } as *mut c_void;
@@ -125,10 +126,10 @@ pub fn from_view(view: &View, writable: bool) -> Result<Object> {
             flags,
             ptr::null_mut(),
         ))?;
-        let buffer = Box::into_raw(Box::new(Prompt::new(view.buffer().clone())));
+        let buffer = Box::into_raw(Box::new(Prompt::new(gil, view.buffer().clone())));
         let base = Object::steal(PyCapsule_New(buffer.cast(), ptr::null(), Some(release)))
             .inspect_err(|_| drop(Box::from_raw(buffer)))?;
-        status(set_base(array.as_ptr(), base.into_ptr()))?;
+        status(gil, set_base(array.as_ptr(), base.into_ptr()))?;
         Ok(array)
     }
 }

@@ -3,16 +3,16 @@
 //! Everything here needs the GIL (on a free-threaded build, an attached thread). [`Object`] is
 //! neither `Send` nor `Sync`, so it cannot reach code that runs without it.
 
-use std::ffi::CStr;
 use std::mem::ManuallyDrop;
 use std::ptr::{self, NonNull};
-use std::sync::OnceLock;
 
 use anyhow::Result;
 use hostline_layout::error::Kind;
 use pyo3_ffi::*;
 use smallvec::SmallVec;
 
+use crate::Gil;
+use crate::cached::Key;
 use crate::error::Exception;
 
 /// The same bits as the shim's `nanobind::object`, so cxx passes it as it is.
@@ -49,18 +49,33 @@ macro_rules! checked {
     };
 }
 
+pub(crate) use checked;
+
 impl Object {
     /// Takes the result of a C API call; null becomes the exception that is set.
     ///
     /// # Safety
-    /// `pointer` is null or a reference that the caller owns.
+    /// The thread holds the GIL, and `pointer` is null or a reference that the caller owns.
     #[inline]
     pub unsafe fn steal(pointer: *mut PyObject) -> Result<Object> {
-        NonNull::new(pointer).map(Object).ok_or_else(Exception::fetch)
+        // SAFETY: the caller's promise.
+        NonNull::new(pointer).map(Object).ok_or_else(|| Exception::fetch(unsafe { Gil::assume() }))
+    }
+
+    /// As [`Object::steal`], but an exception is dropped.
+    ///
+    /// # Safety
+    /// As for [`Object::steal`].
+    pub unsafe fn steal_or_clear(pointer: *mut PyObject) -> Option<Object> {
+        // SAFETY: the thread holds the GIL.
+        NonNull::new(pointer).map(Object).or_else(|| unsafe {
+            PyErr_Clear();
+            None
+        })
     }
 
     /// # Safety
-    /// `pointer` is a live object.
+    /// The thread holds the GIL, and `pointer` is a live object.
     #[inline]
     pub unsafe fn borrow(pointer: *mut PyObject) -> Object {
         // SAFETY: the caller's promise.
@@ -68,6 +83,12 @@ impl Object {
             Py_INCREF(pointer);
             Object(NonNull::new_unchecked(pointer))
         }
+    }
+
+    #[inline]
+    pub fn gil(&self) -> Gil {
+        // SAFETY: an object stays where the GIL is held.
+        unsafe { Gil::assume() }
     }
 
     #[inline]
@@ -79,64 +100,6 @@ impl Object {
     #[inline]
     pub fn into_ptr(self) -> *mut PyObject {
         ManuallyDrop::new(self).as_ptr()
-    }
-
-    pub fn none() -> Object {
-        // SAFETY: `None` lives as long as the interpreter.
-        unsafe { Object::borrow(Py_None()) }
-    }
-
-    pub fn bool(value: bool) -> Object {
-        // SAFETY: `True` and `False` live as long as the interpreter.
-        unsafe { Object::borrow(if value { Py_True() } else { Py_False() }) }
-    }
-
-    pub fn int(value: i64) -> Result<Object> {
-        checked!(PyLong_FromLongLong(value))
-    }
-
-    pub fn uint(value: u64) -> Result<Object> {
-        checked!(PyLong_FromUnsignedLongLong(value))
-    }
-
-    pub fn float(value: f64) -> Result<Object> {
-        checked!(PyFloat_FromDouble(value))
-    }
-
-    pub fn str(text: &str) -> Result<Object> {
-        checked!(PyUnicode_FromStringAndSize(text.as_ptr().cast(), text.len() as isize))
-    }
-
-    pub fn bytes(data: &[u8]) -> Result<Object> {
-        checked!(PyBytes_FromStringAndSize(data.as_ptr().cast(), data.len() as isize))
-    }
-
-    pub fn interned(text: &CStr) -> Result<Object> {
-        checked!(PyUnicode_InternFromString(text.as_ptr()))
-    }
-
-    pub fn tuple(items: impl IntoIterator<Item = Result<Object>>) -> Result<Object> {
-        let items = items.into_iter().collect::<Result<SmallVec<[Object; 8]>>>()?;
-        let tuple = checked!(PyTuple_New(items.len() as isize))?;
-        for (index, item) in items.into_iter().enumerate() {
-            // SAFETY: the tuple is new and long enough, and takes the reference.
-            unsafe { PyTuple_SetItem(tuple.as_ptr(), index as isize, item.into_ptr()) };
-        }
-        Ok(tuple)
-    }
-
-    pub fn dict<'a>(items: impl IntoIterator<Item = (&'a str, Object)>) -> Result<Object> {
-        let dict = checked!(PyDict_New())?;
-        for (key, value) in items {
-            let key = Object::str(key)?;
-            // SAFETY: all three are live objects.
-            status(unsafe { PyDict_SetItem(dict.as_ptr(), key.as_ptr(), value.as_ptr()) })?;
-        }
-        Ok(dict)
-    }
-
-    pub fn import(module: &CStr) -> Result<Object> {
-        checked!(PyImport_ImportModule(module.as_ptr()))
     }
 
     #[inline]
@@ -188,28 +151,18 @@ impl Object {
 
     pub fn is_true(&self) -> Result<bool> {
         // SAFETY: `self` is a live object.
-        status(unsafe { PyObject_IsTrue(self.as_ptr()) }).map(|truth| truth != 0)
+        status(self.gil(), unsafe { PyObject_IsTrue(self.as_ptr()) }).map(|truth| truth != 0)
     }
 
-    /// A module that is imported already. Asking imports nothing.
-    pub fn loaded_module(name: &Object) -> Result<Option<Object>> {
-        let modules = crate::imported!(c"sys", c"modules")?;
-        // SAFETY: `sys.modules` is a dictionary, and `name` is alive.
-        if status(unsafe { PyDict_Contains(modules.as_ptr(), name.as_ptr()) })? == 0 {
-            return Ok(None);
-        }
-        Ok(Some(modules.item(name)?).filter(|module| !module.is_none()))
-    }
-
-    pub fn getattr(&self, name: &Object) -> Result<Object> {
-        checked!(PyObject_GetAttr(self.as_ptr(), name.as_ptr()))
+    pub fn getattr(&self, name: &impl Key) -> Result<Object> {
+        checked!(PyObject_GetAttr(self.as_ptr(), name.get(self.gil()).as_ptr()))
     }
 
     /// `None` where `getattr` raises `AttributeError`.
-    pub fn find_attr(&self, name: &Object) -> Result<Option<Object>> {
+    pub fn find_attr(&self, name: &impl Key) -> Result<Option<Object>> {
         // SAFETY: both are live; the result is a new reference, or null with an exception set.
         unsafe {
-            let value = PyObject_GetAttr(self.as_ptr(), name.as_ptr());
+            let value = PyObject_GetAttr(self.as_ptr(), name.get(self.gil()).as_ptr());
             if value.is_null() && PyErr_ExceptionMatches(PyExc_AttributeError) != 0 {
                 PyErr_Clear();
                 return Ok(None);
@@ -218,13 +171,16 @@ impl Object {
         }
     }
 
-    pub fn setattr(&self, name: &Object, value: &Object) -> Result<()> {
+    pub fn setattr(&self, name: &impl Key, value: &Object) -> Result<()> {
         // SAFETY: all three are live objects.
-        status(unsafe { PyObject_SetAttr(self.as_ptr(), name.as_ptr(), value.as_ptr()) }).map(drop)
+        status(self.gil(), unsafe {
+            PyObject_SetAttr(self.as_ptr(), name.get(self.gil()).as_ptr(), value.as_ptr())
+        })
+        .map(drop)
     }
 
-    pub fn item(&self, key: &Object) -> Result<Object> {
-        checked!(PyObject_GetItem(self.as_ptr(), key.as_ptr()))
+    pub fn item(&self, key: &impl Key) -> Result<Object> {
+        checked!(PyObject_GetItem(self.as_ptr(), key.get(self.gil()).as_ptr()))
     }
 
     /// The items of any iterable.
@@ -238,11 +194,11 @@ impl Object {
     }
 
     pub fn call(&self, args: &[&Object]) -> Result<Object> {
-        let args = Object::tuple(args.iter().map(|&arg| Ok(arg.clone())))?;
+        let args = self.gil().tuple(args.iter().map(|&arg| Ok(arg.clone())))?;
         crate::gil::call_or_sleep(self, &args, None)
     }
 
-    pub fn call_method(&self, name: &Object, args: &[&Object]) -> Result<Object> {
+    pub fn call_method(&self, name: &impl Key, args: &[&Object]) -> Result<Object> {
         self.getattr(name)?.call(args)
     }
 
@@ -293,7 +249,7 @@ impl Object {
         unsafe {
             let text = PyUnicode_AsUTF8AndSize(self.as_ptr(), &mut length);
             if text.is_null() {
-                return Err(Exception::fetch());
+                return Err(Exception::fetch(self.gil()));
             }
             Ok(str::from_utf8_unchecked(std::slice::from_raw_parts(text.cast(), length as usize)))
         }
@@ -304,14 +260,26 @@ impl Object {
         let (mut data, mut length) = (ptr::null_mut(), 0);
         // SAFETY: the object owns the bytes, which never change, for as long as it lives.
         unsafe {
-            status(PyBytes_AsStringAndSize(self.as_ptr(), &mut data, &mut length))?;
+            status(self.gil(), PyBytes_AsStringAndSize(self.as_ptr(), &mut data, &mut length))?;
             Ok(std::slice::from_raw_parts(data.cast(), length as usize))
         }
     }
 
-    /// `str(self)`.
+    /// The text of a `str`, with escapes for the surrogates that `os.fsdecode` makes. It raises
+    /// nothing, and is empty for any other object.
+    pub fn escaped(&self) -> String {
+        let (encoding, errors) = (c"utf-8".as_ptr(), c"backslashreplace".as_ptr());
+        // SAFETY: `self` is a live object, and the result is a new reference or null.
+        let bytes = unsafe {
+            Object::steal_or_clear(PyUnicode_AsEncodedString(self.as_ptr(), encoding, errors))
+        };
+        let bytes = bytes.as_ref().and_then(|bytes| bytes.as_bytes().ok());
+        String::from_utf8_lossy(bytes.unwrap_or_default()).into_owned()
+    }
+
+    /// `str(self)`, [escaped](Object::escaped).
     pub fn to_text(&self) -> Result<String> {
-        Ok(checked!(PyObject_Str(self.as_ptr()))?.as_str()?.to_owned())
+        Ok(checked!(PyObject_Str(self.as_ptr()))?.escaped())
     }
 
     /// `repr(self)` for a message: short, and never failing.
@@ -338,61 +306,6 @@ impl Object {
 }
 
 /// Takes the result of a C API call that is negative when an exception is set.
-pub fn status<T: Default + PartialOrd>(code: T) -> Result<T> {
-    if code < T::default() { Err(Exception::fetch()) } else { Ok(code) }
-}
-
-/// An object that is made on first use and never released. No lock is held while it is made, since
-/// making it may let go of the GIL; the loser of a race is dropped.
-pub struct Cached(OnceLock<Object>);
-
-// SAFETY: the object is reached only by threads that hold the GIL, and is never dropped.
-unsafe impl Sync for Cached {}
-
-impl Cached {
-    #[expect(clippy::new_without_default, reason = "only statics have this type")]
-    pub const fn new() -> Cached {
-        Cached(OnceLock::new())
-    }
-
-    #[inline]
-    pub fn get(&'static self) -> Option<&'static Object> {
-        self.0.get()
-    }
-
-    #[inline]
-    pub fn get_or_make(
-        &'static self,
-        make: impl FnOnce() -> Result<Object>,
-    ) -> Result<&'static Object> {
-        match self.get() {
-            Some(object) => Ok(object),
-            None => make().map(|object| self.0.get_or_init(|| object)),
-        }
-    }
-}
-
-/// A `Result<&'static Object>` that is computed once: `cached!(Object::import(c"numpy"))`.
-#[macro_export]
-macro_rules! cached {
-    ($make:expr) => {{
-        static CELL: $crate::object::Cached = $crate::object::Cached::new();
-        CELL.get_or_make(|| $make)
-    }};
-}
-
-/// An interned string, as a `&'static Object`: `name!(c"shape")`.
-#[macro_export]
-macro_rules! name {
-    ($text:literal) => {
-        $crate::cached!($crate::Object::interned($text)).expect("memory for a name")
-    };
-}
-
-/// A module's attribute, as a `Result<&'static Object>`: `imported!(c"numpy", c"dtype")`.
-#[macro_export]
-macro_rules! imported {
-    ($module:literal, $name:literal) => {
-        $crate::cached!($crate::Object::import($module)?.getattr($crate::name!($name)))
-    };
+pub fn status<T: Default + PartialOrd>(gil: Gil, code: T) -> Result<T> {
+    if code < T::default() { Err(Exception::fetch(gil)) } else { Ok(code) }
 }

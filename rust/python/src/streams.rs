@@ -9,7 +9,7 @@ use pyo3_ffi::{PyBool_Check, PyUnicode_Check};
 use crate::array::Array;
 use crate::ffi::device::{unwrap_device, unwrap_stream};
 use crate::frameworks::{self, Origin};
-use crate::{Held, Object, name, without_gil};
+use crate::{Gil, Held, Object, name, without_gil};
 
 /// A `device=` argument.
 pub fn device_of(device: &Object) -> Result<Device> {
@@ -26,7 +26,7 @@ pub fn device_of(device: &Object) -> Result<Device> {
     };
     match uri.as_deref() {
         Some("cpu") => Ok(Device::cpu().clone()),
-        uri => without_gil(|| Device::open(uri)),
+        uri => without_gil(device.gil(), || Device::open(uri)),
     }
 }
 
@@ -103,18 +103,19 @@ pub fn wrap_current(handle: usize, gpu: &Device) -> Result<Stream> {
 }
 
 /// The current torch or CuPy stream where that framework uses the GPU, else the default stream.
-pub fn current(device: &Device) -> Result<Stream> {
+pub fn current(gil: Gil, device: &Device) -> Result<Stream> {
     if device.kind() == DeviceKind::Cpu {
         return Ok(device.stream());
     }
-    match frameworks::torch_stream(device)? {
-        None | Some(0) => current_of_cupy(device),
+    match frameworks::torch_stream(gil, device)? {
+        None | Some(0) => current_of_cupy(gil, device),
         Some(handle) => wrap_current(handle, device),
     }
 }
 
-fn current_of_cupy(gpu: &Device) -> Result<Stream> {
-    frameworks::cupy_stream(gpu)?.map_or(Ok(gpu.stream()), |stream| stream_of(&stream, Some(gpu)))
+fn current_of_cupy(gil: Gil, gpu: &Device) -> Result<Stream> {
+    frameworks::cupy_stream(gil, gpu)?
+        .map_or(Ok(gpu.stream()), |stream| stream_of(&stream, Some(gpu)))
 }
 
 /// Where work runs.
@@ -126,11 +127,11 @@ pub struct Target {
 
 impl Target {
     /// Whether the work would be done now although the thread's current stream is being captured.
-    pub fn escapes_capture(&self) -> Result<bool> {
+    pub fn escapes_capture(&self, gil: Gil) -> Result<bool> {
         match (self.done_on_return, self.stream.device().kind()) {
             (false, _) => Ok(false),
-            (true, DeviceKind::Cpu) if !frameworks::gpu_in_use()? => Ok(false),
-            (true, DeviceKind::Cpu) => current(&Device::open(None)?)?.is_capturing(),
+            (true, DeviceKind::Cpu) if !frameworks::gpu_in_use(gil)? => Ok(false),
+            (true, DeviceKind::Cpu) => current(gil, &Device::open(None)?)?.is_capturing(),
             (true, _) => self.stream.is_capturing(),
         }
     }
@@ -138,11 +139,12 @@ impl Target {
 
 /// Resolves a `stream=` argument, and orders that stream after whatever produces the arrays.
 pub fn resolve(stream: &Object, arrays: &[&Array]) -> Result<Target> {
+    let gil = stream.gil();
     let on_gpus = || arrays.iter().copied().filter(|array| !array.view.is_host());
     let gpu = on_gpus().next().map(|array| array.view.device());
     let target = match (stream.optional(), gpu) {
         (Some(stream), _) => Target { stream: stream_of(stream, gpu)?, done_on_return: false },
-        (None, None) => for_host_arrays(arrays)?,
+        (None, None) => for_host_arrays(gil, arrays)?,
         (None, Some(gpu)) => {
             if let Some(other) = on_gpus().find(|array| !array.view.device().same_hardware(gpu)) {
                 let other = other.view.device();
@@ -151,25 +153,25 @@ pub fn resolve(stream: &Object, arrays: &[&Array]) -> Result<Target> {
             let from = |origin| on_gpus().find(|array| array.origin == origin);
             let stream = match from(Origin::Torch).and_then(Array::producer_stream) {
                 Some(stream) => stream.clone(),
-                None if from(Origin::CuPy).is_some() => current_of_cupy(gpu)?,
-                None => current(gpu)?,
+                None if from(Origin::CuPy).is_some() => current_of_cupy(gil, gpu)?,
+                None => current(gil, gpu)?,
             };
             let done_on_return = arrays.iter().any(|array| array.view.buffer().is_pageable());
             Target { stream, done_on_return }
         }
     };
-    on_gpus().try_for_each(|array| array.make_ready(&target.stream))?;
+    on_gpus().try_for_each(|array| array.make_ready(stream.gil(), &target.stream))?;
     Ok(target)
 }
 
-fn for_host_arrays(arrays: &[&Array]) -> Result<Target> {
+fn for_host_arrays(gil: Gil, arrays: &[&Array]) -> Result<Target> {
     // A callback's arguments are pinned, but work queued on a GPU would wait for the callback.
     let in_callback = hostline_runtime::calls::current_run().is_some();
     // Only a started driver can tell whether a framework's host array is pinned.
-    if !in_callback && frameworks::gpu_in_use()? && hostline_runtime::cuda::gpus().is_ok() {
+    if !in_callback && frameworks::gpu_in_use(gil)? && hostline_runtime::cuda::gpus().is_ok() {
         let pageable = arrays.iter().filter(|array| array.view.buffer().is_pageable()).count();
         if pageable < arrays.len() || arrays.is_empty() {
-            let stream = current(&Device::open(None)?)?;
+            let stream = current(gil, &Device::open(None)?)?;
             return Ok(Target { stream, done_on_return: pageable > 0 });
         }
     }

@@ -8,7 +8,7 @@ use hostline_runtime::{Buffer, DType, Tuple, View, fail, require};
 use pyo3_ffi::*;
 
 use crate::gil::Prompt;
-use crate::{Object, ffi, guard, imported, numpy};
+use crate::{Gil, Object, ffi, guard, imported, numpy};
 
 pub fn is_supported(object: &Object) -> bool {
     // SAFETY: `object` is alive.
@@ -22,19 +22,19 @@ fn memoryview(object: &Object) -> Result<Object> {
 
 /// NumPy reads the format, and its array holds the buffer, so that the exporter cannot resize it.
 pub fn import(object: &Object) -> Result<View> {
-    let array = imported!(c"numpy", c"asarray")?.call(&[&memoryview(object)?])?;
+    let array = imported!(object.gil(), c"numpy", c"asarray")?.call(&[&memoryview(object)?])?;
     Ok(numpy::borrow(&array)?.expect("asarray returns an array"))
 }
 
 /// A `memoryview` of a host view. A type that has no format shows as unsigned integers.
-pub fn map(view: &View) -> Result<Object> {
+pub fn map(gil: Gil, view: &View) -> Result<Object> {
     require_host(view)?;
     let view = view.lend()?.into_owned();
     let dtype = match format(view.dtype()) {
         Some(_) => view.dtype(),
         None => DType::parse(&format!("uint{}", 8 * view.dtype().size()))?,
     };
-    memoryview(&ffi::view::wrap(view.with_dtype(dtype))?)
+    memoryview(&ffi::view::wrap(gil, view.with_dtype(dtype))?)
 }
 
 pub fn require_host(view: &View) -> Result<()> {
@@ -90,7 +90,7 @@ fn check_request(view: &View, flags: c_int) -> Result<Option<CString>> {
     match wants(PyBUF_FORMAT).then(|| format(view.dtype())) {
         Some(None) => fail!(
             Buffer,
-            "the buffer protocol has no format for {}; use numpy(), map() or DLPack",
+            "the buffer protocol has no format for {}; use numpy(), map(gil) or DLPack",
             view.dtype()
         ),
         format => Ok(format.flatten()),
@@ -113,7 +113,7 @@ pub unsafe extern "C" fn get(
     flags: c_int,
 ) -> c_int {
     // SAFETY: the shape and strides lie in the exporter, which the answer keeps alive.
-    let filled = guard("buffer protocol", || unsafe {
+    let filled = guard("buffer protocol", |gil| unsafe {
         answer.write(Py_buffer::new());
         let exporter = Object::borrow(exporter);
         let Some(view) = ffi::view::unwrap(&exporter).or_else(|| ffi::buffer::unwrap(&exporter))
@@ -123,7 +123,7 @@ pub unsafe extern "C" fn get(
         let (answer, layout) = (&mut *answer, view.layout());
         let (format, lent) = (check_request(view, flags)?, view.lend()?);
         let loan =
-            Box::leak(Box::new(Loan { format, _memory: Prompt::new(lent.buffer().clone()) }));
+            Box::leak(Box::new(Loan { format, _memory: Prompt::new(gil, lent.buffer().clone()) }));
         answer.format = loan.format.as_ref().map_or(ptr::null(), |it| it.as_ptr()).cast_mut();
         answer.internal = ptr::from_mut(loan).cast();
         answer.buf = lent.address() as *mut _;

@@ -5,13 +5,14 @@ use hostline_runtime::{Device, Layout, Place, View, cuda, fail, require};
 use pyo3_ffi::PyDict_Check;
 
 use super::{Producer, order_export, protocol_handle};
-use crate::{Held, Object, convert, dtype, error, imported, name, streams};
+use crate::cached::{Key, Name};
+use crate::{Gil, Held, Object, convert, dtype, error, imported, name, streams};
 
 pub(super) fn import(array: &Object, interface: &Object) -> Result<(View, Producer)> {
     if !interface.passes(PyDict_Check) {
         return Err(interface.wrong_type("__cuda_array_interface__", "a dict"));
     }
-    let entry = |key: &Object| interface.call_method(name!(c"get"), &[key]);
+    let entry = |key: &Name| interface.call_method(name!(c"get"), &[key.get(array.gil())]);
     require!(entry(name!(c"mask"))?.is_none(), Buffer, "the array has a mask; pass its data alone");
     let dtype = dtype::parse(&entry(name!(c"typestr"))?)?;
     let shape = convert::integers(&entry(name!(c"shape"))?, "shape")?;
@@ -49,29 +50,29 @@ pub(super) fn import(array: &Object, interface: &Object) -> Result<(View, Produc
 }
 
 /// The interface of a GPU's view. It names the current stream, ordered after work on the view.
-pub fn export(view: &View) -> Result<Object> {
+pub fn export(gil: Gil, view: &View) -> Result<Object> {
     if view.is_host() {
         let message = format_args!("{view} is host memory, so it has no __cuda_array_interface__");
-        return Err(error::builtin(imported!(c"builtins", c"AttributeError")?, message));
+        return Err(error::builtin(imported!(gil, c"builtins", c"AttributeError")?, message));
     }
-    let (view, stream) = (&*view.lend()?, streams::current(view.device())?);
-    order_export(view, &stream)?;
+    let (view, stream) = (&*view.lend()?, streams::current(gil, view.device())?);
+    order_export(gil, view, &stream)?;
     let layout = view.layout();
-    let descriptor = dtype::to_numpy(view.dtype())?;
+    let descriptor = dtype::to_numpy(gil, view.dtype())?;
     let is_builtin = descriptor.getattr(name!(c"isbuiltin"))?.to_int::<u8>("isbuiltin")? == 1;
     let typestr = match is_builtin {
         true => descriptor.getattr(name!(c"str"))?,
-        false => Object::str(&format!("<V{}", layout.itemsize()))?,
+        false => gil.str(&format!("<V{}", layout.itemsize()))?,
     };
-    let address = Object::uint(if layout.is_empty() { 0 } else { view.address() as u64 });
+    let address = gil.uint(if layout.is_empty() { 0 } else { view.address() as u64 });
     let strides =
-        if layout.is_dense() { Object::none() } else { convert::tuple_of(layout.strides())? };
-    Object::dict([
-        ("version", Object::int(3)?),
-        ("shape", convert::tuple_of(layout.shape())?),
+        if layout.is_dense() { gil.none() } else { convert::tuple_of(gil, layout.strides())? };
+    gil.dict([
+        ("version", gil.int(3)?),
+        ("shape", convert::tuple_of(gil, layout.shape())?),
         ("strides", strides),
         ("typestr", typestr),
-        ("data", Object::tuple([address, Ok(Object::bool(view.is_readonly()))])?),
-        ("stream", protocol_handle(&stream)?),
+        ("data", gil.tuple([address, Ok(gil.bool(view.is_readonly()))])?),
+        ("stream", protocol_handle(gil, &stream)?),
     ])
 }

@@ -12,7 +12,7 @@ use super::{Producer, order_export, protocol_handle};
 use crate::error::Exception;
 use crate::frameworks::{self, Origin};
 use crate::gil::{call_or_sleep, entered};
-use crate::{Deferred, Object, cached, convert, imported, name, streams, without_gil};
+use crate::{Deferred, Gil, Object, cached, convert, imported, name, streams, without_gil};
 
 /// A tensor's capsule changes its name once a consumer owns the tensor.
 trait Capsuled: ManagedTensorBase + 'static {
@@ -72,14 +72,15 @@ fn consume_as<M: Capsuled>(capsule: &Object) -> Result<View> {
 
 /// Calls `__dlpack__`, asking for version 1 if the exporter knows of versions.
 fn request(exporter: &Object, stream: Option<&Object>) -> Result<Object> {
-    let (method, no_args) = (exporter.getattr(name!(c"__dlpack__"))?, Object::tuple([])?);
+    let gil = exporter.gil();
+    let (method, no_args) = (exporter.getattr(name!(c"__dlpack__"))?, gil.tuple([])?);
     let call = |version: Option<&Object>| {
         let keywords = [("stream", stream), ("max_version", version)];
         let given = keywords.into_iter().filter_map(|(name, value)| Some((name, value?.clone())));
-        call_or_sleep(&method, &no_args, Some(&Object::dict(given)?))
+        call_or_sleep(&method, &no_args, Some(&gil.dict(given)?))
     };
-    let type_error = imported!(c"builtins", c"TypeError")?;
-    match call(Some(cached!(convert::tuple_of(&[1, 3]))?)) {
+    let type_error = imported!(gil, c"builtins", c"TypeError")?;
+    match call(Some(cached!(gil, convert::tuple_of(gil, &[1, 3]))?)) {
         Err(error) if Exception::matches(&error, type_error) => call(None),
         outcome => outcome,
     }
@@ -93,20 +94,21 @@ pub(super) fn import(exporter: &Object, origin: Origin) -> Result<(View, Produce
         && let DLDeviceType::CUDA | DLDeviceType::CUDAMANAGED =
             parse_device(&method.call(&[])?, "the result of __dlpack_device__")?.device_type
     {
-        let view = consume(&request(exporter, Some(&Object::int(-1)?))?)?;
+        let view = consume(&request(exporter, Some(&exporter.gil().int(-1)?))?)?;
         return Ok((view, Producer::Exporter(exporter.clone())));
     }
     Ok((consume(&request(exporter, None)?)?, Producer::Nothing))
 }
 
 pub(super) fn order_after_exporter(exporter: &Object, gpu: &Device, stream: &Stream) -> Result<()> {
+    let gil = exporter.gil();
     // An exporter takes a stream for one of the array's own GPU.
     let local = match stream.device().same_hardware(gpu) {
         true => stream.clone(),
-        false => streams::current(gpu)?,
+        false => streams::current(gil, gpu)?,
     };
-    request(exporter, Some(&protocol_handle(&local)?))?;
-    if local.id() == stream.id() { Ok(()) } else { without_gil(|| stream.order_after(&local)) }
+    request(exporter, Some(&protocol_handle(gil, &local)?))?;
+    if local.id() == stream.id() { Ok(()) } else { without_gil(gil, || stream.order_after(&local)) }
 }
 
 fn parse_device(pair: &Object, what: &str) -> Result<DLDevice> {
@@ -120,28 +122,30 @@ fn parse_device(pair: &Object, what: &str) -> Result<DLDevice> {
 }
 
 /// A capsule of `view`, with no ordering.
-pub fn capsule(view: &View, versioned: bool, copied: bool) -> Result<Object> {
+pub fn capsule(gil: Gil, view: &View, versioned: bool, copied: bool) -> Result<Object> {
     if versioned {
-        return capsule_as::<DLManagedTensorVersioned>(view, copied);
+        return capsule_as::<DLManagedTensorVersioned>(gil, view, copied);
     }
     require!(
         !view.is_readonly(),
         Buffer,
         "{view} is read-only, which legacy DLPack cannot say; pass max_version=(1, 0) or copy=True"
     );
-    capsule_as::<DLManagedTensor>(view, copied)
+    capsule_as::<DLManagedTensor>(gil, view, copied)
 }
 
-fn capsule_as<M: Capsuled>(view: &View, copied: bool) -> Result<Object> {
+fn capsule_as<M: Capsuled>(_: Gil, view: &View, copied: bool) -> Result<Object> {
     unsafe extern "C" fn abandon<M: Capsuled>(capsule: *mut PyObject) {
-        // SAFETY: a capsule that has kept its name still owns its tensor.
-        entered(|| unsafe {
-            if PyCapsule_IsValid(capsule, M::FRESH.as_ptr()) != 0 {
-                drop(Managed::<M>::from_raw(
-                    PyCapsule_GetPointer(capsule, M::FRESH.as_ptr()).cast(),
-                ));
-            }
-        });
+        // SAFETY: Python calls this, and a capsule that has kept its name still owns its tensor.
+        unsafe {
+            entered(Gil::assume(), || {
+                if PyCapsule_IsValid(capsule, M::FRESH.as_ptr()) != 0 {
+                    drop(Managed::<M>::from_raw(
+                        PyCapsule_GetPointer(capsule, M::FRESH.as_ptr()).cast(),
+                    ));
+                }
+            })
+        };
     }
     let tensor = view.to_dlpack::<M>(copied)?;
     // SAFETY: the name is static, and the capsule takes the tensor only if it is made.
@@ -160,6 +164,7 @@ pub fn export(
     dl_device: &Object,
     copy: &Object,
 ) -> Result<Object> {
+    let gil = stream.gil();
     let version = convert::optional_integers(max_version, "max_version")?;
     require!(
         version.as_ref().is_none_or(|version| version.len() == 2),
@@ -190,11 +195,11 @@ pub fn export(
     );
     let consumer = consumer_stream(stream, &device)?;
     if moves || copy == Some(true) {
-        return capsule(&duplicate(view, &device, consumer)?, versioned, true);
+        return capsule(gil, &duplicate(gil, view, &device, consumer)?, versioned, true);
     }
-    refuse_what_aborts_torch(view)?;
-    let capsule = capsule(view, versioned, false)?;
-    consumer.map_or(Ok(()), |consumer| order_export(view, &consumer))?;
+    refuse_what_aborts_torch(gil, view)?;
+    let capsule = capsule(gil, view, versioned, false)?;
+    consumer.map_or(Ok(()), |consumer| order_export(gil, view, &consumer))?;
     Ok(capsule)
 }
 
@@ -217,24 +222,24 @@ fn consumer_stream(stream: &Object, device: &Device) -> Result<Option<Stream>> {
 }
 
 /// A dense copy on `device` that is ready for `consumer`, or with none ready on return.
-pub fn duplicate(view: &View, device: &Device, consumer: Option<Stream>) -> Result<View> {
+pub fn duplicate(gil: Gil, view: &View, device: &Device, consumer: Option<Stream>) -> Result<View> {
     let can_queue = consumer.is_some() && !view.is_host();
     let gpu_or_cpu = if view.is_host() { device } else { view.device() };
-    let stream = consumer.map_or_else(|| streams::current(gpu_or_cpu), Ok)?;
+    let stream = consumer.map_or_else(|| streams::current(gil, gpu_or_cpu), Ok)?;
     if !view.is_host() {
-        order_export(view, &stream)?;
+        order_export(gil, view, &stream)?;
     }
-    without_gil(|| {
+    without_gil(gil, || {
         let result = View::allocate(device, view.shape(), view.dtype(), false, false)?;
         let copy = if can_queue { hostline_runtime::copy } else { hostline_runtime::copy_now };
         copy(view, &result, &stream).map(|()| result)
     })
 }
 
-fn refuse_what_aborts_torch(view: &View) -> Result<()> {
+fn refuse_what_aborts_torch(gil: Gil, view: &View) -> Result<()> {
     let strides = view.layout().strides();
     require!(
-        strides.iter().all(|&stride| stride >= 0) || !frameworks::called_by_torch(),
+        strides.iter().all(|&stride| stride >= 0) || !frameworks::called_by_torch(gil),
         Buffer,
         "torch cannot take the negative strides {} of {view}; give it hl.contiguous(view)",
         Tuple(strides)

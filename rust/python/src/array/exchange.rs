@@ -11,7 +11,7 @@ use pyo3_ffi::*;
 use super::Producer;
 use crate::error::Exception;
 use crate::object::status;
-use crate::{Deferred, Object, name, streams};
+use crate::{Deferred, Gil, Object, name, streams};
 
 #[derive(Clone, Copy)]
 pub struct Exchange(&'static DLPackExchangeAPI);
@@ -50,7 +50,8 @@ impl Exchange {
         let view = unsafe {
             if export(array.as_ptr().cast(), &mut raw) != 0 {
                 let message = format!("this {} has no strided memory to share", array.type_name());
-                return Err(Exception::fetch()).context(Fault { kind: Kind::Buffer, message });
+                return Err(Exception::fetch(array.gil()))
+                    .context(Fault { kind: Kind::Buffer, message });
             }
             let managed = Managed::<DLManagedTensorVersioned>::from_raw(raw)?;
             let (tensor, flags) = (*managed.tensor(), managed.flags());
@@ -60,26 +61,27 @@ impl Exchange {
         if view.is_host() {
             return Ok((view, Producer::Nothing));
         }
-        let stream = streams::wrap_current(self.current_stream(view.device())?, view.device())?;
+        let stream =
+            streams::wrap_current(self.current_stream(array.gil(), view.device())?, view.device())?;
         Ok((view, Producer::Stream(stream)))
     }
 
     /// An array of this class over `view`. It does no ordering.
-    pub fn export(self, view: &View) -> Result<Object> {
+    pub fn export(self, gil: Gil, view: &View) -> Result<Object> {
         let adopt = self.0.managed_tensor_to_py_object_no_sync.expect("checked by `of`");
         let (tensor, mut array) = (view.to_dlpack(false)?.into_raw(), ptr::null_mut());
         // SAFETY: the call takes the tensor, and gives a new reference or sets an exception.
         unsafe {
-            status(adopt(tensor, &mut array))?;
+            status(gil, adopt(tensor, &mut array))?;
             Object::steal(array.cast())
         }
     }
 
-    pub fn current_stream(self, gpu: &Device) -> Result<usize> {
+    pub fn current_stream(self, gil: Gil, gpu: &Device) -> Result<usize> {
         let current = self.0.current_work_stream.expect("checked by `of`");
         let mut handle = ptr::null_mut();
         // SAFETY: the pointer is to a local, and a failure sets an exception.
-        status(unsafe { current(DLDeviceType::CUDA, gpu.index() as i32, &mut handle) })?;
+        status(gil, unsafe { current(DLDeviceType::CUDA, gpu.index() as i32, &mut handle) })?;
         Ok(handle as usize)
     }
 }

@@ -10,7 +10,7 @@ use crate::object::status;
 use crate::{Object, imported};
 
 pub fn select(view: &View, key: &Object) -> Result<View> {
-    let ellipsis = imported!(c"builtins", c"Ellipsis")?;
+    let ellipsis = imported!(key.gil(), c"builtins", c"Ellipsis")?;
     let items = if key.passes(PyTuple_Check) { key.items()? } else { smallvec![key.clone()] };
     let layout = view.layout();
     let gaps = items.iter().filter(|item| item.is(ellipsis)).count();
@@ -52,7 +52,7 @@ fn resolve_slice(slice: &Object, extent: usize) -> Result<(isize, isize, usize)>
     let (mut start, mut stop, mut step) = (0, 0, 0);
     // SAFETY: `slice` is a slice, and the pointers are to locals.
     let length = unsafe {
-        status(PySlice_Unpack(slice.as_ptr(), &mut start, &mut stop, &mut step))?;
+        status(slice.gil(), PySlice_Unpack(slice.as_ptr(), &mut start, &mut stop, &mut step))?;
         PySlice_AdjustIndices(extent as isize, &mut start, &mut stop, step)
     };
     Ok((start, step, length as usize))

@@ -11,7 +11,7 @@ use hostline_runtime::{Stream, View};
 use pyo3_ffi::*;
 
 use crate::frameworks::{self, Origin};
-use crate::{Object, ffi, imported, name, numpy, without_gil};
+use crate::{Gil, Object, ffi, imported, name, numpy, without_gil};
 use exchange::Exchange;
 
 /// An imported array. Before work uses a GPU's, [`crate::streams::resolve`] must see it.
@@ -40,10 +40,10 @@ impl Array {
     }
 
     /// Has later work on `stream` wait for the array's producer.
-    pub fn make_ready(&self, stream: &Stream) -> Result<()> {
+    pub fn make_ready(&self, gil: Gil, stream: &Stream) -> Result<()> {
         match &self.producer {
             Producer::Stream(producer) if producer.id() != stream.id() => {
-                without_gil(|| stream.order_after(producer))
+                without_gil(gil, || stream.order_after(producer))
             }
             Producer::Exporter(exporter)
                 if stream.cuda().is_some() && !stream.is_capturing()? =>
@@ -75,7 +75,7 @@ pub fn require(object: &Object, what: &'static str) -> Result<Array> {
     } else if object.passes(PyBytes_Check) {
         buffer_protocol::import(object)
     } else if is_numpy_scalar(object)? {
-        return require(&imported!(c"numpy", c"asarray")?.call(&[object])?, what);
+        return require(&imported!(object.gil(), c"numpy", c"asarray")?.call(&[object])?, what);
     } else {
         let expected =
             "an array (with __dlpack__, __cuda_array_interface__ or the buffer protocol)";
@@ -85,7 +85,7 @@ pub fn require(object: &Object, what: &'static str) -> Result<Array> {
 }
 
 fn is_numpy_scalar(object: &Object) -> Result<bool> {
-    Ok(object.is_instance(imported!(c"numpy", c"generic")?))
+    Ok(object.is_instance(imported!(object.gil(), c"numpy", c"generic")?))
 }
 
 fn import_other(object: &Object) -> Result<Option<Array>> {
@@ -131,15 +131,15 @@ fn import_other(object: &Object) -> Result<Option<Array>> {
 
 /// Has later work on `consumer` wait for all that may still be writing a GPU's view: hostline's
 /// queued work, and whatever is on the current stream, such as a graph's replay.
-pub fn order_export(view: &View, consumer: &Stream) -> Result<()> {
-    let current = crate::streams::current(view.device())?;
-    without_gil(|| {
+pub fn order_export(gil: Gil, view: &View, consumer: &Stream) -> Result<()> {
+    let current = crate::streams::current(gil, view.device())?;
+    without_gil(gil, || {
         consumer.order_after_uses(view.resolved()?.buffer())?;
         consumer.order_after(&current)
     })
 }
 
 /// A stream's handle as DLPack and `__cuda_array_interface__` give it, where 0 is not allowed.
-fn protocol_handle(stream: &Stream) -> Result<Object> {
-    Object::uint(stream.cuda().map_or(1, |stream| (stream.handle() as u64).max(1)))
+fn protocol_handle(gil: Gil, stream: &Stream) -> Result<Object> {
+    gil.uint(stream.cuda().map_or(1, |stream| (stream.handle() as u64).max(1)))
 }

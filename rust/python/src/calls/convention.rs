@@ -6,7 +6,7 @@ use pyo3_ffi::{PyComplex_CheckExact, PyFloat_CheckExact, PyLong_Check};
 use smallvec::SmallVec;
 
 use super::is_sequence;
-use crate::{Held, Object, array, dtype, gil, imported, numpy};
+use crate::{Gil, Held, Object, array, dtype, gil, imported, numpy};
 
 /// The form of `out=`, which the function's answer repeats.
 #[derive(Clone)]
@@ -42,18 +42,19 @@ impl Answer {
 }
 
 impl Convention {
-    /// Calls `function` with host views as arrays. The caller holds the GIL.
+    /// Calls `function` with host views as arrays.
     pub fn invoke(&self, function: &Object, args: &[View], outs: &[View]) -> Result<Answer> {
-        let arrays = args.iter().map(|view| numpy::from_view(view, false));
+        let gil = function.gil();
+        let arrays = args.iter().map(|view| numpy::from_view(gil, view, false));
         let arrays: SmallVec<[Object; 4]> = arrays.collect::<Result<_>>()?;
-        let keywords = self.in_place.then(|| Object::dict([("out", self.writable(outs)?)]));
+        let keywords = self.in_place.then(|| gil.dict([("out", self.writable(gil, outs)?)]));
         let mut next_array = arrays.iter();
-        let slots = self.args.iter().map(|slot| slot.as_ref().map(Held::get));
+        let slots = self.args.iter().map(|slot| slot.as_ref().map(|held| held.get(gil)));
         let values = slots.filter_map(|slot| slot.or_else(|| next_array.next()));
-        let values = Object::tuple(values.cloned().map(Ok))?;
+        let values = gil.tuple(values.cloned().map(Ok))?;
         let returned = gil::call_or_sleep(function, &values, keywords.transpose()?.as_ref())?;
         require!(
-            returned.type_ptr().cast() != imported!(c"types", c"CoroutineType")?.as_ptr(),
+            returned.type_ptr().cast() != imported!(gil, c"types", c"CoroutineType")?.as_ptr(),
             Type,
             "it returned a coroutine, which nothing would await; pass a plain function"
         );
@@ -68,13 +69,13 @@ impl Convention {
         Ok(answer)
     }
 
-    fn writable(&self, outs: &[View]) -> Result<Object> {
-        let mut arrays = outs.iter().map(|view| numpy::from_view(view, true));
+    fn writable(&self, gil: Gil, outs: &[View]) -> Result<Object> {
+        let mut arrays = outs.iter().map(|view| numpy::from_view(gil, view, true));
         let mut next = || arrays.next().expect("a view for each array of out=");
         match &self.outs {
-            Outs::Tuple(is_array) => Object::tuple(
-                is_array.iter().map(|&is| if is { next() } else { Ok(Object::none()) }),
-            ),
+            Outs::Tuple(is_array) => {
+                gil.tuple(is_array.iter().map(|&is| if is { next() } else { Ok(gil.none()) }))
+            }
             _ => next(),
         }
     }
@@ -135,5 +136,6 @@ impl Answer {
 
 /// A NumPy array of Python numbers, refusing those that the type cannot hold.
 pub fn convert(value: &Object, dtype: DType) -> Result<Object> {
-    imported!(c"hostline._calls", c"convert")?.call(&[value, &dtype::to_numpy(dtype)?])
+    let gil = value.gil();
+    imported!(gil, c"hostline._calls", c"convert")?.call(&[value, &dtype::to_numpy(gil, dtype)?])
 }

@@ -9,7 +9,7 @@ use pyo3_ffi::{Py_REFCNT, PyErr_WriteUnraisable};
 
 use super::{Answer, Convention, Outs};
 use crate::error::{self, Exception};
-use crate::{Held, Object, imported, name, with_gil, without_gil};
+use crate::{Gil, Held, Object, imported, name, with_gil, without_gil};
 
 /// Results above this size are copied without the GIL.
 const BRIEF_COPY_BYTES: usize = 256 << 10;
@@ -33,8 +33,8 @@ impl PythonFunction {
         }
     }
 
-    fn run_with_gil(&self, run: &Run) -> Result<()> {
-        let answer = self.convention.invoke(self.callable.get(), run.args(), run.outs())?;
+    fn run_with_gil(&self, gil: Gil, run: &Run) -> Result<()> {
+        let answer = self.convention.invoke(self.callable.get(gil), run.args(), run.outs())?;
         let results = &answer.results[..];
         if self.convention.in_place || matches!(self.convention.outs, Outs::None) {
             let has_value = !self.convention.in_place && !run.is_replay();
@@ -43,27 +43,27 @@ impl PythonFunction {
         } else if results.iter().map(View::nbytes).sum::<usize>() <= BRIEF_COPY_BYTES {
             run.deliver(results)?;
         } else {
-            without_gil(|| run.deliver(results))?;
+            without_gil(gil, || run.deliver(results))?;
         }
         if run.is_replay() {
-            self.warn_of_kept_argument(run, answer);
+            self.warn_of_kept_argument(gil, run, answer);
         }
         Ok(())
     }
 
-    fn warn_of_kept_argument(&self, run: &Run, answer: Answer) {
+    fn warn_of_kept_argument(&self, gil: Gil, run: &Run, answer: Answer) {
         // SAFETY: the array is alive.
         let is_kept = |array: &Object| unsafe { Py_REFCNT(array.as_ptr()) } > 1;
         let arrays = answer.into_arrays().unwrap_or_default();
         let mut arrays = arrays.iter().enumerate();
         if arrays.any(|(index, array)| run.is_arg_reused(index) && is_kept(array))
             && !self.has_warned.swap(true, Ordering::Relaxed)
-            && let Err(failure) = imported!(c"hostline._calls", c"warn_of_kept_argument")
-                .and_then(|warn| warn.call(&[&Object::str(&self.name)?]))
+            && let Err(failure) = imported!(gil, c"hostline._calls", c"warn_of_kept_argument")
+                .and_then(|warn| warn.call(&[&gil.str(&self.name)?]))
         {
-            error::raise(&error::to_exception(&failure));
+            error::raise(&error::to_exception(gil, &failure));
             // SAFETY: an exception is set, and the callable is alive.
-            unsafe { PyErr_WriteUnraisable(self.callable.get().as_ptr()) };
+            unsafe { PyErr_WriteUnraisable(self.callable.get(gil).as_ptr()) };
         }
     }
 }
@@ -74,8 +74,8 @@ impl Function for PythonFunction {
     }
 
     fn run(&self, run: &Run) -> Result<()> {
-        let outcome = with_gil(|| match run.got_gil() {
-            true => self.run_with_gil(run).map_err(report),
+        let outcome = with_gil(|gil| match run.got_gil() {
+            true => self.run_with_gil(gil, run).map_err(|error| report(gil, error)),
             false => Ok(()),
         });
         outcome.unwrap_or_else(|| Err(Kind::Runtime.error("Python is shutting down")))
@@ -86,11 +86,11 @@ impl Function for PythonFunction {
     }
 }
 
-/// Adds the traceback as text, so that printing it later needs no GIL. The caller holds the GIL.
-pub fn report(error: anyhow::Error) -> anyhow::Error {
+/// Adds the traceback as text, so that printing it later needs no GIL.
+pub fn report(gil: Gil, error: anyhow::Error) -> anyhow::Error {
     let traceback = |exception: &Exception| {
-        let format = imported!(c"hostline._calls", c"format_traceback")?;
-        format.call(&[exception.value()])?.to_text()
+        let format = imported!(gil, c"hostline._calls", c"format_traceback")?;
+        format.call(&[exception.value(gil)])?.to_text()
     };
     let details = Exception::find(&error).and_then(|found| traceback(found).ok());
     Report { summary: format!("{error:#}"), details: details.unwrap_or_default(), error }.into()

@@ -10,7 +10,7 @@ use hostline_runtime::remote::{Handler, Job, RemoteFunction, Thrown};
 
 use super::{Convention, Outs};
 use crate::ffi::isolated::unwrap_process;
-use crate::{Held, Object, error, gil, imported, name, with_gil};
+use crate::{Gil, Held, Object, error, gil, imported, name, with_gil};
 
 const ARRAY: u8 = b'a';
 const NONE: u8 = b'n';
@@ -19,10 +19,11 @@ const TUPLE: u8 = b't';
 const IN_PLACE: u8 = b'i';
 
 pub fn is_isolated(function: &Object) -> Result<bool> {
-    Ok(function.is_instance(imported!(c"hostline._isolated", c"Remote")?))
+    Ok(function.is_instance(imported!(function.gil(), c"hostline._isolated", c"Remote")?))
 }
 
 pub fn function(method: &Object, convention: &Convention) -> Result<RemoteFunction> {
+    let gil = method.gil();
     let (process, name) = (method.getattr(name!(c"_process"))?, method.getattr(name!(c"_name"))?);
     let process = unwrap_process(&process).context("the isolated process was never started")?;
     let mut recipe = Vec::with_capacity(64);
@@ -38,7 +39,7 @@ pub fn function(method: &Object, convention: &Convention) -> Result<RemoteFuncti
     }
     recipe.push(0);
     let mut objects = Vec::new();
-    recipe.extend(convention.args.iter().map(|arg| match arg.as_ref().map(Held::get) {
+    recipe.extend(convention.args.iter().map(|arg| match arg.as_ref().map(|held| held.get(gil)) {
         None => ARRAY,
         Some(token) if token.is_none() => NONE,
         Some(object) => {
@@ -51,14 +52,14 @@ pub fn function(method: &Object, convention: &Convention) -> Result<RemoteFuncti
     recipe.push(0);
     let label = method.getattr(name!(c"_label"))?;
     if !objects.is_empty() {
-        let objects = Object::tuple(objects.into_iter().map(Ok))?;
-        let pickle = imported!(c"hostline._isolated.pickles", c"dump_arguments")?;
+        let objects = gil.tuple(objects.into_iter().map(Ok))?;
+        let pickle = imported!(gil, c"hostline._isolated.pickles", c"dump_arguments")?;
         recipe.extend_from_slice(pickle.call(&[&objects, &label])?.as_bytes()?);
     }
     RemoteFunction::new(process.clone(), label.as_str()?.into(), recipe)
 }
 
-fn read_recipe(recipe: &[u8]) -> Result<(&str, Convention)> {
+fn read_recipe(gil: Gil, recipe: &[u8]) -> Result<(&str, Convention)> {
     let mut parts = recipe.splitn(5, |byte| *byte == 0);
     let [flags, outs, args, name, pickled] = std::array::from_fn(|_| parts.next().unwrap_or(&[]));
     let outs = match outs {
@@ -66,41 +67,41 @@ fn read_recipe(recipe: &[u8]) -> Result<(&str, Convention)> {
         [TUPLE, entries @ ..] => Outs::Tuple(entries.iter().map(|&it| it == ARRAY).collect()),
         _ => Outs::One,
     };
-    let objects = (!pickled.is_empty()).then(|| unpickle(pickled)?.items()).transpose()?;
+    let objects = (!pickled.is_empty()).then(|| unpickle(gil, pickled)?.items()).transpose()?;
     let mut objects = objects.into_iter().flatten();
     let args = args.iter().map(|&letter| match letter {
         ARRAY => None,
-        NONE => Some(Held::new(Object::none())),
+        NONE => Some(Held::new(gil.none())),
         _ => objects.next().map(Held::new),
     });
     let in_place = flags.contains(&IN_PLACE);
     Ok((str::from_utf8(name)?, Convention { args: args.collect(), outs, in_place }))
 }
 
-pub fn unpickle(pickled: &[u8]) -> Result<Object> {
-    imported!(c"hostline._isolated.pickles", c"load")?.call(&[&Object::bytes(pickled)?])
+pub fn unpickle(gil: Gil, pickled: &[u8]) -> Result<Object> {
+    imported!(gil, c"hostline._isolated.pickles", c"load")?.call(&[&gil.bytes(pickled)?])
 }
 
 /// The child's exception, with its traceback as the cause.
-pub fn rebuild(thrown: &Thrown) -> Result<Object> {
-    let (summary, details) = (Object::str(&thrown.summary)?, Object::str(&thrown.details)?);
-    let load = imported!(c"hostline._isolated.pickles", c"load_exception")?;
-    load.call(&[&Object::bytes(&thrown.payload)?, &summary, &details])
+pub fn rebuild(gil: Gil, thrown: &Thrown) -> Result<Object> {
+    let (summary, details) = (gil.str(&thrown.summary)?, gil.str(&thrown.details)?);
+    let load = imported!(gil, c"hostline._isolated.pickles", c"load_exception")?;
+    load.call(&[&gil.bytes(&thrown.payload)?, &summary, &details])
 }
 
 /// In the child: a `hostline._isolated.child.Host`.
 pub struct Host(pub Held);
 
 impl Host {
-    fn run(&self, job: &Job) -> Result<Vec<u8>> {
-        let host = self.0.get();
+    fn run(&self, gil: Gil, job: &Job) -> Result<Vec<u8>> {
+        let host = self.0.get(gil);
         if !job.is_run {
-            let request = Object::tuple([Object::bytes(job.recipe)])?;
+            let request = gil.tuple([gil.bytes(job.recipe)])?;
             let answer = gil::call_or_sleep(&host.getattr(name!(c"answer"))?, &request, None)?;
             return Ok(answer.as_bytes()?.to_vec());
         }
-        let (name, convention) = read_recipe(job.recipe)?;
-        let name = Object::str(name)?;
+        let (name, convention) = read_recipe(gil, job.recipe)?;
+        let name = gil.str(name)?;
         let method = host.getattr(name!(c"target"))?.getattr(&name)?;
         let answer = convention.invoke(&method, job.args, job.outs)?;
         if !matches!(convention.outs, Outs::None) {
@@ -108,17 +109,17 @@ impl Host {
                 job.deliver(&answer.results)?;
             }
         } else if !job.is_replay && !answer.returned.is_none() {
-            let pickle = imported!(c"hostline._isolated.pickles", c"dump_result")?;
+            let pickle = imported!(gil, c"hostline._isolated.pickles", c"dump_result")?;
             return Ok(pickle.call(&[&answer.returned, &name])?.as_bytes()?.to_vec());
         }
         Ok(Vec::new())
     }
 }
 
-fn throw(error: &anyhow::Error) -> Result<Thrown> {
-    let exception = error::to_exception(error);
-    let describe = imported!(c"hostline._calls", c"format_traceback")?;
-    let pickle = imported!(c"hostline._isolated.pickles", c"dump_exception")?;
+fn throw(gil: Gil, error: &anyhow::Error) -> Result<Thrown> {
+    let exception = error::to_exception(gil, error);
+    let describe = imported!(gil, c"hostline._calls", c"format_traceback")?;
+    let pickle = imported!(gil, c"hostline._isolated.pickles", c"dump_exception")?;
     Ok(Thrown {
         details: describe.call(&[&exception])?.to_text()?,
         payload: pickle.call(&[&exception])?.as_bytes()?.to_vec(),
@@ -128,8 +129,8 @@ fn throw(error: &anyhow::Error) -> Result<Thrown> {
 
 impl Handler for Host {
     fn handle(&self, job: &Job) -> Result<Vec<u8>, Thrown> {
-        let thrown = |error| throw(&error).unwrap_or_else(|_| Thrown::plain(&error));
-        with_gil(|| self.run(job).map_err(thrown))
+        let thrown = |gil, error| throw(gil, &error).unwrap_or_else(|_| Thrown::plain(&error));
+        with_gil(|gil| self.run(gil, job).map_err(|error| thrown(gil, error)))
             .unwrap_or_else(|| Err(Thrown::plain(&Kind::Runtime.error("its process is exiting"))))
     }
 }

@@ -28,13 +28,13 @@ pub struct Native {
 }
 
 pub fn is_native(function: &Object) -> Result<bool> {
-    Ok(function.is_instance(imported!(c"hostline._native", c"Native")?))
+    Ok(function.is_instance(imported!(function.gil(), c"hostline._native", c"Native")?))
 }
 
 impl Native {
     pub fn new(native: &Object, convention: &Convention) -> Result<Native> {
         for (index, arg) in convention.args.iter().enumerate() {
-            if let Some(arg) = arg.as_ref().and_then(|arg| arg.get().optional()) {
+            if let Some(arg) = arg.as_ref().and_then(|arg| arg.get(native.gil()).optional()) {
                 let expected = "an array or None; a Native function gets the rest by user_data";
                 return Err(arg.wrong_type(&format!("argument {index}"), expected));
             }

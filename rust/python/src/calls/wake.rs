@@ -13,7 +13,7 @@ pub fn waker(callback: &Object) -> impl FnOnce() + Send + Sync + 'static {
     static DUE: PerProcess<Arc<Queue>> = PerProcess::new();
     let callback = Held::new(callback.clone());
     move || {
-        let call = move |_hold| _ = with_gil(|| drop(callback.into_inner().call(&[])));
+        let call = move |_hold| _ = with_gil(|gil| drop(callback.into_inner(gil).call(&[])));
         DUE.get_or(Queue::new).push(call);
     }
 }

@@ -8,7 +8,9 @@ use pyo3_ffi::PyLong_CheckExact;
 
 use super::device::wrap_device;
 use super::{buffer, view};
-use crate::{Object, Raised, array, convert, dtype, guard, imported, name, streams, without_gil};
+use crate::{
+    Gil, Object, Raised, array, convert, dtype, guard, imported, name, streams, without_gil,
+};
 
 #[cxx::bridge(namespace = "hostline::python")]
 mod bridge {
@@ -49,19 +51,19 @@ pub struct PyAllocator(Device);
 
 /// It keeps the GIL where it can: to get it back from a busy thread takes far longer than a small
 /// or cached allocation.
-pub fn allocate(device: &Device, request: &Request) -> Result<Buffer> {
+pub fn allocate(gil: Gil, device: &Device, request: &Request) -> Result<Buffer> {
     let allocator = device.allocator();
     allocator
         .allocate_if_brief(request)?
-        .map_or_else(|| without_gil(|| allocator.allocate(request)), Ok)
+        .map_or_else(|| without_gil(gil, || allocator.allocate(request)), Ok)
 }
 
-pub fn memory_type_class() -> Result<&'static Object> {
-    imported!(c"hostline._flags", c"MemoryType")
+pub fn memory_type_class(gil: Gil) -> Result<&'static Object> {
+    imported!(gil, c"hostline._flags", c"MemoryType")
 }
 
-pub fn usage_class() -> Result<&'static Object> {
-    imported!(c"hostline._flags", c"BufferUsage")
+pub fn usage_class(gil: Gil) -> Result<&'static Object> {
+    imported!(gil, c"hostline._flags", c"BufferUsage")
 }
 
 /// A member of `class` or a plain integer. `None` stays `None`.
@@ -82,34 +84,35 @@ fn parse_flags<F: Flags<Bits = u8>>(
 
 impl PyAllocator {
     fn request(&self, nbytes: usize, memory_type: &Object, usage: &Object) -> Result<Request> {
-        let memory_type = parse_flags(memory_type, "memory_type", memory_type_class()?)?;
-        let usage = parse_flags(usage, "usage", usage_class()?)?.unwrap_or(BufferUsage::DEFAULT);
+        let gil = memory_type.gil();
+        let memory_type = parse_flags(memory_type, "memory_type", memory_type_class(gil)?)?;
+        let usage = parse_flags(usage, "usage", usage_class(gil)?)?.unwrap_or(BufferUsage::DEFAULT);
         Request::with_flags(&self.0, nbytes, memory_type, usage)
     }
 
-    fn copy(&self, request: &Request, src: &array::Array, dtype: DType) -> Result<View> {
+    fn copy(&self, gil: Gil, request: &Request, src: &array::Array, dtype: DType) -> Result<View> {
         let stream = match src.view.is_host() && request.place() == Place::Device {
-            true => streams::current(&self.0)?,
-            false => streams::resolve(&Object::none(), &[src])?.stream,
+            true => streams::current(gil, &self.0)?,
+            false => streams::resolve(&gil.none(), &[src])?.stream,
         };
         let src = &src.view;
         if !src.is_host() {
-            array::order_export(src, &stream)?;
+            array::order_export(gil, src, &stream)?;
         }
-        without_gil(|| self.0.allocator().allocate_copy(request, src, dtype, &stream))
+        without_gil(gil, || self.0.allocator().allocate_copy(request, src, dtype, &stream))
     }
 }
 
 fn device_allocator(device: &Object) -> Result<Object, Raised> {
-    guard("Device.allocator", || {
+    guard("Device.allocator", |gil| {
         let device = streams::device_of(device)?;
         let wrap = || Ok(bridge::wrap_allocator(Box::new(PyAllocator(device.clone())))?);
-        convert::interned(device.id() + 1, wrap)
+        convert::interned(gil, device.id() + 1, wrap)
     })
 }
 
 fn allocator_device(allocator: &PyAllocator) -> Result<Object, Raised> {
-    guard("Allocator.device", || wrap_device(&allocator.0))
+    guard("Allocator.device", |gil| wrap_device(gil, &allocator.0))
 }
 
 fn allocate_buffer(
@@ -118,9 +121,9 @@ fn allocate_buffer(
     memory_type: &Object,
     usage: &Object,
 ) -> Result<Object, Raised> {
-    guard("allocate_buffer", || {
+    guard("allocate_buffer", |gil| {
         let request = allocator.request(nbytes.to_int("nbytes")?, memory_type, usage)?;
-        buffer::wrap_new(allocate(&allocator.0, &request)?)
+        buffer::wrap_new(gil, allocate(gil, &allocator.0, &request)?)
     })
 }
 
@@ -131,36 +134,39 @@ fn allocate_buffer_copy(
     usage: &Object,
     dtype: &Object,
 ) -> Result<Object, Raised> {
-    guard("allocate_buffer_copy", || {
+    guard("allocate_buffer_copy", |gil| {
         let src = array::require(array, "array")?;
         let request = allocator.request(src.view.nbytes(), memory_type, usage)?;
         let dtype = dtype.optional().map_or(Ok(src.view.dtype()), dtype::parse)?;
-        view::wrap(allocator.copy(&request, &src, dtype)?)
+        view::wrap(gil, allocator.copy(gil, &request, &src, dtype)?)
     })
 }
 
 fn allocate_staging_copy(allocator: &PyAllocator, data: &Object) -> Result<Object, Raised> {
-    guard("allocate_host_staging_buffer_copy", || {
+    guard("allocate_host_staging_buffer_copy", |gil| {
         let src = array::require(data, "data")?;
         let staging = Some(MemoryType::HOST_LOCAL | MemoryType::DEVICE_VISIBLE);
         let request =
             Request::with_flags(&allocator.0, src.view.nbytes(), staging, BufferUsage::DEFAULT)?;
-        buffer::wrap_new(allocator.copy(&request, &src, src.view.dtype())?.buffer().clone())
+        buffer::wrap_new(
+            gil,
+            allocator.copy(gil, &request, &src, src.view.dtype())?.buffer().clone(),
+        )
     })
 }
 
 fn allocator_trim(allocator: &PyAllocator) -> Result<(), Raised> {
-    guard("trim", || without_gil(|| allocator.0.allocator().trim()))
+    guard("trim", |gil| without_gil(gil, || allocator.0.allocator().trim()))
 }
 
 fn allocator_statistics(allocator: &PyAllocator) -> Result<Object, Raised> {
-    guard("Allocator.statistics", || {
-        let (statistics, entries) = (allocator.0.allocator().statistics(), Object::dict([])?);
+    guard("Allocator.statistics", |gil| {
+        let (statistics, entries) = (allocator.0.allocator().statistics(), gil.dict([])?);
         for (side, totals) in [("host", statistics.host), ("device", statistics.device)] {
             let Totals { peak, allocated, freed } = totals;
             for (name, nbytes) in [("peak", peak), ("allocated", allocated), ("freed", freed)] {
-                let key = Object::str(&format!("{side}_bytes_{name}"))?;
-                entries.call_method(name!(c"__setitem__"), &[&key, &Object::uint(nbytes)?])?;
+                let key = gil.str(&format!("{side}_bytes_{name}"))?;
+                entries.call_method(name!(c"__setitem__"), &[&key, &gil.uint(nbytes)?])?;
             }
         }
         Ok(entries)

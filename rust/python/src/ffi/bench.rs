@@ -14,7 +14,7 @@ use crate::error::Exception;
 use crate::ffi::device::wrap_stream;
 use crate::object::status;
 use crate::streams::stream_of;
-use crate::{Object, Raised, guard, without_gil};
+use crate::{Gil, Object, Raised, guard, without_gil};
 
 #[cxx::bridge(namespace = "hostline::python")]
 mod bridge {
@@ -64,16 +64,16 @@ impl Workload for Launcher<'_> {
         // SAFETY: it stays on this thread, and the harness's waits touch no Python object.
         unsafe impl Send for Wait<'_> {}
         let wait = Wait(wait);
-        without_gil(move || ({ wait }.0)())
+        without_gil(self.function.gil(), move || ({ wait }.0)())
     }
 
     fn check_interrupt(&self) -> Result<()> {
         // SAFETY: this thread holds the GIL.
-        status(unsafe { pyo3_ffi::PyErr_CheckSignals() }).map(drop)
+        status(self.function.gil(), unsafe { pyo3_ffi::PyErr_CheckSignals() }).map(drop)
     }
 
     fn is_interrupt(&self, error: &anyhow::Error) -> bool {
-        let ordinary = crate::imported!(c"builtins", c"Exception")
+        let ordinary = crate::imported!(self.function.gil(), c"builtins", c"Exception")
             .is_ok_and(|class| Exception::matches(error, class));
         Kind::of(error) == Kind::Interrupted || Exception::find(error).is_some() && !ordinary
     }
@@ -84,7 +84,7 @@ struct Fields<'a>(&'a Object);
 
 impl Fields<'_> {
     fn get(&self, name: &str) -> Result<Object> {
-        self.0.item(&Object::str(name)?)
+        self.0.item(&self.0.gil().str(name)?)
     }
 
     fn flag(&self, name: &str) -> Result<bool> {
@@ -139,38 +139,38 @@ fn read_stream(stream: &Object) -> Result<Option<Stream>> {
     stream.optional().map(|stream| stream_of(stream, None)).transpose()
 }
 
-fn packed<const N: usize>(values: impl Iterator<Item = [u8; N]>) -> Result<Object> {
-    Object::bytes(values.collect::<Vec<_>>().as_flattened())
+fn packed<const N: usize>(gil: Gil, values: impl Iterator<Item = [u8; N]>) -> Result<Object> {
+    gil.bytes(values.collect::<Vec<_>>().as_flattened())
 }
 
-fn report_to_python(report: Report) -> Result<Object> {
+fn report_to_python(gil: Gil, report: Report) -> Result<Object> {
     let summaries = report.summaries.iter().map(|summary| {
         let texts = [&summary.tag, &summary.name, summary.hint, &summary.description];
-        let rest = [Ok(Object::bool(summary.shown)), Object::float(summary.value)];
-        Object::tuple(texts.map(Object::str).into_iter().chain(rest))
+        let rest = [Ok(gil.bool(summary.shown)), gil.float(summary.value)];
+        gil.tuple(texts.map(|it| gil.str(it)).into_iter().chain(rest))
     });
     let log =
-        report.log.iter().map(|line| Object::tuple([line.level, &line.text].map(Object::str)));
-    Object::tuple([
-        Object::tuple(summaries),
-        Object::tuple(log),
-        packed(report.times.iter().map(|time| time.to_ne_bytes())),
-        packed(report.frequencies.iter().map(|rate| rate.to_ne_bytes())),
-        report.skip_reason.as_deref().map_or(Ok(Object::none()), Object::str),
+        report.log.iter().map(|line| gil.tuple([line.level, &line.text].map(|it| gil.str(it))));
+    gil.tuple([
+        gil.tuple(summaries),
+        gil.tuple(log),
+        packed(gil, report.times.iter().map(|time| time.to_ne_bytes())),
+        packed(gil, report.frequencies.iter().map(|rate| rate.to_ne_bytes())),
+        report.skip_reason.as_deref().map_or(Ok(gil.none()), |it| gil.str(it)),
     ])
 }
 
-fn measurement_to_python(measurement: Measurement) -> Result<Object> {
+fn measurement_to_python(gil: Gil, measurement: Measurement) -> Result<Object> {
     let (low, high) = measurement.interval;
-    Object::dict([
-        ("median", Object::float(measurement.median)?),
-        ("interval", Object::tuple([low, high].map(Object::float))?),
-        ("mean", Object::float(measurement.mean)?),
-        ("stdev", Object::float(measurement.stdev)?),
-        ("samples", packed(measurement.samples.iter().map(|time| time.to_ne_bytes()))?),
-        ("calls_per_sample", Object::uint(measurement.launches_per_sample as u64)?),
-        ("method", Object::str(measurement.method.name())?),
-        ("warnings", Object::tuple(measurement.warnings.iter().map(|text| Object::str(text)))?),
+    gil.dict([
+        ("median", gil.float(measurement.median)?),
+        ("interval", gil.tuple([low, high].map(|it| gil.float(it)))?),
+        ("mean", gil.float(measurement.mean)?),
+        ("stdev", gil.float(measurement.stdev)?),
+        ("samples", packed(gil, measurement.samples.iter().map(|time| time.to_ne_bytes()))?),
+        ("calls_per_sample", gil.uint(measurement.launches_per_sample as u64)?),
+        ("method", gil.str(measurement.method.name())?),
+        ("warnings", gil.tuple(measurement.warnings.iter().map(|text| gil.str(text)))?),
     ])
 }
 
@@ -180,16 +180,16 @@ fn bench_run_state(
     stream: &Object,
     settings: &Object,
 ) -> Result<Object, Raised> {
-    guard("State.exec", || {
+    guard("State.exec", |gil| {
         let args = args.items()?;
         let launcher = Launcher { function: launcher, args: args.iter().collect() };
         let (stream, settings) = (read_stream(stream)?, read_settings(Fields(settings))?);
-        report_to_python(hostline_bench::run_state(&launcher, stream.as_ref(), &settings)?)
+        report_to_python(gil, hostline_bench::run_state(&launcher, stream.as_ref(), &settings)?)
     })
 }
 
 fn bench_measure(function: &Object, stream: &Object, options: &Object) -> Result<Object, Raised> {
-    guard("measure", || {
+    guard("measure", |gil| {
         let fields = Fields(options);
         let options = Options {
             min_time: fields.float("min_time")?,
@@ -201,12 +201,12 @@ fn bench_measure(function: &Object, stream: &Object, options: &Object) -> Result
         };
         let launcher = Launcher { function, args: SmallVec::new() };
         let stream = read_stream(stream)?;
-        measurement_to_python(hostline_bench::measure(&launcher, stream.as_ref(), &options)?)
+        measurement_to_python(gil, hostline_bench::measure(&launcher, stream.as_ref(), &options)?)
     })
 }
 
 fn bench_mark(start: bool) -> Result<(), Raised> {
-    guard(if start { "Timer.start" } else { "Timer.stop" }, || {
+    guard(if start { "Timer.start" } else { "Timer.stop" }, |_| {
         let Some(timer) = TIMER.get() else {
             fail!(Runtime, "a timer works only inside its launcher, on the launcher's thread");
         };
@@ -217,45 +217,45 @@ fn bench_mark(start: bool) -> Result<(), Raised> {
 }
 
 fn bench_gpus() -> Result<Object, Raised> {
-    guard("bench", || {
-        let gpus = without_gil(|| cuda::gpus().unwrap_or_default());
-        Object::tuple(gpus.iter().enumerate().map(|(index, info)| {
+    guard("bench", |gil| {
+        let gpus = without_gil(gil, || cuda::gpus().unwrap_or_default());
+        gil.tuple(gpus.iter().enumerate().map(|(index, info)| {
             let mut entries = vec![
-                ("id", Object::uint(index as u64)?),
-                ("name", Object::str(&info.name)?),
-                ("uuid", Object::str(&info.uuid)?),
+                ("id", gil.uint(index as u64)?),
+                ("name", gil.str(&info.name)?),
+                ("uuid", gil.str(&info.uuid)?),
             ];
             for (key, value) in gpu::Properties::of(index)?.all()? {
-                entries.push((key, Object::uint(value)?));
+                entries.push((key, gil.uint(value)?));
             }
-            Object::dict(entries)
+            gil.dict(entries)
         }))
     })
 }
 
 fn bench_gpu_in_use() -> Result<Object, Raised> {
-    guard("measure", || {
-        without_gil(gpu::gpu_in_use).map_or(Ok(Object::none()), |index| Object::uint(index as u64))
+    guard("measure", |gil| {
+        without_gil(gil, gpu::gpu_in_use).map_or(Ok(gil.none()), |index| gil.uint(index as u64))
     })
 }
 
 fn bench_call_on(gpu: usize, function: &Object) -> Result<Object, Raised> {
-    guard("bench", || {
-        let _entered = without_gil(|| cuda::Context::open(gpu))?.enter()?;
+    guard("bench", |gil| {
+        let _entered = without_gil(gil, || cuda::Context::open(gpu))?.enter()?;
         function.call(&[])
     })
 }
 
 fn bench_timed_stream(gpu: usize) -> Result<Object, Raised> {
-    guard("bench", || wrap_stream(without_gil(|| gpu::timed_stream(gpu))?))
+    guard("bench", |gil| wrap_stream(gil, without_gil(gil, || gpu::timed_stream(gpu))?))
 }
 
 fn bench_spin(stream: &Object, seconds: f64) -> Result<(), Raised> {
-    guard("spin", || {
+    guard("spin", |gil| {
         let (stream, time) = (read_stream(stream)?, Duration::try_from_secs_f64(seconds)?);
         let Some(stream) = stream.as_ref().and_then(Stream::cuda) else {
             fail!(Value, "it needs a GPU's stream");
         };
-        without_gil(|| gpu::spin(&stream.enqueue()?, time))
+        without_gil(gil, || gpu::spin(&stream.enqueue()?, time))
     })
 }

@@ -8,7 +8,7 @@ use super::{allocator, sharing, view};
 use crate::array::{self, Array, buffer_protocol};
 use crate::frameworks::Origin;
 use crate::gil::Prompt;
-use crate::{Object, Raised, convert, dtype, guard, streams, without_gil};
+use crate::{Gil, Object, Raised, convert, dtype, guard, streams, without_gil};
 
 #[cxx::bridge(namespace = "hostline::python")]
 mod bridge {
@@ -66,24 +66,24 @@ mod bridge {
 pub struct PyBuffer(pub Prompt<View>);
 
 /// The one Python object of a buffer.
-pub fn wrap(buffer: &Buffer, readonly: bool) -> Result<Object> {
-    let make = || Ok(bridge::wrap_buffer(PyBuffer::new(buffer.clone(), readonly)?)?);
-    convert::interned(buffer.id() + usize::from(readonly), make)
+pub fn wrap(gil: Gil, buffer: &Buffer, readonly: bool) -> Result<Object> {
+    let make = || Ok(bridge::wrap_buffer(PyBuffer::new(gil, buffer.clone(), readonly)?)?);
+    convert::interned(gil, buffer.id() + usize::from(readonly), make)
 }
 
 /// As [`wrap`], for a buffer that has no views yet. To intern it costs more than to allocate it,
 /// so that waits for the first one.
-pub fn wrap_new(buffer: Buffer) -> Result<Object> {
+pub fn wrap_new(gil: Gil, buffer: Buffer) -> Result<Object> {
     match buffer.usage().contains(BufferUsage::SHARING) {
-        true => wrap(&buffer, false),
-        false => Ok(bridge::wrap_buffer(PyBuffer::new(buffer, false)?)?),
+        true => wrap(gil, &buffer, false),
+        false => Ok(bridge::wrap_buffer(PyBuffer::new(gil, buffer, false)?)?),
     }
 }
 
 /// If `object` is a `Buffer`, makes it the `buffer` of its views.
 pub fn intern(object: &Object) -> Result<()> {
     let Some(bytes) = unwrap(object).filter(|bytes| !bytes.is_readonly()) else { return Ok(()) };
-    convert::interned(bytes.buffer().id(), || Ok(object.clone())).map(drop)
+    convert::interned(object.gil(), bytes.buffer().id(), || Ok(object.clone())).map(drop)
 }
 
 /// The bytes of a `Buffer`.
@@ -93,13 +93,13 @@ pub fn unwrap(object: &Object) -> Option<&View> {
 }
 
 impl PyBuffer {
-    fn new(buffer: Buffer, readonly: bool) -> Result<Box<PyBuffer>> {
+    fn new(gil: Gil, buffer: Buffer, readonly: bool) -> Result<Box<PyBuffer>> {
         if buffer.usage().contains(BufferUsage::SHARING) {
-            sharing::opener()?;
+            sharing::opener(gil)?;
         }
         let layout = Layout::dense(&[buffer.nbytes()], 1)?;
         let bytes = View::new(buffer, 0, layout, DType::UINT8)?.with_readonly(readonly);
-        Ok(Box::new(PyBuffer(Prompt::new(bytes))))
+        Ok(Box::new(PyBuffer(Prompt::new(gil, bytes))))
     }
 }
 
@@ -114,13 +114,13 @@ fn new_buffer(
     pinned: bool,
     shareable: bool,
 ) -> Result<Box<PyBuffer>, Raised> {
-    guard("Buffer", || {
+    guard("Buffer", |gil| {
         let (nbytes, device) = (nbytes.to_int("nbytes")?, streams::device_of(device)?);
         let request = Request::new(&device, nbytes, pinned)?.zeroed(true).shareable(shareable);
-        let buffer = allocator::allocate(&device, &request)?;
-        let (id, value) = (buffer.id(), PyBuffer::new(buffer, false)?);
+        let buffer = allocator::allocate(gil, &device, &request)?;
+        let (id, value) = (buffer.id(), PyBuffer::new(gil, buffer, false)?);
         if shareable {
-            convert::interned(id, || Ok(instance.clone()))?;
+            convert::interned(gil, id, || Ok(instance.clone()))?;
         }
         Ok(value)
     })
@@ -132,12 +132,12 @@ fn buffer_capacity(buffer: &PyBuffer) -> usize {
 
 fn buffer_memory_type(buffer: &PyBuffer) -> Result<Object, Raised> {
     let bits = buffer.0.buffer().memory_type().bits().into();
-    guard("Buffer.memory_type", || allocator::memory_type_class()?.call(&[&Object::uint(bits)?]))
+    guard("Buffer.memory_type", |gil| allocator::memory_type_class(gil)?.call(&[&gil.uint(bits)?]))
 }
 
 fn buffer_usage(buffer: &PyBuffer) -> Result<Object, Raised> {
     let bits = buffer.0.buffer().usage().bits().into();
-    guard("Buffer.usage", || allocator::usage_class()?.call(&[&Object::uint(bits)?]))
+    guard("Buffer.usage", |gil| allocator::usage_class(gil)?.call(&[&gil.uint(bits)?]))
 }
 
 fn buffer_nbytes(buffer: &PyBuffer) -> usize {
@@ -145,11 +145,11 @@ fn buffer_nbytes(buffer: &PyBuffer) -> usize {
 }
 
 fn buffer_address(buffer: &PyBuffer) -> Result<usize, Raised> {
-    guard("Buffer.address", || Ok(buffer.0.lend_address()?.address()))
+    guard("Buffer.address", |_| Ok(buffer.0.lend_address()?.address()))
 }
 
 fn buffer_device(buffer: &PyBuffer) -> Result<Object, Raised> {
-    guard("Buffer.device", || wrap_device(buffer.0.device()))
+    guard("Buffer.device", |gil| wrap_device(gil, buffer.0.device()))
 }
 
 fn buffer_repr(buffer: &PyBuffer) -> String {
@@ -158,7 +158,7 @@ fn buffer_repr(buffer: &PyBuffer) -> String {
 }
 
 fn buffer_map(buffer: &PyBuffer) -> Result<Object, Raised> {
-    guard("Buffer.map", || buffer_protocol::map(&buffer.0))
+    guard("Buffer.map", |gil| buffer_protocol::map(gil, &buffer.0))
 }
 
 fn buffer_fill_zero(
@@ -167,7 +167,7 @@ fn buffer_fill_zero(
     length: &Object,
     stream: &Object,
 ) -> Result<(), Raised> {
-    guard("Buffer.fill_zero", || {
+    guard("Buffer.fill_zero", |gil| {
         let offset = offset.to_int("offset")?;
         let rest = buffer.0.nbytes().saturating_sub(offset);
         let length = length.optional().map_or(Ok(rest), |length| length.to_int("length"))?;
@@ -182,7 +182,7 @@ fn buffer_fill_zero(
         } else {
             hostline_runtime::fill
         };
-        without_gil(|| fill(&range, &[0], &target.stream))
+        without_gil(gil, || fill(&range, &[0], &target.stream))
     })
 }
 
@@ -193,7 +193,7 @@ fn buffer_view(
     strides: &Object,
     offset: &Object,
 ) -> Result<Object, Raised> {
-    guard("Buffer.view", || {
+    guard("Buffer.view", |gil| {
         let (shape, dtype) = (convert::integers(shape, "shape")?, dtype::parse(dtype)?);
         let layout = match convert::optional_integers(strides, "strides")? {
             Some(strides) => Layout::new(&shape, &strides, dtype.size())?,
@@ -201,7 +201,7 @@ fn buffer_view(
         };
         let bytes = unwrap(buffer).ok_or_else(|| buffer.wrong_type("self", "a Buffer"))?;
         intern(buffer)?;
-        view::wrap(view_of(bytes, offset.to_int("offset")?, layout, dtype)?)
+        view::wrap(gil, view_of(bytes, offset.to_int("offset")?, layout, dtype)?)
     })
 }
 
@@ -211,7 +211,7 @@ fn buffer_to_dlpack(
     shape: &Object,
     strides: &Object,
 ) -> Result<Object, Raised> {
-    guard("Buffer.to_dlpack", || {
+    guard("Buffer.to_dlpack", |gil| {
         let (dtype, nbytes) = (dtype::parse(dtype)?, buffer.0.nbytes());
         let mut shape = convert::integers(shape, "shape")?;
         if shape.is_empty() {
@@ -227,9 +227,9 @@ fn buffer_to_dlpack(
         let view =
             view_of(&buffer.0, 0, dlpack::element_layout(&shape, steps.as_deref(), dtype)?, dtype)?;
         if !view.is_host() {
-            array::order_export(&view, &streams::current(view.device())?)?;
+            array::order_export(gil, &view, &streams::current(gil, view.device())?)?;
         }
         // Every consumer takes a legacy capsule, but only a versioned one can be read-only.
-        array::dlpack::capsule(&view, view.is_readonly(), false)
+        array::dlpack::capsule(gil, &view, view.is_readonly(), false)
     })
 }

@@ -9,8 +9,8 @@ use std::time::Duration;
 
 use crate::calls::{Options, Prepared, isolated, prepare, wake};
 use crate::error::Exception;
-use crate::gil::{Prompt, entered};
-use crate::{Held, Object, Raised, convert, guard, imported, streams, without_gil};
+use crate::gil::Prompt;
+use crate::{Gil, Held, Object, Raised, convert, guard, imported, streams, without_gil};
 
 #[cxx::bridge(namespace = "hostline::python")]
 mod bridge {
@@ -40,7 +40,7 @@ mod bridge {
         fn task_done(task: &PyTask) -> bool;
         fn task_runs(task: &PyTask) -> u64;
         fn task_join(task: &PyTask, stream: &Object) -> Result<()>;
-        fn task_close(task: &PyTask);
+        fn task_close(task: &PyTask) -> Result<()>;
         fn task_repr(task: &PyTask) -> String;
         fn task_when_ready(task: &PyTask, callback: &Object);
         fn task_await(task: &Object) -> Result<Object>;
@@ -56,7 +56,7 @@ fn call(
     args: &Object,
     keywords: bridge::CallKeywords,
 ) -> Result<Box<PyTask>, Raised> {
-    guard("call", || {
+    guard("call", |_| {
         let options = Options {
             mode: if keywords.join.is_true()? { Mode::Blocking } else { Mode::Deferred },
             in_place: keywords.in_place.is_true()?,
@@ -68,64 +68,68 @@ fn call(
 }
 
 fn notify(function: &Object, args: &Object, stream: &Object) -> Result<Box<PyTask>, Raised> {
-    guard("notify", || {
+    guard("notify", |gil| {
         let options = Options::of(Mode::Notify);
-        queue(prepare(function, &args.items()?, &Object::none(), options)?, stream)
+        queue(prepare(function, &args.items()?, &gil.none(), options)?, stream)
     })
 }
 
 pub fn queue(Prepared { call, arrays }: Prepared, stream: &Object) -> Result<Box<PyTask>> {
+    let gil = stream.gil();
     call.validate()?;
     let target = streams::resolve(stream, &arrays.iter().collect::<SmallVec<[_; 4]>>())?;
     require!(
-        !target.escapes_capture()?,
+        !target.escapes_capture(gil)?,
         Value,
         "with an ordinary host array and no stream it is done on return, so it would slip out of \
          the capture; use pinned memory or pass stream="
     );
     let stream = &target.stream;
     let task = if target.done_on_return {
-        without_gil(|| call.run(stream))
+        without_gil(gil, || call.run(stream))
     } else if stream.cuda().is_some() {
-        without_gil(|| call.queue(stream))
+        without_gil(gil, || call.queue(stream))
     } else {
         // This never blocks, and letting go would hand the GIL to the worker for every call.
         call.queue(stream)
     };
-    Ok(Box::new(PyTask(Prompt::new(task?))))
+    Ok(Box::new(PyTask(Prompt::new(gil, task?))))
 }
 
 fn current_run() -> Result<u64, Raised> {
     let outside = "this thread is not running a callback; call it inside one";
-    guard("current_run", || {
+    guard("current_run", |_| {
         calls::current_run().ok_or_else(|| hostline_runtime::Kind::Runtime.error(outside))
     })
 }
 
 fn check() -> Result<(), Raised> {
-    guard("check", calls::check)
+    guard("check", |_| calls::check())
 }
 
 fn task_result(task: &PyTask, timeout: &Object) -> Result<Object, Raised> {
-    guard("Task.result", || {
+    guard("Task.result", |gil| {
         let (task, deadline) = (&*task.0, convert::deadline(timeout)?);
         match task.is_ready() {
             true => task.result(Deadline::after(Duration::ZERO))?,
-            false => without_gil(|| task.result(deadline))?,
+            false => without_gil(gil, || task.result(deadline))?,
         }
         if let Some(returned) = task.value().and_then(|value| value.downcast_ref::<Returned>()) {
-            return isolated::unpickle(&returned.0);
+            return isolated::unpickle(gil, &returned.0);
         }
         let value = task.value().and_then(|value| value.downcast_ref::<Held>());
-        Ok(value.map_or_else(Object::none, |value| value.get().clone()))
+        Ok(value.map_or_else(|| gil.none(), |value| value.get(gil).clone()))
     })
 }
 
 fn task_referent(task: &PyTask) -> usize {
-    let value = task.0.value().and_then(|value| value.downcast_ref::<Held>()).map(Held::get);
+    // SAFETY: the collector calls this.
+    let gil = unsafe { Gil::assume() };
+    let value =
+        task.0.value().and_then(|value| value.downcast_ref::<Held>()).map(|held| held.get(gil));
     let failure = task.0.seen_failure();
     let exception = failure.as_ref().and_then(|failure| Exception::find(failure.cause()?));
-    value.or(exception.map(Exception::value)).map_or(0, |object| object.as_ptr() as usize)
+    value.or(exception.map(|found| found.value(gil))).map_or(0, |object| object.as_ptr() as usize)
 }
 
 fn task_done(task: &PyTask) -> bool {
@@ -137,16 +141,19 @@ fn task_runs(task: &PyTask) -> u64 {
 }
 
 fn task_join(task: &PyTask, stream: &Object) -> Result<(), Raised> {
-    guard("Task.join", || {
+    guard("Task.join", |gil| {
         let task = &*task.0;
         let gpu = Some(task.stream().device()).filter(|device| device.cuda().is_some());
         let stream = stream.optional().map(|it| streams::stream_of(it, gpu)).transpose()?;
-        without_gil(|| task.join(stream.as_ref()))
+        without_gil(gil, || task.join(stream.as_ref()))
     })
 }
 
-fn task_close(task: &PyTask) {
-    entered(|| task.0.close());
+fn task_close(task: &PyTask) -> Result<(), Raised> {
+    guard("Task.close", |_| {
+        task.0.close();
+        Ok(())
+    })
 }
 
 fn task_repr(task: &PyTask) -> String {
@@ -163,5 +170,7 @@ fn task_when_ready(task: &PyTask, callback: &Object) {
 }
 
 fn task_await(task: &Object) -> Result<Object, Raised> {
-    guard("Task.__await__", || imported!(c"hostline._asyncio", c"await_task")?.call(&[task]))
+    guard("Task.__await__", |gil| {
+        imported!(gil, c"hostline._asyncio", c"await_task")?.call(&[task])
+    })
 }

@@ -6,7 +6,7 @@ use hostline_runtime::{Place, View, copy_if_brief, copy_now};
 use crate::array::{self, Array};
 use crate::frameworks::{self, Origin};
 use crate::streams::{self, Target};
-use crate::{Object, Raised, convert, guard, without_gil};
+use crate::{Gil, Object, Raised, convert, guard, without_gil};
 
 #[cxx::bridge(namespace = "hostline::python")]
 mod bridge {
@@ -22,28 +22,28 @@ mod bridge {
     }
 }
 
-fn run(src: &View, dst: &View, target: &Target) -> Result<()> {
+fn run(gil: Gil, src: &View, dst: &View, target: &Target) -> Result<()> {
     if !target.done_on_return {
-        without_gil(|| hostline_runtime::copy(src, dst, &target.stream))
+        without_gil(gil, || hostline_runtime::copy(src, dst, &target.stream))
     } else if copy_if_brief(src, dst, &target.stream)? {
         Ok(())
     } else {
-        without_gil(|| copy_now(src, dst, &target.stream))
+        without_gil(gil, || copy_now(src, dst, &target.stream))
     }
 }
 
 fn copy_arrays(src: &Array, dst: &Array, stream: &Object) -> Result<()> {
-    run(&src.view, &dst.view, &streams::resolve(stream, &[src, dst])?)
+    run(stream.gil(), &src.view, &dst.view, &streams::resolve(stream, &[src, dst])?)
 }
 
 fn copy(src: &Object, dst: &Object, stream: &Object) -> Result<(), Raised> {
-    guard("copy", || {
+    guard("copy", |_| {
         copy_arrays(&array::require(src, "src")?, &array::require(dst, "dst")?, stream)
     })
 }
 
 fn transpose(x: &Object, axes: &Object, out: &Object, stream: &Object) -> Result<Object, Raised> {
-    guard("transpose", || {
+    guard("transpose", |_| {
         let axes = convert::optional_integers(axes, "axes")?;
         let mut src = array::require(x, "x")?;
         src.view = src.view.transposed(axes.as_deref())?;
@@ -57,21 +57,23 @@ fn transpose(x: &Object, axes: &Object, out: &Object, stream: &Object) -> Result
 }
 
 fn contiguous(x: &Object, stream: &Object) -> Result<Object, Raised> {
-    guard("contiguous", || copy_to_new(x, &array::require(x, "x")?, stream))
+    guard("contiguous", |_| copy_to_new(x, &array::require(x, "x")?, stream))
 }
 
 /// A dense copy of `src`, of the same kind as `original` and on its device.
 fn copy_to_new(original: &Object, src: &Array, stream: &Object) -> Result<Object> {
+    let gil = original.gil();
     let from = &src.view;
     if let Some(result) = frameworks::empty_on_gpu(original, src.origin, from)? {
         return copy_arrays(src, &array::require(&result, "the result")?, stream).map(|()| result);
     }
     let pinned = from.buffer().place() == Place::Pinned;
-    let view = super::view::allocate(from.device(), from.shape(), from.dtype(), pinned, false)?;
+    let view =
+        super::view::allocate(gil, from.device(), from.shape(), from.dtype(), pinned, false)?;
     let dst = Array::new(view, src.origin);
     let mut target = streams::resolve(stream, &[src, &dst])?;
     // JAX takes a host array for ready, and may copy it at once.
     target.done_on_return |= src.origin == Origin::Jax && from.is_host();
-    run(from, &dst.view, &target)?;
-    frameworks::adopt(dst.view, src.origin)
+    run(gil, from, &dst.view, &target)?;
+    frameworks::adopt(gil, dst.view, src.origin)
 }

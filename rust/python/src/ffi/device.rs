@@ -4,7 +4,7 @@ use anyhow::Result;
 use hostline_runtime::{Device, Stream, cuda, fail};
 
 use crate::gil::Prompt;
-use crate::{Object, Raised, convert, guard, streams, without_gil};
+use crate::{Gil, Object, Raised, convert, guard, streams, without_gil};
 
 #[cxx::bridge(namespace = "hostline::python")]
 mod bridge {
@@ -52,8 +52,10 @@ mod bridge {
 pub struct PyDevice(pub Device);
 pub struct PyStream(pub Prompt<Stream>);
 
-pub fn wrap_device(device: &Device) -> Result<Object> {
-    convert::interned(device.id(), || Ok(bridge::wrap_device(Box::new(PyDevice(device.clone())))?))
+pub fn wrap_device(gil: Gil, device: &Device) -> Result<Object> {
+    convert::interned(gil, device.id(), || {
+        Ok(bridge::wrap_device(Box::new(PyDevice(device.clone())))?)
+    })
 }
 
 pub fn unwrap_device(object: &Object) -> Option<&Device> {
@@ -61,8 +63,8 @@ pub fn unwrap_device(object: &Object) -> Option<&Device> {
     unsafe { bridge::unwrap_device(object).as_ref() }.map(|device| &device.0)
 }
 
-pub fn wrap_stream(stream: Stream) -> Result<Object> {
-    Ok(bridge::wrap_stream(Box::new(PyStream(Prompt::new(stream))))?)
+pub fn wrap_stream(gil: Gil, stream: Stream) -> Result<Object> {
+    Ok(bridge::wrap_stream(Box::new(PyStream(Prompt::new(gil, stream))))?)
 }
 
 pub fn unwrap_stream(object: &Object) -> Option<&Stream> {
@@ -71,7 +73,7 @@ pub fn unwrap_stream(object: &Object) -> Option<&Stream> {
 }
 
 fn open_device(uri: &Object) -> Result<Object, Raised> {
-    guard("device", || wrap_device(&streams::device_of(uri)?))
+    guard("device", |gil| wrap_device(gil, &streams::device_of(uri)?))
 }
 
 fn device_uri(device: &PyDevice) -> &str {
@@ -95,65 +97,68 @@ fn device_repr(device: &PyDevice) -> String {
 }
 
 fn device_stream(device: &PyDevice) -> Result<Object, Raised> {
-    guard("Device.stream", || wrap_stream(device.0.stream()))
+    guard("Device.stream", |gil| wrap_stream(gil, device.0.stream()))
 }
 
 fn device_create_stream(device: &PyDevice) -> Result<Object, Raised> {
-    guard("Device.create_stream", || wrap_stream(without_gil(|| device.0.create_stream())?))
+    guard("Device.create_stream", |gil| {
+        wrap_stream(gil, without_gil(gil, || device.0.create_stream())?)
+    })
 }
 
 fn device_synchronize(device: &PyDevice, timeout: &Object) -> Result<(), Raised> {
-    guard("Device.synchronize", || {
+    guard("Device.synchronize", |gil| {
         let deadline = convert::deadline(timeout)?;
-        without_gil(|| device.0.synchronize(deadline))
+        without_gil(gil, || device.0.synchronize(deadline))
     })
 }
 
 fn describe_cpu() -> Result<Object, Raised> {
-    guard("info", || {
+    guard("info", |gil| {
         let settings = hostline_layout::cpu::settings()?;
-        Object::tuple([Object::str(settings.simd), Object::uint(settings.threads as u64)])
+        gil.tuple([gil.str(settings.simd), gil.uint(settings.threads as u64)])
     })
 }
 
 fn describe_cuda() -> Result<Object, Raised> {
-    guard("info", || {
-        let describe =
-            |gpu: &cuda::GpuInfo| Object::tuple([Object::str(&gpu.name), Object::str(&gpu.uuid)]);
-        let gpus = Object::tuple(without_gil(cuda::gpus)?.iter().map(describe));
-        Object::tuple([Object::int(cuda::driver_version()?.into()), gpus])
+    guard("info", |gil| {
+        let describe = |gpu: &cuda::GpuInfo| gil.tuple([gil.str(&gpu.name), gil.str(&gpu.uuid)]);
+        let gpus = gil.tuple(without_gil(gil, cuda::gpus)?.iter().map(describe));
+        gil.tuple([gil.int(cuda::driver_version()?.into()), gpus])
     })
 }
 
 fn as_stream(stream: &Object) -> Result<Object, Raised> {
-    guard("as_stream", || match unwrap_stream(stream) {
+    guard("as_stream", |gil| match unwrap_stream(stream) {
         Some(_) => Ok(stream.clone()),
-        None => wrap_stream(streams::stream_of(stream, None)?),
+        None => wrap_stream(gil, streams::stream_of(stream, None)?),
     })
 }
 
 fn current_stream(device: &Object) -> Result<Object, Raised> {
-    guard("current_stream", || wrap_stream(streams::current(&streams::device_of(device)?)?))
+    guard("current_stream", |gil| {
+        wrap_stream(gil, streams::current(gil, &streams::device_of(device)?)?)
+    })
 }
 
 fn stream_device(stream: &PyStream) -> Result<Object, Raised> {
-    guard("Stream.device", || wrap_device(stream.0.device()))
+    guard("Stream.device", |gil| wrap_device(gil, stream.0.device()))
 }
 
 fn stream_synchronize(stream: &PyStream, timeout: &Object) -> Result<(), Raised> {
-    guard("Stream.synchronize", || {
+    guard("Stream.synchronize", |gil| {
         let deadline = convert::deadline(timeout)?;
-        without_gil(|| stream.0.synchronize(deadline))
+        without_gil(gil, || stream.0.synchronize(deadline))
     })
 }
 
 fn stream_query(stream: &PyStream) -> Result<bool, Raised> {
-    guard("Stream.query", || without_gil(|| stream.0.query()))
+    guard("Stream.query", |gil| without_gil(gil, || stream.0.query()))
 }
 
 fn stream_protocol(stream: &PyStream) -> Result<Object, Raised> {
-    guard("Stream.__cuda_stream__", || match stream.0.cuda() {
-        Some(stream) => Object::tuple([Object::int(0), Object::uint(stream.handle() as u64)]),
+    guard("Stream.__cuda_stream__", |gil| match stream.0.cuda() {
+        Some(stream) => gil.tuple([gil.int(0), gil.uint(stream.handle() as u64)]),
         None => fail!(Type, "a stream of the CPU device has no CUDA handle; use a GPU's stream"),
     })
 }

@@ -5,7 +5,7 @@ use hostline_runtime::{Device, DeviceInfo, Driver, require};
 use pyo3_ffi::{PyDict_Check, PyList_Check, PyTuple_Check, PyUnicode_Check};
 
 use super::device::wrap_device;
-use crate::{Object, Raised, cached, guard, imported, name, without_gil};
+use crate::{Gil, Object, Raised, cached, guard, imported, name, without_gil};
 
 #[cxx::bridge(namespace = "hostline::python")]
 mod bridge {
@@ -41,8 +41,8 @@ mod bridge {
 
 pub struct PyDriver(Driver);
 
-fn list(items: impl IntoIterator<Item = Result<Object>>) -> Result<Object> {
-    imported!(c"builtins", c"list")?.call(&[&Object::tuple(items)?])
+fn list(gil: Gil, items: impl IntoIterator<Item = Result<Object>>) -> Result<Object> {
+    imported!(gil, c"builtins", c"list")?.call(&[&gil.tuple(items)?])
 }
 
 fn text(object: &Object, what: &str) -> Result<String> {
@@ -54,16 +54,18 @@ fn text(object: &Object, what: &str) -> Result<String> {
 }
 
 fn usable_drivers() -> Result<Object, Raised> {
-    guard("drivers", || list(without_gil(Driver::usable).iter().map(|it| Object::str(it.name()))))
+    guard("drivers", |gil| {
+        list(gil, without_gil(gil, Driver::usable).iter().map(|it| gil.str(it.name())))
+    })
 }
 
 fn open_driver(name: &Object) -> Result<Object, Raised> {
-    guard("driver", || {
+    guard("driver", |gil| {
         let name = text(name, "name")?;
-        let driver = without_gil(|| Driver::named(&name))?;
-        let open = cached!(imported!(c"weakref", c"WeakValueDictionary")?.call(&[]))?;
+        let driver = without_gil(gil, || Driver::named(&name))?;
+        let open = cached!(gil, imported!(gil, c"weakref", c"WeakValueDictionary")?.call(&[]))?;
         let fresh = bridge::wrap_driver(Box::new(PyDriver(driver)))?;
-        open.call_method(name!(c"setdefault"), &[&Object::str(driver.name())?, &fresh])
+        open.call_method(name!(c"setdefault"), &[&gil.str(driver.name())?, &fresh])
     })
 }
 
@@ -76,20 +78,23 @@ fn driver_repr(driver: &PyDriver) -> String {
 }
 
 fn driver_devices(driver: &PyDriver) -> Result<Object, Raised> {
-    let describe = |info: &DeviceInfo| {
-        Object::dict([
-            ("device_id", Object::uint(info.device_id as u64)?),
-            ("path", Object::str(&info.path)?),
-            ("name", Object::str(&info.name)?),
+    let describe = |gil: Gil, info: &DeviceInfo| {
+        gil.dict([
+            ("device_id", gil.uint(info.device_id as u64)?),
+            ("path", gil.str(&info.path)?),
+            ("name", gil.str(&info.name)?),
         ])
     };
-    guard("query_available_devices", || list(driver.0.devices()?.iter().map(describe)))
+    guard("query_available_devices", |gil| {
+        list(gil, driver.0.devices()?.iter().map(|info| describe(gil, info)))
+    })
 }
 
 fn create(
     allocators: &Object,
     make: impl FnOnce(&[String]) -> Result<Device> + Send,
 ) -> Result<Object> {
+    let gil = allocators.gil();
     let layers: Vec<_> = match allocators.optional() {
         None => Vec::new(),
         Some(names) if names.passes(PyList_Check) || names.passes(PyTuple_Check) => {
@@ -97,11 +102,11 @@ fn create(
         }
         Some(other) => return Err(other.wrong_type("allocators", "a list such as [\"caching\"]")),
     };
-    wrap_device(&without_gil(|| make(&layers))?)
+    wrap_device(gil, &without_gil(gil, || make(&layers))?)
 }
 
 fn create_default_device(driver: &PyDriver, allocators: &Object) -> Result<Object, Raised> {
-    guard("create_default_device", || {
+    guard("create_default_device", |_| {
         create(allocators, |layers| driver.0.create_default_device(layers))
     })
 }
@@ -112,10 +117,10 @@ fn create_device(
     params: &Object,
     allocators: &Object,
 ) -> Result<Object, Raised> {
-    guard("create_device", || {
+    guard("create_device", |gil| {
         let mut id = device_id.clone();
         if id.passes(PyDict_Check) {
-            id = id.call_method(name!(c"get"), &[name!(c"device_id")])?;
+            id = id.call_method(name!(c"get"), &[&gil.str("device_id")?])?;
             require!(
                 !id.is_none(),
                 Value,
@@ -141,7 +146,7 @@ fn create_device_by_uri(
     uri: &Object,
     allocators: &Object,
 ) -> Result<Object, Raised> {
-    guard("create_device_by_uri", || {
+    guard("create_device_by_uri", |_| {
         let uri = text(uri, "uri")?;
         create(allocators, |layers| driver.0.create_device_by_uri(&uri, layers))
     })

@@ -41,7 +41,7 @@ pub fn unwrap_process(object: &Object) -> Option<&Arc<Process>> {
 }
 
 fn spawn_process(program: &Object, args: &Object) -> Result<Box<PyProcess>, Raised> {
-    guard("Isolated", || {
+    guard("Isolated", |_| {
         let mut command = Command::new(OsStr::from_bytes(program.as_bytes()?));
         for arg in args.items()? {
             command.arg(OsStr::from_bytes(arg.as_bytes()?));
@@ -60,21 +60,21 @@ fn process_state(process: &PyProcess) -> &str {
 }
 
 fn process_ask(process: &PyProcess, request: &Object) -> Result<Object, Raised> {
-    guard("Isolated", || {
+    guard("Isolated", |gil| {
         let request = request.as_bytes()?;
-        Object::bytes(&without_gil(|| process.0.ask(request))?)
+        gil.bytes(&without_gil(gil, || process.0.ask(request))?)
     })
 }
 
 fn process_close(process: &PyProcess, timeout: &Object) -> Result<(), Raised> {
-    guard("Isolated.close", || {
+    guard("Isolated.close", |gil| {
         let deadline = convert::deadline(timeout)?;
-        without_gil(|| process.0.close(deadline))
+        without_gil(gil, || process.0.close(deadline))
     })
 }
 
 fn serve_parent(descriptor: i32, host: &Object) -> Result<(), Raised> {
     // SAFETY: the only caller hands over a descriptor that it has just made.
     let (file, host) = (unsafe { OwnedFd::from_raw_fd(descriptor) }, Host(Held::new(host.clone())));
-    guard("Isolated", || without_gil(|| remote::serve(file, host)))
+    guard("Isolated", |gil| without_gil(gil, || remote::serve(file, host)))
 }

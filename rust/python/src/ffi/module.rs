@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::gil;
+use crate::gil::{self, Gil};
 
 #[cxx::bridge(namespace = "hostline::python")]
 mod bridge {
@@ -22,10 +22,12 @@ fn start() {
 }
 
 fn stop() {
+    // SAFETY: Python calls this.
+    let gil = unsafe { Gil::assume() };
     const GRACE: Duration = Duration::from_secs(2);
-    gil::entered(|| gil::without_gil(|| hostline_runtime::calls::shut_down(GRACE)));
-    gil::without_gil(hostline_runtime::remote::close_all);
-    gil::entered(|| gil::close(Duration::from_millis(500)));
+    gil::entered(gil, || gil::without_gil(gil, || hostline_runtime::calls::shut_down(GRACE)));
+    gil::without_gil(gil, hostline_runtime::remote::close_all);
+    gil::entered(gil, || gil::close(gil, Duration::from_millis(500)));
 }
 
 fn version() -> &'static str {

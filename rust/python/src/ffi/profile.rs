@@ -33,35 +33,35 @@ mod bridge {
 }
 
 fn path_of(path: &Object) -> Result<PathBuf> {
-    let bytes = imported!(c"os", c"fsencode")?.call(&[path])?.items()?;
+    let bytes = imported!(path.gil(), c"os", c"fsencode")?.call(&[path])?.items()?;
     let bytes = bytes.iter().map(|byte| byte.to_int("a byte")).collect::<Result<_>>()?;
     Ok(OsString::from_vec(bytes).into())
 }
 
 fn begin_profiling(device: &Object, path: &Object, mode: &Object) -> Result<(), Raised> {
-    guard("Device.begin_profiling", || {
+    guard("Device.begin_profiling", |gil| {
         let (device, path) = (device_of(device)?, path_of(path)?);
         let mode = ProfileMode::parse(convert::text(mode, "mode")?)?;
-        without_gil(|| device.begin_profiling(&path, mode))
+        without_gil(gil, || device.begin_profiling(&path, mode))
     })
 }
 
 fn flush_profiling(device: &Object) -> Result<(), Raised> {
-    guard("Device.flush_profiling", || {
-        device_of(device).and_then(|device| without_gil(|| device.flush_profiling()))
+    guard("Device.flush_profiling", |gil| {
+        device_of(device).and_then(|device| without_gil(gil, || device.flush_profiling()))
     })
 }
 
 fn end_profiling(device: &Object, timeout: &Object) -> Result<(), Raised> {
-    guard("Device.end_profiling", || {
+    guard("Device.end_profiling", |gil| {
         let (device, deadline) = (device_of(device)?, convert::deadline(timeout)?);
-        without_gil(|| device.end_profiling(deadline))
+        without_gil(gil, || device.end_profiling(deadline))
     })
 }
 
 fn profile(device: &Object, path: &Object, mode: &Object) -> Result<Object, Raised> {
-    guard("Device.profile", || {
-        imported!(c"hostline._trace", c"profile")?.call(&[device, path, mode])
+    guard("Device.profile", |gil| {
+        imported!(gil, c"hostline._trace", c"profile")?.call(&[device, path, mode])
     })
 }
 
@@ -71,16 +71,16 @@ fn begin_external_capture(
     file_path: &Object,
     label: &Object,
 ) -> Result<(), Raised> {
-    guard("Device.begin_external_capture", || {
+    guard("Device.begin_external_capture", |gil| {
         let (device, provider) = (device_of(device)?, convert::text(provider, "provider")?);
         let path = file_path.optional().map(path_of).transpose()?;
         let label = label.optional().map(|label| convert::text(label, "label")).transpose()?;
-        without_gil(|| device.begin_external_capture(provider, path.as_deref(), label))
+        without_gil(gil, || device.begin_external_capture(provider, path.as_deref(), label))
     })
 }
 
 fn end_external_capture(device: &Object) -> Result<(), Raised> {
-    guard("Device.end_external_capture", || {
-        device_of(device).and_then(|device| without_gil(|| device.end_external_capture()))
+    guard("Device.end_external_capture", |gil| {
+        device_of(device).and_then(|device| without_gil(gil, || device.end_external_capture()))
     })
 }

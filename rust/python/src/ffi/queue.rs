@@ -111,19 +111,19 @@ fn queue_copy(
     dst: &Object,
     order: OrderKeywords,
 ) -> Result<(), Raised> {
-    guard("Device.queue_copy", || {
+    guard("Device.queue_copy", |gil| {
         let (device, order) = (device_of(device)?, order.parse()?);
         let (src, dst) = copy_operands(src, dst)?;
-        queue_on(&device, || device.queue_copy(&src, &dst, order))
+        queue_on(gil, &device, || device.queue_copy(&src, &dst, order))
     })
 }
 
 fn queue_call(device: &Object, call: BlockingCall, order: OrderKeywords) -> Result<(), Raised> {
-    guard("Device.queue_call", || device_of(device)?.queue_call(call.parse()?, order.parse()?))
+    guard("Device.queue_call", |_| device_of(device)?.queue_call(call.parse()?, order.parse()?))
 }
 
 fn queue_execute(device: &Object, commands: &Object, order: OrderKeywords) -> Result<(), Raised> {
-    guard("Device.queue_execute", || {
+    guard("Device.queue_execute", |gil| {
         // SAFETY: the result is null or lies in `object`.
         let unwrap = |object: &Object| match unsafe { bridge::unwrap_commands(object).as_ref() } {
             Some(commands) => Ok(commands.0.clone()),
@@ -135,19 +135,19 @@ fn queue_execute(device: &Object, commands: &Object, order: OrderKeywords) -> Re
             false => vec![unwrap(commands)?],
         };
         let (device, order) = (device_of(device)?, order.parse()?);
-        queue_on(&device, || device.queue_execute(&commands, order))
+        queue_on(gil, &device, || device.queue_execute(&commands, order))
     })
 }
 
 fn queue_alloca(device: &Object, nbytes: &Object, order: OrderKeywords) -> Result<Object, Raised> {
-    guard("Device.queue_alloca", || {
+    guard("Device.queue_alloca", |gil| {
         let buffer = device_of(device)?.queue_alloca(nbytes.to_int("nbytes")?, order.parse()?)?;
-        buffer::wrap(&buffer, false)
+        buffer::wrap(gil, &buffer, false)
     })
 }
 
 fn queue_dealloca(device: &Object, buffer: &Object, order: OrderKeywords) -> Result<(), Raised> {
-    guard("Device.queue_dealloca", || {
+    guard("Device.queue_dealloca", |_| {
         let expected = "a Buffer from queue_alloca";
         let bytes = buffer::unwrap(buffer).ok_or_else(|| buffer.wrong_type("buffer", expected))?;
         device_of(device)?.queue_dealloca(bytes.buffer(), order.parse()?)
@@ -155,41 +155,41 @@ fn queue_dealloca(device: &Object, buffer: &Object, order: OrderKeywords) -> Res
 }
 
 fn create_command_buffer(device: &Object) -> Result<Box<PyCommandBuffer>, Raised> {
-    guard("Device.create_command_buffer", || {
-        Ok(Box::new(PyCommandBuffer(Prompt::new(device_of(device)?.create_command_buffer()))))
+    guard("Device.create_command_buffer", |gil| {
+        Ok(Box::new(PyCommandBuffer(Prompt::new(gil, device_of(device)?.create_command_buffer()))))
     })
 }
 
 fn commands_device(commands: &PyCommandBuffer) -> Result<Object, Raised> {
-    guard("CommandBuffer.device", || wrap_device(commands.0.device()))
+    guard("CommandBuffer.device", |gil| wrap_device(gil, commands.0.device()))
 }
 
 fn commands_copy(commands: &PyCommandBuffer, src: &Object, dst: &Object) -> Result<(), Raised> {
-    guard("CommandBuffer.copy", || {
+    guard("CommandBuffer.copy", |_| {
         copy_operands(src, dst).and_then(|(src, dst)| commands.0.copy(&src, &dst))
     })
 }
 
 fn commands_fill(commands: &PyCommandBuffer, dst: &Object, value: &Object) -> Result<(), Raised> {
-    guard("CommandBuffer.fill", || {
+    guard("CommandBuffer.fill", |_| {
         let dst = array::require(dst, "dst")?.view;
         commands.0.fill(&dst, &calls::element(value, dst.dtype(), "value")?)
     })
 }
 
 fn commands_call(commands: &PyCommandBuffer, call: BlockingCall) -> Result<(), Raised> {
-    guard("CommandBuffer.call", || commands.0.call(call.parse()?))
+    guard("CommandBuffer.call", |_| commands.0.call(call.parse()?))
 }
 
 fn commands_trace(commands: &PyCommandBuffer, key: &Object, arrays: &Object) -> Result<(), Raised> {
-    guard("CommandBuffer.trace", || {
-        commands.0.call(prepare_trace(&wrap_device(commands.0.device())?, key, arrays)?.call)
+    guard("CommandBuffer.trace", |gil| {
+        commands.0.call(prepare_trace(&wrap_device(gil, commands.0.device())?, key, arrays)?.call)
     })
 }
 
 fn commands_end(commands: &PyCommandBuffer) -> Result<(), Raised> {
     let commands = &*commands.0;
-    guard("CommandBuffer.end", || without_gil(|| commands.end()))
+    guard("CommandBuffer.end", |gil| without_gil(gil, || commands.end()))
 }
 
 fn commands_repr(commands: &PyCommandBuffer) -> String {
@@ -198,15 +198,15 @@ fn commands_repr(commands: &PyCommandBuffer) -> String {
 }
 
 fn debug_sink(device: &Object) -> Result<Object, Raised> {
-    guard("Device.debug_sink", || {
+    guard("Device.debug_sink", |gil| {
         let sink = device_of(device)?.debug_sink();
         let sink = sink.as_ref().and_then(|sink| sink.downcast_ref::<Held>());
-        Ok(sink.map_or_else(Object::none, |sink| sink.get().clone()))
+        Ok(sink.map_or_else(|| gil.none(), |sink| sink.get(gil).clone()))
     })
 }
 
 fn set_debug_sink(device: &Object, sink: &Object) -> Result<(), Raised> {
-    guard("Device.debug_sink", || {
+    guard("Device.debug_sink", |_| {
         if !sink.is_none() && !sink.is_callable() {
             return Err(sink.wrong_type("debug_sink", "a function of (key, arrays), or None"));
         }
@@ -216,6 +216,7 @@ fn set_debug_sink(device: &Object, sink: &Object) -> Result<(), Raised> {
 }
 
 fn prepare_trace(device: &Object, key: &Object, arrays: &Object) -> Result<Prepared> {
+    let gil = device.gil();
     convert::text(key, "key")?;
     let mut args: SmallVec<[Object; 8]> = [device.clone(), key.clone()].into_iter().collect();
     for traced in arrays.items()? {
@@ -224,8 +225,8 @@ fn prepare_trace(device: &Object, key: &Object, arrays: &Object) -> Result<Prepa
         }
         args.push(traced);
     }
-    let deliver = imported!(c"hostline._trace", c"debug_sink")?;
-    prepare(deliver, &args, &Object::none(), Options::of(Mode::Notify))
+    let deliver = imported!(gil, c"hostline._trace", c"debug_sink")?;
+    prepare(deliver, &args, &gil.none(), Options::of(Mode::Notify))
 }
 
 fn device_trace(
@@ -234,5 +235,5 @@ fn device_trace(
     arrays: &Object,
     stream: &Object,
 ) -> Result<(), Raised> {
-    guard("Device.trace", || call::queue(prepare_trace(device, key, arrays)?, stream).map(drop))
+    guard("Device.trace", |_| call::queue(prepare_trace(device, key, arrays)?, stream).map(drop))
 }

@@ -5,7 +5,7 @@ use hostline_runtime::{Buffer, BufferUsage, View, cuda, fail, require};
 
 use super::{buffer, view};
 use crate::array::buffer_protocol;
-use crate::{Object, Raised, convert, dtype, guard, imported, name, streams, without_gil};
+use crate::{Gil, Object, Raised, convert, dtype, guard, imported, name, streams, without_gil};
 
 #[cxx::bridge(namespace = "hostline::python")]
 mod bridge {
@@ -20,13 +20,13 @@ mod bridge {
         fn reduce_buffer(buffer: &Object, in_transit: bool) -> Result<Object>;
         fn reduce_view(view: &Object) -> Result<Object>;
         fn refuse_deep_copy(array: &Object, memo: &Object) -> Result<()>;
-        fn is_nvls_supported() -> bool;
+        fn is_nvls_supported() -> Result<bool>;
     }
 }
 
 /// Teaches multiprocessing to send buffers, and returns the function that unpickles one.
-pub fn opener() -> Result<&'static Object> {
-    imported!(c"hostline._sharing", c"open_buffer")
+pub fn opener(gil: Gil) -> Result<&'static Object> {
+    imported!(gil, c"hostline._sharing", c"open_buffer")
 }
 
 fn memory_of(object: &Object) -> Result<&View> {
@@ -46,48 +46,48 @@ fn shareable(object: &Object) -> Result<&View> {
 }
 
 fn export_buffer(buffer: &Object) -> Result<Object, Raised> {
-    guard("Buffer.export", || Object::bytes(&memory_of(buffer)?.buffer().export(false)?))
+    guard("Buffer.export", |gil| gil.bytes(&memory_of(buffer)?.buffer().export(false)?))
 }
 
 fn open_buffer(handle: &Object, device: &Object) -> Result<Object, Raised> {
-    guard("Buffer.open", || {
+    guard("Buffer.open", |gil| {
         if !buffer_protocol::is_supported(handle) {
             return Err(handle.wrong_type("handle", "the bytes that export() returned"));
         }
-        let bytes = imported!(c"builtins", c"memoryview")?.call(&[handle])?;
+        let bytes = imported!(gil, c"builtins", c"memoryview")?.call(&[handle])?;
         let bytes = bytes.call_method(name!(c"tobytes"), &[])?;
         let handle = bytes.as_bytes()?;
         let device = device.optional().map(streams::device_of).transpose()?;
-        buffer::wrap(&without_gil(|| Buffer::open(handle, device.as_ref()))?, false)
+        buffer::wrap(gil, &without_gil(gil, || Buffer::open(handle, device.as_ref()))?, false)
     })
 }
 
 fn reduce_buffer(buffer: &Object, in_transit: bool) -> Result<Object, Raised> {
-    guard("pickle", || {
-        let handle = Object::bytes(&shareable(buffer)?.buffer().export(in_transit)?);
-        Object::tuple([opener().cloned(), Object::tuple([handle])])
+    guard("pickle", |gil| {
+        let handle = gil.bytes(&shareable(buffer)?.buffer().export(in_transit)?);
+        gil.tuple([opener(gil).cloned(), gil.tuple([handle])])
     })
 }
 
 fn reduce_view(view: &Object) -> Result<Object, Raised> {
-    guard("pickle", || {
+    guard("pickle", |gil| {
         let view = shareable(view)?;
-        let arguments = Object::tuple([
-            buffer::wrap(view.buffer(), false),
-            convert::tuple_of(view.shape()),
-            dtype::to_public(view.dtype()),
-            convert::tuple_of(view.layout().strides()),
-            Object::uint(view.offset() as u64),
+        let arguments = gil.tuple([
+            buffer::wrap(gil, view.buffer(), false),
+            convert::tuple_of(gil, view.shape()),
+            dtype::to_public(gil, view.dtype()),
+            convert::tuple_of(gil, view.layout().strides()),
+            gil.uint(view.offset() as u64),
         ]);
-        Object::tuple([imported!(c"hostline._sharing", c"view_buffer").cloned(), arguments])
+        gil.tuple([imported!(gil, c"hostline._sharing", c"view_buffer").cloned(), arguments])
     })
 }
 
 /// Through pickling, a deep copy would share its memory with the original.
 fn refuse_deep_copy(array: &Object, _memo: &Object) -> Result<(), Raised> {
-    guard("deepcopy", || fail!(Type, "{} has no deep copy; use hl.contiguous", array.repr()))
+    guard("deepcopy", |_| fail!(Type, "{} has no deep copy; use hl.contiguous", array.repr()))
 }
 
-fn is_nvls_supported() -> bool {
-    without_gil(cuda::is_nvls_supported)
+fn is_nvls_supported() -> Result<bool, Raised> {
+    guard("is_nvls_supported", |gil| Ok(without_gil(gil, cuda::is_nvls_supported)))
 }

@@ -11,7 +11,7 @@ use pyo3_ffi::{PyBool_Check, PyFloat_Check, PyList_Check, PyTuple_Check};
 use super::device::{unwrap_stream, wrap_device};
 use crate::calls::wake;
 use crate::gil::Prompt;
-use crate::{Object, Raised, convert, guard, imported, name, streams, without_gil};
+use crate::{Gil, Object, Raised, convert, guard, imported, name, streams, without_gil};
 
 #[cxx::bridge(namespace = "hostline::python")]
 mod bridge {
@@ -61,7 +61,7 @@ mod bridge {
         ) -> Result<Box<PySubscription>>;
 
         type PyFence;
-        fn fence_new() -> Box<PyFence>;
+        fn fence_new() -> Result<Box<PyFence>>;
         fn fence_create_at(semaphore: &Object, value: &Object) -> Result<Box<PyFence>>;
         fn fence_join(fences: &Object) -> Result<Box<PyFence>>;
         fn fence_insert(fence: &PyFence, semaphore: &Object, value: &Object) -> Result<()>;
@@ -143,26 +143,26 @@ fn add_pair(fence: &mut Fence, items: &[Object]) -> Result<bool> {
 }
 
 fn create_semaphore(device: &Object, initial_value: &Object) -> Result<Box<PySemaphore>, Raised> {
-    guard("Device.create_semaphore", || {
+    guard("Device.create_semaphore", |gil| {
         let semaphore = streams::device_of(device)?.create_semaphore(value_of(initial_value)?);
-        Ok(Box::new(PySemaphore(Prompt::new(semaphore))))
+        Ok(Box::new(PySemaphore(Prompt::new(gil, semaphore))))
     })
 }
 
 fn semaphore_device(semaphore: &PySemaphore) -> Result<Object, Raised> {
-    guard("Semaphore.device", || wrap_device(semaphore.0.device()))
+    guard("Semaphore.device", |gil| wrap_device(gil, semaphore.0.device()))
 }
 
 fn semaphore_query(semaphore: &PySemaphore) -> Result<u64, Raised> {
     let semaphore = &*semaphore.0;
-    guard("Semaphore.query", || match semaphore.awaits_gpu()? {
-        true => without_gil(|| semaphore.query()),
+    guard("Semaphore.query", |gil| match semaphore.awaits_gpu()? {
+        true => without_gil(gil, || semaphore.query()),
         false => semaphore.query(),
     })
 }
 
 fn semaphore_signal(semaphore: &PySemaphore, value: &Object) -> Result<(), Raised> {
-    guard("Semaphore.signal", || semaphore.0.signal(value_of(value)?))
+    guard("Semaphore.signal", |_| semaphore.0.signal(value_of(value)?))
 }
 
 fn semaphore_wait(
@@ -170,10 +170,10 @@ fn semaphore_wait(
     value: &Object,
     timeout: &Object,
 ) -> Result<bool, Raised> {
-    guard("Semaphore.wait", || {
+    guard("Semaphore.wait", |gil| {
         let (semaphore, value) = (&*semaphore.0, value_of(value)?);
         let deadline = convert::deadline(timeout)?;
-        Ok(semaphore.is_reached(value)? || without_gil(|| semaphore.wait(value, deadline))?)
+        Ok(semaphore.is_reached(value)? || without_gil(gil, || semaphore.wait(value, deadline))?)
     })
 }
 
@@ -182,10 +182,10 @@ fn semaphore_wait_async(
     value: &Object,
     timeout: &Object,
 ) -> Result<Object, Raised> {
-    guard("Semaphore.wait_async", || {
+    guard("Semaphore.wait_async", |gil| {
         convert::deadline(timeout)?;
-        let value = Object::uint(value_of(value)?)?;
-        imported!(c"hostline._asyncio", c"await_value")?.call(&[semaphore, &value, timeout])
+        let value = gil.uint(value_of(value)?)?;
+        imported!(gil, c"hostline._asyncio", c"await_value")?.call(&[semaphore, &value, timeout])
     })
 }
 
@@ -194,21 +194,21 @@ fn semaphore_when_reached(
     value: u64,
     callback: &Object,
 ) -> Result<Box<PySubscription>, Raised> {
-    guard("Semaphore.wait_async", || {
+    guard("Semaphore.wait_async", |gil| {
         let subscription = semaphore.0.when_reached(value, wake::waker(callback))?;
-        Ok(Box::new(PySubscription(Prompt::new(subscription))))
+        Ok(Box::new(PySubscription(Prompt::new(gil, subscription))))
     })
 }
 
 fn semaphore_fail(semaphore: &PySemaphore, message: &Object) -> Result<(), Raised> {
-    guard("Semaphore.fail", || semaphore.0.fail(convert::text(message, "message")?))
+    guard("Semaphore.fail", |_| semaphore.0.fail(convert::text(message, "message")?))
 }
 
 fn semaphore_import(semaphore: &PySemaphore, value: &Object, event: &Object) -> Result<(), Raised> {
-    guard("Semaphore.import_timepoint", || {
+    guard("Semaphore.import_timepoint", |gil| {
         let (semaphore, value, handle) = (&*semaphore.0, value_of(value)?, handle_of(event)?);
         // SAFETY: whoever gives a handle keeps its event alive during the call.
-        without_gil(|| unsafe { semaphore.import_timepoint(value, handle) })
+        without_gil(gil, || unsafe { semaphore.import_timepoint(value, handle) })
     })
 }
 
@@ -228,13 +228,13 @@ fn handle_of(event: &Object) -> Result<usize> {
     if !is_number || event.find_attr(name!(c"__cuda_stream__"))?.is_some() {
         return Err(event.wrong_type("event", "a torch or CuPy event, or an integer handle"));
     }
-    imported!(c"builtins", c"int")?.call(&[&handle])?.to_int("the event's handle")
+    imported!(event.gil(), c"builtins", c"int")?.call(&[&handle])?.to_int("the event's handle")
 }
 
 fn semaphore_export(semaphore: &PySemaphore, value: &Object) -> Result<Box<PyEvent>, Raised> {
-    guard("Semaphore.export_timepoint", || {
+    guard("Semaphore.export_timepoint", |gil| {
         let (semaphore, value) = (&*semaphore.0, value_of(value)?);
-        Ok(Box::new(PyEvent(without_gil(|| semaphore.export_timepoint(value))?)))
+        Ok(Box::new(PyEvent(without_gil(gil, || semaphore.export_timepoint(value))?)))
     })
 }
 
@@ -243,10 +243,10 @@ fn semaphore_repr(semaphore: &PySemaphore) -> String {
 }
 
 fn stream_signal(stream: &Object, semaphore: &Object, value: &Object) -> Result<(), Raised> {
-    guard("Stream.signal", || {
+    guard("Stream.signal", |gil| {
         let stream = unwrap_stream(stream).ok_or_else(|| stream.wrong_type("self", "a Stream"))?;
         let (semaphore, value) = (semaphore_of(semaphore)?, value_of(value)?);
-        queue_on(stream.device(), || stream.signal(semaphore, value))
+        queue_on(gil, stream.device(), || stream.signal(semaphore, value))
     })
 }
 
@@ -256,39 +256,39 @@ fn stream_wait(
     value: &Object,
     max_stall: &Object,
 ) -> Result<(), Raised> {
-    guard("Stream.wait", || {
+    guard("Stream.wait", |gil| {
         let stream = unwrap_stream(stream).ok_or_else(|| stream.wrong_type("self", "a Stream"))?;
         let (semaphore, value) = (semaphore_of(semaphore)?, value_of(value)?);
         let max_stall = max_stall.to_float("max_stall")?;
-        queue_on(stream.device(), || stream.wait_for(semaphore, value, max_stall))
+        queue_on(gil, stream.device(), || stream.wait_for(semaphore, value, max_stall))
     })
 }
 
 /// Only a GPU's driver can block whoever queues work, so the GIL is let go only for that.
-pub fn queue_on<T>(device: &Device, queue: impl FnOnce() -> T + Send) -> T {
-    if device.cuda().is_some() { without_gil(queue) } else { queue() }
+pub fn queue_on<T>(gil: Gil, device: &Device, queue: impl FnOnce() -> T + Send) -> T {
+    if device.cuda().is_some() { without_gil(gil, queue) } else { queue() }
 }
 
-fn wrap_fence(fence: Fence) -> Box<PyFence> {
-    Box::new(PyFence(Prompt::new(Mutex::new(fence))))
+fn wrap_fence(gil: Gil, fence: Fence) -> Box<PyFence> {
+    Box::new(PyFence(Prompt::new(gil, Mutex::new(fence))))
 }
 
-fn fence_new() -> Box<PyFence> {
-    wrap_fence(Fence::default())
+fn fence_new() -> Result<Box<PyFence>, Raised> {
+    guard("Fence", |gil| Ok(wrap_fence(gil, Fence::default())))
 }
 
 fn fence_create_at(semaphore: &Object, value: &Object) -> Result<Box<PyFence>, Raised> {
-    guard("Fence.create_at", || {
-        Ok(wrap_fence(Fence::at(semaphore_of(semaphore)?, value_of(value)?)))
+    guard("Fence.create_at", |gil| {
+        Ok(wrap_fence(gil, Fence::at(semaphore_of(semaphore)?, value_of(value)?)))
     })
 }
 
 fn fence_join(fences: &Object) -> Result<Box<PyFence>, Raised> {
-    guard("Fence.join", || fence_of(fences, "fences").map(wrap_fence))
+    guard("Fence.join", |gil| Ok(wrap_fence(gil, fence_of(fences, "fences")?)))
 }
 
 fn fence_insert(fence: &PyFence, semaphore: &Object, value: &Object) -> Result<(), Raised> {
-    guard("Fence.insert", || {
+    guard("Fence.insert", |_| {
         let (semaphore, value) = (semaphore_of(semaphore)?, value_of(value)?);
         lock(&fence.0).insert(semaphore, value);
         Ok(())
@@ -296,7 +296,7 @@ fn fence_insert(fence: &PyFence, semaphore: &Object, value: &Object) -> Result<(
 }
 
 fn fence_extend(fence: &PyFence, other: &Object) -> Result<(), Raised> {
-    guard("Fence.extend", || fence_of(other, "fence").map(|other| lock(&fence.0).extend(&other)))
+    guard("Fence.extend", |_| fence_of(other, "fence").map(|other| lock(&fence.0).extend(&other)))
 }
 
 fn fence_timepoint_count(fence: &PyFence) -> usize {
@@ -304,18 +304,20 @@ fn fence_timepoint_count(fence: &PyFence) -> usize {
 }
 
 fn fence_signal(fence: &PyFence) -> Result<(), Raised> {
-    guard("Fence.signal", || lock(&fence.0).signal())
+    guard("Fence.signal", |_| lock(&fence.0).signal())
 }
 
 fn fence_fail(fence: &PyFence, message: &Object) -> Result<(), Raised> {
-    guard("Fence.fail", || convert::text(message, "message").and_then(|it| lock(&fence.0).fail(it)))
+    guard("Fence.fail", |_| {
+        convert::text(message, "message").and_then(|it| lock(&fence.0).fail(it))
+    })
 }
 
 fn fence_wait(fence: &PyFence, timeout: &Object) -> Result<bool, Raised> {
-    guard("Fence.wait", || {
+    guard("Fence.wait", |gil| {
         let deadline = convert::deadline(timeout)?;
         let fence = lock(&fence.0).clone();
-        Ok(fence.is_reached()? || without_gil(|| fence.wait(deadline))?)
+        Ok(fence.is_reached()? || without_gil(gil, || fence.wait(deadline))?)
     })
 }
 
@@ -328,14 +330,14 @@ fn event_handle(event: &PyEvent) -> usize {
 }
 
 fn event_query(event: &PyEvent) -> Result<bool, Raised> {
-    guard("Event.query", || event.0.is_reached())
+    guard("Event.query", |_| event.0.is_reached())
 }
 
 fn event_synchronize(event: &PyEvent, timeout: &Object) -> Result<(), Raised> {
-    guard("Event.synchronize", || {
+    guard("Event.synchronize", |gil| {
         let deadline = convert::deadline(timeout)?;
         Device::gpu(event.0.context().index())?.check_may_wait("synchronize")?;
-        match without_gil(|| event.0.wait(deadline))? {
+        match without_gil(gil, || event.0.wait(deadline))? {
             true => Ok(()),
             false => fail!(Timeout, "the event has not ended at the timeout; its work goes on"),
         }
@@ -343,16 +345,16 @@ fn event_synchronize(event: &PyEvent, timeout: &Object) -> Result<(), Raised> {
 }
 
 fn event_wait(event: &PyEvent, stream: &Object) -> Result<(), Raised> {
-    guard("Event.wait", || {
+    guard("Event.wait", |gil| {
         let gpu = Device::gpu(event.0.context().index())?;
         let stream = match stream.optional() {
             Some(stream) => streams::stream_of(stream, Some(&gpu))?,
-            None => streams::current(&gpu)?,
+            None => streams::current(gil, &gpu)?,
         };
         let Some(stream) = stream.cuda() else {
             fail!(Value, "a stream of the CPU device cannot wait for an event; use stream.wait");
         };
-        without_gil(|| stream.enqueue()?.wait_for(&event.0))
+        without_gil(gil, || stream.enqueue()?.wait_for(&event.0))
     })
 }
 

@@ -6,7 +6,7 @@ use hostline_runtime::{BufferUsage, Device, Layout, Place, Request, Tuple, View,
 use super::device::wrap_device;
 use crate::array::{self, buffer_protocol, cuda_interface, dlpack, index};
 use crate::gil::Prompt;
-use crate::{Object, Raised, convert, dtype, guard, name, numpy, streams};
+use crate::{Gil, Object, Raised, convert, dtype, guard, name, numpy, streams};
 
 #[cxx::bridge(namespace = "hostline::python")]
 mod bridge {
@@ -58,8 +58,8 @@ mod bridge {
 
 pub struct PyView(Prompt<View>);
 
-pub fn wrap(view: View) -> Result<Object> {
-    Ok(bridge::wrap_view(Box::new(PyView(Prompt::new(view))))?)
+pub fn wrap(gil: Gil, view: View) -> Result<Object> {
+    Ok(bridge::wrap_view(Box::new(PyView(Prompt::new(gil, view))))?)
 }
 
 pub fn unwrap(object: &Object) -> Option<&View> {
@@ -69,6 +69,7 @@ pub fn unwrap(object: &Object) -> Option<&View> {
 
 /// As [`View::allocate`], through [`super::allocator::allocate`].
 pub fn allocate(
+    gil: Gil,
     device: &Device,
     shape: &[usize],
     dtype: hostline_runtime::DType,
@@ -77,7 +78,7 @@ pub fn allocate(
 ) -> Result<View> {
     let layout = Layout::dense(shape, dtype.size())?;
     let request = Request::new(device, layout.nbytes(), pinned)?.zeroed(zeroed);
-    View::new(super::allocator::allocate(device, &request)?, 0, layout, dtype)
+    View::new(super::allocator::allocate(gil, device, &request)?, 0, layout, dtype)
 }
 
 fn create(
@@ -87,54 +88,57 @@ fn create(
     pinned: bool,
     zeroed: bool,
 ) -> Result<Object> {
+    let gil = shape.gil();
     let (shape, dtype) = (convert::integers(shape, "shape")?, dtype::parse(dtype)?);
-    wrap(allocate(&streams::device_of(device)?, &shape, dtype, pinned, zeroed)?)
+    wrap(gil, allocate(gil, &streams::device_of(device)?, &shape, dtype, pinned, zeroed)?)
 }
 
 fn empty(shape: &Object, dtype: &Object, device: &Object, pinned: bool) -> Result<Object, Raised> {
-    guard("empty", || create(shape, dtype, device, pinned, false))
+    guard("empty", |_| create(shape, dtype, device, pinned, false))
 }
 
 fn zeros(shape: &Object, dtype: &Object, device: &Object, pinned: bool) -> Result<Object, Raised> {
-    guard("zeros", || create(shape, dtype, device, pinned, true))
+    guard("zeros", |_| create(shape, dtype, device, pinned, true))
 }
 
 fn asview(object: &Object) -> Result<Object, Raised> {
-    guard("asview", || {
+    guard("asview", |gil| {
         if unwrap(object).is_some() {
             return Ok(object.clone());
         }
         super::buffer::intern(object)?;
         let array = array::require(object, "array")?;
         if !array.view.is_host() {
-            array.make_ready(&streams::current(array.view.device())?)?;
+            array.make_ready(gil, &streams::current(gil, array.view.device())?)?;
         }
-        wrap(array.view)
+        wrap(gil, array.view)
     })
 }
 
 fn view_shape(view: &PyView) -> Result<Object, Raised> {
-    guard("BufferView.shape", || convert::tuple_of(view.0.shape()))
+    guard("BufferView.shape", |gil| convert::tuple_of(gil, view.0.shape()))
 }
 
 fn view_strides(view: &PyView) -> Result<Object, Raised> {
-    guard("BufferView.strides", || convert::tuple_of(view.0.layout().strides()))
+    guard("BufferView.strides", |gil| convert::tuple_of(gil, view.0.layout().strides()))
 }
 
 fn view_dtype(view: &PyView) -> Result<Object, Raised> {
-    guard("BufferView.dtype", || dtype::to_public(view.0.dtype()))
+    guard("BufferView.dtype", |gil| dtype::to_public(gil, view.0.dtype()))
 }
 
 fn view_device(view: &PyView) -> Result<Object, Raised> {
-    guard("BufferView.device", || wrap_device(view.0.device()))
+    guard("BufferView.device", |gil| wrap_device(gil, view.0.device()))
 }
 
 fn view_buffer(view: &PyView) -> Result<Object, Raised> {
-    guard("BufferView.buffer", || super::buffer::wrap(view.0.buffer(), view.0.is_readonly()))
+    guard("BufferView.buffer", |gil| {
+        super::buffer::wrap(gil, view.0.buffer(), view.0.is_readonly())
+    })
 }
 
 fn view_address(view: &PyView) -> Result<usize, Raised> {
-    guard("BufferView.address", || Ok(view.0.lend_address()?.address()))
+    guard("BufferView.address", |_| Ok(view.0.lend_address()?.address()))
 }
 
 fn view_nbytes(view: &PyView) -> usize {
@@ -163,37 +167,39 @@ pub(super) fn remarks(view: &View) -> String {
 }
 
 fn view_len(view: &PyView) -> Result<usize, Raised> {
-    guard("len", || match view.0.shape().first() {
+    guard("len", |_| match view.0.shape().first() {
         Some(&extent) => Ok(extent),
         None => fail!(Type, "{} has no axes; use its shape", *view.0),
     })
 }
 
 fn view_select(view: &PyView, key: &Object) -> Result<Object, Raised> {
-    guard("BufferView[]", || wrap(index::select(&view.0, key)?))
+    guard("BufferView[]", |gil| wrap(gil, index::select(&view.0, key)?))
 }
 
 fn view_transpose(view: &PyView, axes: &Object) -> Result<Object, Raised> {
-    guard("BufferView.transpose", || {
-        wrap(view.0.transposed(convert::optional_integers(axes, "axes")?.as_deref())?)
+    guard("BufferView.transpose", |gil| {
+        wrap(gil, view.0.transposed(convert::optional_integers(axes, "axes")?.as_deref())?)
     })
 }
 
 fn view_map(view: &PyView) -> Result<Object, Raised> {
-    guard("BufferView.map", || buffer_protocol::map(&view.0))
+    guard("BufferView.map", |gil| buffer_protocol::map(gil, &view.0))
 }
 
 fn view_numpy(view: &PyView) -> Result<Object, Raised> {
-    guard("BufferView.numpy", || match view.0.is_host() {
-        true => numpy::from_view(&*view.0.lend()?, true),
-        false => numpy::from_view(&dlpack::duplicate(&view.0, Device::cpu(), None)?, true),
+    guard("BufferView.numpy", |gil| match view.0.is_host() {
+        true => numpy::from_view(gil, &*view.0.lend()?, true),
+        false => {
+            numpy::from_view(gil, &dlpack::duplicate(gil, &view.0, Device::cpu(), None)?, true)
+        }
     })
 }
 
 fn view_array(view: &PyView, dtype: &Object, copy: &Object) -> Result<Object, Raised> {
-    guard("BufferView.__array__", || {
+    guard("BufferView.__array__", |gil| {
         require!(view.0.is_host(), Type, "{} is a GPU's; copy it with numpy()", *view.0);
-        let array = numpy::from_view(&*view.0.lend()?, true)?;
+        let array = numpy::from_view(gil, &*view.0.lend()?, true)?;
         // NumPy itself converts to `dtype`, and refuses to where `copy` is false.
         if !copy.is_true()? {
             return Ok(array);
@@ -210,17 +216,19 @@ fn view_dlpack(
     dl_device: &Object,
     copy: &Object,
 ) -> Result<Object, Raised> {
-    guard("BufferView.__dlpack__", || dlpack::export(&view.0, stream, max_version, dl_device, copy))
+    guard("BufferView.__dlpack__", |_| {
+        dlpack::export(&view.0, stream, max_version, dl_device, copy)
+    })
 }
 
 fn view_dlpack_device(view: &PyView) -> Result<Object, Raised> {
     let device = view.0.dlpack_device();
     let pair = [device.device_type.0 as i32, device.device_id];
-    guard("BufferView.__dlpack_device__", || convert::tuple_of(&pair))
+    guard("BufferView.__dlpack_device__", |gil| convert::tuple_of(gil, &pair))
 }
 
 fn view_cuda_interface(view: &PyView) -> Result<Object, Raised> {
-    guard("BufferView.__cuda_array_interface__", || cuda_interface::export(&view.0))
+    guard("BufferView.__cuda_array_interface__", |gil| cuda_interface::export(gil, &view.0))
 }
 
 fn buffer_slots() -> [usize; 2] {

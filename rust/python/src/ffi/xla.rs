@@ -24,7 +24,7 @@ fn xla_handler(on_gpu: bool) -> usize {
 }
 
 fn xla_register(function: &Object, args: usize, results: usize) -> Result<u64, Raised> {
-    guard("callback", || {
+    guard("callback", |_| {
         let convention = Convention {
             args: (0..args).map(|_| None).collect(),
             outs: Outs::Tuple(smallvec::smallvec![true; results]),
