@@ -11,18 +11,15 @@ from hostline._typing import *
 
 __version__: str
 
-from collections.abc import Callable, Coroutine
-from typing import Any, ContextManager
-
 import numpy
 
 
-def bench_run_state(fn: Callable[..., object], args: tuple[object, ...], stream: StreamLike | None, settings: dict[str, Any]) -> Any:
+def bench_run_state(fn: Function, args: tuple[object, ...], stream: Optional[StreamLike], settings: dict[str, Any]) -> Any:
     """
     Measures one state. Gives its summaries, log, times, clock rates and skip reason.
     """
 
-def bench_measure(fn: Callable[[], object], stream: StreamLike | None, options: dict[str, Any]) -> dict[str, Any]:
+def bench_measure(fn: Callable[[], object], stream: Optional[StreamLike], options: dict[str, Any]) -> dict[str, Any]:
     """Times a callable on a stream, or on the host."""
 
 def bench_mark(start: bool) -> None:
@@ -31,7 +28,7 @@ def bench_mark(start: bool) -> None:
 def bench_gpus() -> tuple[dict[str, Any], ...]:
     """What NVBench records about each GPU. Empty without a driver."""
 
-def bench_gpu_in_use() -> int | None:
+def bench_gpu_in_use() -> Optional[int]:
     """A GPU that this process has a context on."""
 
 def bench_call_on(gpu: int, fn: Callable[[], object]) -> object:
@@ -81,13 +78,13 @@ class Task:
 
     def __await__(self) -> Generator[Any, None, Any]: ...
 
-    def _when_ready(self, callback: Callable[[], object], /) -> None: ...
+    def _when_ready(self, arg: Callable[[], object], /) -> None: ...
 
     def __repr__(self) -> str: ...
 
-def _call(fn: Function, args: tuple[Any, ...], out: Array | None, stream: StreamLike | None, in_place: bool, join: bool, on_error: Any, max_stall: float, /) -> Task: ...
+def _call(arg0: Function, arg1: tuple[Any, ...], arg2: Array, arg3: StreamLike, arg4: bool, arg5: bool, arg6: Any, arg7: float, /) -> Task: ...
 
-def _notify(fn: Function, args: tuple[Any, ...], stream: StreamLike | None, /) -> Task: ...
+def _notify(arg0: Function, arg1: tuple[Any, ...], arg2: Optional[StreamLike], /) -> Task: ...
 
 def current_run() -> int:
     """
@@ -231,15 +228,15 @@ class Device:
         """Starts recording a command buffer."""
 
     @property
-    def debug_sink(self) -> DebugSink | None:
+    def debug_sink(self) -> Optional[DebugSink]:
         """
         `fn(key, arrays)`, which gets every trace. `None` prints them to stderr.
         """
 
     @debug_sink.setter
-    def debug_sink(self, sink: DebugSink | None, /) -> None: ...
+    def debug_sink(self, arg: Optional[DebugSink], /) -> None: ...
 
-    def trace(self, key: str, *arrays: Array, stream: StreamLike | None = None) -> None:
+    def trace(self, key: str, *arrays: Any, stream: StreamLike | None = None) -> None:
         """
         Gives snapshots of arrays to `debug_sink` in stream order, as `hostline.notify` does.
         """
@@ -267,7 +264,7 @@ class Stream:
     def __cuda_stream__(self) -> tuple[int, int]:
         """`(0, handle)`, for a GPU's stream."""
 
-    def __eq__(self, other: object, /) -> bool: ...
+    def __eq__(self, arg: object, /) -> bool: ...
 
     def __hash__(self) -> int: ...
 
@@ -401,7 +398,7 @@ class _Process:
     """A child process that serves calls."""
 
     @staticmethod
-    def spawn(program: bytes, args: Iterable[bytes], /) -> _Process: ...
+    def spawn(arg0: bytes, arg1: Sequence[bytes], /) -> _Process: ...
 
     @property
     def pid(self) -> int: ...
@@ -409,11 +406,11 @@ class _Process:
     @property
     def state(self) -> str: ...
 
-    def ask(self, request: bytes, /) -> bytes: ...
+    def ask(self, arg: bytes, /) -> bytes: ...
 
-    def close(self, timeout: float | None) -> None: ...
+    def close(self, timeout: Optional[float]) -> None: ...
 
-def _serve_parent(descriptor: int, host: object, /) -> None: ...
+def _serve_parent(arg0: int, arg1: object, /) -> None: ...
 
 class Buffer:
     """Bytes on a device. As an array, it is flat and of type `uint8`."""
@@ -492,7 +489,7 @@ class Buffer:
 
     def __reduce__(self) -> tuple[Any, Any]: ...
 
-    def __deepcopy__(self, memo: Any, /) -> NoReturn: ...
+    def __deepcopy__(self, arg: Any, /) -> NoReturn: ...
 
     def __buffer__(self, flags: int, /) -> memoryview: ...
 
@@ -541,7 +538,7 @@ class BufferView:
 
     def __len__(self) -> int: ...
 
-    def __getitem__(self, key: Any, /) -> BufferView:
+    def __getitem__(self, arg: Any, /) -> BufferView:
         """A view chosen by integers, slices, `None` and `...`, as in NumPy."""
 
     def transpose(self, axes: Integers | None = None) -> BufferView:
@@ -559,7 +556,7 @@ class BufferView:
         A NumPy array over host memory, or a copy of a GPU's once its queued work is done.
         """
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NumPyArray:
+    def __array__(self, dtype: Any | None = None, copy: bool | None = None) -> NumPyArray:
         """A NumPy array over host memory."""
 
     def __dlpack__(self, *, stream: int | None = None, max_version: tuple[int, int] | None = None, dl_device: tuple[int, int] | None = None, copy: bool | None = None) -> Any:
@@ -578,7 +575,7 @@ class BufferView:
 
     def __reduce__(self) -> tuple[Any, Any]: ...
 
-    def __deepcopy__(self, memo: Any, /) -> NoReturn: ...
+    def __deepcopy__(self, arg: Any, /) -> NoReturn: ...
 
     def __buffer__(self, flags: int, /) -> memoryview: ...
 
@@ -628,7 +625,7 @@ class CommandBuffer:
         If it fails, the rest of the buffer still runs, and then the signals fail.
         """
 
-    def trace(self, key: str, *arrays: Array) -> None:
+    def trace(self, key: str, *arrays: Any) -> None:
         """Records giving snapshots of arrays to the device's `debug_sink`."""
 
     def end(self) -> None:
@@ -728,7 +725,7 @@ class Semaphore:
         Raises `ValueError` while its signal has not been issued to a GPU.
         """
 
-    def _when_reached(self, value: int, callback: Callable[[], object], /) -> _Subscription: ...
+    def _when_reached(self, arg0: int, arg1: Callable[[], object], /) -> _Subscription: ...
 
     def __repr__(self) -> str: ...
 
