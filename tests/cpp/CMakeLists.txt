@@ -21,4 +21,4 @@ set_source_files_properties(${SNIPPETS} PROPERTIES COMPILE_OPTIONS -Wno-unused)
 target_include_directories(tests PRIVATE .)
 target_link_libraries(tests PRIVATE hostline::hostline)
 target_compile_definitions(tests PRIVATE
-  TEST_KERNELS="${PROJECT_SOURCE_DIR}/../cuda_driver/kernels.ptx")
+  TEST_KERNELS="${PROJECT_SOURCE_DIR}/../../python/hostline/_selftest/cuda/kernels.ptx")

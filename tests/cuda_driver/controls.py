@@ -2,9 +2,19 @@
 
 import contextlib
 import ctypes
+import os
+from pathlib import Path
 
-from .library import call, driver, error_names, poll, primary_context
+from hostline._selftest.cuda.library import (
+    call,
+    driver,
+    error_names,
+    is_standin,
+    poll,
+    primary_context,
+)
 
+BUILD_DIRECTORY = Path(__file__).parents[2] / "build" / "standin"
 GAUGES = (
     "streams",
     "events",
@@ -16,6 +26,19 @@ GAUGES = (
     "device_bytes",
     "pinned_bytes",
 )
+
+
+def use_standin():
+    """Makes the stand-in the driver of this process and its children. Call it before any CUDA."""
+    directory = os.environ.get("HOSTLINE_STANDIN", str(BUILD_DIRECTORY))
+    library = Path(directory, "libcuda.so")
+    if not library.exists():
+        raise FileNotFoundError(f"{library} is missing: run `make standin`")
+    ctypes.CDLL(str(library))
+    os.environ["HOSTLINE_STANDIN"] = directory
+    search_path = [entry for entry in os.environ.get("LD_LIBRARY_PATH", "").split(":") if entry]
+    if directory not in search_path:
+        os.environ["LD_LIBRARY_PATH"] = ":".join([directory, *search_path])
 
 
 def _control(name, *arguments, returns=ctypes.c_int64):
@@ -40,7 +63,7 @@ class Standin:
     @property
     def active(self):
         """Whether this process's driver is the stand-in."""
-        return hasattr(driver(), "standin_gauge")
+        return is_standin()
 
     def live(self):
         """Counts of live objects and bytes, by kind."""

@@ -1,6 +1,7 @@
-// The kernels of tests/cuda_driver. Their names start with `test_`, which keeps them out of the
-// product's module. A real GPU gets them as PTX: after a change here, run in this folder
-//   nvcc -ptx -arch=compute_75 -I../../cpp/kernels test_kernels.cu -o ../cuda_driver/kernels.ptx
+// The kernels of the tests and the self-test. Their names start with `test_`, which keeps them out
+// of the runtime's module. A real GPU gets them as PTX: after a change here, run in this folder
+//   nvcc -ptx -arch=compute_75 -I../../cpp/kernels test_kernels.cu
+// and move the result to python/hostline/_selftest/cuda/kernels.ptx.
 #include "kernel.cuh"
 
 struct AddParams {

@@ -12,9 +12,7 @@ import numpy as np
 import pytest
 
 import cuda_driver as cu
-from cuda_driver import call, create, standin
-from cuda_driver.kernels import PTX
-from cuda_driver.streams import HostFunction
+from cuda_driver import PTX, HostFunction, call, create, standin
 
 only_standin = pytest.mark.standin
 

@@ -1,21 +1,29 @@
 """Device arrays and pinned host arrays."""
 
+from __future__ import annotations
+
 import copy
 import ctypes
 import functools
 import math
 import weakref
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from .library import call, context, create, synchronize
 from .streams import Stream, capture_mode
 
+Shape = int | tuple[int, ...]
+View = Callable[[NDArray[Any]], NDArray[Any]]
+
 # Freeing waits for every stream and breaks a capture, so a finalizer must not do it.
-_unused = []
+_unused: list[tuple[str, int, int]] = []
 
 
-def empty_cache():
+def empty_cache() -> None:
     """Frees the memory of the arrays that have been dropped."""
     while _unused:
         free, device, address = _unused.pop()
@@ -24,7 +32,9 @@ def empty_cache():
 
 
 class _Memory:
-    def __init__(self, nbytes, device, allocate="cuMemAlloc_v2", free="cuMemFree_v2"):
+    def __init__(
+        self, nbytes: int, device: int, allocate: str = "cuMemAlloc_v2", free: str = "cuMemFree_v2"
+    ) -> None:
         self.nbytes = nbytes
         with context(device), capture_mode("relaxed"):
             self.address = create(allocate, max(nbytes, 1))
@@ -32,7 +42,7 @@ class _Memory:
 
 
 @functools.cache
-def _side_stream(device):
+def _side_stream(device: int) -> Stream:
     return Stream(device)
 
 
@@ -40,9 +50,9 @@ class DeviceArray:
     """An array on a GPU. `readonly` and `stream` go into `__cuda_array_interface__`."""
 
     readonly = False
-    stream = None
+    stream: Stream | None = None
 
-    def __init__(self, shape, dtype, device=0):
+    def __init__(self, shape: Shape, dtype: DTypeLike, device: int = 0) -> None:
         layout = np.empty(shape, dtype)
         self.shape, self.strides, self.dtype = layout.shape, layout.strides, layout.dtype
         self.device = device
@@ -50,15 +60,15 @@ class DeviceArray:
         self.offset = 0
 
     @property
-    def address(self):
+    def address(self) -> int:
         return self.memory.address + self.offset
 
     @property
-    def size(self):
+    def size(self) -> int:
         return math.prod(self.shape)
 
     @property
-    def __cuda_array_interface__(self):
+    def __cuda_array_interface__(self) -> dict[str, Any]:
         return {
             "version": 3,
             "shape": self.shape,
@@ -68,10 +78,10 @@ class DeviceArray:
             "stream": self.stream and self.stream.handle,
         }
 
-    def _laid_over(self, host_bytes):
+    def _laid_over(self, host_bytes: NDArray[Any]) -> NDArray[Any]:
         return np.ndarray(self.shape, self.dtype, host_bytes, self.offset, self.strides)
 
-    def view(self, function):
+    def view(self, function: View) -> DeviceArray:
         """The view that `function` takes of a NumPy array, such as `lambda a: a.T[::-1]`."""
         host_bytes = np.empty(self.memory.nbytes, np.uint8)
         layout = function(self._laid_over(host_bytes))
@@ -81,14 +91,14 @@ class DeviceArray:
         view.offset = layout.ctypes.data - host_bytes.ctypes.data if layout.size else 0
         return view
 
-    def __getitem__(self, index):
+    def __getitem__(self, index: Any) -> DeviceArray:
         return self.view(lambda array: array[index])
 
-    def _copy(self, to, source, stream):
+    def _copy(self, to: int, source: int, stream: Stream) -> None:
         with context(self.device), capture_mode("relaxed"):
             call("cuMemcpyAsync", to, source, self.memory.nbytes, stream.handle)
 
-    def numpy(self, stream=None):
+    def numpy(self, stream: Stream | None = None) -> NDArray[Any]:
         """The contents after the work of `stream`, or by default of the whole device."""
         if stream is None:
             synchronize(self.device)
@@ -96,11 +106,11 @@ class DeviceArray:
         self._copy(host_bytes.ctypes.data, self.memory.address, stream or _side_stream(self.device))
         return self._laid_over(host_bytes)
 
-    def peek(self):
+    def peek(self) -> NDArray[Any]:
         """The contents now, whatever is still queued."""
         return self.numpy(_side_stream(self.device))
 
-    def set(self, values, stream=None):
+    def set(self, values: ArrayLike, stream: Stream | None = None) -> DeviceArray:
         """Overwrites a whole array, now or in the order of `stream`. Above 64 KiB, that waits."""
         host = np.empty(self.shape, self.dtype)
         host[...] = values
@@ -112,24 +122,24 @@ class DeviceArray:
         return self
 
 
-def empty(shape, dtype=np.float32, device=0):
+def empty(shape: Shape, dtype: DTypeLike = np.float32, device: int = 0) -> DeviceArray:
     return DeviceArray(shape, dtype, device)
 
 
-def zeros(shape, dtype=np.float32, device=0):
+def zeros(shape: Shape, dtype: DTypeLike = np.float32, device: int = 0) -> DeviceArray:
     return empty(shape, dtype, device).set(0)
 
 
-def upload(values, device=0):
+def upload(values: ArrayLike, device: int = 0) -> DeviceArray:
     values = np.asarray(values)
     return empty(values.shape, values.dtype, device).set(values)
 
 
-def pinned(shape, dtype=np.float32):
+def pinned(shape: Shape, dtype: DTypeLike = np.float32, device: int = 0) -> NDArray[Any]:
     """A zeroed NumPy array in pinned memory."""
     nbytes = np.empty(shape, dtype).nbytes
-    memory = _Memory(nbytes, 0, "cuMemAllocHost_v2", "cuMemFreeHost")
-    buffer = (ctypes.c_char * nbytes).from_address(memory.address)
+    memory = _Memory(nbytes, device, "cuMemAllocHost_v2", "cuMemFreeHost")
+    buffer: Any = (ctypes.c_char * nbytes).from_address(memory.address)
     buffer.memory = memory
     array = np.ndarray(shape, dtype, buffer)
     array[...] = 0

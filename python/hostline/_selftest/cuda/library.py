@@ -1,64 +1,53 @@
-"""Chooses the driver and calls it."""
+"""Calls the driver."""
 
 import contextlib
 import ctypes
 import functools
-import os
 import time
-from pathlib import Path
-
-BUILD_DIRECTORY = Path(__file__).parents[2] / "build" / "standin"
-
-
-def use_standin():
-    """Makes the stand-in the driver of this process and its children. Call it before any CUDA."""
-    directory = os.environ.get("HOSTLINE_STANDIN", str(BUILD_DIRECTORY))
-    library = Path(directory, "libcuda.so")
-    if not library.exists():
-        raise FileNotFoundError(f"{library} is missing: run `make standin`")
-    ctypes.CDLL(str(library))
-    os.environ["HOSTLINE_STANDIN"] = directory
-    search_path = [entry for entry in os.environ.get("LD_LIBRARY_PATH", "").split(":") if entry]
-    if directory not in search_path:
-        os.environ["LD_LIBRARY_PATH"] = ":".join([directory, *search_path])
+from collections.abc import Callable, Iterator
 
 
 @functools.cache
-def driver(keep_gil=False):
+def driver(keep_gil: bool = False) -> ctypes.CDLL:
     return (ctypes.PyDLL if keep_gil else ctypes.CDLL)("libcuda.so.1")
 
 
+def is_standin() -> bool:
+    """Whether the driver is the tests' stand-in, which runs kernels on the host."""
+    return hasattr(driver(), "standin_gauge")
+
+
 @functools.cache
-def error_names():
+def error_names() -> dict[int, str]:
     names = {}
     for code in range(1000):
         name = ctypes.c_char_p()
-        if driver().cuGetErrorName(code, ctypes.byref(name)) == 0:
+        if driver().cuGetErrorName(code, ctypes.byref(name)) == 0 and name.value:
             names[code] = name.value.decode()
     return names
 
 
 class CudaError(RuntimeError):
-    def __init__(self, function, code):
+    def __init__(self, function: str, code: int) -> None:
         super().__init__(f"{function}: {error_names().get(code, code)}")
         self.code = code
 
 
-def call(function, *arguments, keep_gil=False):
+def call(function: str, *arguments: object, keep_gil: bool = False) -> None:
     """Calls the driver and raises its error. An integer is passed as 64 bits, whatever it means."""
     widened = [ctypes.c_uint64(a) if isinstance(a, int) else a for a in arguments]
     if code := getattr(driver(keep_gil), function)(*widened):
         raise CudaError(function, code)
 
 
-def create(function, *arguments):
+def create(function: str, *arguments: object) -> int:
     """Calls a function whose first argument is its output, and returns that as an integer."""
     output = ctypes.c_uint64()
     call(function, ctypes.byref(output), *arguments)
     return output.value
 
 
-def is_ready(function, *arguments):
+def is_ready(function: str, *arguments: object) -> bool:
     try:
         call(function, *arguments)
     except CudaError as error:
@@ -68,21 +57,22 @@ def is_ready(function, *arguments):
     return True
 
 
-def poll(condition, limit, complaint):
+def poll(condition: Callable[[], object], limit: float, complaint: str) -> None:
     deadline = time.monotonic() + limit
     while not condition():
-        assert time.monotonic() < deadline, complaint
+        if time.monotonic() > deadline:
+            raise AssertionError(complaint)
         time.sleep(0.001)
 
 
 @functools.cache
-def primary_context(device):
+def primary_context(device: int) -> int:
     call("cuInit", 0)
     return create("cuDevicePrimaryCtxRetain", device)
 
 
 @contextlib.contextmanager
-def context(device=0):
+def context(device: int = 0) -> Iterator[None]:
     """Makes a device's primary context current inside the block."""
     call("cuCtxPushCurrent_v2", primary_context(device))
     try:
@@ -91,11 +81,11 @@ def context(device=0):
         create("cuCtxPopCurrent_v2")
 
 
-def set_device(device):
+def set_device(device: int | None) -> None:
     """Leaves a device current on this thread, as a framework does; None leaves none."""
     call("cuCtxSetCurrent", None if device is None else primary_context(device))
 
 
-def synchronize(device=0, keep_gil=False):
+def synchronize(device: int = 0, keep_gil: bool = False) -> None:
     with context(device):
         call("cuCtxSynchronize", keep_gil=keep_gil)

@@ -1,11 +1,15 @@
 """Launches the kernels of tests/standin/test_kernels.cu."""
 
+from __future__ import annotations
+
 import ctypes
 import functools
 import struct
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from .arrays import DeviceArray, pinned
 from .library import call, context, create, poll
@@ -13,8 +17,10 @@ from .streams import Stream
 
 PTX = Path(__file__).with_name("kernels.ptx").read_bytes()
 
+Operand = DeviceArray | NDArray[Any]
 
-def _new_module(device):
+
+def _new_module(device: int) -> dict[str, int]:
     """Its functions by name, none of them loaded yet."""
     with context(device):
         module = create("cuModuleLoadData", PTX)
@@ -24,7 +30,7 @@ def _new_module(device):
 
 
 @functools.cache
-def _loaded_kernels(device):
+def _loaded_kernels(device: int) -> dict[str, int]:
     functions = _new_module(device)
     with context(device):
         for function in functions.values():
@@ -32,7 +38,15 @@ def _loaded_kernels(device):
     return functions
 
 
-def launch(stream, kernel, params, *, grid=1, block=1, keep_gil=False):
+def launch(
+    stream: Stream,
+    kernel: str | int,
+    params: bytes,
+    *,
+    grid: int = 1,
+    block: int = 1,
+    keep_gil: bool = False,
+) -> None:
     """Launches a kernel, given by name or handle, with the bytes of its one argument."""
     function = _loaded_kernels(stream.device)[kernel] if isinstance(kernel, str) else kernel
     arguments = (ctypes.c_char_p * 1)(params)
@@ -41,11 +55,18 @@ def launch(stream, kernel, params, *, grid=1, block=1, keep_gil=False):
         call("cuLaunchKernel", function, *shape, stream.handle, arguments, None, keep_gil=keep_gil)
 
 
-def _address(array):
+def _address(array: Operand) -> int:
     return array.address if isinstance(array, DeviceArray) else array.ctypes.data
 
 
-def add(stream, array, addend, *, out=None, keep_gil=False):
+def add(
+    stream: Stream,
+    array: Operand,
+    addend: float,
+    *,
+    out: Operand | None = None,
+    keep_gil: bool = False,
+) -> None:
     """Queues `out = array + addend`, in place by default, on dense float32, int32 or int64."""
     to = array if out is None else out
     params = struct.pack("QQQd", _address(to), _address(array), array.size, addend)
@@ -54,12 +75,12 @@ def add(stream, array, addend, *, out=None, keep_gil=False):
     launch(stream, f"test_add_{array.dtype}", params, grid=grid, block=block, keep_gil=keep_gil)
 
 
-def spin(stream, ns):
+def spin(stream: Stream, ns: float) -> None:
     """Keeps the stream busy for `ns` nanoseconds of the GPU's clock."""
     launch(stream, "test_spin", struct.pack("Q", int(ns)))
 
 
-def stamp(stream, out):
+def stamp(stream: Stream, out: Operand) -> None:
     """Writes the GPU's time in nanoseconds, then its cycle count, to two 64-bit elements."""
     launch(stream, "test_stamp", struct.pack("Q", _address(out)))
 
@@ -67,10 +88,10 @@ def stamp(stream, out):
 class UnloadedKernel:
     """A kernel whose first launch loads it, and so waits for all the work on its device."""
 
-    def __init__(self, device=0):
+    def __init__(self, device: int = 0) -> None:
         self._function = _new_module(device)["test_spin"]
 
-    def launch(self, stream, keep_gil=False):
+    def launch(self, stream: Stream, keep_gil: bool = False) -> None:
         launch(stream, self._function, struct.pack("Q", 0), keep_gil=keep_gil)
 
 
@@ -78,32 +99,36 @@ class Latch:
     """Holds a stream until `release`, the end of a `with` block or `limit` seconds.
 
     The stream is anything with `__cuda_stream__`; `device` is needed if it is not a `Stream`.
+    `words` are two zeroed 64-bit elements that the GPU reaches, in place of new pinned ones.
     """
 
     _IDLE, _EXPIRED = 0, 3
 
-    def __init__(self, stream, limit=60.0, device=0):
+    def __init__(
+        self, stream: Any, limit: float = 60.0, device: int = 0, words: NDArray[Any] | None = None
+    ) -> None:
         if not isinstance(stream, Stream):
             stream = Stream(device, handle=stream.__cuda_stream__()[1])
         self._limit = limit
-        self._words = pinned(2, np.uint64)
+        self._words = pinned(2, np.uint64, stream.device) if words is None else words
         address = self._words.ctypes.data
         launch(stream, "test_latch", struct.pack("QQQ", address, address + 8, int(limit * 1e9)))
 
-    def wait_until_reached(self):
+    def wait_until_reached(self) -> None:
         """Returns once all that was queued before the latch is done."""
         poll(lambda: self._words[1] != self._IDLE, self._limit, "the latch was never reached")
 
     @property
-    def expired(self):
+    def expired(self) -> bool:
         return bool(self._words[1] == self._EXPIRED)
 
-    def release(self):
+    def release(self) -> None:
         self._words[0] = 1
 
-    def __enter__(self):
+    def __enter__(self) -> Latch:
         return self
 
-    def __exit__(self, error_type, *_):
+    def __exit__(self, error_type: object, *_: object) -> None:
         self.release()
-        assert error_type or not self.expired, "the latch ran out of time before its release"
+        if self.expired and not error_type:
+            raise AssertionError("the latch ran out of time before its release")

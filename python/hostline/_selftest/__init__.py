@@ -1,0 +1,1 @@
+"""`hostline selftest`: checks an installation on the hardware at hand."""
