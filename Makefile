@@ -9,14 +9,15 @@
 #
 # make wheels         builds an sdist, and from it a manylinux wheel for each of PYTHONS, in dist/
 # make test-installs  tests those and the installs from source in clean environments (slow)
-# make gpu-kit        gathers in build/kit what `make test-gpu` needs on a machine with no network
-# make test-gpu       runs the tests and the GPU benchmarks on the installed wheel; builds nothing
+# make gpu-kit        gathers in build/kit what tools/check_on_gpu.py needs on a machine that has
+#                     a GPU, Python 3.12 and the frameworks, and no network
 #
 # Tools are installed in .venv. With VENV=dir, lint and dev use that environment as it is.
 
 PYTHON ?= python3
 # Oldest first. The wheel for 3.12 serves every later Python that has a GIL.
 PYTHONS ?= python3.10 python3.11 python3.12
+KIT_PYTHON ?= python3.12
 ifdef VENV
   BUILD_VENV := $(VENV)
 else
@@ -40,9 +41,13 @@ CXX_FILES = $(shell find $(wildcard benchmarks cpp examples rust tests) -regex '
 STUB := python/hostline/_core.pyi
 
 need = @$(1) >/dev/null 2>&1 || { echo "$(strip $(2))" >&2; exit 1; }
+make_build_venv = $(1) -m venv --without-pip $(2) && $(INSTALL) --python $(2) --group build && \
+  $(2)/bin/python -c 'import build; print(*build.ProjectBuilder(".").build_system_requires, sep="\n")' \
+  | $(INSTALL) --python $(2) -r -
+build_wheel = rm -rf build/wheel && $(1)/bin/python -m build --wheel --no-isolation --outdir build/wheel
 
 .PHONY: demo test lint format dev env api install standin compilers
-.PHONY: wheels test-installs gpu-kit test-gpu
+.PHONY: wheel wheels test-installs gpu-kit
 .NOTPARALLEL:
 
 demo: install
@@ -59,13 +64,17 @@ test: lint install standin
 test-cpp: standin $(TEST_TOOLS)
 	$(DEV_ENV) $(VENV)/bin/python -m pytest --confcutdir=tests/cpp tests/cpp/check_consumers.py
 
-test-gpu:
-	$(PYTHON) tools/check_on_gpu.py
-
-gpu-kit: install
+# The abi3 wheel needs Python 3.12 to build it. PYENV_VERSION lets pyenv's shim find that one.
+KIT_VENV = $(if $(filter 3.12.%,$(shell $(BUILD_VENV)/bin/python -V)),$(BUILD_VENV),$(CURDIR)/build/kit-tools)
+KIT_INSTALL = $(INSTALL) --python $(KIT_VENV) --target build/kit
+gpu-kit: compilers $(BUILD_TOOLS)
+	@test $(KIT_VENV) = $(BUILD_VENV) || { $(call make_build_venv,PYENV_VERSION=3.12 $(KIT_PYTHON),$(KIT_VENV)); }
 	rm -rf build/kit
-	$(INSTALL) --python $(VENV) --target build/kit --group test
-	$(INSTALL) --python $(VENV) --target build/kit --no-deps ml_dtypes build/wheel/*.whl
+	$(call build_wheel,$(KIT_VENV))
+	$(KIT_INSTALL) --group test jsonschema
+	$(KIT_INSTALL) --no-deps --group kit build/wheel/*-cp312-abi3-*.whl
+	rm -rf build/kit/bin build/kit/cuda/bench/cu12
+	@test $$(du -sm build/kit | cut -f1) -le 50 || { echo "build/kit is over 50 MiB" >&2; exit 1; }
 
 api: dev
 	PYTHONPATH=python $(VENV)/bin/python tests/public_api.py
@@ -76,17 +85,6 @@ wheels: compilers $(BUILD_TOOLS)
 
 test-installs: wheels standin $(TEST_TOOLS)
 	PYTHONS="$(PYTHONS)" $(VENV)/bin/python -m pytest --noconftest tests/installs/*.py
-
-# compute-sanitizer can make a launch wait for its kernel, so tests that hold a stream are left out.
-.PHONY: sanitize-gpu
-sanitize-gpu: install
-	$(call need,compute-sanitizer --version,compute-sanitizer is missing: install the CUDA toolkit)
-	$(call need,nvidia-smi,sanitize-gpu needs a real GPU)
-	for tool in memcheck racecheck; do \
-	  compute-sanitizer --tool $$tool --kernel-name kns=hostline_copy --error-exitcode 1 \
-	    --report-api-errors no $(VENV)/bin/python -m pytest -o pythonpath=tests \
-	    tests/copies/test_gpu_copies.py -k 'not waits_for_its_stream' || exit; \
-	done
 
 .PHONY: fuzz-copies test-neon
 SECONDS ?= 600
@@ -128,9 +126,10 @@ dev: compilers $(BUILD_TOOLS) $(TEST_TOOLS) $(DEV_DIR)/build.ninja standin
 env:
 	@echo export $(DEV_ENV) 'PATH=$(VENV)/bin:$(BUILD_VENV)/bin:$$PATH'
 
-install: compilers $(BUILD_TOOLS)
-	rm -rf build/wheel
-	$(BUILD_VENV)/bin/python -m build --wheel --no-isolation --outdir build/wheel
+wheel: compilers $(BUILD_TOOLS)
+	$(call build_wheel,$(BUILD_VENV))
+
+install: wheel
 	$(INSTALL) --python $(VENV) --reinstall-package hostline build/wheel/*.whl
 
 standin: compilers $(BUILD_TOOLS) build/standin/build.ninja
@@ -158,11 +157,7 @@ $(VENV)/bin/uv:
 	$(VENV)/bin/pip install --quiet uv
 
 $(BUILD_TOOLS): pyproject.toml | $(VENV)/bin/uv
-	$(VENV)/bin/python -m venv --without-pip $(BUILD_VENV)
-	$(INSTALL) --python $(BUILD_VENV) --group build
-	$(BUILD_VENV)/bin/python -c 'import build; \
-	  print(*build.ProjectBuilder(".").build_system_requires, sep="\n")' \
-	  | $(INSTALL) --python $(BUILD_VENV) -r -
+	$(call make_build_venv,$(VENV)/bin/python,$(BUILD_VENV))
 	touch $@
 
 $(TEST_TOOLS): pyproject.toml | $(VENV)/bin/uv

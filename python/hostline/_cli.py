@@ -3,7 +3,7 @@
 import argparse
 from collections.abc import Sequence
 
-from hostline import _info
+from hostline import _info, _selftest
 from hostline.bench import _commands as bench_commands
 
 
@@ -13,6 +13,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     # Each command sets `run`, a function from the parsed arguments to the exit status.
     _info.add_command(commands)
+    _selftest.add_command(commands)
     bench_commands.add_commands(commands)
     arguments = parser.parse_args(argv)
     status: int = arguments.run(arguments)

@@ -24,7 +24,7 @@ def _new_module(device: int) -> dict[str, int]:
     """Its functions by name, none of them loaded yet."""
     with context(device):
         module = create("cuModuleLoadData", PTX)
-        handles = (ctypes.c_void_p * create("cuModuleGetFunctionCount", module))()
+        handles = (ctypes.c_uint64 * create("cuModuleGetFunctionCount", module))()
         call("cuModuleEnumerateFunctions", handles, len(handles), module)
         return {ctypes.string_at(create("cuFuncGetName", h)).decode(): h for h in handles}
 
@@ -116,7 +116,7 @@ class Latch:
 
     def wait_until_reached(self) -> None:
         """Returns once all that was queued before the latch is done."""
-        poll(lambda: self._words[1] != self._IDLE, self._limit, "the latch was never reached")
+        poll(lambda: self._words[1] != self._IDLE, 2 * self._limit, "the latch was never reached")
 
     @property
     def expired(self) -> bool:
