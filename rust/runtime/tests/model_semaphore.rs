@@ -2,32 +2,32 @@
 
 #![allow(dead_code, unused_imports, reason = "the included files have more than the models use")]
 
+#[path = "../src/timeline/countdown.rs"]
+mod countdown;
 #[path = "../src/timeline/counter.rs"]
 mod counter;
-#[path = "../src/timeline/gate.rs"]
-mod gate;
 #[path = "model/plain.rs"]
 mod plain;
 #[path = "model/threads.rs"]
 mod threads;
 
-use counter::{Promise, Refusal, Until, Verdict};
-use gate::Gate;
+use countdown::Countdown;
+use counter::{AdvanceError, Promise, Until, WaitEnd};
 use loom::sync::Arc;
 use loom::thread;
 use plain::Plain;
 
 #[derive(Clone, Debug, PartialEq)]
-struct Firm(bool);
+struct Unconditional(bool);
 
-impl Promise for Firm {
-    fn is_firm(&self) -> bool {
+impl Promise for Unconditional {
+    fn is_unconditional(&self) -> bool {
         self.0
     }
 }
 
 /// A waiter is the value that it waits for, and a failure is a message.
-type Counter = counter::Counter<u64, Firm, &'static str>;
+type Counter = counter::Counter<u64, Unconditional, &'static str>;
 
 /// Runs `body` on another thread, and returns the waiters that it was handed.
 fn wake(
@@ -69,7 +69,7 @@ fn a_waiter_is_woken_once_and_never_early() {
         assert_eq!(low.join().unwrap(), []);
         match watched {
             Ok(_) => assert_eq!(high.join().unwrap(), [2]),
-            Err(verdict) => assert_eq!((verdict, high.join().unwrap()), (Verdict::Reached, vec![])),
+            Err(end) => assert_eq!((end, high.join().unwrap()), (WaitEnd::Reached, vec![])),
         }
         assert_eq!(counter.value(), 2);
     });
@@ -79,10 +79,10 @@ fn a_waiter_is_woken_once_and_never_early() {
 fn a_signal_a_failure_and_a_cancellation_share_out_one_waiter() {
     loom::model(|| {
         let counter = Arc::new(Counter::new(0));
-        let ticket = counter.watch(1, Until::Reached, || 1).unwrap();
+        let id = counter.watch(1, Until::Reached, || 1).unwrap();
         let signal = wake(&counter, |counter, woken| _ = counter.advance(1, woken));
         let failure = wake(&counter, |counter, woken| counter.fail("failed", woken));
-        let cancelled = Vec::from_iter(counter.cancel(ticket));
+        let cancelled = Vec::from_iter(counter.cancel(id));
         let (signalled, failed) = (signal.join().unwrap(), failure.join().unwrap());
         assert!(failed.is_empty() || counter.value() == 0, "a failure freezes the value");
         assert_eq!([signalled, failed, cancelled].concat(), [1]);
@@ -99,13 +99,13 @@ fn everyone_sees_the_same_first_failure() {
         let first = counter.failure().unwrap();
         other.join().unwrap();
         assert!(early.is_none_or(|early| early == first));
-        assert_eq!(counter.advance(1, &mut Vec::new()), Err(Refusal::Failed(first)));
+        assert_eq!(counter.advance(1, &mut Vec::new()), Err(AdvanceError::Failed(first)));
     });
 }
 
 #[test]
 fn a_promise_wakes_only_those_it_can_stand_for_and_goes_with_its_signal() {
-    for (firm, awaited, until, is_enough) in [
+    for (unconditional, awaited, until, is_enough) in [
         (true, 1, Until::Promised, true),
         (false, 2, Until::Promised, true),
         (false, 1, Until::Promised, false),
@@ -114,15 +114,17 @@ fn a_promise_wakes_only_those_it_can_stand_for_and_goes_with_its_signal() {
     ] {
         loom::model(move || {
             let counter = Arc::new(Counter::new(0));
-            let issue = wake(&counter, move |counter, woken| counter.promise(2, Firm(firm), woken));
+            let issue = wake(&counter, move |counter, woken| {
+                counter.promise(2, Unconditional(unconditional), woken)
+            });
             let told = counter.watch(awaited, until, || awaited).err();
-            assert!(told.iter().all(|verdict| *verdict == Verdict::Promised(Firm(firm))));
+            assert!(told.iter().all(|end| *end == WaitEnd::Promised(Unconditional(unconditional))));
             assert_eq!(told.iter().count() + issue.join().unwrap().len(), is_enough.into());
         });
     }
     loom::model(|| {
         let counter = Arc::new(Counter::new(0));
-        let issue = wake(&counter, |counter, woken| counter.promise(1, Firm(true), woken));
+        let issue = wake(&counter, |counter, woken| counter.promise(1, Unconditional(true), woken));
         counter.advance(1, &mut Vec::new()).unwrap();
         issue.join().unwrap();
         assert_eq!(counter.promise_for(0), None);
@@ -133,13 +135,13 @@ fn a_promise_wakes_only_those_it_can_stand_for_and_goes_with_its_signal() {
 fn an_operation_is_let_go_once_after_all_its_waits_or_at_the_first_failure() {
     for second_fails in [false, true] {
         loom::model(move || {
-            let (gate, data) = (Arc::new(Gate::new(0, 2)), Arc::new(Plain::default()));
-            let (other, written) = (gate.clone(), data.clone());
+            let (countdown, data) = (Arc::new(Countdown::new(0, 2)), Arc::new(Plain::default()));
+            let (other, written) = (countdown.clone(), data.clone());
             let first = thread::spawn(move || {
                 written.set(7);
                 other.pass(false, |told| *told += 1)
             });
-            let second = gate.pass(second_fails, |told| *told += 1);
+            let second = countdown.pass(second_fails, |told| *told += 1);
             if second.is_some() && !second_fails {
                 assert_eq!(data.get(), 7);
             }

@@ -9,9 +9,9 @@ use anyhow::Result;
 use crate::calls::{Call, LetGo, Mode, let_go_at_exit};
 use crate::copy::check_copy;
 use crate::threads::lock;
-use crate::{Device, View, fail, require};
-use program::Command;
-pub(crate) use program::Program;
+use crate::timeline::{Executable, Work};
+use crate::{Device, Order, View, fail, require};
+use program::{Command, Program};
 
 /// The most commands in one buffer.
 const MAX_COMMANDS: usize = 1 << 20;
@@ -40,6 +40,13 @@ impl Device {
         let shared = Arc::new(Shared { device: self.clone(), recorded, program });
         let_go_at_exit(&shared);
         CommandBuffer(shared)
+    }
+
+    /// Runs ended command buffers of this device, one after another. With none it is a barrier.
+    /// Otherwise as [`Device::queue_copy`].
+    pub fn queue_execute(&self, commands: &[CommandBuffer], order: Order) -> Result<()> {
+        let programs = commands.iter().map(|buffer| buffer.program_for(self));
+        self.submit(Work::Execute(programs.collect::<Result<_>>()?), order)
     }
 }
 
@@ -112,7 +119,7 @@ impl CommandBuffer {
         Ok(())
     }
 
-    pub(crate) fn program_for(&self, device: &Device) -> Result<Arc<Program>> {
+    fn program_for(&self, device: &Device) -> Result<Arc<dyn Executable>> {
         require!(
             device.same_hardware(self.device()),
             Value,
@@ -121,7 +128,7 @@ impl CommandBuffer {
             self.device()
         );
         match &*lock(&self.0.program) {
-            Some(program) => program.check().map(|()| program.clone()),
+            Some(program) => program.check().map(|()| program.clone() as _),
             None => {
                 fail!(Value, "queue_execute: the command buffer is recording; call end() first")
             }

@@ -9,6 +9,7 @@ use crate::backend::cpu::{copy_on_host, fill_on_host};
 use crate::calls::{Call, Failure, Mode, Task};
 use crate::cuda::{CudaStream, Graph};
 use crate::threads::lock;
+use crate::timeline::Executable;
 use crate::{Deadline, Device, Stream, View, copy, fill};
 
 #[allow(
@@ -52,7 +53,7 @@ impl Command {
     }
 }
 
-pub(crate) struct Program {
+pub(super) struct Program {
     /// A graph only borrows other libraries' arrays, so these are kept on a GPU too.
     commands: Vec<Command>,
     /// The arrays that `queue_dealloca` can release.
@@ -103,38 +104,9 @@ impl Program {
         })
     }
 
-    pub fn len(&self) -> usize {
-        self.commands.len()
-    }
-
-    pub fn nbytes(&self) -> usize {
-        self.nbytes
-    }
-
-    pub fn has_calls(&self) -> bool {
-        self.has_calls
-    }
-
     /// Refuses to run with a buffer that has been released.
     pub fn check(&self) -> Result<()> {
         self.transient.iter().try_for_each(|view| view.check_transfer("queue_execute"))
-    }
-
-    /// For the CPU device and no calls: runs it on this thread.
-    pub fn run_here(&self, device: &Device) -> Result<()> {
-        self.check()?;
-        let threads = device.backend().host_threads();
-        self.commands.iter().try_for_each(|command| match command {
-            Command::Copy(src, dst) => copy_on_host(&*src.resolved()?, &*dst.resolved()?, threads),
-            Command::Fill(dst, element) => fill_on_host(&*dst.resolved()?, element, threads),
-            Command::Call(_) => unreachable!("it has no calls"),
-        })
-    }
-
-    /// Queues the graph, and returns the index of this run. The caller keeps `self` until its end.
-    pub fn launch(&self, stream: &CudaStream) -> Result<u64> {
-        let captured = self.graph.as_ref().expect("the device is a GPU");
-        self.start(|| captured.graph.launch(stream))
     }
 
     fn start(&self, launch: impl FnOnce() -> Result<()>) -> Result<u64> {
@@ -143,16 +115,6 @@ impl Program {
         launch()?;
         *runs += 1;
         Ok(*runs - 1)
-    }
-
-    /// Runs it on an idle stream, waits, and returns its first failure.
-    pub fn run(&self, stream: &Stream) -> Result<()> {
-        let (Some(captured), Some(on_gpu)) = (&self.graph, stream.cuda()) else {
-            return self.run_on_cpu(stream);
-        };
-        let run = self.launch(on_gpu)?;
-        self.wait(stream)?;
-        lock(&captured.failures).remove(&run).map_or(Ok(()), |failure| Err(failure.to_error()))
     }
 
     fn run_on_cpu(&self, stream: &Stream) -> Result<()> {
@@ -174,5 +136,43 @@ impl Program {
             stream.backend().wait_for_lane(Deadline::NEVER)?;
         }
         Ok(())
+    }
+}
+
+impl Executable for Program {
+    fn len(&self) -> usize {
+        self.commands.len()
+    }
+
+    fn nbytes(&self) -> usize {
+        self.nbytes
+    }
+
+    fn has_calls(&self) -> bool {
+        self.has_calls
+    }
+
+    fn run_here(&self, device: &Device) -> Result<()> {
+        self.check()?;
+        let threads = device.backend().host_threads();
+        self.commands.iter().try_for_each(|command| match command {
+            Command::Copy(src, dst) => copy_on_host(&*src.resolved()?, &*dst.resolved()?, threads),
+            Command::Fill(dst, element) => fill_on_host(&*dst.resolved()?, element, threads),
+            Command::Call(_) => unreachable!("it has no calls"),
+        })
+    }
+
+    fn launch(&self, stream: &CudaStream) -> Result<u64> {
+        let captured = self.graph.as_ref().expect("the device is a GPU");
+        self.start(|| captured.graph.launch(stream))
+    }
+
+    fn run(&self, stream: &Stream) -> Result<()> {
+        let (Some(captured), Some(on_gpu)) = (&self.graph, stream.cuda()) else {
+            return self.run_on_cpu(stream);
+        };
+        let run = self.launch(on_gpu)?;
+        self.wait(stream)?;
+        lock(&captured.failures).remove(&run).map_or(Ok(()), |failure| Err(failure.to_error()))
     }
 }

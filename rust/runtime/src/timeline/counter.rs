@@ -9,18 +9,18 @@ use crate::threads::sync::{AtomicU64, Mutex, Ordering, lock};
 pub trait Promise: Clone {
     /// Whether it needs nothing more from the program. If not, it may depend on a waiter for a
     /// lower value, and so stands for its own value alone.
-    fn is_firm(&self) -> bool;
+    fn is_unconditional(&self) -> bool;
 }
 
 #[derive(Debug, PartialEq)]
-pub enum Verdict<P, F> {
+pub enum WaitEnd<P, F> {
     Reached,
     Promised(P),
     Failed(F),
 }
 
 #[derive(Debug, PartialEq)]
-pub enum Refusal<F> {
+pub enum AdvanceError<F> {
     /// Holds the current value.
     DoesNotRise(u64),
     Failed(F),
@@ -35,7 +35,7 @@ pub enum Until {
 
 /// Names one waiter.
 #[derive(Clone, Copy)]
-pub struct Ticket(Until, Key);
+pub struct WaiterId(Until, Key);
 
 /// A value, and a serial number that keeps its waiters in order.
 type Key = (u64, u64);
@@ -79,42 +79,42 @@ impl<W, P: Promise, F: Clone> Counter<W, P, F> {
         value: u64,
         until: Until,
         waiter: impl FnOnce() -> W,
-    ) -> Result<Ticket, Verdict<P, F>> {
+    ) -> Result<WaiterId, WaitEnd<P, F>> {
         let mut state = lock(&self.state);
         if let Some(failure) = &state.failure {
-            return Err(Verdict::Failed(failure.clone()));
+            return Err(WaitEnd::Failed(failure.clone()));
         }
         if self.value() >= value {
-            return Err(Verdict::Reached);
+            return Err(WaitEnd::Reached);
         }
         if until == Until::Promised
             && let Some((&promised, promise)) = state.promises.range(value..).next()
-            && (promised == value || promise.is_firm())
+            && (promised == value || promise.is_unconditional())
         {
-            return Err(Verdict::Promised(promise.clone()));
+            return Err(WaitEnd::Promised(promise.clone()));
         }
         state.serial += 1;
         let key = (value, state.serial);
         state.waiters[until as usize].insert(key, waiter());
-        Ok(Ticket(until, key))
+        Ok(WaiterId(until, key))
     }
 
     pub fn has_waiters(&self) -> bool {
         lock(&self.state).waiters.iter().any(|waiters| !waiters.is_empty())
     }
 
-    pub fn cancel(&self, Ticket(until, key): Ticket) -> Option<W> {
+    pub fn cancel(&self, WaiterId(until, key): WaiterId) -> Option<W> {
         lock(&self.state).waiters[until as usize].remove(&key)
     }
 
     /// Raises the value, and adds the waiters that it satisfies to `woken`.
-    pub fn advance(&self, value: u64, woken: &mut impl Extend<W>) -> Result<(), Refusal<F>> {
+    pub fn advance(&self, value: u64, woken: &mut impl Extend<W>) -> Result<(), AdvanceError<F>> {
         let mut state = lock(&self.state);
         if let Some(failure) = &state.failure {
-            return Err(Refusal::Failed(failure.clone()));
+            return Err(AdvanceError::Failed(failure.clone()));
         }
         if value <= self.value() {
-            return Err(Refusal::DoesNotRise(self.value()));
+            return Err(AdvanceError::DoesNotRise(self.value()));
         }
         self.value.store(value, Ordering::Release);
         while let Some(kept) = state.promises.first_entry().filter(|first| *first.key() <= value) {
@@ -130,7 +130,7 @@ impl<W, P: Promise, F: Clone> Counter<W, P, F> {
     pub fn promise(&self, value: u64, promise: P, woken: &mut impl Extend<W>) {
         let mut state = lock(&self.state);
         if state.failure.is_none() && value > self.value() {
-            let lowest = if promise.is_firm() { 0 } else { value };
+            let lowest = if promise.is_unconditional() { 0 } else { value };
             state.promises.entry(value).or_insert(promise);
             woken.extend(take_between(&mut state.waiters[Until::Promised as usize], lowest, value));
         }

@@ -7,10 +7,10 @@ use std::time::Duration;
 use anyhow::Result;
 
 use super::Semaphore;
+use super::backlog::TOTALS;
 use super::counter::Promise;
-use super::flow::Flow;
-use super::queues::TOTALS;
-use super::semaphore::Broken;
+use super::failure::SemaphoreFailure;
+use super::propagation::Propagation;
 use crate::cuda::{self, Context, CudaStream, Enqueue, Event};
 use crate::threads::wait;
 use crate::{Deadline, Owner, fail};
@@ -22,15 +22,15 @@ const WATCH: Duration = Duration::from_millis(1);
 
 /// The event after which a signal takes effect.
 #[derive(Clone)]
-pub(super) struct Mark {
+pub(super) struct SignalEvent {
     pub event: Arc<Event>,
     /// Whether only the queues' own copies and fills lie before it.
-    pub firm: bool,
+    pub unconditional: bool,
 }
 
-impl Promise for Mark {
-    fn is_firm(&self) -> bool {
-        self.firm
+impl Promise for SignalEvent {
+    fn is_unconditional(&self) -> bool {
+        self.unconditional
     }
 }
 
@@ -42,7 +42,7 @@ impl Semaphore {
     /// `event` is a live `cudaEvent_t`.
     pub unsafe fn import_timepoint(&self, value: u64, event: usize) -> Result<()> {
         self.check_rises("import_timepoint", value)?;
-        self.check_sound()?;
+        self.check_not_failed()?;
         let stream = Arc::new(CudaStream::create(self.context()?)?);
         let mut enqueue = stream.enqueue()?;
         // SAFETY: the caller vouches for the event.
@@ -63,7 +63,7 @@ impl Semaphore {
         match promise {
             // An event that was never recorded counts as ended.
             _ if self.is_reached(value)? => Ok(Arc::new(Event::new(self.context()?, false)?)),
-            Some((_, mark)) => Ok(mark.event),
+            Some((_, signal)) => Ok(signal.event),
             None => fail!(
                 Value,
                 "export_timepoint: the signal of the value {value} has not been issued to a GPU \
@@ -86,11 +86,11 @@ impl Semaphore {
     /// Signals `value` after what a stream from outside the queues has been given so far.
     pub(super) fn signal_after(&self, stream: &mut Enqueue, value: u64, keep: Owner) -> Result<()> {
         let timepoint = (self.clone(), value);
-        let mark = Mark { event: stream.mark()?, firm: false };
-        Flow::run(|flow| flow.promise(&timepoint, &mark));
-        stream.when_marked(mark.event, move |result| {
-            let outcome = result.map_err(|error| Broken::caused_by(&error));
-            Flow::run(|flow| flow.signal(&[timepoint], &outcome));
+        let signal = SignalEvent { event: stream.mark()?, unconditional: false };
+        Propagation::run(|next| next.promise(&timepoint, &signal));
+        stream.when_marked(signal.event, move |result| {
+            let outcome = result.map_err(|error| SemaphoreFailure::caused_by(&error));
+            Propagation::run(|next| next.signal(&[timepoint], &outcome));
             drop(keep);
         });
         Ok(())
@@ -98,22 +98,22 @@ impl Semaphore {
 
     /// Takes in the signals that a GPU has passed, for whoever has just synchronised with it.
     pub(super) fn catch_up(&self) -> Result<()> {
-        while let Some((value, mark)) = self.counter().promise_for(0)
-            && mark.event.is_reached().unwrap_or(true)
-            && self.watch(value, &mark, Deadline::after(CATCH_UP))?
+        while let Some((value, signal)) = self.counter().promise_for(0)
+            && signal.event.is_reached().unwrap_or(true)
+            && self.watch(value, &signal, Deadline::after(CATCH_UP))?
         {}
         Ok(())
     }
 
     /// Watches the GPU for a short while, if that is where the signal of `value` is.
     pub(super) fn poll_gpu(&self, value: u64, deadline: Deadline) -> Result<()> {
-        let Some((_, mark)) = self.counter().promise_for(value) else { return Ok(()) };
-        self.watch(value, &mark, Deadline::after(WATCH.min(deadline.remaining()))).map(drop)
+        let Some((_, signal)) = self.counter().promise_for(value) else { return Ok(()) };
+        self.watch(value, &signal, Deadline::after(WATCH.min(deadline.remaining()))).map(drop)
     }
 
-    fn watch(&self, value: u64, mark: &Mark, deadline: Deadline) -> Result<bool> {
+    fn watch(&self, value: u64, signal: &SignalEvent, deadline: Deadline) -> Result<bool> {
         wait::poll(deadline, || {
-            mark.event.context().run_completions();
+            signal.event.context().run_completions();
             Ok(self.is_reached(value).unwrap_or(true))
         })
     }

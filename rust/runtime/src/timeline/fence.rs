@@ -9,7 +9,7 @@ use anyhow::Result;
 use smallvec::SmallVec;
 
 use super::Semaphore;
-use super::flow::Flow;
+use super::propagation::Propagation;
 use crate::Deadline;
 use crate::threads::wait::{self, Notifier};
 
@@ -77,11 +77,11 @@ impl Fence {
     pub fn signal(&self) -> Result<()> {
         for (semaphore, value) in &self.timepoints {
             semaphore.check_process()?;
-            semaphore.check_sound()?;
+            semaphore.check_not_failed()?;
             semaphore.check_rises("signal", *value)?;
         }
         self.timepoints.iter().for_each(|(semaphore, value)| semaphore.trace_signal(*value));
-        Flow::run(|flow| flow.signal(&self.timepoints, &Ok(())));
+        Propagation::run(|next| next.signal(&self.timepoints, &Ok(())));
         Ok(())
     }
 
@@ -129,7 +129,7 @@ pub(super) fn sleep_until_settled(timepoints: &[Timepoint], deadline: Deadline) 
     let subscribe = |(semaphore, value): &Timepoint| {
         let (shared, member) = (shared.clone(), semaphore.clone());
         semaphore.subscribe(*value, move || {
-            let failed = member.check_sound().is_err();
+            let failed = member.check_not_failed().is_err();
             let count_down = |left: usize| Some(if failed { 0 } else { left.saturating_sub(1) });
             _ = shared.0.fetch_update(Ordering::AcqRel, Ordering::Acquire, count_down);
             shared.1.notify();

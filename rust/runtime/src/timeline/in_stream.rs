@@ -8,7 +8,7 @@ use anyhow::Result;
 use super::Semaphore;
 use super::counter::Promise;
 use super::fence::{Timepoint, sleep_until_settled};
-use super::flow::Flow;
+use super::propagation::Propagation;
 use crate::calls::{self, Call, Function, OwnError, Run};
 use crate::profile::{self, Label};
 use crate::{Deadline, Stream, require};
@@ -29,7 +29,7 @@ impl Stream {
         let queue = self.host_queue().expect("it is not a GPU's stream");
         queue.check_room()?;
         let semaphore = semaphore.clone();
-        queue.push(move |_hold| _ = Flow::run(|flow| flow.advance(&semaphore, value)));
+        queue.push(move |_hold| _ = Propagation::run(|next| next.advance(&semaphore, value)));
         Ok(())
     }
 
@@ -37,7 +37,7 @@ impl Stream {
     /// stream goes on and the failure is reported as a call's is. Otherwise as [`Stream::signal`].
     pub fn wait_for(&self, semaphore: &Semaphore, value: u64, max_stall: f64) -> Result<()> {
         let name = format!("stream.wait for the value {value}");
-        let park = Park { name, timepoint: [(semaphore.clone(), value)] };
+        let park = WaitFunction { name, timepoint: [(semaphore.clone(), value)] };
         let call = Call { max_stall, ..Call::new(Arc::new(park)) };
         call.validate()?;
         self.check_not_captured("wait")?;
@@ -49,15 +49,16 @@ impl Stream {
 
     fn queue_wait(&self, semaphore: &Semaphore, value: u64, park: Call) -> Result<()> {
         let promise = semaphore.counter().promise_for(value);
-        let promise = promise.filter(|(promised, mark)| *promised == value || mark.is_firm());
-        let (Some(stream), Some((_, mark))) = (self.cuda(), promise) else {
+        let promise =
+            promise.filter(|(promised, signal)| *promised == value || signal.is_unconditional());
+        let (Some(stream), Some((_, signal))) = (self.cuda(), promise) else {
             return park.queue(self).map(drop);
         };
         let mut enqueue = stream.enqueue()?;
-        enqueue.wait_for(&mark.event)?;
+        enqueue.wait_for(&signal.event)?;
         let (stream, semaphore) = (self.clone(), semaphore.clone());
         enqueue.on_completion(move |_| {
-            if let Err(error) = semaphore.check_sound()
+            if let Err(error) = semaphore.check_not_failed()
                 && semaphore.counter().value() < value
             {
                 calls::report("stream.wait", &stream, error);
@@ -83,12 +84,12 @@ impl Stream {
 }
 
 /// Parks a stream, as any call does, until a timepoint is reached.
-struct Park {
+struct WaitFunction {
     name: String,
     timepoint: [Timepoint; 1],
 }
 
-impl Function for Park {
+impl Function for WaitFunction {
     fn name(&self) -> &str {
         &self.name
     }

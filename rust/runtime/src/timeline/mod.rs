@@ -4,19 +4,25 @@
 //! scan. Once they let it go it is *active*: a worker runs it, or it is issued to a GPU, where its
 //! signals become *promises* that later copies wait for as CUDA events.
 
+mod backlog;
+mod countdown;
 mod counter;
-mod crew;
+mod device_state;
 mod events;
+mod failure;
 mod fence;
-mod flow;
-mod gate;
 mod in_stream;
+mod operation;
+mod propagation;
 mod queues;
-mod rails;
 mod semaphore;
+mod stream_pool;
 mod work;
+mod workers;
 
+pub(crate) use backlog::wait_for_active;
+pub(crate) use device_state::Queues;
 pub use fence::Fence;
 pub use queues::Order;
-pub(crate) use queues::{Queues, wait_for_active};
 pub use semaphore::{Semaphore, Subscription};
+pub(crate) use work::{Executable, Work};

@@ -3,19 +3,20 @@
 use std::fmt;
 use std::mem::ManuallyDrop;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, Once, Weak};
+use std::sync::{Arc, Once, Weak};
 
 use anyhow::Result;
 
-use super::counter::{Counter, Refusal, Ticket, Until, Verdict};
-use super::events::Mark;
+use super::counter::{AdvanceError, Counter, Until, WaitEnd, WaiterId};
+use super::events::SignalEvent;
+use super::failure::SemaphoreFailure;
 use super::fence::wait_for_all;
-use super::flow::{Flow, Waiter, Woken};
-use crate::calls::{Failure, LetGo, let_go_at_exit};
+use super::propagation::{Propagation, Waiter, Woken};
+use crate::calls::{LetGo, let_go_at_exit};
 use crate::profile::{self, Label, Track};
+use crate::threads::pool;
 use crate::threads::process::generation;
-use crate::threads::{lock, pool};
-use crate::{Deadline, Device, Fault, Kind, fail, require};
+use crate::{Deadline, Device, fail, require};
 
 /// A shared handle to a rising 64-bit counter. Any thread and any device may use it. When the last
 /// handle goes and no queued work will signal it, the work that waits for it fails.
@@ -23,7 +24,7 @@ use crate::{Deadline, Device, Fault, Kind, fail, require};
 pub struct Semaphore(Arc<Shared>);
 
 struct Shared {
-    counter: ManuallyDrop<Counter<Waiter, Mark, Broken>>,
+    counter: ManuallyDrop<Counter<Waiter, SignalEvent, SemaphoreFailure>>,
     device: Device,
     id: u64,
     born: u32,
@@ -34,46 +35,6 @@ impl LetGo for Shared {
     fn let_go(self: Arc<Self>) {
         if self.counter.has_waiters() {
             _ = Semaphore(self).fail("the process is exiting");
-        }
-    }
-}
-
-/// Why a semaphore failed. It is passed down a chain unchanged.
-#[derive(Clone)]
-pub(super) struct Broken(Arc<Why>);
-
-/// A message, and the failure of the call that it is about.
-struct Why(String, Mutex<Option<Failure>>);
-
-impl LetGo for Why {
-    fn let_go(self: Arc<Self>) {
-        let _cause = lock(&self.1).take();
-    }
-}
-
-impl Broken {
-    pub fn new(message: impl Into<String>) -> Broken {
-        Broken(Arc::new(Why(message.into(), Mutex::default())))
-    }
-
-    pub fn caused_by(error: &anyhow::Error) -> Broken {
-        match error.downcast_ref::<Failure>() {
-            Some(failure) => {
-                let why = Arc::new(Why(error.to_string(), Mutex::new(Some(failure.clone()))));
-                let_go_at_exit(&why);
-                Broken(why)
-            }
-            None => Broken::new(format!("{error:#}")),
-        }
-    }
-
-    pub fn to_error(&self) -> anyhow::Error {
-        let Why(message, cause) = &*self.0;
-        let message = format!("the semaphore has failed: {message}");
-        let fault = Fault { kind: Kind::Semaphore, message };
-        match &*lock(cause) {
-            Some(cause) => anyhow::Error::new(cause.clone()).context(fault),
-            None => fault.into(),
         }
     }
 }
@@ -105,7 +66,7 @@ impl Semaphore {
     pub fn query(&self) -> Result<u64> {
         self.check_process()?;
         self.catch_up()?;
-        self.check_sound()?;
+        self.check_not_failed()?;
         Ok(self.counter().value())
     }
 
@@ -113,17 +74,17 @@ impl Semaphore {
     pub fn signal(&self, value: u64) -> Result<()> {
         self.check_process()?;
         self.trace_signal(value);
-        match Flow::run(|flow| flow.advance(self, value)) {
+        match Propagation::run(|next| next.advance(self, value)) {
             Ok(()) => Ok(()),
-            Err(Refusal::DoesNotRise(current)) => does_not_rise("signal", value, current),
-            Err(Refusal::Failed(broken)) => Err(broken.to_error()),
+            Err(AdvanceError::DoesNotRise(current)) => does_not_rise("signal", value, current),
+            Err(AdvanceError::Failed(failure)) => Err(failure.to_error()),
         }
     }
 
     /// Fails every present and later wait and query. Only the first message is kept.
     pub fn fail(&self, message: &str) -> Result<()> {
         self.check_process()?;
-        Flow::run(|flow| flow.fail(self, &Broken::new(message)));
+        Propagation::run(|next| next.fail(self, &SemaphoreFailure::new(message)));
         Ok(())
     }
 
@@ -131,7 +92,7 @@ impl Semaphore {
     pub fn is_reached(&self, value: u64) -> Result<bool> {
         self.check_process()?;
         let reached = self.counter().value() >= value;
-        self.check_sound().map(|()| reached)
+        self.check_not_failed().map(|()| reached)
     }
 
     /// Returns false at the deadline.
@@ -162,9 +123,9 @@ impl Semaphore {
     ) -> Subscription {
         let mut wake = Some(wake);
         let waiter = || Waiter::Host(Box::new(wake.take().expect("it is taken once")));
-        let ticket = self.counter().watch(value, Until::Reached, waiter).ok();
+        let id = self.counter().watch(value, Until::Reached, waiter).ok();
         wake.into_iter().for_each(|wake| wake());
-        Subscription(ticket.map(|ticket| (Arc::downgrade(&self.0), ticket)))
+        Subscription(id.map(|id| (Arc::downgrade(&self.0), id)))
     }
 
     /// Shows a signal that the host is about to give, for arrows to start from.
@@ -181,12 +142,12 @@ impl Semaphore {
         self.0.has_held_work.call_once(|| let_go_at_exit(&self.0));
     }
 
-    pub(super) fn counter(&self) -> &Counter<Waiter, Mark, Broken> {
+    pub(super) fn counter(&self) -> &Counter<Waiter, SignalEvent, SemaphoreFailure> {
         &self.0.counter
     }
 
-    pub(super) fn check_sound(&self) -> Result<()> {
-        self.counter().failure().map_or(Ok(()), |broken| Err(broken.to_error()))
+    pub(super) fn check_not_failed(&self) -> Result<()> {
+        self.counter().failure().map_or(Ok(()), |failure| Err(failure.to_error()))
     }
 
     /// Refuses a signal that could not raise the value even now.
@@ -230,24 +191,24 @@ impl Drop for Shared {
         }
         // SAFETY: nothing uses the field afterwards.
         let counter = unsafe { ManuallyDrop::take(&mut self.counter) };
-        let broken = Broken::new(
+        let failure = SemaphoreFailure::new(
             "a semaphore that this work waits for was dropped before its signal; keep it alive",
         );
         let mut woken = Woken::new();
-        counter.fail(broken.clone(), &mut woken);
-        Flow::run(|flow| flow.wake(woken, None, &Verdict::Failed(broken)));
+        counter.fail(failure.clone(), &mut woken);
+        Propagation::run(|next| next.wake(woken, None, &WaitEnd::Failed(failure)));
     }
 }
 
 /// A pending [`Semaphore::when_reached`]. It does not keep the semaphore alive.
-pub struct Subscription(Option<(Weak<Shared>, Ticket)>);
+pub struct Subscription(Option<(Weak<Shared>, WaiterId)>);
 
 impl Drop for Subscription {
     fn drop(&mut self) {
-        if let Some((shared, ticket)) = &self.0
+        if let Some((shared, id)) = &self.0
             && let Some(shared) = shared.upgrade().filter(|shared| shared.born == generation())
         {
-            shared.counter.cancel(*ticket);
+            shared.counter.cancel(*id);
         }
     }
 }

@@ -7,9 +7,8 @@ use anyhow::Result;
 
 use crate::backend::cpu::copy_on_host;
 use crate::calls::{self, Call};
-use crate::commands::Program;
-use crate::cuda::Enqueue;
-use crate::{Buffer, Deadline, Device, DeviceKind, Kind, View, require};
+use crate::cuda::{CudaStream, Enqueue};
+use crate::{Buffer, Deadline, Device, DeviceKind, Kind, Stream, View, require};
 
 /// A copy of this size takes about as long as handing it to a worker.
 const BRIEF_BYTES: usize = 64 << 10;
@@ -19,26 +18,45 @@ const BYTES_A_LAUNCH: usize = 4 << 20;
 /// The launches of a copy that goes through pinned staging, at the least.
 const STAGED_LAUNCHES: usize = 32;
 
+/// Recorded work, as the queues see it. Any thread may call these.
+pub(crate) trait Executable: Send + Sync {
+    /// How many commands it has.
+    fn len(&self) -> usize;
+
+    fn nbytes(&self) -> usize;
+
+    fn has_calls(&self) -> bool;
+
+    /// For the CPU device and no calls: runs it on this thread.
+    fn run_here(&self, device: &Device) -> Result<()>;
+
+    /// For a GPU: queues it, and returns the index of this run. The caller keeps it until its end.
+    fn launch(&self, stream: &CudaStream) -> Result<u64>;
+
+    /// Runs it on an idle stream, waits, and returns its first failure.
+    fn run(&self, stream: &Stream) -> Result<()>;
+}
+
 #[allow(
     clippy::large_enum_variant,
     reason = "copies are the common case, and a box would cost them"
 )]
-pub(super) enum Work {
+pub(crate) enum Work {
     Copy(View, View),
     Call(Call),
-    Execute(Vec<Arc<Program>>),
+    Execute(Vec<Arc<dyn Executable>>),
     Allocate(Buffer),
     Release(Buffer),
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Venue {
+pub(super) enum Placement {
     /// On a worker, which nothing can hold up.
     Host,
     /// On a GPU's stream that it may share, since it always ends and cannot fail by itself.
-    Gpu,
+    SharedStream,
     /// On a stream of its own, while a worker waits to learn whether its functions succeed.
-    Stream,
+    OwnStream,
 }
 
 impl Work {
@@ -52,29 +70,31 @@ impl Work {
         }
     }
 
-    pub fn venue(&self, device: &Device) -> Venue {
+    pub(super) fn placement(&self, device: &Device) -> Placement {
         match self {
-            Work::Copy(src, dst) if src.is_host() && dst.is_host() => Venue::Host,
-            Work::Allocate(_) | Work::Release(_) => Venue::Host,
-            Work::Call(_) => Venue::Stream,
-            Work::Execute(programs) if programs.iter().any(|it| it.has_calls()) => Venue::Stream,
-            _ if device.kind() == DeviceKind::Cpu => Venue::Host,
-            _ => Venue::Gpu,
+            Work::Copy(src, dst) if src.is_host() && dst.is_host() => Placement::Host,
+            Work::Allocate(_) | Work::Release(_) => Placement::Host,
+            Work::Call(_) => Placement::OwnStream,
+            Work::Execute(programs) if programs.iter().any(|it| it.has_calls()) => {
+                Placement::OwnStream
+            }
+            _ if device.kind() == DeviceKind::Cpu => Placement::Host,
+            _ => Placement::SharedStream,
         }
     }
 
     /// Whether the thread that queues it may as well run or issue it.
-    pub fn is_brief(&self, venue: Venue) -> bool {
-        match (self, venue) {
-            (_, Venue::Stream) => false,
-            (Work::Copy(..), Venue::Gpu) => !self.is_staged(),
-            (_, Venue::Gpu) | (Work::Release(_), _) => true,
+    pub(super) fn is_brief(&self, placement: Placement) -> bool {
+        match (self, placement) {
+            (_, Placement::OwnStream) => false,
+            (Work::Copy(..), Placement::SharedStream) => !self.is_staged(),
+            (_, Placement::SharedStream) | (Work::Release(_), _) => true,
             // A GPU that is short of memory waits for its frees.
             (Work::Allocate(buffer), _) => buffer.is_host(),
             (Work::Execute(programs), _) if programs.iter().any(|it| it.len() > BRIEF_COMMANDS) => {
                 false
             }
-            (_, Venue::Host) => self.nbytes() <= BRIEF_BYTES,
+            (_, Placement::Host) => self.nbytes() <= BRIEF_BYTES,
         }
     }
 
@@ -102,7 +122,7 @@ impl Work {
         1 + fixed + self.nbytes() / BYTES_A_LAUNCH
     }
 
-    /// Does the work of [`Venue::Host`] or [`Venue::Stream`], and waits for it.
+    /// Does the work of [`Placement::Host`] or [`Placement::OwnStream`], and waits for it.
     pub fn run(&self, device: &Device) -> Result<()> {
         self.attempt(|| match self {
             Work::Copy(src, dst) => {
@@ -119,7 +139,7 @@ impl Work {
             }
             Work::Call(call) => device
                 .with_idle_stream(|stream| call.clone().queue(stream)?.result(Deadline::NEVER)),
-            Work::Execute(programs) if self.venue(device) == Venue::Host => {
+            Work::Execute(programs) if self.placement(device) == Placement::Host => {
                 programs.iter().try_for_each(|program| program.run_here(device))
             }
             Work::Execute(programs) => device.with_idle_stream(|stream| {
@@ -128,7 +148,7 @@ impl Work {
         })
     }
 
-    /// Queues the work of [`Venue::Gpu`].
+    /// Queues the work of [`Placement::SharedStream`].
     pub fn issue(&self, work: &mut Enqueue) -> Result<()> {
         self.attempt(|| match self {
             Work::Copy(src, _) if src.layout().is_empty() => Ok(()),
@@ -136,7 +156,7 @@ impl Work {
             Work::Execute(programs) => {
                 programs.iter().try_for_each(|program| program.launch(work.stream()).map(drop))
             }
-            _ => unreachable!("it has another venue"),
+            _ => unreachable!("it has another placement"),
         })
     }
 

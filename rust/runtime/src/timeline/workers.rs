@@ -3,17 +3,17 @@
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
 
-use super::flow::Op;
+use super::operation::Operation;
 use crate::threads::{lock, pool};
 
-pub(super) struct Crew {
+pub(super) struct Workers {
     size: usize,
     state: Mutex<State>,
 }
 
 #[derive(Default)]
 struct State {
-    ready: VecDeque<Box<Op>>,
+    ready: VecDeque<Box<Operation>>,
     workers: usize,
     /// Workers that are inside an operation. The others are about to look for one.
     busy: usize,
@@ -21,24 +21,24 @@ struct State {
 
 /// Dropped when an operation has only its signals left. The worker then counts as free, so the next
 /// link of a chain stays on it.
-pub(super) struct Busy<'a>(&'a Crew);
+pub(super) struct Busy<'a>(&'a Workers);
 
-impl Crew {
-    pub fn new(size: usize) -> Arc<Crew> {
-        Arc::new(Crew { size, state: Mutex::default() })
+impl Workers {
+    pub fn new(size: usize) -> Arc<Workers> {
+        Arc::new(Workers { size, state: Mutex::default() })
     }
 
     /// Any thread may call it, and it never blocks.
-    pub fn push(self: &Arc<Self>, op: Box<Op>) {
+    pub fn push(self: &Arc<Self>, op: Box<Operation>) {
         let mut state = lock(&self.state);
         state.ready.push_back(op);
         if state.busy + state.ready.len() > state.workers && state.workers < self.size {
             state.workers += 1;
             drop(state);
-            let crew = self.clone();
+            let workers = self.clone();
             pool::spawn(move || {
-                while let Some(op) = crew.next() {
-                    op.run(Some(Busy(&crew)));
+                while let Some(op) = workers.next() {
+                    op.run(Some(Busy(&workers)));
                 }
             });
         }
@@ -48,7 +48,7 @@ impl Crew {
         lock(&self.state).workers == 0
     }
 
-    fn next(&self) -> Option<Box<Op>> {
+    fn next(&self) -> Option<Box<Operation>> {
         let mut state = lock(&self.state);
         let op = state.ready.pop_front();
         if op.is_some() {

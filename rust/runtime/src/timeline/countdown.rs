@@ -3,16 +3,16 @@
 
 use crate::threads::sync::{Mutex, lock};
 
-pub struct Gate<Op>(Mutex<(Option<Op>, usize)>);
+pub struct Countdown<Operation>(Mutex<(Option<Operation>, usize)>);
 
-impl<Op> Gate<Op> {
-    pub fn new(op: Op, waits: usize) -> Self {
-        Gate(Mutex::new((Some(op), waits)))
+impl<Operation> Countdown<Operation> {
+    pub fn new(op: Operation, waits: usize) -> Self {
+        Countdown(Mutex::new((Some(op), waits)))
     }
 
     /// Ends one wait, and lets `note` tell the operation how. Exactly one caller gets it back: the
     /// first whose wait has failed, or else the last.
-    pub fn pass(&self, failed: bool, note: impl FnOnce(&mut Op)) -> Option<Op> {
+    pub fn pass(&self, failed: bool, note: impl FnOnce(&mut Operation)) -> Option<Operation> {
         let (op, left) = &mut *lock(&self.0);
         *left -= 1;
         op.as_mut().map(note);

@@ -1,0 +1,186 @@
+//! Issuing ready copies and graphs to a GPU. They share a pool of streams.
+//!
+//! An operation follows its dependency on that one's stream if it can, which needs no event wait.
+//! One that depends on an event from outside the queues never shares a stream with unrelated work,
+//! since that event may be behind a parked stream.
+
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Weak};
+
+use anyhow::Result;
+
+use super::backlog::TOTALS;
+use super::events::SignalEvent;
+use super::operation::Operation;
+use super::propagation::Propagation;
+use super::workers::Busy;
+use crate::cuda::{Context, CudaStream, Event};
+use crate::profile;
+use crate::threads::lock;
+
+/// Enough to keep both copy engines and a kernel busy.
+const UNCONDITIONAL_STREAMS: usize = 4;
+const CONDITIONAL_STREAMS: usize = 16;
+/// A launch blocks once about a thousand wait in its stream.
+const ROOM: usize = 256;
+
+#[derive(Default)]
+pub(super) struct StreamPool(Vec<PooledStream>);
+
+struct PooledStream {
+    stream: Arc<CudaStream>,
+    /// Its unfinished launches.
+    load: Arc<AtomicUsize>,
+    /// Marks its last operation.
+    tail: Weak<Event>,
+    /// Whether all that it was given since it was last idle is unconditional.
+    unconditional: bool,
+}
+
+impl PooledStream {
+    fn load(&self) -> usize {
+        self.load.load(Ordering::Relaxed)
+    }
+
+    fn ends_with(&self, signal: &SignalEvent) -> bool {
+        self.tail.as_ptr() == Arc::as_ptr(&signal.event)
+    }
+}
+
+/// What an operation asks of a stream.
+#[derive(Clone, Copy)]
+struct Need {
+    unconditional: bool,
+    launches: usize,
+    may_block: bool,
+}
+
+impl StreamPool {
+    /// Without `busy` this is the thread that queued the operation, which must not be held up.
+    pub fn issue(mut op: Box<Operation>, busy: Option<Busy>) {
+        let device = op.entry.device.clone();
+        let state = device.queue_state();
+        let streams = match busy {
+            Some(_) => Some(lock(&state.streams)),
+            None => state.streams.try_lock().ok().filter(|_| state.issuer.is_idle()),
+        };
+        let Some(mut streams) = streams else { return op.dispatch() };
+
+        op.promised.retain(|((semaphore, value), _)| semaphore.counter().value() < *value);
+        let work = op.work.as_ref().expect("it is issued once");
+        let unconditional = op.promised.iter().all(|(_, signal)| signal.unconditional);
+        let (name, launches) = (work.name(), work.launches().min(ROOM));
+        let need = Need { unconditional, launches, may_block: unconditional && busy.is_some() };
+        let context = device.cuda().expect("the placement is a GPU");
+        let unissued = match streams.choose(&op, need, context) {
+            Ok(None) if busy.is_none() => return op.dispatch(),
+            Ok(None) => {
+                let unissued = op.entry.take_unissued();
+                Propagation::run(|next| next.hold_for_promised(op));
+                unissued
+            }
+            Ok(Some(pooled)) => pooled.issue(op, need),
+            Err(error) => {
+                let failure = op.report(name, error);
+                return Propagation::run(|next| next.finish(op, &Err(failure)));
+            }
+        };
+        TOTALS.get().unissued.fetch_sub(unissued, Ordering::SeqCst);
+    }
+
+    /// `None` if no stream has room.
+    fn choose(
+        &mut self,
+        op: &Operation,
+        need: Need,
+        context: &'static Context,
+    ) -> Result<Option<&mut PooledStream>> {
+        let streams = &mut self.0;
+        let peers = || {
+            let is_peer = |pooled: &PooledStream| {
+                pooled.unconditional == need.unconditional && pooled.load() > 0
+            };
+            streams.iter().enumerate().filter(move |(_, pooled)| is_peer(pooled))
+        };
+        let follows =
+            |pooled: &PooledStream| op.promised.iter().any(|(_, signal)| pooled.ends_with(signal));
+        let chosen = match peers().find(|(_, pooled)| follows(pooled)) {
+            Some((index, _)) => Some(index),
+            None if peers().count()
+                < if need.unconditional { UNCONDITIONAL_STREAMS } else { CONDITIONAL_STREAMS } =>
+            {
+                streams.iter().position(|pooled| pooled.load() == 0).or(Some(streams.len()))
+            }
+            None if need.unconditional => {
+                peers().min_by_key(|(_, pooled)| pooled.load()).map(|it| it.0).or(
+                    // They have all finished meanwhile.
+                    streams.iter().position(|pooled| pooled.load() == 0),
+                )
+            }
+            None => None,
+        };
+        if chosen == Some(streams.len()) {
+            let stream = Arc::new(CudaStream::create(context)?);
+            streams.push(PooledStream {
+                stream,
+                load: Arc::default(),
+                tail: Weak::new(),
+                unconditional: true,
+            });
+        }
+        let pooled = chosen.map(|index| &mut streams[index]);
+        Ok(pooled.filter(|pooled| need.may_block || pooled.load() + need.launches <= ROOM))
+    }
+}
+
+impl PooledStream {
+    /// Returns the operation's share of the count of unissued ones.
+    fn issue(&mut self, mut op: Box<Operation>, need: Need) -> usize {
+        let unissued = op.entry.take_unissued();
+        let work = op.work.take().expect("it is issued once");
+        let (name, signals) = (work.name(), op.signals.clone());
+        let stream = self.stream.clone();
+        let issued = stream.enqueue().and_then(|mut enqueue| {
+            let mut elsewhere = op.promised.iter().filter(|(_, signal)| !self.ends_with(signal));
+            elsewhere.try_for_each(|(_, signal)| enqueue.wait_for(&signal.event))?;
+            match op.label.take() {
+                Some(label) => {
+                    profile::on_stream(&*stream, || *label, || work.issue(&mut enqueue))?
+                }
+                None => work.issue(&mut enqueue)?,
+            }
+            Ok((enqueue.mark()?, enqueue))
+        });
+        let (event, mut enqueue) = match issued {
+            Ok(issued) => issued,
+            Err(error) => {
+                // Some of it may be in the stream, so the stream starts afresh if it can.
+                if let Ok(fresh) = CudaStream::create(stream.context()) {
+                    (self.stream, self.tail) = (Arc::new(fresh), Weak::new());
+                }
+                let failure = op.report(name, error);
+                Propagation::run(|next| next.finish(op, &Err(failure)));
+                return unissued;
+            }
+        };
+        (self.tail, self.unconditional) = (Arc::downgrade(&event), need.unconditional);
+        self.load.fetch_add(need.launches, Ordering::Relaxed);
+        let (load, signal) =
+            (self.load.clone(), SignalEvent { event, unconditional: need.unconditional });
+        Propagation::run(|next| {
+            signals.iter().for_each(|timepoint| next.promise(timepoint, &signal))
+        });
+        enqueue.when_marked(signal.event, move |result| {
+            load.fetch_sub(need.launches, Ordering::Relaxed);
+            drop(work);
+            Propagation::run(|next| match result {
+                Ok(()) => next.hold_for_promised(op),
+                Err(error) => {
+                    let failure = op.report(name, error);
+                    next.finish(op, &Err(failure));
+                }
+            });
+        });
+        unissued
+    }
+}
