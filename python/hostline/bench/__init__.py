@@ -2,6 +2,7 @@
 
 from . import results
 from ._benchmark import Benchmark, register
+from ._compare import Comparison, ComparisonRow, compare
 from ._decorators import axis, option
 from ._errors import NVBenchRuntimeError
 from ._measure import Measurement, measure
@@ -10,6 +11,8 @@ from ._state import CudaStream, Launch, State, Timer
 
 __all__ = [
     "Benchmark",
+    "Comparison",
+    "ComparisonRow",
     "CudaStream",
     "Launch",
     "Measurement",
@@ -17,6 +20,7 @@ __all__ = [
     "State",
     "Timer",
     "axis",
+    "compare",
     "measure",
     "option",
     "register",

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import operator
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -101,7 +103,11 @@ class Axis:
         """How `value` is typed after `-a`."""
         if self.pow2:
             return str(int(value).bit_length() - 1)
-        return f"{value:.5g}" if self.type == "float64" else str(value)
+        return self._float_labels[float(value)] if self.type == "float64" else str(value)
+
+    @functools.cached_property
+    def _float_labels(self) -> dict[float, str]:
+        return float_labels(list(map(float, self.values)))
 
     def label(self, value: Value) -> str:
         """How `value` appears in the name of a state."""
@@ -109,6 +115,15 @@ class Axis:
 
     def description(self, value: Value) -> str:
         return f"{self.label(value)} = {value}" if self.pow2 else ""
+
+
+def float_labels(values: Sequence[float]) -> dict[float, str]:
+    """Five digits for each, as in NVBench, or all of them where five would not tell it apart."""
+    labels = {value: f"{value:.5g}" for value in values}
+    uses = Counter(labels.values())
+    return {
+        v: text if uses[text] == 1 else repr(v).removesuffix(".0") for v, text in labels.items()
+    }
 
 
 def _power_of_two(exponent: Any) -> int:

@@ -11,11 +11,14 @@ from collections.abc import Callable
 from pathlib import Path
 
 from . import _compare, _options, _timing
+from ._axes import parse_float64
 from ._benchmark import registry
-from ._errors import NVBenchRuntimeError
+from ._errors import NotSaved, NVBenchRuntimeError
 from ._runner import run_all_benchmarks
+from ._text import emit, printable
 
 _BAD_INPUT = 2
+_INTERRUPTED = 130
 
 
 def add_commands(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
@@ -40,7 +43,12 @@ def add_commands(commands: argparse._SubParsersAction[argparse.ArgumentParser]) 
         metavar="PERCENT",
         type=_threshold,
         default=_compare.DEFAULT_THRESHOLD,
-        help=f"the smallest change that counts ({100 * _compare.DEFAULT_THRESHOLD:g})",
+        help=f"the smallest change that counts ({_compare.DEFAULT_THRESHOLD:g})",
+    )
+    compare.add_argument(
+        "--fail-on-missing",
+        action="store_true",
+        help="also exit with 1 if a state that REF timed is absent from NEW, or skipped there",
     )
     compare.set_defaults(run=functools.partial(_refusing_bad_input, "compare", _run_compare))
 
@@ -64,11 +72,11 @@ def add_commands(commands: argparse._SubParsersAction[argparse.ArgumentParser]) 
 
 def _threshold(text: str) -> float:
     try:
-        if (fraction := _options.percent(text)) < 0:
+        if (percent := parse_float64(text.removesuffix("%"))) < 0:
             raise ValueError(f"{text} is negative")
     except ValueError as error:
         raise argparse.ArgumentTypeError(error) from None
-    return fraction
+    return percent
 
 
 def _refusing_bad_input(
@@ -76,8 +84,11 @@ def _refusing_bad_input(
 ) -> int:
     try:
         return run(arguments)
-    except (OSError, ValueError) as error:
-        print(f"hostline {command}: {error}", file=sys.stderr)
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    except Exception as error:  # Left uncaught, it would give status 1, which means a regression.
+        cause = str(error) if isinstance(error, OSError | ValueError) else repr(error)
+        print(f"hostline {command}: {printable(cause)}", file=sys.stderr)
         return _BAD_INPUT
 
 
@@ -93,6 +104,10 @@ def _bench(arguments: argparse.Namespace) -> int:
             raise NVBenchRuntimeError("name the file first: hostline bench FILE [options]")
         if not registry.was_asked:
             run_all_benchmarks(argv)
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    except NotSaved:
+        return _BAD_INPUT
     except NVBenchRuntimeError as error:
         print(f"hostline bench: {error}", file=sys.stderr)
         return _BAD_INPUT if error.results is None else 1
@@ -110,12 +125,13 @@ def _execute(script: Path, argv: list[str]) -> None:
 
 
 def _run_compare(arguments: argparse.Namespace) -> int:
-    ref, new = _timing.read(arguments.ref), _timing.read(arguments.new)
-    comparison = _compare.compare(ref, new, arguments.threshold)
-    print(comparison)
-    if comparison.compared_nothing():
+    rows = _compare.compare(arguments.ref, arguments.new, arguments.threshold)
+    emit(f"{rows}\n", sys.stdout)
+    if rows.regressions or (arguments.fail_on_missing and rows.missing):
+        return 1
+    if all(row.status == "NO DATA" for row in rows):
         raise ValueError("the files have no timed state in common")
-    return int(comparison.regressed())
+    return 0
 
 
 def _run_plot(arguments: argparse.Namespace) -> int:

@@ -1,19 +1,27 @@
-"""`hostline compare`: which states became slower or faster."""
+"""Which states became slower or faster between two runs."""
 
 from __future__ import annotations
 
 import math
+import os
 from collections import Counter
 from collections.abc import Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Literal
 
+from . import _timing
+from ._axes import as_float64
 from ._text import Row, axis_cells, figure, markdown, table
-from ._timing import Estimate, estimates
+from ._timing import Estimate, Times
 from .results import BenchmarkResult, SubBenchmarkState
 
-DEFAULT_THRESHOLD = 0.025
+Status = Literal["SLOW", "FAST", "SAME", "NOISY", "FAIL", "NO DATA"]
+Source = BenchmarkResult | str | os.PathLike[str]
 
-_MEANINGS = {
+DEFAULT_THRESHOLD = 2.5
+
+_MEANINGS: dict[Status, str] = {
     "SLOW": "slower",
     "FAST": "faster",
     "SAME": "unchanged",
@@ -23,60 +31,121 @@ _MEANINGS = {
 }
 
 
-@dataclass
-class Comparison:
-    """Rows by benchmark, how many got each status, and the states that only one side has."""
+@dataclass(frozen=True)
+class ComparisonRow:
+    """The verdict on one state. Times are seconds; figures are None unless both runs have one."""
 
-    rows: dict[str, list[Row]] = field(default_factory=dict)
-    counts: Counter[str] = field(default_factory=Counter)
-    only_in_ref: list[str] = field(default_factory=list)
-    only_in_new: list[str] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
+    benchmark: str
+    state: str
+    """Its name, such as `N=2^10 Q=0.5`."""
+    status: Status
+    change: float | None = None
+    """As a fraction: 0.05 means that it takes 5% longer."""
+    noise: float | None = None
+    """The largest change that the two runs' noise would explain, as a fraction."""
+    statistic: str | None = None
+    """What was compared, such as "GPU median"."""
+    ref_time: float | None = None
+    new_time: float | None = None
+    parameters: dict[str, int | float | str] = field(default_factory=dict, hash=False)
+    """Its axis values."""
 
-    def regressed(self) -> bool:
-        return bool(self.counts["SLOW"] or self.counts["FAIL"])
 
-    def compared_nothing(self) -> bool:
-        return self.counts.total() == self.counts["NO DATA"]
+class Comparison(list[ComparisonRow]):
+    """A row for each state that both runs have. `str` gives the tables of `hostline compare`.
+
+    `only_in_ref` and `only_in_new` name the other states. `missing` names those that REF timed and
+    NEW did not, be they absent or skipped. `notes` has what else may bear on the verdicts.
+    """
+
+    def __init__(self) -> None:
+        self.only_in_ref: list[str] = []
+        self.only_in_new: list[str] = []
+        self.missing: list[str] = []
+        self.notes: list[str] = []
+        self._tables: dict[str, list[Row]] = {}
+
+    @property
+    def regressions(self) -> list[ComparisonRow]:
+        """The rows that are `SLOW` or `FAIL`."""
+        return [row for row in self if row.status in ("SLOW", "FAIL")]
 
     def __str__(self) -> str:
-        parts = [f"# {markdown(name)}\n\n{table(rows)}" for name, rows in self.rows.items()]
+        parts = [f"# {markdown(name)}\n\n{table(rows)}" for name, rows in self._tables.items()]
         for side, names in (("REF", self.only_in_ref), ("NEW", self.only_in_new)):
             if names:
                 parts.append(f"# Only in {side}\n\n" + "".join(f"* {markdown(n)}\n" for n in names))
-        totals = [f"{self.counts[s]} {text}" for s, text in _MEANINGS.items() if self.counts[s]]
+        counts = Counter(row.status for row in self)
+        totals = [f"{counts[s]} {text}" for s, text in _MEANINGS.items() if counts[s]]
         totals.append(f"{len(self.only_in_ref) + len(self.only_in_new)} unmatched")
-        parts.append("# Summary\n\n" + "\n\n".join([", ".join(totals) + ".", *self.notes]))
-        return "\n".join(parts)
+        lines = [", ".join(totals) + ".", *map(markdown, self.notes)]
+        return "\n".join([*parts, "# Summary\n\n" + "\n\n".join(lines)])
 
 
-def compare(
-    ref: BenchmarkResult, new: BenchmarkResult, threshold: float = DEFAULT_THRESHOLD
-) -> Comparison:
-    """A change counts if it is beyond both `threshold`, a fraction, and the noise."""
+def compare(ref: Source, new: Source, threshold: float = DEFAULT_THRESHOLD) -> Comparison:
+    """Compares two runs, each a result file or a `BenchmarkResult`.
+
+    States match by benchmark and axis values. A change is `SLOW` or `FAST` if it is beyond both
+    `threshold`, which is in percent, and the noise. A file that is absent raises `OSError`, and
+    one that is damaged `ValueError`.
+    """
+    fraction = as_fraction("compare", threshold)
+    ref, new = _load("ref", ref), _load("new", new)
     comparison = Comparison()
     before, after = _index(ref), _index(new)
+    busy = 0
     for key, (name, state) in after.items():
         if key not in before:
-            comparison.only_in_new.append(f"{name} {state.state_name}".strip())
+            comparison.only_in_new.append(_title(name, state))
             continue
-        cells = _judge(before[key][1], state, threshold)
+        earlier = before[key][1]
+        row = _judge(name, earlier, state, fraction)
+        comparison.append(row)
         device = {("", "Device"): str(state.device)} if len(new[name].devices) > 1 else {}
-        row = device | axis_cells(state) | {("", heading): cell for heading, cell in cells.items()}
-        comparison.rows.setdefault(name, []).append(row)
-        comparison.counts[cells["Status"]] += 1
-        if "hostline/cold/throttled" in state.summaries | before[key][1].summaries:
-            comparison.notes.append(f"{markdown(f'{name} {state.state_name}')} was throttled.")
-    comparison.only_in_ref = [
-        f"{name} {state.state_name}".strip()
-        for key, (name, state) in before.items()
-        if key not in after
-    ]
+        comparison._tables.setdefault(name, []).append(device | axis_cells(state) | _cells(row))
+        comparison.notes += (f"{_title(name, state)} {note}." for note in _notes(earlier, state))
+        busy += (
+            row.status == "NOISY" and _timing.host_noise(Times(earlier), Times(state)) > fraction
+        )
+    for key, (name, state) in before.items():
+        if key not in after:
+            comparison.only_in_ref.append(_title(name, state))
+        if Times(state).exist() and not (key in after and Times(after[key][1]).exist()):
+            comparison.missing.append(_title(name, state))
     for index in ref.devices.keys() & new.devices.keys():
-        was, now = (markdown(str(side.devices[index].name)) for side in (ref, new))
+        was, now = (side.devices[index].name for side in (ref, new))
         if was != now:
             comparison.notes.append(f"GPU {index} is {was} in REF, and {now} in NEW.")
+    if busy:
+        comparison.notes.append(
+            f"The host was busy or changed speed, which leaves {busy} undecided. "
+            "bench.compare_functions decides on such a host."
+        )
     return comparison
+
+
+def as_fraction(operation: str, threshold: float) -> float:
+    try:
+        if as_float64(threshold) < 0:
+            raise ValueError(f"{threshold} is negative")
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"{operation}: threshold: {error}; give it in percent") from None
+    return float(threshold) / 100
+
+
+def _load(role: str, source: Source) -> BenchmarkResult:
+    if isinstance(source, BenchmarkResult):
+        return source
+    if not isinstance(source, str | os.PathLike):
+        raise TypeError(
+            f"compare: {role} is a {type(source).__name__}; pass a result file's path, or what "
+            "run_all_benchmarks returned. compare_functions takes callables"
+        )
+    return _timing.read(Path(source))
+
+
+def _title(benchmark: str, state: SubBenchmarkState) -> str:
+    return f"{benchmark} {state.state_name}".strip()
 
 
 def _index(result: BenchmarkResult) -> dict[Hashable, tuple[str, SubBenchmarkState]]:
@@ -99,37 +168,61 @@ def _index(result: BenchmarkResult) -> dict[Hashable, tuple[str, SubBenchmarkSta
     return states
 
 
-def _judge(ref: SubBenchmarkState, new: SubBenchmarkState, threshold: float) -> dict[str, str]:
-    cells = dict.fromkeys(("Statistic", "Ref Time", "New Time", "Change", "Noise"), "")
-    before, after = estimates(ref), estimates(new)
-    shared = [name for name in before if name in after]
+def _notes(ref: SubBenchmarkState, new: SubBenchmarkState) -> list[str]:
+    notes = ["was throttled"] if "hostline/cold/throttled" in ref.summaries | new.summaries else []
+    was, now = (Times(state).method() for state in (ref, new))
+    if was and now and was != now:
+        notes.append(f"was timed by {was} in REF, and by {now} in NEW")
+    return notes
+
+
+def _judge(
+    name: str, ref: SubBenchmarkState, new: SubBenchmarkState, threshold: float
+) -> ComparisonRow:
+    untimed = ComparisonRow(name, new.state_name, "NO DATA", parameters=dict(new.parameters))
     if new.failed and not ref.failed:
-        return cells | {"Status": "FAIL"}
+        return replace(untimed, status="FAIL")
+    before, after = _timing.estimates(ref), _timing.estimates(new)
+    shared = [statistic for statistic in before if statistic in after]
     if not shared:
-        return cells | {"Status": "NO DATA"}
-    # A change that spares the quickest samples may be the host's doing, but is worth a mention.
+        return untimed
+    host = _timing.host_noise(Times(ref), Times(new))
     best, *others = (
-        _verdict(name, before[name], after[name], threshold) for name in shared[:-1] or shared
+        _verdict(replace(untimed, statistic=it), before[it], after[it], host, threshold)
+        for it in shared[:-1] or shared
     )
-    moved = next((other for other in others if other["Status"] in ("SLOW", "FAST")), None)
-    return moved | {"Status": "NOISY"} if moved and best["Status"] == "SAME" else best
+    # A change that spares the quickest samples may be the host's doing, but is worth a mention.
+    moved = next((other for other in others if other.status in ("SLOW", "FAST")), None)
+    return replace(moved, status="NOISY") if moved and best.status == "SAME" else best
 
 
-def _verdict(statistic: str, ref: Estimate, new: Estimate, threshold: float) -> dict[str, str]:
-    change, noise = new.time / ref.time - 1, math.hypot(ref.noise, new.noise)
-    if ref.one_sided:
-        noise = max(ref, new).noise
+def _verdict(
+    row: ComparisonRow, ref: Estimate, new: Estimate, host: float, threshold: float
+) -> ComparisonRow:
+    change = new.time / ref.time - 1
+    noise = max(ref, new).noise if ref.one_sided else math.hypot(ref.noise, new.noise)
+    # What the host may have added comes on top of a change that is too small to count.
+    noise = max(noise, host + min(host, threshold))
+    status: Status
     if abs(change) <= threshold:
         status = "SAME"
-    elif abs(change) <= noise:
+    elif max(ref.time, new.time) / min(ref.time, new.time) - 1 <= noise:
         status = "NOISY"
     else:
         status = "SLOW" if change > 0 else "FAST"
-    return {
-        "Statistic": statistic,
-        "Ref Time": figure(ref.time, "duration"),
-        "New Time": figure(new.time, "duration"),
-        "Change": f"{change:+.2%}",
-        "Noise": figure(noise, "percentage"),
-        "Status": status,
-    }
+    return replace(
+        row, status=status, change=change, noise=noise, ref_time=ref.time, new_time=new.time
+    )
+
+
+def _cells(row: ComparisonRow) -> dict[tuple[str, str], str]:
+    cells = dict.fromkeys(("Statistic", "Ref Time", "New Time", "Change", "Noise"), "")
+    if row.statistic is not None:
+        cells = {
+            "Statistic": row.statistic,
+            "Ref Time": figure(row.ref_time, "duration"),
+            "New Time": figure(row.new_time, "duration"),
+            "Change": f"{row.change:+.2%}",
+            "Noise": figure(row.noise, "percentage"),
+        }
+    return {("", heading): cell for heading, cell in (cells | {"Status": row.status}).items()}

@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import hostline
 
 from ._axes import Axis, Value
 from ._benchmark import Benchmark
+from ._reading import HOSTLINE_FORMAT, NVBENCH_FORMAT, Node
 from ._settings import Settings
 from ._trial import Trial
-from .results import _HOSTLINE_FORMAT, _NVBENCH_FORMAT, BenchmarkResultSummary
-
-Node = dict[str, Any]
+from .results import BenchmarkResultSummary
 
 _TYPE_NAMES = {int: "int64", float: "float64", str: "string"}
 _RECORDED_SETTINGS = (
@@ -39,10 +37,10 @@ def meta(argv: Sequence[str]) -> Node:
     return {
         "argv": list(argv),
         "version": {
-            "json": version(_NVBENCH_FORMAT, 0),
+            "json": version(NVBENCH_FORMAT, 0),
             # The version of NVBench whose files these follow.
             "nvbench": version(0, 1) | source,
-            "hostline": {"format": _HOSTLINE_FORMAT, "string": hostline.__version__},
+            "hostline": {"format": HOSTLINE_FORMAT, "string": hostline.__version__},
         },
     }
 

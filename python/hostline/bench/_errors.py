@@ -17,6 +17,14 @@ class NVBenchRuntimeError(RuntimeError):
     results: BenchmarkResult | None = None
 
 
+class NotSaved(NVBenchRuntimeError, SystemExit):
+    """An output could not be written, as stderr has said. Uncaught, it exits with 2."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message)
+        self.code = 2
+
+
 class Interrupted(SystemExit, KeyboardInterrupt):
     """Ctrl-C ended a run, which is saved. Uncaught, it exits with 130 and no traceback."""
 

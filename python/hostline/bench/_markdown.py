@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ._document import Node
 from ._files import Destination, GrowingFile
 from ._outputs import Output
-from ._text import axis_cells, colored, figure, markdown, printable, table
+from ._reading import Node
+from ._text import Row, axis_cells, colored, escaped, figure, lay_out, markdown, printable
 from ._trial import Trial
 from .results import SubBenchmarkResult, SubBenchmarkState
 
@@ -16,6 +16,8 @@ _LEVEL_COLORS = {"Pass": "green", "Warn": "yellow", "Skip": "blue", "Fail": "red
 # Tables have to be laid out afresh for every new row. Past this many they wait for the run's end,
 # and until then the log alone has the times.
 _MAX_ROWS_REDRAWN = 200
+# Past this many, they would hold up Ctrl-C.
+_MAX_ROWS_AFTER_INTERRUPT = 5000
 
 
 class Markdown(Output):
@@ -25,7 +27,8 @@ class Markdown(Output):
         super().__init__(destination)
         self._is_file = isinstance(destination, GrowingFile)
         self._color = color and not self._is_file
-        self._benchmarks: list[SubBenchmarkResult] = []
+        # Each benchmark's name, and its rows by device.
+        self._benchmarks: list[tuple[str, dict[int | None, list[Row]]]] = []
         self._unsaved: list[str] = []
         self._rows = 0
 
@@ -34,7 +37,7 @@ class Markdown(Output):
         self._unsaved.append(list_devices(root["devices"]) + "# Log\n\n```\n")
 
     def begin_benchmark(self, node: Node, result: SubBenchmarkResult) -> None:
-        self._benchmarks.append(result)
+        self._benchmarks.append((result.name, {device: [] for device in result.devices or [None]}))
 
     def log(self, level: str, text: str) -> None:
         label = f"{level}:".ljust(5)
@@ -48,13 +51,15 @@ class Markdown(Output):
 
     def add_state(self, trial: Trial, node: Node, state: SubBenchmarkState) -> None:
         self._rows += 1
+        if not state.is_skipped:
+            self._benchmarks[-1][1][trial.device].append(escaped(row_of(state)))
         if self._is_file:
             self._save(with_tables=self._rows <= _MAX_ROWS_REDRAWN)
 
-    def end_run(self) -> None:
+    def end_run(self, interrupted: bool) -> None:
         if self._rows or not self._is_file:
-            self._save(with_tables=True)
-        super().end_run()
+            self._save(with_tables=not interrupted or self._rows <= _MAX_ROWS_AFTER_INTERRUPT)
+        super().end_run(interrupted)
 
     def _save(self, with_tables: bool) -> None:
         text, self._unsaved = "".join(self._unsaved), []
@@ -62,17 +67,16 @@ class Markdown(Output):
 
     def _tables(self) -> str:
         parts = ["\n# Benchmark Results\n"]
-        for benchmark in self._benchmarks:
-            parts.append(f"\n## {markdown(benchmark.name)}\n")
-            for device in benchmark.devices or (None,):
+        for name, rows_by_device in self._benchmarks:
+            parts.append(f"\n## {markdown(name)}\n")
+            for device, rows in rows_by_device.items():
                 if device is not None:
                     parts.append(f"\n### [{device}] {self._device_names[device]}\n")
-                rows = [_row(s) for s in benchmark if s.device == device and not s.is_skipped]
-                parts.append("\n" + (table(rows) if any(rows) else "No data -- check log.\n"))
+                parts.append("\n" + (lay_out(rows) if any(rows) else "No data -- check log.\n"))
         return "".join(parts)
 
 
-def _row(state: SubBenchmarkState) -> dict[tuple[str, str], str]:
+def row_of(state: SubBenchmarkState) -> dict[tuple[str, str], str]:
     shown = (summary for summary in state.summaries.values() if not summary.hide)
     return axis_cells(state) | {(s.tag, str(s.name)): figure(s.value, s.hint) for s in shown}
 

@@ -10,8 +10,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from . import _document
-from ._document import Node
 from ._files import Destination, GrowingFile
+from ._reading import Node
 from ._trial import Trial
 from .results import BenchmarkResultSummary, SubBenchmarkResult, SubBenchmarkState
 
@@ -34,7 +34,7 @@ class Output:
     def add_state(self, trial: Trial, node: Node, state: SubBenchmarkState) -> None:
         raise NotImplementedError
 
-    def end_run(self) -> None:
+    def end_run(self, interrupted: bool) -> None:
         self.destination.close()
 
 
@@ -66,7 +66,7 @@ class JsonWithSamples(Json):
         if not isinstance(destination, GrowingFile):
             raise ValueError("samples are written beside a file, so this must be a file's path")
         super().__init__(destination)
-        self._path = destination.path
+        self._file, self._path = destination, destination.path
         self._written = {"bin": 0, "freqs-bin": 0}
         for kind in self._written:
             folder = self._path.with_name(f"{self._path.name}-{kind}")
@@ -82,9 +82,7 @@ class JsonWithSamples(Json):
     def _write(self, kind: str, source: str, what: str, values: array[float]) -> Node:
         name = f"{self._path.name}-{kind}/{self._written[kind]}.bin"
         self._written[kind] += 1
-        path = self._path.parent / name
-        path.parent.mkdir(exist_ok=True)
-        path.write_bytes(values)
+        self._file.replace(self._path.parent / name, values.tobytes())
         summary = BenchmarkResultSummary(
             tag=f"nv/json/{kind}:nv/{source}/sample_{what}",
             name=f"Sample {what} file",
@@ -110,7 +108,8 @@ class Csv(Output):
     def begin_run(self, root: Node) -> None:
         self._device_names = {device["id"]: device["name"] for device in root["devices"]}
         self._columns: dict[tuple[str, str], None] = {}
-        self._rows: list[dict[tuple[str, str], Any]] = []
+        # Each with its number of cells. New columns come last, so a line only needs padding.
+        self._lines: list[tuple[str, int]] = []
 
     def add_state(self, trial: Trial, node: Node, state: SubBenchmarkState) -> None:
         row: dict[tuple[str, str], Any] = {
@@ -127,21 +126,23 @@ class Csv(Output):
             if not summary.hide:
                 suffix = _CSV_SUFFIXES.get(summary.hint or "", "")
                 row[summary.tag, f"{summary.name}{suffix}"] = summary.value
-        self._rows.append(row)
-        header, rows = "", [row]
-        if not row.keys() <= self._columns.keys():
-            self._columns |= dict.fromkeys(row)
+        known = len(self._columns)
+        self._columns |= dict.fromkeys(row)
+        width = len(self._columns)
+        self._lines.append((_csv_line(map(row.get, self._columns)), width))
+        header, lines = "", self._lines[-1:]
+        if width > known:
             self.destination.restart()
-            header, rows = _csv_line(heading for _, heading in self._columns), self._rows
-        lines = (_csv_line(map(row.get, self._columns)) for row in rows)
-        self.destination.append(header + "".join(lines))
+            header, lines = _csv_line(heading for _, heading in self._columns) + "\n", self._lines
+        padded = (line + ',""' * (width - cells) + "\n" for line, cells in lines)
+        self.destination.append(header + "".join(padded))
 
 
 def _csv_line(cells: Iterable[Any]) -> str:
     line = io.StringIO()
     writer = csv.writer(line, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
     writer.writerow(map(_defused, cells))
-    return line.getvalue()
+    return line.getvalue().removesuffix("\n")
 
 
 def _defused(cell: Any) -> Any:

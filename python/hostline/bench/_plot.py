@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import math
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,7 +13,8 @@ from matplotlib import ticker
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from ._text import figure, printable
+from ._files import write_whole
+from ._text import axis_cells, printable
 from ._timing import Times
 from .results import BenchmarkResult, SubBenchmarkResult, SubBenchmarkState
 
@@ -63,8 +65,9 @@ def plot(
         canvas = Figure(figsize=(8 * columns, 4.5 * rows), layout="constrained")
         for index, benchmark in enumerate(chosen):
             _draw(canvas.add_subplot(rows, columns, index + 1), benchmark, axis, quantity)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        canvas.savefig(path, dpi=120)
+        image = io.BytesIO()
+        canvas.savefig(image, format=path.suffix[1:].lower(), dpi=120)
+    write_whole(path, image.getvalue())
 
 
 def _axis_values(benchmark: SubBenchmarkResult) -> dict[str, dict[Any, None]]:
@@ -96,7 +99,7 @@ def _point(state: SubBenchmarkState, axis: str | None, quantity: str) -> _Point 
 
 def _draw(panel: Axes, benchmark: SubBenchmarkResult, axis: str | None, quantity: str) -> None:
     values = _axis_values(benchmark)
-    numeric = {name: not any(isinstance(v, str) for v in values[name]) for name in values}
+    numeric = {name: all(isinstance(v, int | float) for v in values[name]) for name in values}
     if axis is None and values:
         axis = max(values, key=lambda n: (len(values[n]) > 1, numeric[n], len(values[n])))
     lines = _lines(benchmark, axis, quantity, [n for n in values if len(values[n]) > 1])
@@ -146,7 +149,10 @@ def _lines(
     for state in benchmark:
         if (axis is None or axis in state.parameters) and (point := _point(state, axis, quantity)):
             words = [f"Device={state.device}"] if len(benchmark.devices) > 1 else []
-            words += [f"{n}={figure(state.parameters.get(n))}" for n in varying if n != axis]
+            cells = axis_cells(state)
+            # A power of two is named by its value alone.
+            cells |= {("axis", n): str(v) for n, v in state.parameters.items() if type(v) is int}
+            words += [f"{n}={cells.get(('axis', n))}" for n in varying if n != axis]
             lines.setdefault(printable(" ".join(words)), []).append(point)
     if len(lines) > MAX_LINES:
         raise ValueError(

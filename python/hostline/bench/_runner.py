@@ -10,19 +10,20 @@ import signal
 import sys
 import threading
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import hostline
 
-from . import _axes, _clocks, _document, _engine, _markdown, _options
+from . import _axes, _clocks, _document, _engine, _markdown, _options, _returned
 from ._benchmark import registry
-from ._errors import Interrupted, NVBenchRuntimeError, blamed_on
-from ._files import GrowingFile, open_destination
+from ._errors import Interrupted, NotSaved, NVBenchRuntimeError, blamed_on
+from ._files import GrowingFile, cannot_write, open_destination
 from ._options import Option, Selection
 from ._outputs import Csv, Json, JsonWithSamples, Output
 from ._progress import Progress
 from ._state import State
+from ._text import emit
 from ._trial import Trial
 from .results import BenchmarkResult, SubBenchmarkResult
 
@@ -36,6 +37,9 @@ def run_all_benchmarks(argv: list[str] | None = None) -> BenchmarkResult:
     Bad flags raise `NVBenchRuntimeError` before anything is measured. If a state fails, the others
     run and the outputs are written; then that error is raised, with the `results`. Ctrl-C saves
     what is finished, and exits with status 130.
+
+    If an output cannot be written, a file that was there before is put back, and one line on stderr
+    names it. The other outputs go on; then that error is raised, and ends a script with status 2.
     """
     argv = [] if argv is None else argv
     if not isinstance(argv, list) or not all(isinstance(arg, str | os.PathLike) for arg in argv):
@@ -60,13 +64,17 @@ def run_all_benchmarks(argv: list[str] | None = None) -> BenchmarkResult:
         raise Interrupted(run.results) from None
     finally:
         registry.running = False
-    if run.failures:
+    error: NVBenchRuntimeError
+    if run.unsaved:
+        error = NotSaved(run.unsaved[0])
+    elif run.failures:
         error = NVBenchRuntimeError(
             f"{run.failures} of {run.total} states failed. The first was {run.first_failure}"
         )
-        error.results = run.results
-        raise error
-    return run.results
+    else:
+        return run.results
+    error.results = run.results
+    raise error
 
 
 def _answer_question(options: Sequence[Option], argv: Sequence[str]) -> bool:
@@ -86,9 +94,8 @@ def _answer_question(options: Sequence[Option], argv: Sequence[str]) -> bool:
             for index, s in enumerate(_options.select(options, registry.benchmarks()))
         ]
         if "list" in keys:
-            print(
-                _markdown.list_devices(_engine.gpus()) + _markdown.list_benchmarks(listed), end=""
-            )
+            devices = _markdown.list_devices(_engine.gpus())
+            emit(devices + _markdown.list_benchmarks(listed), sys.stdout)
         else:
             root = {"meta": _document.meta(argv), "benchmarks": [node for node, _ in listed]}
             print(json.dumps(root, indent=2))
@@ -97,14 +104,15 @@ def _answer_question(options: Sequence[Option], argv: Sequence[str]) -> bool:
     return True
 
 
-def _open_outputs(options: Sequence[Option]) -> list[Output]:
+def _open_outputs(options: Sequence[Option]) -> dict[Output, str]:
+    """Each with the name that the user gave it."""
     keys = {option.key for option in options}
     color = "color" in keys or os.environ.get("NVBENCH_COLOR") == "1"
     writers = {"csv": Csv, "json": Json, "jsonbin": JsonWithSamples}
     wanted = [option for option in options if option.key in ("markdown", *writers)]
     if "quiet" not in keys and all(option.value != "stdout" for option in wanted):
         wanted.append(Option("markdown", "stdout", "stdout"))
-    outputs: list[Output] = []
+    outputs: dict[Output, str] = {}
     paths: dict[Path, Option] = {}
     for option in wanted:
         with blamed_on(option.typed):
@@ -114,9 +122,9 @@ def _open_outputs(options: Sequence[Option]) -> list[Output]:
                     raise ValueError(f"{paths[destination.path].typed} writes the same file")
                 paths[destination.path] = option
             if option.key == "markdown":
-                outputs.append(_markdown.Markdown(destination, color))
+                outputs[_markdown.Markdown(destination, color)] = option.value
             else:
-                outputs.append(writers[option.key](destination))
+                outputs[writers[option.key](destination)] = option.value
     return outputs
 
 
@@ -138,7 +146,7 @@ def _ctrl_c_deferred() -> Iterator[None]:
 
 
 class _Run:
-    def __init__(self, selections: Sequence[Selection], outputs: Sequence[Output]) -> None:
+    def __init__(self, selections: Sequence[Selection], outputs: dict[Output, str]) -> None:
         self.selections = selections
         self.outputs = outputs
         self.results = BenchmarkResult()
@@ -146,20 +154,38 @@ class _Run:
         self.progress = Progress(self.total)
         self.done = self.failures = self.samples_kept = 0
         self.first_failure = self.title = ""
+        self.unsaved: list[str] = []
+
+    def tell(self, news: Callable[[Output], None]) -> None:
+        """Passes `news` to every output, and gives up those that cannot be written."""
+        for output in list(self.outputs):
+            try:
+                news(output)
+            except OSError as error:
+                self.unsaved.append(cannot_write(self.outputs.pop(output), error))
+                with _ctrl_c_deferred(), contextlib.suppress(OSError):
+                    output.destination.undo()
+                with contextlib.suppress(OSError):
+                    emit(f"hostline bench: {self.unsaved[-1]}\n", sys.stderr)
+
+    def is_in_vain(self) -> bool:
+        return bool(self.unsaved) and not self.outputs
 
     def execute(self, argv: Sequence[str]) -> None:
         devices = _engine.gpus() if any(s.devices() for s in self.selections) else []
         self.results._set_devices(devices)
         for output in self.outputs:
             output.begin_run({"meta": _document.meta(argv), "devices": devices, "benchmarks": []})
+        interrupted = True
         try:
             for index, selection in enumerate(self.selections):
-                self.run_benchmark(index, selection)
+                if not self.is_in_vain():
+                    self.run_benchmark(index, selection)
+            interrupted = False
         finally:
             self.progress.clear()
             with _ctrl_c_deferred():
-                for output in self.outputs:
-                    output.end_run()
+                self.tell(lambda output: output.end_run(interrupted))
 
     def run_benchmark(self, index: int, selection: Selection) -> None:
         benchmark = selection.benchmark
@@ -171,6 +197,8 @@ class _Run:
         try:
             for device in selection.devices() or (None,):
                 for values in _axes.points(axes):
+                    if self.is_in_vain():
+                        return
                     point = list(zip(axes, values, strict=True))
                     trial = Trial(benchmark, device, point, settings, self.log)
                     self.run_state(trial)
@@ -187,13 +215,15 @@ class _Run:
         self.log("Run", f"[{self.done + 1}/{self.total}] {self.title}")
         state = State(trial)
         try:
-            _engine.call_on(trial.device, lambda: trial.benchmark._fn(state))
+            _returned.refuse_unrun(
+                _engine.call_on(trial.device, lambda: trial.benchmark._fn(state))
+            )
         except Exception as error:
             self.fail(trial, error)
         else:
             if trial.skip_reason is not None:
                 self.log("Skip", trial.skip_reason)
-            elif not trial.summaries:
+            elif trial.samples is None:
                 self.log("Warn", "Nothing was measured: the function did not call state.exec.")
         finally:
             state._trial = None
@@ -214,11 +244,9 @@ class _Run:
         if self.samples_kept <= _MAX_SAMPLES_KEPT:
             state.samples, state.frequencies = trial.samples, trial.frequencies
         self.done += 1
-        for output in self.outputs:
-            output.add_state(trial, node, state)
+        self.tell(lambda output: output.add_state(trial, node, state))
 
     def log(self, level: str, text: str) -> None:
         self.progress.clear()
-        for output in self.outputs:
-            output.log(level, text)
+        self.tell(lambda output: output.log(level, text))
         self.progress.show(self.done, self.title)

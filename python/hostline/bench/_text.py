@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, TextIO
 
 from .results import SubBenchmarkState
 
@@ -46,6 +46,13 @@ def markdown(text: str) -> str:
     return re.sub(r"[\\`*\[\]<>|&~$#]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", printable(text))
 
 
+def emit(text: str, file: TextIO) -> None:
+    """Writes `text` now, with escapes for what the file's encoding lacks."""
+    encoding = getattr(file, "encoding", None) or "utf-8"
+    file.write(text.encode(encoding, "backslashreplace").decode(encoding))
+    file.flush()
+
+
 def colored(text: str, color: str) -> str:
     return f"\033[1;{_COLORS[color]}m{text}\033[0m"
 
@@ -58,20 +65,29 @@ def axis_cells(state: SubBenchmarkState) -> dict[tuple[str, str], str]:
     cells = {}
     for name, value in state.parameters.items():
         exponent = state.point.get(f"{name}[pow2]")
-        cells["axis", name] = figure(value) if exponent is None else f"2^{exponent} = {value}"
+        plain = state.point.get(name, "") if isinstance(value, float) else figure(value)
+        cells["axis", name] = plain if exponent is None else f"2^{exponent} = {value}"
     return cells
 
 
 def table(rows: Sequence[Row]) -> str:
     """A Markdown table of every column that any row has."""
+    return lay_out([escaped(row) for row in rows])
+
+
+def escaped(row: Row) -> Row:
+    return {column: markdown(cell) for column, cell in row.items()}
+
+
+def lay_out(rows: Sequence[Row]) -> str:
+    """`table`, for rows that are already `escaped`."""
     columns = dict.fromkeys(column for row in rows for column in row)
     headings = [markdown(heading) for _, heading in columns]
-    body = [[markdown(row.get(column, "")) for column in columns] for row in rows]
+    body = [[row.get(column, "") for column in columns] for row in rows]
     widths = [max(map(len, cells)) for cells in zip(headings, *body, strict=True)]
 
-    def line(cells: Iterable[str], align: str) -> str:
-        padded = (f"{cell:{align}{width}}" for cell, width in zip(cells, widths, strict=True))
-        return f"| {' | '.join(padded)} |\n"
+    def form(align: str) -> str:
+        return "| " + " | ".join(f"{{:{align}{width}}}" for width in widths) + " |\n"
 
-    rule = "".join("|" + "-" * (width + 2) for width in widths) + "|\n"
-    return line(headings, "^") + rule + "".join(line(cells, ">") for cells in body)
+    rule, line = "".join("|" + "-" * (width + 2) for width in widths) + "|\n", form(">")
+    return form("^").format(*headings) + rule + "".join(line.format(*cells) for cells in body)

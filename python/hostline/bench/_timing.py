@@ -22,9 +22,9 @@ class Estimate(NamedTuple):
 
 
 def read(path: Path) -> BenchmarkResult:
-    """A result file, without its samples."""
+    """A result file. Its samples are checked, and not kept."""
     result = BenchmarkResult()
-    result._read(path)
+    result._read(path, with_samples=False)
     return result
 
 
@@ -43,6 +43,21 @@ class Times:
 
     def exist(self) -> bool:
         return not self._state.is_skipped and 0 < self.get("mean") < math.inf
+
+    def method(self) -> str | None:
+        """How `measure` took the times, if it did."""
+        summary = self._state.summaries.get("hostline/measure/method")
+        return None if summary is None else str(summary.value)
+
+    def host(self, name: str) -> float:
+        """A figure about the host during CPU-only samples. NaN if the file lacks it."""
+        value = self._state._number(f"hostline/{self.source}/host/{name}")
+        return math.nan if value is None else value
+
+
+def host_noise(ref: Times, new: Times) -> float:
+    """How much of a change between two runs the host alone may have made."""
+    return 0.0
 
 
 def estimates(state: SubBenchmarkState) -> dict[str, Estimate]:

@@ -1,14 +1,23 @@
-"""The results of a run, from `run_all_benchmarks` or from a JSON file of hostline or NVBench."""
+"""The results of a run, from `run_all_benchmarks` or from a JSON file of hostline or NVBench.
+
+The classes are those of `cuda.bench.results`. All of them can be copied and pickled.
+"""
 
 from __future__ import annotations
 
-import json
+import functools
 import os
 from array import array
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar, overload
+
+from . import _reading
+from ._aliases import with_keywords
+from ._axes import float_labels
+from ._reading import Node, items, optional, required, typed_value
 
 __all__ = [
     "BenchmarkResult",
@@ -19,17 +28,10 @@ __all__ = [
 ]
 
 _T = TypeVar("_T")
-_Node = dict[str, Any]
+_Folder = str | os.PathLike[str]
 
-# NVBench's major version of the layout, and hostline's version of what it adds to that.
-_NVBENCH_FORMAT = 1
-_HOSTLINE_FORMAT = 1
-
-_PARSERS: dict[str, Callable[[Any], int | float | str]] = {
-    "int64": int,
-    "float64": float,
-    "string": str,
-}
+# For the times and the clock rates: how the tag of their file's summary starts, and how it ends.
+_SAMPLE_TAGS = (("nv/json/bin:", "sample_times"), ("nv/json/freqs-bin:", "sample_freqs"))
 
 
 @dataclass(frozen=True)
@@ -65,43 +67,79 @@ class BenchmarkResultSummary:
         return self.data.get(key, default)
 
 
-def _typed(triples: Sequence[_Node] | None) -> dict[str, Any]:
-    return {
-        str(t["name"]): None if t["value"] is None else _PARSERS[t["type"]](t["value"])
-        for t in triples or ()
+def _parse_summary(node: Node) -> BenchmarkResultSummary:
+    tag = required(node, "tag", str)
+    labels = {key: optional(node, key, str) for key in ("name", "hint", "description")}
+    data = {
+        required(triple, "name", str): typed_value(triple, f"the summary {tag!r}")
+        for triple in items(node, "data", dict)
     }
+    return BenchmarkResultSummary(tag, data=data, hide=node.get("hide"), **labels)
 
 
-def _parse_summary(node: _Node) -> BenchmarkResultSummary:
-    labels = {key: node.get(key) for key in ("name", "hint", "hide", "description")}
-    return BenchmarkResultSummary(node["tag"], data=_typed(node.get("data")), **labels)
+def _exact(value: Any) -> str:
+    return f"{value:.12g}" if isinstance(value, float) else str(value)
+
+
+def _spellings(axis: Node) -> dict[str, str]:
+    """How each value of an axis is typed after `-a`, by the value as text."""
+    entries = [entry for entry in items(axis, "values", dict) if "value" in entry]
+    spellings = {str(e["value"]): required(e, "input_string", str) for e in entries}
+    if len(set(spellings.values())) < len(spellings) and axis.get("type") == "float64":
+        labels = float_labels([float(text) for text in spellings])
+        return {text: labels[float(text)] for text in spellings}
+    return spellings
 
 
 class SubBenchmarkState:
-    """One state: `summaries` by tag, `parameters` by axis, and `samples` in seconds if kept."""
+    """One state: `summaries` by tag, `parameters` by axis, and `samples` in seconds if kept.
 
-    def __init__(self, node: _Node, powers_of_two: set[str]) -> None:
-        self.state_name: str = node["name"]
-        self.device: int | None = node.get("device")
-        self.type_config_index: int | None = node.get("type_config_index")
-        self.axis_values: list[_Node] = node.get("axis_values") or []
-        self.parameters = _typed(self.axis_values)
-        self.is_skipped: bool = node.get("is_skipped", False)
-        self.skip_reason: str | None = node.get("skip_reason")
-        self.summaries = {s["tag"]: _parse_summary(s) for s in node.get("summaries") or ()}
+    `node` is its part of the JSON file, and `powers_of_two` has the names of such axes. NVBench's
+    arguments work too: `(state, axes_names, axes_values, json_dir)`.
+    """
+
+    @with_keywords(state="node", axes_names="powers_of_two")
+    def __init__(
+        self,
+        node: Node,
+        powers_of_two: set[str] | Mapping[str, str],
+        axes_values: Mapping[str, Mapping[str, str]] | None = None,
+        json_dir: _Folder | None = None,
+    ) -> None:
+        self.state_name = required(node, "name", str)
+        self.device = optional(node, "device", int)
+        self.type_config_index = optional(node, "type_config_index", int)
+        self.axis_values: list[Node] = items(node, "axis_values", dict)
+        self.is_skipped = bool(optional(node, "is_skipped", int))
+        self.skip_reason = optional(node, "skip_reason", str)
+        self.summaries = {s.tag: s for s in map(_parse_summary, items(node, "summaries", dict))}
+        self.parameters: dict[str, Any] = {}
+        self.point: dict[str, str] = {}
+        if not isinstance(powers_of_two, Mapping):
+            powers_of_two = {name: f"{name}[pow2]" for name in powers_of_two}
+        for triple in self.axis_values:
+            name = required(triple, "name", str)
+            self._add_axis(triple, powers_of_two.get(name, name), (axes_values or {}).get(name, {}))
         self.samples: array[float] | None = None
         self.frequencies: array[float] | None = None
-        self.point: dict[str, str] = {}
-        for name, value in self.parameters.items():
-            if name in powers_of_two:
-                self.point[f"{name}[pow2]"] = str(value.bit_length() - 1)
-            else:
-                self.point[name] = f"{value:.5g}" if isinstance(value, float) else str(value)
+        if json_dir is not None:
+            self._load_samples(Path(json_dir))
+
+    def _add_axis(self, triple: Node, key: str, spellings: Mapping[str, str]) -> None:
+        name = triple["name"]
+        if "value" not in triple:
+            self.parameters[name] = self.point[key] = optional(triple, "input_string", str) or ""
+            return
+        value = typed_value({"type": "string"} | triple, f"the axis {name!r}")
+        self.parameters[name] = value
+        is_power = key.endswith("[pow2]") and key != name and isinstance(value, int)
+        unlisted = str(int(value or 0).bit_length() - 1) if is_power else _exact(value)
+        self.point[key] = spellings.get(str(triple["value"]), spellings.get(str(value), unlisted))
 
     def __repr__(self) -> str:
         return f"<SubBenchmarkState {self.state_name!r}>"
 
-    @property
+    @functools.cached_property
     def bw(self) -> float | None:
         """The share of the GPU's peak memory bandwidth that was used."""
         return self._number("nv/cold/bw/global/utilization")
@@ -128,44 +166,56 @@ class SubBenchmarkState:
         return estimator(self.samples, self.frequencies)
 
     def _number(self, tag: str) -> float | None:
-        summary = self.summaries.get(tag)
-        return None if summary is None or summary.value is None else float(summary.value)
+        value = self.summaries[tag].value if tag in self.summaries else None
+        # By way of text, an integer too large for a float becomes infinite.
+        return float(str(value)) if isinstance(value, int | float) else None
+
+    def _sample_files(self) -> list[Node | None]:
+        """The name and size of the file of times, and of the file of clock rates."""
+
+        def find(start: str, end: str) -> Node | None:
+            tags = (f"{start}nv/{source}/{end}" for source in ("cold", "cpu_only"))
+            hinted = (tag for tag, it in self.summaries.items() if it.hint == f"file/{end}")
+            tag = next((tag for tag in (*tags, *hinted) if tag in self.summaries), None)
+            return None if tag is None else self.summaries[tag].data
+
+        return [find(*ends) for ends in _SAMPLE_TAGS]
 
     def _load_samples(self, folder: Path) -> None:
-        for summary in self.summaries.values():
-            if summary.hint == "file/sample_times":
-                self.samples = _read_floats(summary, folder)
-            elif summary.hint == "file/sample_freqs":
-                self.frequencies = _read_floats(summary, folder)
-
-
-def _read_floats(summary: BenchmarkResultSummary, folder: Path) -> array[float] | None:
-    # NVBench used to record these paths as they were typed, not relative to the JSON file.
-    paths = (base / summary["filename"] for base in (folder, folder.parent, Path()))
-    path = next((path for path in paths if path.is_file()), None)
-    if path is None:
-        return None
-    if path.stat().st_size != 4 * summary["size"]:
-        raise ValueError(f"{path} should hold {summary['size']} samples of 4 bytes, and does not")
-    return array("f", path.read_bytes())
+        times, rates = (
+            None if data is None else _reading.read_samples(data, folder)
+            for data in self._sample_files()
+        )
+        if times is not None and rates is not None and len(times) != len(rates):
+            raise ValueError(
+                f"the sample count ({len(times)}) of {self.state_name!r} is not its "
+                f"frequency count ({len(rates)})"
+            )
+        self.samples, self.frequencies = times, rates
 
 
 class SubBenchmarkResult(Sequence[SubBenchmarkState]):
-    """One benchmark: a sequence of its states."""
+    """One benchmark: a sequence of its states.
 
-    def __init__(self, node: _Node) -> None:
-        self.name: str = str(node["name"])
-        self.devices: list[int] = node.get("devices") or []
-        self.axes: list[_Node] = node.get("axes") or []
+    `node`, which NVBench calls `bench`, is its part of the JSON file. Given that file's folder as
+    `json_dir`, it reads the samples too.
+    """
+
+    @with_keywords(bench="node")
+    def __init__(self, node: Node, json_dir: _Folder | None = None) -> None:
+        self.name = required(node, "name", str)
+        self.devices = items(node, "devices", int)
+        self.axes: list[Node] = items(node, "axes", dict)
+        self._spellings = {required(axis, "name", str): _spellings(axis) for axis in self.axes}
         self._powers_of_two = {axis["name"] for axis in self.axes if axis.get("flags") == "pow2"}
         self.states: list[SubBenchmarkState] = []
-        for state in node["states"] or ():
-            self._add(state)
+        for state in items({"states": node["states"]}, "states", dict):
+            self._add(state, json_dir)
 
-    def _add(self, node: _Node) -> SubBenchmarkState:
-        state = SubBenchmarkState(node, self._powers_of_two)
-        if not self.devices:
-            state.device = None  # NVBench leaves the device of a CPU-only state undefined.
+    def _add(self, node: Node, json_dir: _Folder | None = None) -> SubBenchmarkState:
+        state = SubBenchmarkState(node, self._powers_of_two, self._spellings, json_dir)
+        if not self.devices and any(tag.startswith("nv/cpu_only/") for tag in state.summaries):
+            state.device = None  # NVBench leaves it undefined.
         self.states.append(state)
         return state
 
@@ -182,15 +232,29 @@ class SubBenchmarkResult(Sequence[SubBenchmarkState]):
     def __getitem__(self, index: int | slice) -> SubBenchmarkState | list[SubBenchmarkState]:
         return self.states[index]
 
+    def _by_name(self) -> Iterator[tuple[str, SubBenchmarkState]]:
+        """The states, under names that all differ."""
+        seen: Counter[str] = Counter()
+        for state in self.states:
+            name = state.name()
+            if len(self.devices) > 1 and state.point:
+                name = f"Device={state.device} {name}"
+            seen[name] += 1
+            yield name if seen[name] == 1 else f"{name} #{seen[name]}".strip(), state
+
     def centers(self, estimator: Callable[[array[float]], _T]) -> dict[str, _T | None]:
-        """Each state's `center`, by its name."""
-        return {state.name(): state.center(estimator) for state in self.states}
+        """Each state's `center`, by its name.
+
+        No two share a name: with several GPUs it starts with `Device=`, and a state that was run
+        again ends in `#2`.
+        """
+        return {name: state.center(estimator) for name, state in self._by_name()}
 
     def centers_with_frequencies(
         self, estimator: Callable[[array[float], array[float]], _T]
     ) -> dict[str, _T | None]:
-        """Each state's `center_with_frequencies`, by its name."""
-        return {state.name(): state.center_with_frequencies(estimator) for state in self.states}
+        """Each state's `center_with_frequencies`, under the names that `centers` gives."""
+        return {name: state.center_with_frequencies(estimator) for name, state in self._by_name()}
 
 
 class BenchmarkResult(Mapping[str, SubBenchmarkResult]):
@@ -210,28 +274,33 @@ class BenchmarkResult(Mapping[str, SubBenchmarkResult]):
     def from_json(
         cls, json_path: str | os.PathLike[str], *, metadata: Any = None
     ) -> BenchmarkResult:
-        """Reads a file written by `--json` or `--jsonbin`. Anything else raises `ValueError`."""
+        """Reads a file of at most 2 GiB, written by `--json` or `--jsonbin`.
+
+        Anything else raises `ValueError`, as does a file of samples that has the wrong size. Where
+        that file is absent, the state's samples are None.
+        """
         result = cls(metadata=metadata)
-        result._read(Path(json_path))
-        for benchmark in result.values():
-            for state in benchmark:
-                state._load_samples(Path(json_path).absolute().parent)
+        result._read(Path(json_path), with_samples=True)
         return result
 
-    def _read(self, path: Path) -> None:
-        root = _read_document(path)
-        try:
-            _check_version(root.get("meta", {}).get("version", {}))
-            self._set_devices(root.get("devices") or ())
-            for node in root["benchmarks"] or ():
-                self._add(SubBenchmarkResult(node))
-        except KeyError as error:
-            raise ValueError(f"{path} is not a whole result file: {error} is missing") from None
-        except (TypeError, AttributeError, ValueError) as error:
-            raise ValueError(f"{path} cannot be read as a result file: {error}") from None
+    def _read(self, path: Path, with_samples: bool) -> None:
+        root, folder = _reading.read_document(path), path.absolute().parent
+        with _reading.blamed_on_file(path):
+            self._parse(root, folder if with_samples else None)
+            for state in () if with_samples else (s for b in self.values() for s in b):
+                for data in filter(None, state._sample_files()):
+                    _reading.find_samples(data, folder)
 
-    def _set_devices(self, nodes: Sequence[_Node]) -> None:
-        self.devices = {d["id"]: BenchmarkResultDevice(d["id"], d["name"], d) for d in nodes}
+    def _parse(self, root: Node, folder: Path | None = None) -> None:
+        _reading.check_version(root)
+        self._set_devices(items(root, "devices", dict))
+        for node in items(root, "benchmarks", dict):
+            self._add(SubBenchmarkResult(node, folder))
+
+    def _set_devices(self, nodes: Sequence[Node]) -> None:
+        for node in nodes:
+            index = int(str(node["id"]))
+            self.devices[index] = BenchmarkResultDevice(index, required(node, "name", str), node)
 
     def _add(self, benchmark: SubBenchmarkResult) -> None:
         """A benchmark that was selected twice gets the states of both."""
@@ -261,33 +330,3 @@ class BenchmarkResult(Mapping[str, SubBenchmarkResult]):
     ) -> dict[str, dict[str, _T | None]]:
         """Each benchmark's `centers_with_frequencies`, by its name."""
         return {name: b.centers_with_frequencies(estimator) for name, b in self.items()}
-
-
-def _read_document(path: Path) -> _Node:
-    data = path.read_bytes()
-    remedy = "Results are written by --json or --jsonbin."
-    try:
-        root = json.loads(data)
-    except (ValueError, RecursionError) as error:
-        text = getattr(error, "doc", "").strip()
-        if not data.strip():
-            cause = "is empty"
-        elif text.startswith("{") and text.count("{") > text.count("}"):
-            cause = f"is cut short after {len(data):,} bytes"
-        else:
-            cause = f"is not JSON ({error})"
-        raise ValueError(f"{path} {cause}. {remedy}") from None
-    if not isinstance(root, dict) or "benchmarks" not in root:
-        raise ValueError(f"{path} is JSON, but has no list of benchmarks. {remedy}")
-    return root
-
-
-def _check_version(version: _Node) -> None:
-    for found, known, whose in (
-        (version.get("json", {}).get("major", 1), _NVBENCH_FORMAT, "NVBench"),
-        (version.get("hostline", {}).get("format", 1), _HOSTLINE_FORMAT, "hostline"),
-    ):
-        if int(found) > known:
-            raise ValueError(
-                f"it has {whose} format {found}, and {known} is the latest known; upgrade hostline"
-            )
