@@ -11,7 +11,7 @@ struct Entry<P> {
     hash: u64,
     from: Layout,
     to: Layout,
-    variant: u64,
+    variant: Box<[u64]>,
     plan: Arc<P>,
 }
 
@@ -29,7 +29,7 @@ impl<P> PlanCache<P> {
         PlanCache { sets: [const { Mutex::new(Vec::new()) }; SETS] }
     }
 
-    /// The plan for a copy between two layouts of one shape and item size. `variant` holds
+    /// The plan for a copy between two layouts of one shape. `variant` holds
     /// whatever else the plan depends on, such as the alignment of the addresses.
     #[inline]
     pub fn get(
@@ -39,11 +39,23 @@ impl<P> PlanCache<P> {
         variant: u64,
         plan: impl FnOnce() -> P,
     ) -> Arc<P> {
+        self.get_by(from, to, &[variant], plan)
+    }
+
+    /// As [`PlanCache::get`], for a variant of several words.
+    #[inline]
+    pub fn get_by(
+        &self,
+        from: &Layout,
+        to: &Layout,
+        variant: &[u64],
+        plan: impl FnOnce() -> P,
+    ) -> Arc<P> {
         let hash = hash(from, to, variant);
         let set = &self.sets[(hash >> 32) as usize % SETS];
         if let Ok(mut entries) = set.try_lock() {
             let found = entries.iter().position(|entry| {
-                (entry.hash, entry.variant) == (hash, variant)
+                (entry.hash, &*entry.variant) == (hash, variant)
                     && entry.from == *from
                     && entry.to == *to
             });
@@ -56,7 +68,7 @@ impl<P> PlanCache<P> {
         if let Ok(mut entries) = set.try_lock() {
             let (from, to, plan) = (from.clone(), to.clone(), plan.clone());
             entries.truncate(WAYS - 1);
-            entries.insert(0, Entry { hash, from, to, variant, plan });
+            entries.insert(0, Entry { hash, from, to, variant: variant.into(), plan });
         }
         plan
     }
@@ -69,12 +81,13 @@ impl<P> Default for PlanCache<P> {
 }
 
 #[inline]
-fn hash(from: &Layout, to: &Layout, variant: u64) -> u64 {
+fn hash(from: &Layout, to: &Layout, variant: &[u64]) -> u64 {
     let mix = |hash: u64, word: u64| (hash.rotate_left(29) ^ word).wrapping_mul(0x9e3779b97f4a7c15);
     let axes = to.shape().iter().zip(from.strides()).zip(to.strides());
-    axes.fold(mix(mix(0, variant), to.itemsize() as u64), |hash, ((&extent, &src), &dst)| {
-        mix(mix(mix(hash, extent as u64), src as u64), dst as u64)
-    })
+    axes.fold(
+        variant.iter().copied().fold(to.itemsize() as u64, mix),
+        |hash, ((&extent, &src), &dst)| mix(mix(mix(hash, extent as u64), src as u64), dst as u64),
+    )
 }
 
 #[cfg(test)]

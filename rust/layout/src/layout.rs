@@ -64,6 +64,53 @@ impl Layout {
         Layout { strides: smallvec![0; self.rank()], ..self.clone() }
     }
 
+    /// As `numpy.broadcast_to`: axes of extent 1, and new leading ones, repeat their elements.
+    pub fn broadcast_to(&self, shape: &[usize]) -> Result<Layout> {
+        let mut own = self.shape.iter().zip(&self.strides).rev();
+        let (mut strides, mut fits): (Strides, _) = (smallvec![0; shape.len()], true);
+        for ((stride, extent), own) in strides.iter_mut().zip(shape).rev().zip(&mut own) {
+            fits &= own.0 == extent || *own.0 == 1;
+            *stride = if *own.0 == 1 { 0 } else { *own.1 };
+        }
+        require!(
+            fits && own.len() == 0,
+            Value,
+            "shape {} does not broadcast to {}; counted from the last axis, give each extent or 1",
+            Tuple(&self.shape),
+            Tuple(shape)
+        );
+        Layout::new(shape, &strides, self.itemsize)
+    }
+
+    /// Undoes broadcasting: an axis with stride zero keeps one element.
+    pub fn without_repeats(&self) -> Layout {
+        let axes = self.shape.iter().zip(&self.strides);
+        let shape = axes.map(|(&extent, &stride)| if stride == 0 { extent.min(1) } else { extent });
+        Layout { shape: shape.collect(), ..self.clone() }
+    }
+
+    /// The same strides with another extent along one axis.
+    pub fn with_extent(&self, axis: usize, extent: usize) -> Result<Layout> {
+        let mut shape = self.shape.clone();
+        shape[axis] = extent;
+        Layout::new(&shape, &self.strides, self.itemsize)
+    }
+
+    /// One slice along an axis, which stays with extent 1.
+    pub fn first_slice(&self, axis: usize) -> Layout {
+        let mut slice = self.clone();
+        slice.shape[axis] = self.shape[axis].min(1);
+        slice
+    }
+
+    /// One slice along an axis, without that axis.
+    pub fn without_axis(&self, axis: usize) -> Layout {
+        let mut slice = self.clone();
+        slice.shape.remove(axis);
+        slice.strides.remove(axis);
+        slice
+    }
+
     fn packed(shape: Shape, itemsize: usize) -> Layout {
         let mut strides: Strides = smallvec![0; shape.len()];
         let mut step = itemsize;

@@ -11,9 +11,9 @@ use std::ops::Range;
 
 use smallvec::SmallVec;
 
-use super::extents::Growth;
+use super::extents::BlockSizer;
 use super::simd::LINE;
-use crate::{Axes, Axis, Mapping};
+use crate::{Axes, Axis, Mapping, Offsets};
 
 pub type Order = SmallVec<[usize; 6]>;
 
@@ -42,8 +42,7 @@ pub struct Grid {
 /// Where a box starts.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Place {
-    pub src: isize,
-    pub dst: isize,
+    pub at: Offsets,
     /// How far it was moved back in the destination along the grid's first axis.
     pub moved_back: usize,
 }
@@ -83,8 +82,7 @@ impl Grid {
             index /= axis.count;
             let previous_end = nominal.saturating_sub(axis.shift);
             let start = previous_end.min(axis.whole.extent - axis.step);
-            place.src += start as isize * axis.whole.src;
-            place.dst += start as isize * axis.whole.dst;
+            place.at = place.at + axis.whole.strides() * start as isize;
             if position == 0 {
                 // The first box is not shifted, and so reaches further than the second expects.
                 let previous_end = if nominal == axis.step { nominal } else { previous_end };
@@ -120,23 +118,31 @@ pub const PANEL_ROWS: usize = 2048;
 impl Blocks {
     /// Aims for blocks of at most `budget` bytes. `misalignment` is how far into a line the
     /// source and the destination start.
-    pub fn new(mapping: &Mapping, budget: usize, misalignment: [usize; 2]) -> Blocks {
-        let (mut whole, mut itemsize) = (mapping.axes.clone(), mapping.itemsize);
-        let is_long = itemsize > budget;
+    /// A conversion gives the most bytes that an element takes on its way, as `converted`.
+    pub fn new(
+        mapping: &Mapping,
+        converted: Option<usize>,
+        budget: usize,
+        misalignment: [usize; 2],
+    ) -> Blocks {
+        let (mut whole, mut sizes) =
+            (mapping.axes.clone(), [mapping.src_itemsize, mapping.itemsize]);
+        let is_long = mapping.itemsize > budget;
         if is_long {
-            whole.insert(0, Axis { extent: itemsize, src: 1, dst: 1 });
-            itemsize = 1;
+            whole.insert(0, Axis::new(mapping.itemsize, 1, 1));
+            sizes = [1; 2];
         }
-        let growth = Growth::new(&whole, itemsize);
+        let sizer = BlockSizer::new(&whole, sizes, converted.unwrap_or(sizes[1]));
         // A long run needs no cache, and is cut only to share it between threads.
-        let extents = if is_long { growth.piece(8 * budget) } else { growth.block(budget) };
+        let extents = if is_long { sizer.piece(8 * budget) } else { sizer.block(budget) };
         let mut axes: Axes =
             whole.iter().zip(&extents).map(|(&axis, &extent)| Axis { extent, ..axis }).collect();
         axes.retain(|axis| axis.extent > 1);
+        let block = Mapping { axes, itemsize: sizes[1], ..Mapping::default() };
         let Mapping { axes, itemsize, .. } =
-            Mapping { axes, itemsize, src_offset: 0, dst_offset: 0 }.with_runs_as_items();
+            if converted.is_some() { block } else { block.with_runs_as_items() };
 
-        let onward = growth.onward(&extents);
+        let onward = sizer.onward(&extents);
         let cut = |index: usize| GridAxis::new(whole[index], extents[index], 0);
         let mut along_source = Grid { axes: onward.iter().map(|&index| cut(index)).collect() };
         along_source.align(&whole, |axis| axis.src, misalignment[0], 8);
@@ -184,15 +190,22 @@ pub fn destination_run(axes: &[Axis], itemsize: usize) -> (usize, usize) {
     (gapless.count(), bytes)
 }
 
-/// The source and destination offsets of every index of `axes`, with the first axis fastest.
-pub fn offsets(axes: &[Axis]) -> Vec<(isize, isize)> {
+/// The offsets of every index of `axes`, with the first axis fastest.
+pub fn offsets(axes: &[Axis]) -> Vec<Offsets> {
+    table(axes, |offsets, axis| offsets + axis.strides())
+}
+
+/// The same for the source and the destination alone, which keeps a copy's tables small.
+pub fn copy_offsets(axes: &[Axis]) -> Vec<(isize, isize)> {
+    table(axes, |(src, dst), axis| (src + axis.src, dst + axis.dst))
+}
+
+fn table<T: Copy + Default>(axes: &[Axis], next: impl Fn(T, &Axis) -> T) -> Vec<T> {
     let mut table = Vec::with_capacity(count(axes));
-    table.push((0, 0));
+    table.push(T::default());
     for axis in axes {
-        let inner = table.len();
-        for index in 0..inner * (axis.extent - 1) {
-            let (src, dst) = table[index];
-            table.push((src + axis.src, dst + axis.dst));
+        for index in 0..table.len() * (axis.extent - 1) {
+            table.push(next(table[index], axis));
         }
     }
     table

@@ -28,19 +28,26 @@ struct Side {
 }
 
 /// Chooses the extents of boxes.
-pub struct Growth<'a> {
+pub struct BlockSizer<'a> {
     axes: &'a [Axis],
     by_source: Order,
-    itemsize: usize,
+    /// Bytes in an item of the source and of the destination, and the most that one takes between.
+    sizes: [usize; 2],
+    widest: usize,
 }
 
-impl Growth<'_> {
-    pub fn new(axes: &[Axis], itemsize: usize) -> Growth<'_> {
-        Growth { axes, by_source: source_order(axes), itemsize }
+impl BlockSizer<'_> {
+    pub fn new(axes: &[Axis], sizes: [usize; 2], widest: usize) -> BlockSizer<'_> {
+        BlockSizer { axes, by_source: source_order(axes), sizes, widest }
     }
 
-    fn side(&self, order: impl Iterator<Item = (usize, isize)>, extents: &[usize]) -> Option<Side> {
-        let (mut inner, mut reach, mut broken) = (self.itemsize, self.itemsize, false);
+    fn side(
+        &self,
+        itemsize: usize,
+        order: impl Iterator<Item = (usize, isize)>,
+        extents: &[usize],
+    ) -> Option<Side> {
+        let (mut inner, mut reach, mut broken) = (itemsize, itemsize, false);
         for (frontier, stride) in order {
             let extent = extents[frontier];
             broken |= stride.unsigned_abs() > reach + LINE;
@@ -54,11 +61,15 @@ impl Growth<'_> {
     }
 
     fn source(&self, extents: &[usize]) -> Option<Side> {
-        self.side(self.by_source.iter().map(|&index| (index, self.axes[index].src)), extents)
+        self.side(
+            self.sizes[0],
+            self.by_source.iter().map(|&index| (index, self.axes[index].src)),
+            extents,
+        )
     }
 
     fn destination(&self, extents: &[usize]) -> Option<Side> {
-        self.side(self.axes.iter().map(|axis| axis.dst).enumerate(), extents)
+        self.side(self.sizes[1], self.axes.iter().map(|axis| axis.dst).enumerate(), extents)
     }
 
     /// A part of the first axis alone.
@@ -73,10 +84,10 @@ impl Growth<'_> {
         // An item of a sparse source takes up more cache than its size.
         let spacing =
             self.by_source.first().map_or(0, |&index| self.axes[index].src.unsigned_abs());
-        let footprint = self.itemsize.max(spacing.min(LINE) / 2);
+        let footprint = self.sizes[0].max(spacing.min(LINE) / 2);
         let bytes = |extents: &[usize]| {
             let read: usize = self.by_source.iter().map(|&index| extents[index]).product();
-            (read * footprint).max(extents.iter().product::<usize>() * self.itemsize)
+            (read * footprint).max(extents.iter().product::<usize>() * self.widest)
         };
         let nearly = |value: usize, wanted: usize| value * 3 > wanted * 2;
         let mut extents: Order = smallvec![1; self.axes.len()];

@@ -1,45 +1,84 @@
-//! Copies between layouts in host memory.
+//! Copies and conversions between layouts in host memory.
 //!
-//! A [`plan`] cuts the copy into [`blocks`] with long runs on both sides. One of the [`kernels`]
-//! puts each block into the destination's order in the thread's scratch memory, from where whole
-//! cache lines are written out, while the next block is prefetched. Threads take ranges of panels.
+//! A [`job`] reads each pair's indices ([`select`]) and makes a [`task`] of it: a loop over slices
+//! round one slice's [`plan`]. The plan cuts the slice into [`blocks`] with long runs on both sides.
+//! One of the [`kernels`] puts each block into the destination's order in the thread's scratch
+//! memory, where it may be [`convert`]ed. From there whole cache lines are written out, while the
+//! next block is prefetched. Threads take ranges of panels, whichever slices and pairs they are in.
 
 mod blocks;
+mod convert;
 mod extents;
+mod float_mode;
+mod interrupt;
+mod job;
 mod kernels;
 mod memory;
+mod pair;
 mod plan;
 mod pool;
 mod run;
+mod select;
 mod settings;
 mod simd;
+mod task;
 #[cfg(test)]
 mod tests;
 
-use std::cell::Cell;
-use std::ptr;
+use anyhow::Result;
 
-use anyhow::{Context, Result};
-
-use crate::{Layout, PlanCache, may_share_bytes};
+use crate::Layout;
+pub use float_mode::DefaultFloatMode;
+use interrupt::Interrupt;
+use job::{BYTES_PER_THREAD, Job};
 pub use memory::HostMemory;
+pub use pair::{Array, Convert, Count, Factor, Pair, Selection, Side, Typed};
 pub use plan::Plan;
-use plan::SCRATCH_BYTES;
-use run::Arrays;
+use plan::Policy;
 pub use settings::{Settings, settings};
-use simd::LINE;
 
-/// Waking a thread pays only if it gets this much to do.
-const BYTES_PER_THREAD: usize = 500 << 10;
-/// The least and the most that a thread takes at a time. Callers take turns between parts.
-const PART_BYTES: [usize; 2] = [64 << 10, 16 << 20];
-
-/// Copies every element of `from` at `src` to its place in `to` at `dst`, on at most `threads`
-/// threads. Overlap gives the result of copying through a temporary. Any thread may call it.
+/// Runs all pairs as one piece of work, on at most `threads` threads. Any thread may call it.
+///
+/// Indices and counts are read once, at the start. One that is out of range is an `Index` error,
+/// and unequal counts are a `Value` error. Overlap within a pair gives the result of going through
+/// a temporary. Nothing is written unless all is well.
+///
+/// `check` is called on this thread about every 20 ms. Its error ends the work, which leaves the
+/// destinations written in part, and is returned once no thread touches them any more.
 ///
 /// # Safety
-/// The layouts have equal shapes and item sizes, `to` does not overlap itself, and each pointer
-/// is the first element of an array that is valid over its layout's span.
+/// Each address is the first element of an array that is valid over its layout's span, and each
+/// pair is as [`Pair`] and its parts describe. Item sizes are those of a pair's conversion, or else
+/// equal. No destination overlaps itself, or what another pair reads or writes.
+pub unsafe fn copy_pairs(
+    pairs: &[Pair],
+    threads: usize,
+    check: &dyn Fn() -> Result<()>,
+) -> Result<()> {
+    let (settings, mut interrupt) = (settings()?, Interrupt::new(check));
+    if let [Pair { src, dst, convert: None }] = pairs
+        && src.selection.is_none()
+        && dst.selection.is_none()
+        && src.array.layout.is_dense()
+        && dst.array.layout.is_dense()
+    {
+        let (src, dst, nbytes) = (src.array.address, dst.array.address, dst.array.layout.nbytes());
+        if nbytes < 2 * BYTES_PER_THREAD || src.addr().abs_diff(dst.addr()) < nbytes {
+            // SAFETY: both arrays are `nbytes` from their first elements on.
+            return unsafe { move_bytes(src, dst, nbytes, &mut interrupt) };
+        }
+    }
+    let _mode = pairs.iter().any(|pair| pair.convert.is_some()).then(DefaultFloatMode::enter);
+    let mut job = Job::default();
+    // SAFETY: the caller's conditions, which hold until this returns.
+    unsafe { job.prepare(pairs, |nbytes| Policy::new(settings.set, nbytes)) }?;
+    job.run(threads.min(settings.threads), &mut interrupt)
+}
+
+/// [`copy_pairs`] for one plain pair, which nothing interrupts.
+///
+/// # Safety
+/// As for [`copy_pairs`].
 pub unsafe fn copy(
     src: *const u8,
     from: &Layout,
@@ -47,94 +86,29 @@ pub unsafe fn copy(
     to: &Layout,
     threads: usize,
 ) -> Result<()> {
-    let (settings, nbytes) = (settings()?, to.nbytes());
-    if nbytes == 0 {
-        return Ok(());
-    }
-    let is_plain = from.is_dense() && to.is_dense();
-    let threads = threads.min(settings.threads);
-    let move_plainly = || {
-        // SAFETY: both arrays are `nbytes` from their first elements on, and may overlap here.
-        unsafe { src.copy_to(dst, nbytes) };
-        Ok(())
-    };
-    if is_plain && nbytes < 2 * BYTES_PER_THREAD {
-        return move_plainly();
-    }
-    if !may_share_bytes(src.addr(), from, dst.addr(), to) {
-        // SAFETY: the caller's conditions, and the arrays are apart.
-        return unsafe { copy_apart(Arrays { src, dst }, from, to, settings, threads) };
-    }
-    if ptr::eq(src, dst) && from == to {
-        return Ok(());
-    }
-    if is_plain {
-        return move_plainly();
-    }
-    let (memory, dense) = (HostMemory::new(nbytes, false), to.to_dense());
-    let memory = memory.context("a copy between overlapping arrays needs a temporary")?;
-    // SAFETY: the temporary holds the dense layout, and is apart from both arrays.
-    unsafe {
-        copy_apart(Arrays { src, dst: memory.as_ptr() }, from, &dense, settings, threads)?;
-        copy_apart(Arrays { src: memory.as_ptr(), dst }, &dense, to, settings, threads)
-    }
+    let src = Array { address: src.cast_mut(), layout: from }.into();
+    let dst = Array { address: dst, layout: to }.into();
+    // SAFETY: the caller's conditions.
+    unsafe { copy_pairs(&[Pair { src, dst, convert: None }], threads, &|| Ok(())) }
 }
 
-/// # Safety
-/// As for [`copy`], with arrays that are not empty and share no bytes.
-unsafe fn copy_apart(
-    arrays: Arrays,
-    from: &Layout,
-    to: &Layout,
-    settings: &Settings,
-    threads: usize,
-) -> Result<()> {
-    static PLANS: PlanCache<Plan> = PlanCache::new();
-    let nbytes = to.nbytes();
-    // Small arrays have too few blocks to align, and so need only one plan.
-    let addresses = if nbytes < 64 << 10 { [0; 2] } else { [arrays.src.addr(), arrays.dst.addr()] };
-    let misalignment = addresses.map(|address| address % LINE);
-    let make_plan = || Plan::new(from, to, settings, misalignment);
-    let plan = PLANS.get(from, to, (misalignment[0] * LINE + misalignment[1]) as u64, make_plan);
-    let (panels, threads) = (plan.blocks.panels(), threads.min(nbytes / BYTES_PER_THREAD));
-    // SAFETY: the plan is for these layouts and this CPU, and each thread brings its own scratch.
-    let run = |panels, scratch| unsafe {
-        (settings.set.run_blocks)(&plan, *{ &arrays }, panels, scratch)
-    };
-    with_scratch(plan.flush.is_some(), |scratch| {
-        if threads <= 1 {
-            return run(0..panels, scratch);
-        }
-        let cuts = cuts(panels, nbytes / panels, threads);
-        pool::run(cuts.len() - 1, threads, scratch, &|part, scratch| {
-            run(cuts[part]..cuts[part + 1], scratch)
-        });
-    })
-}
-
-/// Where each thread's next part starts. Every cut leaves lines unfinished, so parts are long at
-/// first, and shrink so that the threads finish together.
-fn cuts(panels: usize, panel_bytes: usize, threads: usize) -> Vec<usize> {
-    let [fewest, most] = PART_BYTES.map(|bytes| bytes.div_ceil(panel_bytes));
-    let next = |&start: &usize| {
-        let left = panels - start;
-        (left > 0).then(|| start + (left / (2 * threads)).clamp(fewest, most).min(left))
-    };
-    std::iter::successors(Some(0), next).collect()
-}
-
-/// Lends `work` this thread's scratch memory, or null where none is `needed`.
+/// `memmove`, which needs neither a plan nor a temporary, in steps that can be interrupted.
 #[inline]
-fn with_scratch(needed: bool, work: impl FnOnce(*mut u8)) -> Result<()> {
-    thread_local!(static SCRATCH: Cell<Option<HostMemory>> = const { Cell::new(None) });
-    if !needed {
-        work(ptr::null_mut());
-        return Ok(());
+unsafe fn move_bytes(
+    src: *const u8,
+    dst: *mut u8,
+    nbytes: usize,
+    interrupt: &mut Interrupt,
+) -> Result<()> {
+    const STEP: usize = 8 << 20;
+    let steps = nbytes.div_ceil(STEP);
+    for step in 0..steps {
+        if step > 0 {
+            interrupt.poll()?;
+        }
+        let start = STEP * if dst.addr() < src.addr() { step } else { steps - 1 - step };
+        // SAFETY: the step lies in both arrays, and in this order none overwrites a later one's source.
+        unsafe { src.add(start).copy_to(dst.add(start), STEP.min(nbytes - start)) };
     }
-    // A thread that is exiting has lost its own, and gets some for this copy.
-    let kept = SCRATCH.try_with(Cell::take).ok().flatten();
-    let scratch = kept.map_or_else(|| HostMemory::new(SCRATCH_BYTES, true), Ok)?;
-    work(scratch.as_ptr());
-    _ = SCRATCH.try_with(|kept| kept.set(Some(scratch)));
     Ok(())
 }

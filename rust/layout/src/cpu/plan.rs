@@ -1,15 +1,18 @@
 //! Chooses the blocks and the kernel for a copy.
 
+use smallvec::{SmallVec, smallvec};
+
 use super::Settings;
 use super::blocks::{Blocks, PANEL_ROWS, destination_run, source_order};
-use super::kernels::{Flush, Items, Kernel, Prefetch, Shuffle, Tiles, Tiling};
+use super::convert::{BlockConverter, STAGES};
+use super::kernels::{Flush, Items, Kernel, Prefetch};
 use super::simd::{InstructionSet, LINE};
-use crate::{Layout, Mapping};
+use crate::{Layout, Mapping, Offsets};
 
 /// Scratch memory that each thread has.
-pub const SCRATCH_BYTES: usize = 2 * STAGED_BYTES + PANEL_ROWS * LINE;
-/// It has two such parts, for blocks that take turns, and then a panel's unfinished lines. The
-/// odd lines keep the two out of each other's cache sets.
+pub const SCRATCH_BYTES: usize = (2 + STAGES) * STAGED_BYTES + PANEL_ROWS * LINE;
+/// It has two such parts for blocks that take turns, those of a conversion, and then a panel's
+/// unfinished lines. The odd lines keep the parts out of each other's cache sets.
 pub const STAGED_BYTES: usize = (96 << 10) + 33 * LINE;
 // A staged row takes more than a line, so no block that fits has more rows than a panel may.
 const _: () = assert!(STAGED_BYTES / LINE <= PANEL_ROWS);
@@ -22,6 +25,8 @@ const STREAMED_LONG_RUN_BYTES: usize = 8 << 20;
 const PREFETCHED_BYTES: usize = 512 << 10;
 /// Shorter runs of the destination have too few whole lines to stream.
 const STREAMED_RUN: usize = 256;
+/// A block may come out twice as large as it was meant to be, and a conversion's must fit a stage.
+const CONVERTED_BLOCK: usize = STAGED_BYTES / 3;
 
 /// What a plan is made for. The tests set it to reach every path with small arrays.
 #[derive(Clone, Copy)]
@@ -40,7 +45,8 @@ pub struct Policy {
 }
 
 impl Policy {
-    pub fn new(set: &'static InstructionSet, nbytes: usize, misalignment: [usize; 2]) -> Policy {
+    /// For a job that writes `nbytes` in all.
+    pub fn new(set: &'static InstructionSet, nbytes: usize) -> Policy {
         let streams = nbytes >= STREAMED_BYTES;
         let block_bytes = if streams { 32 << 10 } else { 16 << 10 };
         Policy {
@@ -49,93 +55,149 @@ impl Policy {
             streams,
             caches_long_runs: streams && nbytes < STREAMED_LONG_RUN_BYTES,
             prefetches: nbytes >= PREFETCHED_BYTES,
-            misalignment,
+            misalignment: [0; 2],
             choice: None,
         }
     }
+
+    /// Tells apart the policies of a process, for the cache. A test's own choices have none.
+    pub fn key(&self) -> Option<u64> {
+        let flags = [self.streams, self.caches_long_runs, self.prefetches].map(usize::from);
+        let bytes = flags.into_iter().chain(self.misalignment).chain([self.set.lanes]);
+        self.choice
+            .is_none()
+            .then(|| bytes.fold(self.block_bytes, |key, byte| key << 7 | byte) as u64)
+    }
 }
 
-/// How the CPU copies between two layouts. [`super::copy`] makes and caches these by itself.
+/// One slice of a pair. The layouts have equal shapes, and are not empty.
+pub struct Problem<'a> {
+    pub from: &'a Layout,
+    pub to: &'a Layout,
+    /// The strides of scale and bias, where they are arrays.
+    pub factors: [Option<&'a [isize]>; 2],
+    /// Bytes in the arithmetic's type, if this is a conversion.
+    pub factor_size: Option<usize>,
+}
+
+impl Problem<'_> {
+    /// What a plan depends on besides the two layouts.
+    #[inline]
+    pub fn key(&self, policy: u64) -> SmallVec<[u64; 16]> {
+        let mut key = smallvec![policy];
+        if let Some(size) = self.factor_size {
+            key.push(size as u64);
+            for strides in self.factors {
+                key.push(strides.is_some().into());
+                key.extend(strides.into_iter().flatten().map(|&stride| stride as u64));
+            }
+        }
+        key
+    }
+}
+
+/// What is done with each block.
+#[derive(Debug)]
+pub enum BlockWork {
+    Move(Kernel),
+    Convert(Box<BlockConverter>),
+}
+
+/// How the CPU copies between two layouts. [`super::copy_pairs`] makes and caches these by itself.
 #[derive(Debug)]
 pub struct Plan {
-    pub(super) src_offset: isize,
-    pub(super) dst_offset: isize,
-    /// From the source's first element to the end of its span.
-    pub(super) src_end: isize,
+    pub(super) set: &'static InstructionSet,
+    /// From each array's first element to the first block.
+    pub(super) origin: Offsets,
     pub(super) blocks: Blocks,
-    pub(super) kernel: Kernel,
-    /// `None` where the kernel writes the destination itself.
+    pub(super) panels: usize,
+    pub(super) work: BlockWork,
+    /// `None` where the work writes the destination itself.
     pub(super) flush: Option<Flush>,
     pub(super) prefetch: Option<Prefetch>,
     pub(super) streams: bool,
-}
-
-enum Candidate {
-    Direct,
-    Items,
-    Shuffle(Box<Shuffle>),
-    Tiles(Box<Tiling>),
 }
 
 impl Plan {
     /// The layouts have equal shapes and item sizes, and are not empty. `misalignment` is how far
     /// into a cache line each array's first element lies; a wrong one only costs speed.
     pub fn new(from: &Layout, to: &Layout, settings: &Settings, misalignment: [usize; 2]) -> Plan {
-        Plan::with_policy(from, to, Policy::new(settings.set, to.nbytes(), misalignment))
+        let policy = Policy { misalignment, ..Policy::new(settings.set, to.nbytes()) };
+        Plan::with_policy(&Problem { from, to, factors: [None; 2], factor_size: None }, policy)
     }
 
-    pub(super) fn with_policy(from: &Layout, to: &Layout, policy: Policy) -> Plan {
-        let mapping = Mapping::new(from, to).with_runs_as_items();
+    pub(super) fn with_policy(problem: &Problem, policy: Policy) -> Plan {
+        let mut mapping = Mapping::with_factors(problem.from, problem.to, problem.factors);
+        let (arrays, mut budget) = (problem.factors.map(|it| it.is_some()), policy.block_bytes);
+        match problem.factor_size {
+            Some(_) => budget = budget.min(CONVERTED_BLOCK),
+            None => mapping = mapping.with_runs_as_items(),
+        }
+        let widest = problem.factor_size.map(|size| {
+            mapping.itemsize.max(mapping.src_itemsize).max(if arrays == [false; 2] {
+                0
+            } else {
+                size
+            })
+        });
         let offsets = [mapping.src_offset, mapping.dst_offset];
         let misalignment =
             [0, 1].map(|side| policy.misalignment[side].wrapping_add_signed(offsets[side]) % LINE);
-        let blocks = Blocks::new(&mapping, policy.block_bytes, misalignment);
-        let (axes, itemsize) = (&blocks.axes[..], blocks.itemsize);
-        let has_long_runs = mapping.itemsize > policy.block_bytes;
+        let blocks = Blocks::new(&mapping, widest, budget, misalignment);
+        let has_long_runs = mapping.itemsize > budget;
         let streams = policy.streams
             && !(has_long_runs && policy.caches_long_runs)
             && destination_run(&mapping.axes, mapping.itemsize).1 >= STREAMED_RUN;
-        let streams_directly = streams && has_long_runs;
 
-        let items_cost = Items::cost(axes, itemsize);
-        let direct_cost = if streams && !streams_directly { f32::MAX } else { items_cost };
-        let mut candidates = vec![(Candidate::Direct, direct_cost)];
-        let (staged, scratch_bytes) = Flush::staged_axes(axes, itemsize);
-        if scratch_bytes + LINE <= STAGED_BYTES {
-            let flush_cost = Flush::cost(axes, itemsize);
-            let mut add = |candidate, cost| candidates.push((candidate, cost + flush_cost));
-            add(Candidate::Items, items_cost);
-            if let Some((shuffle, cost)) = Shuffle::sketch(&staged, itemsize, policy.set) {
-                add(Candidate::Shuffle(Box::new(shuffle)), cost);
+        let (work, flush, src_size) = match problem.factor_size {
+            Some(size) => {
+                let sizes = [mapping.src_itemsize, size, mapping.itemsize];
+                let (converter, flush) =
+                    BlockConverter::new(&blocks.axes, sizes, arrays, streams, policy);
+                (BlockWork::Convert(Box::new(converter)), flush, mapping.src_itemsize)
             }
-            for (tiling, cost) in Tiling::all(&staged, itemsize, policy.set) {
-                add(Candidate::Tiles(Box::new(tiling)), cost);
+            None => {
+                let (kernel, flush) = choose_kernel(&blocks, streams, has_long_runs, policy);
+                (BlockWork::Move(kernel), flush, blocks.itemsize)
             }
-        }
-        candidates.sort_by(|a, b| a.1.total_cmp(&b.1));
-        let (chosen, _) = candidates.swap_remove(policy.choice.unwrap_or(0) % candidates.len());
-        let is_staged = !matches!(chosen, Candidate::Direct);
+        };
         // The hardware foresees reads in order, and needs help only beside staging and streaming.
         let is_in_order = source_order(&mapping.axes).is_sorted();
-        let is_foreseen =
-            mapping.itemsize > policy.block_bytes || is_in_order && !(streams && is_staged);
+        let is_foreseen = has_long_runs || is_in_order && !(streams && flush.is_some());
         let prefetches = policy.prefetches && !is_foreseen;
         Plan {
-            src_offset: mapping.src_offset,
-            dst_offset: mapping.dst_offset,
-            src_end: from.span().end,
-            kernel: match chosen {
-                Candidate::Direct => Kernel::Items(Items::new(axes, itemsize, streams_directly)),
-                Candidate::Items => Kernel::Items(Items::new(&staged, itemsize, false)),
-                Candidate::Shuffle(shuffle) => Kernel::Shuffle(shuffle.with_tables()),
-                Candidate::Tiles(tiling) => {
-                    Kernel::Tiles(Box::new(Tiles::new(*tiling, policy.set.lanes)))
-                }
-            },
-            flush: is_staged.then(|| Flush::new(axes, itemsize, streams)),
+            set: policy.set,
+            origin: mapping.origin(),
+            panels: blocks.panels(),
+            work,
+            flush,
             streams,
-            prefetch: prefetches.then(|| Prefetch::new(axes, itemsize)),
+            prefetch: prefetches.then(|| Prefetch::new(&blocks.axes, [src_size, blocks.itemsize])),
             blocks,
         }
     }
+
+    pub(super) fn needs_scratch(&self) -> bool {
+        self.flush.is_some() || matches!(self.work, BlockWork::Convert(_))
+    }
+}
+
+/// A copy's blocks are staged and flushed, unless moving their items directly costs less.
+fn choose_kernel(
+    blocks: &Blocks,
+    streams: bool,
+    has_long_runs: bool,
+    policy: Policy,
+) -> (Kernel, Option<Flush>) {
+    let (axes, itemsize) = (&blocks.axes[..], blocks.itemsize);
+    let (staged, scratch_bytes) = Flush::staged_axes(axes, itemsize);
+    if scratch_bytes + LINE <= STAGED_BYTES {
+        let (cost, kernel) = Kernel::staging(&staged, itemsize, policy);
+        let is_cheaper = cost + Flush::cost(axes, itemsize) < Items::cost(axes, itemsize);
+        let is_better = is_cheaper || streams && !has_long_runs;
+        if policy.choice.map_or(is_better, |choice| choice % 7 > 0) {
+            return (kernel(), Some(Flush::new(axes, itemsize, streams)));
+        }
+    }
+    (Kernel::Items(Items::new(axes, itemsize, streams && has_long_runs)), None)
 }

@@ -1,4 +1,4 @@
-//! Threads that help with large copies. They start on first need and sleep when there is none.
+//! Threads that help with large copies. They start on first need, and end after a while without.
 //!
 //! A caller works on its own job from the start, and waits only for parts that a helper has begun.
 //! Helpers take one part at a time from each job in turn, so callers share them evenly.
@@ -11,11 +11,15 @@ use std::thread;
 use std::time::{Duration, Instant};
 use std::{hint, process, ptr};
 
-use super::HostMemory;
+use anyhow::Result;
+
 use super::plan::SCRATCH_BYTES;
+use super::{DefaultFloatMode, HostMemory, Interrupt};
 
 /// How long a caller spins for the last parts, and a helper for the next job, before it sleeps.
 const SPIN: Duration = Duration::from_micros(50);
+/// How long a helper sleeps before it ends.
+const IDLE: Duration = Duration::from_secs(2);
 
 /// Takes the number of a part, and the thread's scratch memory.
 type Work<'a> = dyn Fn(usize, *mut u8) + Sync + 'a;
@@ -52,10 +56,27 @@ impl Job {
         part < self.parts
     }
 
-    fn wait(&self) {
+    /// Lets no more parts begin, and waits for those that have.
+    fn close(&self) {
+        let never_begun = self.parts.saturating_sub(self.started.swap(self.parts, Relaxed));
+        self.finished.fetch_add(never_begun, Relaxed);
         let is_running = || self.finished.load(Acquire) < self.parts;
         spin_while(is_running);
         drop(self.caller.1.wait_while(lock(&self.caller.0), |()| is_running()));
+    }
+}
+
+/// Closes a job when its caller leaves, also by an error or a panic.
+struct Closing<'a> {
+    job: &'a Job,
+    process: u32,
+}
+
+impl Drop for Closing<'_> {
+    fn drop(&mut self) {
+        if process::id() == self.process {
+            self.job.close();
+        }
     }
 }
 
@@ -86,9 +107,9 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 
 impl Pool {
     /// The child of a `fork` has none of the helpers, and perhaps a held lock, so it gets a new pool.
-    fn current() -> &'static Pool {
+    fn of(process: u32) -> &'static Pool {
         static POOL: AtomicPtr<Pool> = AtomicPtr::new(ptr::null_mut());
-        let (process, known) = (process::id(), POOL.load(Acquire));
+        let known = POOL.load(Acquire);
         // SAFETY: pools are never freed.
         if let Some(pool) = unsafe { known.as_ref() }.filter(|pool| pool.process == process) {
             return pool;
@@ -97,7 +118,7 @@ impl Pool {
         let fresh = Box::new(Pool { process, state, has_jobs, offers });
         // A thread that loses this race leaks a few bytes, and takes the winner's pool.
         _ = POOL.compare_exchange(known, Box::into_raw(fresh), AcqRel, Acquire);
-        Pool::current()
+        Pool::of(process)
     }
 
     fn offer(&'static self, job: Arc<Job>) {
@@ -113,29 +134,36 @@ impl Pool {
         (0..wanted).for_each(|_| self.has_jobs.notify_one());
     }
 
-    fn start_helper(&'static self) -> anyhow::Result<()> {
+    fn start_helper(&'static self) -> Result<()> {
         let scratch = HostMemory::new(SCRATCH_BYTES, true)?;
         thread::Builder::new().name("hostline-copy".into()).spawn(move || self.help(&scratch))?;
         Ok(())
     }
 
-    fn wait_for_offer<'a>(&'a self, state: MutexGuard<'a, State>) -> MutexGuard<'a, State> {
+    /// Also returns whether one came.
+    fn wait_for_offer<'a>(&'a self, state: MutexGuard<'a, State>) -> (MutexGuard<'a, State>, bool) {
         let seen = self.offers.load(Relaxed);
+        let is_idle = || self.offers.load(Relaxed) == seen;
         drop(state);
-        spin_while(|| self.offers.load(Relaxed) == seen);
-        let offered =
-            self.has_jobs.wait_while(lock(&self.state), |_| self.offers.load(Relaxed) == seen);
-        offered.unwrap_or_else(PoisonError::into_inner)
+        spin_while(is_idle);
+        let woken = self.has_jobs.wait_timeout_while(lock(&self.state), IDLE, |_| is_idle());
+        (woken.unwrap_or_else(PoisonError::into_inner).0, !is_idle())
     }
 
     fn help(&self, scratch: &HostMemory) {
+        let _mode = DefaultFloatMode::enter();
         let mut state = lock(&self.state);
         loop {
             state.jobs.retain(|job| job.started.load(Relaxed) < job.parts);
             let open =
                 state.jobs.iter().position(|job| job.helpers.load(Relaxed) < job.most_helpers);
             let Some(job) = open.and_then(|index| state.jobs.remove(index)) else {
-                state = self.wait_for_offer(state);
+                let was_offered;
+                (state, was_offered) = self.wait_for_offer(state);
+                if !was_offered {
+                    state.helpers -= 1;
+                    return;
+                }
                 continue;
             };
             state.jobs.push_back(job.clone());
@@ -161,10 +189,16 @@ fn allowed_cpus() -> usize {
 }
 
 /// Calls `work` once for each of `parts` on at most `threads` threads, this one included, and
-/// returns when all are done. `work` must not panic.
-pub fn run(parts: usize, threads: usize, scratch: *mut u8, work: &Work<'_>) {
+/// returns when all are done, or when interrupted. `work` must not panic, and a part may be done twice.
+pub fn run(
+    parts: usize,
+    threads: usize,
+    scratch: *mut u8,
+    work: &Work<'_>,
+    interrupt: &mut Interrupt,
+) -> Result<()> {
     let job = Arc::new(Job {
-        // SAFETY: only the lifetime changes, and `wait` below keeps every use within it.
+        // SAFETY: only the lifetime changes, and `closing` below keeps every use within it.
         work: unsafe { std::mem::transmute::<*const Work<'_>, *const Work<'static>>(work) },
         parts,
         most_helpers: threads.min(allowed_cpus()) - 1,
@@ -173,9 +207,15 @@ pub fn run(parts: usize, threads: usize, scratch: *mut u8, work: &Work<'_>) {
         helpers: AtomicUsize::new(0),
         caller: Default::default(),
     });
+    let closing = Closing { job: &job, process: process::id() };
     if job.most_helpers > 0 {
-        Pool::current().offer(job.clone());
+        Pool::of(closing.process).offer(job.clone());
     }
-    while job.do_part(scratch) {}
-    job.wait();
+    while job.do_part(scratch) {
+        // The caller's check runs signal handlers. If one forks, the child lacks the helpers' parts.
+        if interrupt.poll()? && process::id() != closing.process {
+            return run(parts, threads, scratch, work, interrupt);
+        }
+    }
+    Ok(())
 }

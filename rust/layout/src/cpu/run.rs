@@ -1,93 +1,88 @@
-//! Runs a range of a plan's panels on one thread.
+//! Runs a range of a task's panels on one thread.
 
 use std::iter::Enumerate;
-use std::mem;
 use std::ops::Range;
+use std::{mem, ptr};
 
 use super::blocks::Place;
-use super::kernels::{Chores, Lines, Seams, Source};
-use super::plan::{Plan, STAGED_BYTES};
+use super::convert::{STAGES, Stages};
+use super::kernels::{Lines, Pipeline, RowEnds};
+use super::plan::{BlockWork, Plan, STAGED_BYTES};
 use super::simd::{LINE, Vector};
-
-/// The first elements of both arrays.
-#[derive(Clone, Copy)]
-pub struct Arrays {
-    pub src: *const u8,
-    pub dst: *mut u8,
-}
-
-// SAFETY: threads share the addresses while `copy` waits for them. They write different blocks, or
-// the same values where a block was moved back, and none reads what another writes.
-unsafe impl Sync for Arrays {}
+use super::task::Task;
+use crate::Offsets;
 
 /// # Safety
-/// The CPU has `V`, and the plan was made for it and for the arrays' layouts. The arrays share no
-/// bytes. `scratch` is this thread's own `SCRATCH_BYTES`, or anything if the plan has no flush.
-pub unsafe fn run_blocks<V: Vector>(
-    plan: &Plan,
-    arrays: Arrays,
-    panels: Range<usize>,
-    scratch: *mut u8,
-) {
+/// The CPU has `V`, and the task's plan was made for it. The task's arrays are valid, and what it
+/// writes is apart from what it reads. `scratch` is this thread's own `SCRATCH_BYTES`, or anything
+/// if the plan needs none.
+pub unsafe fn run_blocks<V: Vector>(task: &Task, panels: Range<usize>, scratch: *mut u8) {
     // SAFETY: the caller's conditions.
     unsafe {
         V::enabled(
             #[inline(always)]
-            move || run_enabled::<V>(plan, arrays, panels, scratch),
+            move || run_enabled::<V>(task, panels, scratch),
         )
     }
 }
 
 #[inline(always)]
-unsafe fn run_enabled<V: Vector>(
-    plan: &Plan,
-    arrays: Arrays,
-    panels: Range<usize>,
-    scratch: *mut u8,
-) {
-    let end = arrays.src.wrapping_offset(plan.src_end);
-    let src = arrays.src.wrapping_offset(plan.src_offset);
-    let dst = arrays.dst.wrapping_offset(plan.dst_offset);
+unsafe fn run_enabled<V: Vector>(task: &Task, panels: Range<usize>, scratch: *mut u8) {
+    let plan = &*task.plan;
     let mut stages = [0, STAGED_BYTES].map(|start| (scratch.wrapping_add(start + LINE), None));
-    let kept = scratch.wrapping_add(2 * STAGED_BYTES);
-    let walk = Walk::new(plan, panels);
+    let mut operands =
+        Stages { start: scratch.wrapping_add(2 * STAGED_BYTES), holds: [ptr::null(); 3] };
+    let carry = scratch.wrapping_add((2 + STAGES) * STAGED_BYTES);
+    let walk = Walk::new(task, panels);
     let mut lead = plan.prefetch.as_ref().map(|prefetch| {
-        let lines = |block: Block| prefetch.lines(src.wrapping_offset(block.src), block.slot > 0);
+        let lines = |block: Block| prefetch.lines(task.src.at(block.at.src).start, block.slot > 0);
         let mut coming = walk.clone().skip(prefetch.blocks).map(lines);
         (coming.next().unwrap_or_default()[1], coming)
     });
     let pace = plan.prefetch.as_ref().map_or(0, |prefetch| prefetch.pace);
-    let mut chores = Chores { pace, ..Chores::default() };
-    for block in walk {
+    let mut pipeline = Pipeline { pace, ..Pipeline::default() };
+    for Block { at, slot, ends } in walk {
         if let Some((begun, coming)) = &mut lead {
             let [early, late]: [Lines; 2] = coming.next().unwrap_or_default();
-            chores.coming = [mem::replace(begun, late), early];
+            pipeline.coming = [mem::replace(begun, late), early];
         }
-        chores.owed = 0;
-        let source = Source { start: src.wrapping_offset(block.src), end };
-        let to = dst.wrapping_offset(block.dst);
-        // SAFETY: this is a block of the plan, which fits a stage if it is staged. The other stage,
-        // and the kept lines, are left alone until the chores have finished with them.
-        unsafe {
-            let Some(flush) = &plan.flush else {
-                plan.kernel.run::<V>(source, to, &mut chores);
-                chores.finish::<V>();
-                continue;
-            };
+        pipeline.progress = 0;
+        let (source, to) = (task.src.at(at.src), task.dst.wrapping_offset(at.dst));
+        let (mut target, mut is_staged) = (to, false);
+        if let Some(flush) = &plan.flush {
             stages.swap(0, 1);
-            let (stage, holds) = &mut stages[0];
-            flush.prefetch_ends::<V>(to, block.seams);
-            // The blocks along a broadcast axis are all alike.
-            if holds.replace(block.src) != Some(block.src) {
-                plan.kernel.run::<V>(source, *stage, &mut chores);
+            flush.prefetch_ends::<V>(to, ends);
+            // The blocks along an axis on which all inputs are broadcast are alike.
+            let inputs = Offsets { dst: 0, ..at };
+            (target, is_staged) = (stages[0].0, stages[0].1.replace(inputs) == Some(inputs));
+        }
+        // SAFETY: this is a block of the plan, which fits a stage if it is staged. The other stage,
+        // and the carried lines, are left alone until the pipeline has finished with them.
+        unsafe {
+            match (&plan.work, &task.converter) {
+                _ if is_staged => {}
+                (BlockWork::Move(kernel), _) => kernel.run::<V>(source, target, &mut pipeline),
+                (BlockWork::Convert(block), Some(converter)) => {
+                    let factors = [task.factors[0].at(at.scale), task.factors[1].at(at.bias)];
+                    block.run::<V>(
+                        converter,
+                        (source, factors),
+                        target,
+                        &mut operands,
+                        &mut pipeline,
+                    )
+                }
+                (BlockWork::Convert(_), None) => unreachable!("the plan is for its task"),
             }
-            chores.finish::<V>();
-            let kept = kept.add(block.slot * flush.kept_bytes());
-            chores.flushing = Some(flush.start(*stage, kept, to, block.seams));
+            pipeline.drain::<V>();
+            if let Some(flush) = &plan.flush {
+                let carry = carry.add(slot * flush.carry_bytes());
+                pipeline.flushing = Some(flush.start(target, carry, to, ends));
+            }
         }
     }
     // SAFETY: the CPU has `V`.
-    unsafe { chores.finish::<V>() };
+    unsafe { pipeline.drain::<V>() };
     if plan.streams {
         // SAFETY: the CPU has `V`.
         unsafe { V::fence() };
@@ -95,31 +90,48 @@ unsafe fn run_enabled<V: Vector>(
 }
 
 struct Block {
-    src: isize,
-    dst: isize,
+    at: Offsets,
     /// Its number within its panel.
     slot: usize,
-    seams: Seams,
+    ends: RowEnds,
+}
+
+#[derive(Clone, Default)]
+struct Panel {
+    slice: usize,
+    place: Place,
+    /// Which blocks along the source it has.
+    blocks: Range<usize>,
 }
 
 /// The blocks of a range of panels, in order.
 #[derive(Clone)]
 struct Walk<'a> {
-    plan: &'a Plan,
+    task: &'a Task,
     /// The panels after the one in `upcoming`.
     panels: Range<usize>,
-    upcoming: Option<(Place, Range<usize>)>,
-    panel: Place,
+    upcoming: Option<Panel>,
+    /// The current panel's place, the rest of its blocks, and their ends.
+    at: Offsets,
     blocks: Enumerate<Range<usize>>,
-    seams: Seams,
+    ends: RowEnds,
 }
 
 impl Walk<'_> {
     #[inline(always)]
-    fn new(plan: &Plan, mut panels: Range<usize>) -> Walk<'_> {
-        let upcoming = panels.next().map(|index| plan.blocks.panel(index));
-        let (panel, blocks, seams) = (Place::default(), (0..0).enumerate(), Seams::default());
-        Walk { plan, panels, upcoming, panel, blocks, seams }
+    fn new(task: &Task, panels: Range<usize>) -> Walk<'_> {
+        let (at, ends) = Default::default();
+        let mut walk = Walk { task, panels, upcoming: None, at, blocks: (0..0).enumerate(), ends };
+        walk.upcoming = walk.next_panel();
+        walk
+    }
+
+    #[inline(always)]
+    fn next_panel(&mut self) -> Option<Panel> {
+        let (slice, index) = self.task.panel(self.panels.next()?);
+        let (mut place, blocks) = self.task.plan.blocks.panel(index);
+        place.at = place.at + self.task.slice(slice);
+        Some(Panel { slice, place, blocks })
     }
 }
 
@@ -128,34 +140,38 @@ impl Iterator for Walk<'_> {
 
     #[inline(always)]
     fn next(&mut self) -> Option<Block> {
+        let plan = &*self.task.plan;
         if self.blocks.len() == 0 {
-            let (panel, blocks) = self.upcoming.take()?;
-            self.upcoming = self.panels.next().map(|index| self.plan.blocks.panel(index));
-            let next = self.upcoming.as_ref().map(|upcoming| upcoming.0);
-            self.seams = seams(self.plan, panel, next, self.seams.is_continued);
-            (self.panel, self.blocks) = (panel, blocks.enumerate());
+            let panel = self.upcoming.take()?;
+            self.upcoming = self.next_panel();
+            let next = self.upcoming.as_ref().filter(|next| next.slice == panel.slice);
+            self.ends =
+                row_ends(plan, panel.place, next.map(|next| next.place), self.ends.is_continued);
+            (self.at, self.blocks) = (panel.place.at, panel.blocks.enumerate());
         }
         let (slot, index) = self.blocks.next()?;
-        let place = self.plan.blocks.along_source.place(index);
-        let (src, dst) = (self.panel.src + place.src, self.panel.dst + place.dst);
-        Some(Block { src, dst, slot, seams: self.seams })
+        Some(Block {
+            at: self.at + plan.blocks.along_source.place(index).at,
+            slot,
+            ends: self.ends,
+        })
     }
 }
 
 #[inline(always)]
-fn seams(plan: &Plan, panel: Place, next: Option<Place>, continues: bool) -> Seams {
+fn row_ends(plan: &Plan, panel: Place, next: Option<Place>, continues: bool) -> RowEnds {
     let row_bytes = match &plan.flush {
         Some(flush) if flush.streams => flush.row_bytes,
-        _ => return Seams::default(),
+        _ => return RowEnds::default(),
     };
     if plan.blocks.across.first_step() != Some(row_bytes as isize) {
-        return Seams::default();
+        return RowEnds::default();
     }
     let follows =
-        |next: Place| next.dst + next.moved_back as isize == panel.dst + row_bytes as isize;
+        |next: Place| next.at.dst + next.moved_back as isize == panel.at.dst + row_bytes as isize;
     // A row that began in the middle of a line must have reached the end of it.
     let is_aligned = continues || row_bytes - panel.moved_back >= LINE;
-    Seams {
+    RowEnds {
         repeated: panel.moved_back,
         continues,
         is_continued: is_aligned && next.is_some_and(follows),

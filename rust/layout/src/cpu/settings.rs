@@ -1,8 +1,9 @@
 //! What `HOSTLINE_SIMD`, `HOSTLINE_THREADS` and the machine allow.
 
 use std::num::NonZero;
-use std::sync::OnceLock;
-use std::{env, thread};
+use std::sync::atomic::AtomicPtr;
+use std::sync::atomic::Ordering::{AcqRel, Acquire};
+use std::{env, ptr, thread};
 
 use anyhow::Result;
 
@@ -20,13 +21,22 @@ pub struct Settings {
 /// Fails where `HOSTLINE_SIMD` or `HOSTLINE_THREADS` is invalid. The first valid values are kept.
 #[inline]
 pub fn settings() -> Result<&'static Settings> {
-    // Read outside the lock, so that a `fork` does not find it held during file reads.
-    static SETTINGS: OnceLock<Settings> = OnceLock::new();
-    if let Some(settings) = SETTINGS.get() {
-        return Ok(settings);
+    // No lock, which a `fork` could find held.
+    static SETTINGS: AtomicPtr<Settings> = AtomicPtr::new(ptr::null_mut());
+    loop {
+        // SAFETY: settings are never freed.
+        if let Some(settings) = unsafe { SETTINGS.load(Acquire).as_ref() } {
+            return Ok(settings);
+        }
+        let read = Settings::parse(&variable("HOSTLINE_SIMD"), &variable("HOSTLINE_THREADS"))?;
+        // A thread that loses this race leaks a few bytes, and takes the winner's.
+        _ = SETTINGS.compare_exchange(
+            ptr::null_mut(),
+            Box::into_raw(Box::new(read)),
+            AcqRel,
+            Acquire,
+        );
     }
-    let settings = Settings::parse(&variable("HOSTLINE_SIMD"), &variable("HOSTLINE_THREADS"))?;
-    Ok(SETTINGS.get_or_init(|| settings))
 }
 
 fn variable(name: &str) -> String {

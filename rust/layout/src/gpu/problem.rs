@@ -23,13 +23,13 @@ pub struct Problem {
 
 impl Problem {
     pub fn new(mapping: Mapping, src: usize, dst: usize) -> Problem {
-        let Mapping { mut axes, src_offset, dst_offset, itemsize } = mapping;
+        let Mapping { mut axes, src_offset, dst_offset, itemsize, .. } = mapping;
         let (src, dst) = (src.wrapping_add_signed(src_offset), dst.wrapping_add_signed(dst_offset));
         let strides = axes.iter().fold(0, |bits, axis| bits | axis.src | axis.dst) as usize;
         let word = alignment(strides | itemsize | src | dst).min(VECTOR);
         if itemsize > word {
             let stride = word as isize;
-            axes.insert(0, Axis { extent: itemsize / word, src: stride, dst: stride });
+            axes.insert(0, Axis::new(itemsize / word, stride, stride));
         }
         Problem { axes, word, src_offset, dst_offset, src, dst }
     }

@@ -2,20 +2,20 @@
 
 use std::ptr;
 
-use super::flush::{Seams, move_long, stream_run};
-use super::{Chores, HELPING};
-use crate::cpu::blocks::{count, offsets};
+use super::flush::{RowEnds, move_long, stream_run};
+use super::{CHUNK, Pipeline};
+use crate::cpu::blocks::{copy_offsets, count};
 use crate::cpu::simd::{LINE, Vector, move_ends};
 use crate::{Axes, Axis};
 
-const SINGLE: Axis = Axis { extent: 1, src: 0, dst: 0 };
+const SINGLE: Axis = Axis::new(1, 0, 0);
 
 #[derive(Debug)]
 pub struct Items {
     itemsize: usize,
     inner: Axis,
     outer: Vec<(isize, isize)>,
-    /// Items between two reports to the chores.
+    /// Items between two reports to the pipeline.
     group: usize,
     streams: bool,
 }
@@ -49,15 +49,15 @@ impl Items {
         count(axes) as f32 * (moves + itemsize as f32 / 32.0 + 8.0 / inner.extent as f32)
     }
 
-    /// With `streams`, items longer than a helping bypass the caches.
+    /// With `streams`, items longer than a chunk bypass the caches.
     pub fn new(axes: &[Axis], itemsize: usize, streams: bool) -> Items {
         let mut outer = Axes::from_slice(axes);
         let inner = inner_axis(axes, itemsize).map_or(SINGLE, |index| outer.remove(index));
         Items {
             itemsize,
             inner,
-            outer: offsets(&outer),
-            group: (HELPING / itemsize).max(1),
+            outer: copy_offsets(&outer),
+            group: (CHUNK / itemsize).max(1),
             streams,
         }
     }
@@ -65,27 +65,27 @@ impl Items {
     /// # Safety
     /// As for [`super::Kernel::run`].
     #[inline(always)]
-    pub unsafe fn run<V: Vector>(&self, from: *const u8, to: *mut u8, chores: &mut Chores) {
+    pub unsafe fn run<V: Vector>(&self, from: *const u8, to: *mut u8, pipeline: &mut Pipeline) {
         let (size, fills) = (self.itemsize, is_fill(self.inner, self.itemsize));
         macro_rules! each {
-            ($unrolled:literal, |$from:ident, $to:ident, $chores:pat_param| $body:expr) => {
+            ($unrolled:literal, |$from:ident, $to:ident, $pipeline:pat_param| $body:expr) => {
                 self.each::<V, $unrolled>(
                     from,
                     to,
-                    chores,
+                    pipeline,
                     #[inline(always)]
-                    |$from, $to, $chores| $body,
+                    |$from, $to, $pipeline| $body,
                 )
             };
         }
         // SAFETY: each arm moves exactly `size` bytes between the places of one item.
         unsafe {
             match size {
-                1 if fills => self.fill::<V, 1>(from, to, chores),
-                2 if fills => self.fill::<V, 2>(from, to, chores),
-                4 if fills => self.fill::<V, 4>(from, to, chores),
-                8 if fills => self.fill::<V, 8>(from, to, chores),
-                16 if fills => self.fill::<V, 16>(from, to, chores),
+                1 if fills => self.fill::<V, 1>(from, to, pipeline),
+                2 if fills => self.fill::<V, 2>(from, to, pipeline),
+                4 if fills => self.fill::<V, 4>(from, to, pipeline),
+                8 if fills => self.fill::<V, 8>(from, to, pipeline),
+                16 if fills => self.fill::<V, 16>(from, to, pipeline),
                 1 => each!(true, |from, to, _| from.copy_to_nonoverlapping(to, 1)),
                 2 => each!(true, |from, to, _| from.copy_to_nonoverlapping(to, 2)),
                 4 => each!(true, |from, to, _| from.copy_to_nonoverlapping(to, 4)),
@@ -97,18 +97,20 @@ impl Items {
                 9..16 => each!(false, |from, to, _| move_ends::<8>(from, to, size)),
                 17..32 => each!(false, |from, to, _| move_ends::<16>(from, to, size)),
                 33..LINE => each!(false, |from, to, _| move_ends::<32>(from, to, size)),
-                LINE..=HELPING => each!(false, |from, to, _| move_long::<V>(from, to, size)),
+                LINE..=CHUNK => each!(false, |from, to, _| move_long::<V>(from, to, size)),
                 _ if self.streams => each!(false, |from, to, _| {
-                    stream_run::<V>(from, to, size, Seams::default(), ptr::null_mut())
+                    stream_run::<V>(from, to, size, RowEnds::default(), ptr::null_mut())
                 }),
                 // Not the C library's copy: at these sizes it can be several times slower on AMD CPUs.
-                _ if chores.is_idle() => each!(false, |from, to, _| move_long::<V>(from, to, size)),
-                _ => each!(false, |from, to, chores| {
-                    for start in (0..size).step_by(HELPING) {
+                _ if pipeline.is_idle() => {
+                    each!(false, |from, to, _| move_long::<V>(from, to, size))
+                }
+                _ => each!(false, |from, to, pipeline| {
+                    for start in (0..size).step_by(CHUNK) {
                         let start = start.min(size - LINE);
-                        let count = HELPING.min(size - start);
+                        let count = CHUNK.min(size - start);
                         move_long::<V>(from.add(start), to.add(start), count);
-                        chores.keep_up::<V>(count);
+                        pipeline.advance::<V>(count);
                     }
                 }),
             }
@@ -120,7 +122,7 @@ impl Items {
         &self,
         from: *const u8,
         to: *mut u8,
-        chores: &mut Chores,
+        pipeline: &mut Pipeline,
     ) {
         let bytes = self.inner.extent * SIZE;
         // SAFETY: the CPU has `V`. Each run holds `bytes`, and a vector starts at one of its items.
@@ -142,30 +144,30 @@ impl Items {
                             }
                             vector.store(to.add(bytes - V::BYTES));
                         }
-                        chores.keep_up::<V>(bytes);
+                        pipeline.advance::<V>(bytes);
                     }
                 },
             )
         }
     }
 
-    /// Leaves the chores to `move_item` where an item is longer than a helping.
+    /// Leaves the pipeline to `move_item` where an item is longer than a chunk.
     #[inline(always)]
     unsafe fn each<V: Vector, const UNROLLED: bool>(
         &self,
         from: *const u8,
         to: *mut u8,
-        chores: &mut Chores,
-        move_item: impl Fn(*const u8, *mut u8, &mut Chores),
+        pipeline: &mut Pipeline,
+        move_item: impl Fn(*const u8, *mut u8, &mut Pipeline),
     ) {
         // SAFETY: the CPU has `V`, and the closure only calls `move_item` on the block's items.
         unsafe {
             V::enabled(
                 #[inline(always)]
                 move || {
-                    let Axis { extent, src, dst } = self.inner;
-                    let group = if chores.is_idle() { extent } else { self.group };
-                    let size = if self.itemsize > HELPING { 0 } else { self.itemsize };
+                    let Axis { extent, src, dst, .. } = self.inner;
+                    let group = if pipeline.is_idle() { extent } else { self.group };
+                    let size = if self.itemsize > CHUNK { 0 } else { self.itemsize };
                     for &(src_offset, dst_offset) in &self.outer {
                         let (mut from, mut to) = (from.offset(src_offset), to.offset(dst_offset));
                         let mut left = extent;
@@ -177,17 +179,17 @@ impl Items {
                                     move_item(
                                         from.offset(index * src),
                                         to.offset(index * dst),
-                                        chores,
+                                        pipeline,
                                     );
                                 }
                                 (from, to) =
                                     (from.wrapping_offset(4 * src), to.wrapping_offset(4 * dst));
                             }
                             for _ in 4 * fours..count {
-                                move_item(from, to, chores);
+                                move_item(from, to, pipeline);
                                 (from, to) = (from.wrapping_offset(src), to.wrapping_offset(dst));
                             }
-                            chores.keep_up::<V>(count * size);
+                            pipeline.advance::<V>(count * size);
                             left -= count;
                         }
                     }

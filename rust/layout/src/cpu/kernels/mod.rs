@@ -2,37 +2,51 @@
 //!
 //! A kernel is planned for the axes of a block, whose destination strides describe either the
 //! thread's scratch memory or, for [`Items`] alone, the destination itself. The vector kernels may
-//! read past a run, though never past the source's end, and may write up to a line of rubbish past
+//! read past a run, though never past the source's end, and may write up to a line of garbage past
 //! a row of the scratch memory.
 
-mod chores;
 mod flush;
 mod items;
+mod pipeline;
 mod prefetch;
 mod shuffle;
 mod tiles;
 mod tiling;
 
-pub use chores::Chores;
-use chores::HELPING;
-pub use flush::{Flush, Seams};
+pub use flush::{Flush, RowEnds};
 pub use items::Items;
+pub use pipeline::CHUNK;
+pub use pipeline::Pipeline;
 pub use prefetch::{Lines, Prefetch};
-pub use shuffle::Shuffle;
-pub use tiles::Tiles;
-pub use tiling::Tiling;
+use shuffle::Shuffle;
+use tiles::Tiles;
+use tiling::Tiling;
 
+use super::pair::Array;
+use super::plan::Policy;
 use super::simd::{LINE, Vector};
+use crate::Axis;
 
 /// The source of one block.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct Source {
     pub start: *const u8,
     /// One past the last byte of the whole array.
     pub end: *const u8,
 }
 
+impl From<Array<'_>> for Source {
+    fn from(array: Array) -> Source {
+        Source { start: array.address, end: array.address.wrapping_offset(array.layout.span().end) }
+    }
+}
+
 impl Source {
+    #[inline(always)]
+    pub fn at(self, offset: isize) -> Source {
+        Source { start: self.start.wrapping_offset(offset), ..self }
+    }
+
     /// Whether `count` bytes at `offset` end within the array.
     #[inline(always)]
     fn holds(self, offset: isize, count: usize) -> bool {
@@ -62,18 +76,49 @@ pub enum Kernel {
     Tiles(Box<Tiles>),
 }
 
+enum Candidate {
+    Items,
+    Shuffle(Box<Shuffle>),
+    Tiles(Box<Tiling>),
+}
+
 impl Kernel {
+    /// The best kernel that writes a block to scratch memory: rough cycles for a block, and a
+    /// function that makes its tables.
+    pub fn staging(
+        axes: &[Axis],
+        itemsize: usize,
+        policy: Policy,
+    ) -> (f32, impl FnOnce() -> Kernel) {
+        let mut candidates = vec![(Candidate::Items, Items::cost(axes, itemsize))];
+        if let Some((shuffle, cost)) = Shuffle::sketch(axes, itemsize, policy.set) {
+            candidates.push((Candidate::Shuffle(Box::new(shuffle)), cost));
+        }
+        for (tiling, cost) in Tiling::all(axes, itemsize, policy.set) {
+            candidates.push((Candidate::Tiles(Box::new(tiling)), cost));
+        }
+        candidates.sort_by(|a, b| a.1.total_cmp(&b.1));
+        let (chosen, cost) = candidates.swap_remove(policy.choice.unwrap_or(0) % candidates.len());
+        (cost, move || match chosen {
+            Candidate::Items => Kernel::Items(Items::new(axes, itemsize, false)),
+            Candidate::Shuffle(shuffle) => Kernel::Shuffle(shuffle.with_tables()),
+            Candidate::Tiles(tiling) => {
+                Kernel::Tiles(Box::new(Tiles::new(*tiling, policy.set.lanes)))
+            }
+        })
+    }
+
     /// # Safety
     /// The CPU has `V`, the kernel was planned for it, and both pointers start a block of the
     /// planned shape.
     #[inline(always)]
-    pub unsafe fn run<V: Vector>(&self, source: Source, to: *mut u8, chores: &mut Chores) {
+    pub unsafe fn run<V: Vector>(&self, source: Source, to: *mut u8, pipeline: &mut Pipeline) {
         // SAFETY: the caller's conditions are those of every kernel.
         unsafe {
             match self {
-                Kernel::Items(items) => items.run::<V>(source.start, to, chores),
-                Kernel::Shuffle(shuffle) => shuffle.run::<V>(source, to, chores),
-                Kernel::Tiles(tiles) => tiles.run::<V>(source, to, chores),
+                Kernel::Items(items) => items.run::<V>(source.start, to, pipeline),
+                Kernel::Shuffle(shuffle) => shuffle.run::<V>(source, to, pipeline),
+                Kernel::Tiles(tiles) => tiles.run::<V>(source, to, pipeline),
             }
         }
     }

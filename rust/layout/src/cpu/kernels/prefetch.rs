@@ -1,8 +1,8 @@
 //! Which lines of the source to ask for, and when. The hardware cannot guess them: a block is many
 //! short runs.
 
-use super::HELPING;
-use crate::cpu::blocks::{count, offsets, source_order};
+use super::CHUNK;
+use crate::cpu::blocks::{copy_offsets, count, source_order};
 use crate::cpu::simd::LINE;
 use crate::{Axes, Axis};
 
@@ -27,12 +27,13 @@ pub struct Prefetch {
     /// The lead over the kernel is so many whole blocks, and `fraction` 256ths of another.
     pub blocks: usize,
     fraction: usize,
-    /// Lines to ask for in each helping.
+    /// Lines to ask for in each chunk.
     pub pace: usize,
 }
 
 impl Prefetch {
-    pub fn new(axes: &[Axis], itemsize: usize) -> Prefetch {
+    /// The sizes are of an item in the source and in the destination, whose bytes set the pace.
+    pub fn new(axes: &[Axis], [itemsize, dst_size]: [usize; 2]) -> Prefetch {
         let (mut start, mut run, mut apart) = (0, itemsize, Axes::new());
         for axis in source_order(axes).into_iter().map(|index| axes[index]) {
             if axis.src.unsigned_abs() < run + LINE {
@@ -44,7 +45,7 @@ impl Prefetch {
         }
         apart.sort_unstable_by_key(|axis| axis.dst);
         let (mut all, mut onward) = (Vec::new(), Vec::new());
-        for group in offsets(&apart).chunks(RUNS_AT_ONCE) {
+        for group in copy_offsets(&apart).chunks(RUNS_AT_ONCE) {
             let at = |byte: usize| group.iter().map(move |first| first.0 + start + byte as isize);
             all.extend(at(0));
             for byte in ((run - 1) % LINE..run).step_by(LINE) {
@@ -53,7 +54,7 @@ impl Prefetch {
             }
         }
         let lead = LEAD * 256 / onward.len();
-        let pace = (onward.len() * HELPING).div_ceil(count(axes) * itemsize);
+        let pace = (onward.len() * CHUNK).div_ceil(count(axes) * dst_size);
         Prefetch { all, onward, blocks: lead / 256, fraction: lead % 256, pace }
     }
 

@@ -3,8 +3,8 @@
 //! This is the kernel for narrow axes: three planes of an image are three windows, and so is every
 //! third byte of its pixels. Reversed, stepped and broadcast axes are patterns of the same kind.
 
-use super::{Chores, HELPING, Source};
-use crate::cpu::blocks::{count, destination_run, offsets};
+use super::{CHUNK, Pipeline, Source};
+use crate::cpu::blocks::{copy_offsets, count, destination_run};
 use crate::cpu::simd::{InstructionSet, LINE, SKIP, Vector, Window};
 use crate::{Axes, Axis};
 
@@ -18,7 +18,7 @@ pub struct Shuffle {
     /// The axis along which the pattern repeats, and how many of its indices one vector covers.
     along: Axis,
     step: usize,
-    /// The axes outside it. They rise in scratch memory, so rubbish is always overwritten.
+    /// The axes outside it. They rise in scratch memory, so garbage is always overwritten.
     outer: Axes,
     outer_offsets: Vec<(isize, isize)>,
 }
@@ -34,7 +34,7 @@ impl Shuffle {
         let mut pattern = Axes::from_slice(&axes[..=position]);
         pattern[position].extent = step;
 
-        let mut items = offsets(&pattern);
+        let mut items = copy_offsets(&pattern);
         items.sort_unstable();
         let mut windows: Vec<(isize, [u8; LINE])> = Vec::new();
         for (src, dst) in items {
@@ -57,18 +57,18 @@ impl Shuffle {
     }
 
     pub fn with_tables(self) -> Shuffle {
-        Shuffle { outer_offsets: offsets(&self.outer), ..self }
+        Shuffle { outer_offsets: copy_offsets(&self.outer), ..self }
     }
 
     /// # Safety
     /// As for [`super::Kernel::run`].
     #[inline(always)]
-    pub unsafe fn run<V: Vector>(&self, source: Source, to: *mut u8, chores: &mut Chores) {
+    pub unsafe fn run<V: Vector>(&self, source: Source, to: *mut u8, pipeline: &mut Pipeline) {
         macro_rules! dispatch {
             ($($count:literal)+) => {
                 match self.windows.len() {
                     $($count => V::enabled(#[inline(always)] move || {
-                        self.run_with::<V, V::Window, $count>(source, to, chores)
+                        self.run_with::<V, V::Window, $count>(source, to, pipeline)
                     }),)+
                     _ => unreachable!("the count of windows was rounded"),
                 }
@@ -83,9 +83,9 @@ impl Shuffle {
         &self,
         source: Source,
         to: *mut u8,
-        chores: &mut Chores,
+        pipeline: &mut Pipeline,
     ) {
-        let (Axis { extent, src, dst }, step) = (self.along, self.step as isize);
+        let (Axis { extent, src, dst, .. }, step) = (self.along, self.step as isize);
         // The last vector is moved back, so that every window starts at an item of the block.
         let (leading, last) = ((extent - 1) / self.step, extent as isize - step);
         // SAFETY: a window starts in the array, and is read in place only if it ends there too.
@@ -104,15 +104,15 @@ impl Shuffle {
                 }
                 let (mut index, mut left) = (0, leading);
                 while left > 0 {
-                    let count = left.min(HELPING / W::BYTES);
+                    let count = left.min(CHUNK / W::BYTES);
                     for _ in 0..count {
                         build(from.offset(index * src), &windows).store(to.offset(index * dst));
                         index += step;
                     }
-                    chores.keep_up::<V>(count * (step * dst) as usize);
+                    pipeline.advance::<V>(count * (step * dst) as usize);
                     left -= count;
                 }
-                chores.keep_up::<V>((extent - index as usize) * dst as usize);
+                pipeline.advance::<V>((extent - index as usize) * dst as usize);
                 build(from.offset(last * src), &windows).store(to.offset(last * dst));
             }
         }
@@ -121,7 +121,7 @@ impl Shuffle {
     /// The pattern along its axis once, with every window checked against the array's end.
     #[cold]
     unsafe fn run_near_end<W: Window>(&self, source: Source, to: *mut u8) {
-        let Axis { extent, src, dst } = self.along;
+        let Axis { extent, src, dst, .. } = self.along;
         // SAFETY: as in `run_with`.
         unsafe {
             W::enabled(

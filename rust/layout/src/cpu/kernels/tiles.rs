@@ -5,8 +5,8 @@ use std::array;
 use std::mem::MaybeUninit;
 
 use super::tiling::{Step, Tiling};
-use super::{Chores, Source};
-use crate::cpu::blocks::offsets;
+use super::{Pipeline, Source};
+use crate::cpu::blocks::copy_offsets;
 use crate::cpu::simd::{LANE, LINE, Vector};
 
 /// For each lane that a step has down, the rows of its tiles.
@@ -42,7 +42,8 @@ impl Tiles {
     pub fn new(tiling: Tiling, lanes: usize) -> Tiles {
         let Tiling { origin, itemsize, spacing, .. } = tiling;
         let ((height, _), slot) = (tiling.step_size(lanes), tiling.slot());
-        let mut rows: Vec<_> = offsets(&tiling.rows).iter().map(|row| row.0 + origin.0).collect();
+        let mut rows: Vec<_> =
+            copy_offsets(&tiling.rows).iter().map(|row| row.0 + origin.0).collect();
         let column_bytes = rows.len() * itemsize;
         rows.resize(rows.len().next_multiple_of(height), rows[rows.len() - 1]);
         // A wide step shuffles each lane by itself.
@@ -52,8 +53,11 @@ impl Tiles {
         };
         Tiles {
             highest: rows.chunks(height).filter_map(|band| band.iter().copied().max()).collect(),
-            columns: offsets(&tiling.columns).iter().map(|column| column.1 + origin.1).collect(),
-            matrices: offsets(&tiling.matrices),
+            columns: copy_offsets(&tiling.columns)
+                .iter()
+                .map(|column| column.1 + origin.1)
+                .collect(),
+            matrices: copy_offsets(&tiling.matrices),
             spread: respace(spacing, slot),
             pack: respace(slot, itemsize),
             tiling,
@@ -65,7 +69,7 @@ impl Tiles {
     /// # Safety
     /// As for [`super::Kernel::run`].
     #[inline(always)]
-    pub unsafe fn run<V: Vector>(&self, source: Source, to: *mut u8, chores: &mut Chores) {
+    pub unsafe fn run<V: Vector>(&self, source: Source, to: *mut u8, pipeline: &mut Pipeline) {
         let wanted = (self.tiling.step, self.tiling.is_padded(), self.tiling.slot());
         macro_rules! dispatch {
             ($step:ident, $padded:literal: $($slot:literal)+) => {
@@ -74,7 +78,7 @@ impl Tiles {
                 {
                     const STEP: usize = Step::$step as usize;
                     return V::enabled(#[inline(always)] move || {
-                        self.run_with::<V, { LANE / $slot }, STEP, $padded>(source, to, chores)
+                        self.run_with::<V, { LANE / $slot }, STEP, $padded>(source, to, pipeline)
                     });
                 })+
             };
@@ -96,7 +100,7 @@ impl Tiles {
         &self,
         source: Source,
         to: *mut u8,
-        chores: &mut Chores,
+        pipeline: &mut Pipeline,
     ) {
         let (down, across) = const { Step::ALL[STEP].tiles(V::LANES) };
         let (height, width) = (SIDE * down, SIDE * across);
@@ -115,7 +119,7 @@ impl Tiles {
                     let (to, left) = (to.offset(dst_offset).add(done), self.column_bytes - done);
                     let is_tight = left < down * LANE && !self.tiling.has_room;
                     for (step, columns) in self.columns.chunks(width).enumerate() {
-                        chores.keep_up::<V>(left.min(height * itemsize) * columns.len());
+                        pipeline.advance::<V>(left.min(height * itemsize) * columns.len());
                         let offset = src_offset + (step * width * spacing) as isize;
                         let (from, rows) = match source.holds(offset + highest, across * LANE) {
                             true => (source.start.wrapping_offset(offset), rows),

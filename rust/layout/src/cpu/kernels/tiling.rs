@@ -60,7 +60,7 @@ pub struct Tiling {
     pub itemsize: usize,
     /// Bytes between the columns in the source.
     pub spacing: usize,
-    /// Whether rubbish may be written past a column's end.
+    /// Whether garbage may be written past a column's end.
     pub has_room: bool,
     pub step: Step,
 }
@@ -101,14 +101,14 @@ impl Tiling {
 
     /// Takes the source's next axis as more columns, if it goes on from them.
     fn add(&mut self, axis: Axis) {
-        let (Axis { extent, src, dst }, last) = (axis, axis.extent as isize - 1);
+        let (Axis { extent, src, dst, .. }, last) = (axis, axis.extent as isize - 1);
         if src.unsigned_abs() != self.spacing * count(&self.columns) {
             self.matrices.push(axis);
         } else if src > 0 {
             self.columns.push(axis);
         } else {
             self.origin = (self.origin.0 + last * src, self.origin.1 + last * dst);
-            self.columns.push(Axis { extent, src: -src, dst: -dst });
+            self.columns.push(Axis::new(extent, -src, -dst));
         }
     }
 

@@ -9,8 +9,9 @@ mod portable;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
-use super::plan::Plan;
-use super::run::{Arrays, run_blocks};
+use super::convert;
+use super::run::run_blocks;
+use super::task::Task;
 
 /// Bytes in a lane, the part of a vector that cheap shuffles stay within.
 pub const LANE: usize = 16;
@@ -88,6 +89,18 @@ pub trait Vector: Copy {
     /// Picks bytes by their index within each window. Places with `SKIP` are left for `merge`.
     unsafe fn pick(self, indices: Self) -> Self;
 
+    /// Converts `count` float16 to float32.
+    #[inline(always)]
+    unsafe fn widen_halves(from: *const u8, to: *mut u8, count: usize) {
+        convert::widen_halves(from, to, count)
+    }
+
+    /// Converts `count` float32 to the nearest float16.
+    #[inline(always)]
+    unsafe fn narrow_to_halves(from: *const u8, to: *mut u8, count: usize) {
+        convert::narrow_to_halves(from, to, count)
+    }
+
     /// Asks for the cache line at an address, which need not be valid.
     #[inline(always)]
     unsafe fn prefetch(_address: *const u8) {}
@@ -126,6 +139,7 @@ unsafe fn move_short_outlined(from: *const u8, to: *mut u8, count: usize) {
 }
 
 /// An instruction set, as the planner and the settings see it.
+#[derive(Debug)]
 pub struct InstructionSet {
     pub name: &'static str,
     pub is_available: fn() -> bool,
@@ -136,7 +150,7 @@ pub struct InstructionSet {
     pub shuffle_cost: f32,
     /// And for storing a part of a vector rather than all of it.
     pub partial_store_cost: f32,
-    pub run_blocks: unsafe fn(&Plan, Arrays, std::ops::Range<usize>, *mut u8),
+    pub run_blocks: unsafe fn(&Task, std::ops::Range<usize>, *mut u8),
 }
 
 impl InstructionSet {
@@ -163,7 +177,7 @@ pub static INSTRUCTION_SETS: &[InstructionSet] = &[
     #[cfg(target_arch = "x86_64")]
     InstructionSet::of::<x86::Avx512>("avx512", [1.0, 1.5], x86::has_avx512),
     #[cfg(target_arch = "x86_64")]
-    InstructionSet::of::<x86::Avx2>("avx2", [0.5, 8.0], || is_x86_feature_detected!("avx2")),
+    InstructionSet::of::<x86::Avx2>("avx2", [0.5, 8.0], x86::has_avx2),
     #[cfg(target_arch = "aarch64")]
     InstructionSet::of::<neon::Neon>("neon", [0.5, 8.0], || true),
     InstructionSet::of::<portable::Portable>("portable", [24.0, 8.0], || true),

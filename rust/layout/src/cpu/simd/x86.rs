@@ -3,6 +3,11 @@
 use std::arch::x86_64::*;
 
 use super::{LINE, Vector, Window};
+use crate::cpu::convert;
+
+pub fn has_avx2() -> bool {
+    is_x86_feature_detected!("avx2") && is_x86_feature_detected!("f16c")
+}
 
 pub fn has_avx512() -> bool {
     is_x86_feature_detected!("avx512bw")
@@ -54,6 +59,48 @@ macro_rules! common_methods {
     };
 }
 
+/// float16 by the hardware, `$count` at a time. The last step is moved back to end with the row.
+macro_rules! half_methods {
+    ($count:literal, $load:ident $widen:ident $store:ident, $load_wide:ident $narrow:ident $store_narrow:ident) => {
+        #[inline(always)]
+        unsafe fn widen_halves(from: *const u8, to: *mut u8, count: usize) {
+            in_steps::<$count>(
+                count,
+                #[inline(always)]
+                |at| $store(to.add(4 * at).cast(), $widen($load(from.add(2 * at).cast()))),
+            )
+            .unwrap_or_else(|| convert::widen_halves(from, to, count))
+        }
+
+        #[inline(always)]
+        unsafe fn narrow_to_halves(from: *const u8, to: *mut u8, count: usize) {
+            in_steps::<$count>(
+                count,
+                #[inline(always)]
+                |at| {
+                    let singles = $load_wide(from.add(4 * at).cast());
+                    $store_narrow(
+                        to.add(2 * at).cast(),
+                        $narrow::<_MM_FROUND_TO_NEAREST_INT>(singles),
+                    )
+                },
+            )
+            .unwrap_or_else(|| convert::narrow_to_halves(from, to, count))
+        }
+    };
+}
+
+/// `None` where `count` is less than one step.
+#[inline(always)]
+fn in_steps<const STEP: usize>(count: usize, step: impl Fn(usize)) -> Option<()> {
+    let last = count.checked_sub(STEP)?;
+    for index in 0..last.div_ceil(STEP) {
+        step(index * STEP);
+    }
+    step(last);
+    Some(())
+}
+
 /// One lane: AVX2 cannot move single bytes further.
 #[derive(Clone, Copy)]
 pub struct HalfAvx2(__m128i);
@@ -96,11 +143,15 @@ impl Vector for Avx2 {
     type Window = HalfAvx2;
 
     common_methods!(
-        "avx2", _mm256_loadu_si256, _mm256_storeu_si256, _mm256_stream_si256,
+        "avx2,f16c", _mm256_loadu_si256, _mm256_storeu_si256, _mm256_stream_si256,
         1 => _mm256_unpacklo_epi8 _mm256_unpackhi_epi8,
         2 => _mm256_unpacklo_epi16 _mm256_unpackhi_epi16,
         4 => _mm256_unpacklo_epi32 _mm256_unpackhi_epi32,
         _ => _mm256_unpacklo_epi64 _mm256_unpackhi_epi64
+    );
+    half_methods!(
+        8, _mm_loadu_si128 _mm256_cvtph_ps _mm256_storeu_ps,
+        _mm256_loadu_ps _mm256_cvtps_ph _mm_storeu_si128
     );
 
     #[inline(always)]
@@ -165,6 +216,10 @@ impl Vector for Avx512 {
         2 => _mm512_unpacklo_epi16 _mm512_unpackhi_epi16,
         4 => _mm512_unpacklo_epi32 _mm512_unpackhi_epi32,
         _ => _mm512_unpacklo_epi64 _mm512_unpackhi_epi64
+    );
+    half_methods!(
+        16, _mm256_loadu_si256 _mm512_cvtph_ps _mm512_storeu_ps,
+        _mm512_loadu_ps _mm512_cvtps_ph _mm256_storeu_si256
     );
 
     #[inline(always)]

@@ -1,27 +1,27 @@
 //! The memory traffic around a block: fetching the one after it, and writing out the one before.
 //!
-//! A kernel reports its progress, and the chores keep pace with it in small helpings. Reading,
+//! A kernel reports its progress, and the pipeline keeps pace with it in small chunks. Reading,
 //! shuffling and writing then overlap, where one after the other they would add up.
 
-use super::flush::Flushing;
+use super::flush::PendingFlush;
 use super::prefetch::Lines;
 use crate::cpu::simd::Vector;
 
-/// Bytes of a block between helpings. Smaller ones overlap better, and cost more calls.
-pub const HELPING: usize = 2048;
+/// Bytes of a block between chunks. Smaller ones overlap better, and cost more calls.
+pub const CHUNK: usize = 2048;
 
 #[derive(Default)]
-pub struct Chores<'a> {
+pub struct Pipeline<'a> {
     /// Lines of coming blocks that have not been asked for, in order.
     pub coming: [Lines<'a>; 2],
-    /// Lines to ask for in each `HELPING`.
+    /// Lines to ask for in each `CHUNK`.
     pub pace: usize,
-    pub flushing: Option<Flushing<'a>>,
-    /// Bytes that the kernel has moved since the last helping.
-    pub owed: usize,
+    pub flushing: Option<PendingFlush<'a>>,
+    /// Bytes that the kernel has moved since the last chunk.
+    pub progress: usize,
 }
 
-impl Chores<'_> {
+impl Pipeline<'_> {
     #[inline(always)]
     pub fn is_idle(&self) -> bool {
         self.coming.iter().all(|lines| lines.offsets.is_empty()) && self.flushing.is_none()
@@ -30,35 +30,35 @@ impl Chores<'_> {
     /// # Safety
     /// The CPU has `V`.
     #[inline(always)]
-    pub unsafe fn keep_up<V: Vector>(&mut self, moved: usize) {
-        self.owed += moved;
-        if self.owed >= HELPING && !self.is_idle() {
-            let helpings = self.owed / HELPING;
-            self.owed %= HELPING;
+    pub unsafe fn advance<V: Vector>(&mut self, moved: usize) {
+        self.progress += moved;
+        if self.progress >= CHUNK && !self.is_idle() {
+            let chunks = self.progress / CHUNK;
+            self.progress %= CHUNK;
             // SAFETY: the caller's condition.
-            unsafe { self.serve::<V>(helpings) }
+            unsafe { self.issue::<V>(chunks) }
         }
     }
 
     /// # Safety
     /// The CPU has `V`.
     #[inline(always)]
-    pub unsafe fn finish<V: Vector>(&mut self) {
+    pub unsafe fn drain<V: Vector>(&mut self) {
         if !self.is_idle() {
             // SAFETY: the caller's condition.
-            unsafe { self.serve::<V>(usize::MAX) }
+            unsafe { self.issue::<V>(usize::MAX) }
         }
     }
 
     /// All kernels share one copy of the work.
     #[inline(always)]
-    unsafe fn serve<V: Vector>(&mut self, helpings: usize) {
+    unsafe fn issue<V: Vector>(&mut self, chunks: usize) {
         // SAFETY: the CPU has `V`, and a prefetch takes any address.
         unsafe {
             V::enabled(
                 #[inline(always)]
                 move || {
-                    for _ in 0..helpings {
+                    for _ in 0..chunks {
                         let lines =
                             &mut self.coming[usize::from(self.coming[0].offsets.is_empty())];
                         let (now, later) =

@@ -1,59 +1,17 @@
-//! Every instruction set and every kernel against a naive loop, between guard pages.
+//! Plain copies, by every kernel.
 
-use std::time::{Duration, Instant};
-use std::{env, ptr, slice, thread};
+use std::{slice, thread};
 
 use fastrand::Rng;
 
-use super::kernels::Kernel;
-use super::plan::{Plan, Policy, SCRATCH_BYTES};
-use super::run::Arrays;
-use super::simd::{INSTRUCTION_SETS, InstructionSet};
-use super::{HostMemory, copy};
+use super::{
+    ARENA_BYTES, Fuzzing, Guarded, available_sets, random_layout, random_policy, random_shape,
+};
 use crate::Layout;
-
-/// A multiple of every page size.
-const GUARD: usize = 64 << 10;
-const ARENA_BYTES: usize = 8 << 20;
-
-/// Memory between two pages that fault when touched.
-struct Guarded {
-    start: *mut u8,
-    len: usize,
-}
-
-impl Guarded {
-    fn new(len: usize) -> Guarded {
-        let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
-        // SAFETY: a fresh mapping, whose middle is then opened.
-        unsafe {
-            let mapping =
-                libc::mmap(ptr::null_mut(), len + 2 * GUARD, libc::PROT_NONE, flags, -1, 0);
-            let start = mapping.wrapping_byte_add(GUARD);
-            assert_eq!(libc::mprotect(start, len, libc::PROT_READ | libc::PROT_WRITE), 0);
-            Guarded { start: start.cast(), len }
-        }
-    }
-
-    fn bytes(&mut self) -> &mut [u8] {
-        // SAFETY: the open part of the mapping, which this owns.
-        unsafe { slice::from_raw_parts_mut(self.start, self.len) }
-    }
-
-    /// An index for the first element: against either guard, or at any alignment near the first.
-    fn place(&self, layout: &Layout, rng: &mut Rng) -> usize {
-        let last = self.len - layout.span().len();
-        [0, last, last, rng.usize(0..128), 16 * rng.usize(0..4)][rng.usize(0..5)]
-            + layout.span().start.unsigned_abs()
-    }
-}
-
-impl Drop for Guarded {
-    fn drop(&mut self) {
-        // SAFETY: the whole mapping, which nothing uses any more.
-        unsafe { libc::munmap(self.start.sub(GUARD).cast(), self.len + 2 * GUARD) };
-    }
-}
+use crate::cpu::job::Job;
+use crate::cpu::kernels::Kernel;
+use crate::cpu::plan::{BlockWork, SCRATCH_BYTES};
+use crate::cpu::{Array, HostMemory, Pair, copy};
 
 /// Calls `visit` with the index of every element's first byte, in both arrays.
 fn each_element(
@@ -75,10 +33,6 @@ fn copy_naively(src: &[u8], dst: &mut [u8], layouts: [&Layout; 2], at: [usize; 2
     each_element(layouts, 0, at, &mut |from, to| {
         dst[to..][..size].copy_from_slice(&src[from..][..size])
     });
-}
-
-fn available_sets() -> impl Iterator<Item = &'static InstructionSet> {
-    INSTRUCTION_SETS.iter().filter(|set| (set.is_available)())
 }
 
 struct Checker {
@@ -109,28 +63,26 @@ impl Checker {
         copy_naively(self.src.bytes(), &mut expected, [from, to], [src_at, dst_at - around.start]);
 
         for set in available_sets().flat_map(|set| [set; 3]) {
-            let policy = Policy {
-                block_bytes: 1 << rng.usize(7..17),
-                streams: rng.bool(),
-                prefetches: rng.bool(),
-                choice: rng.bool().then(|| rng.usize(0..60)),
-                ..Policy::new(set, 0, [src_at % 64, dst_at % 64])
-            };
-            let plan = Plan::with_policy(from, to, policy);
-            self.counts[match (&plan.flush, &plan.kernel) {
+            let mut policy = random_policy(rng, set);
+            policy.misalignment = [src_at % 64, dst_at % 64];
+            let src = Array { address: self.src.start.wrapping_add(src_at), layout: from }.into();
+            let dst = Array { address: self.dst.start.wrapping_add(dst_at), layout: to }.into();
+            let mut job = Job::default();
+            // SAFETY: both layouts were placed within their own arenas.
+            unsafe { job.prepare(&[Pair { src, dst, convert: None }], |_| policy).unwrap() };
+            let task = &job.phases().next().unwrap()[0];
+            let plan = &task.plan;
+            self.counts[match (&plan.flush, &plan.work) {
                 (None, _) => 0,
-                (_, Kernel::Items(_)) => 1,
-                (_, Kernel::Shuffle(_)) => 2,
-                (_, Kernel::Tiles(_)) => 3,
+                (_, BlockWork::Move(Kernel::Shuffle(_))) => 2,
+                (_, BlockWork::Move(Kernel::Tiles(_))) => 3,
+                _ => 1,
             }] += 1;
             self.dst.bytes()[around.clone()].fill(0xa5);
-            let cut = rng.usize(0..plan.blocks.panels());
-            for blocks in [cut..plan.blocks.panels(), 0..cut] {
-                // SAFETY: both layouts were placed within their own arenas.
-                unsafe {
-                    let (src, dst) = (self.src.start.add(src_at), self.dst.start.add(dst_at));
-                    (set.run_blocks)(&plan, Arrays { src, dst }, blocks, self.scratch.start);
-                }
+            let cut = rng.usize(0..task.panels());
+            for panels in [cut..task.panels(), 0..cut] {
+                // SAFETY: as above.
+                unsafe { (set.run_blocks)(task, panels, self.scratch.start) };
             }
             let is_right = self.dst.bytes()[around.clone()] == expected;
             assert!(is_right, "{}: {from:?} at {src_at} to {to:?} at {dst_at}: {plan:?}", set.name);
@@ -145,43 +97,6 @@ impl Checker {
             self.check(&from, &to);
         }
     }
-}
-
-fn random_shape(rng: &mut Rng, most_bytes: usize) -> (Vec<usize>, usize) {
-    let itemsize = match rng.usize(0..20) {
-        0 => rng.usize(1..5000),
-        1..5 => rng.usize(1..70),
-        _ => [1, 1, 2, 2, 4, 4, 8, 16][rng.usize(0..8)],
-    };
-    let (mut shape, mut left) = (Vec::new(), (most_bytes / itemsize).max(1));
-    for _ in 0..[0, 1, 2, 2, 2, 3, 3, 3, 4, 4, 5, 6, 12][rng.usize(0..13)] {
-        let most = [4, 4, 20, 70, 300, 5000][rng.usize(0..6)];
-        let extent = rng.usize(1..=left.min(most));
-        shape.push(if rng.usize(0..4) == 0 { 1 << extent.ilog2() } else { extent });
-        left /= extent;
-    }
-    rng.shuffle(&mut shape);
-    (shape, itemsize)
-}
-
-/// Axes in any order; some reversed, stepped or padded; in a source, some broadcast or overlapping.
-fn random_layout(rng: &mut Rng, shape: &[usize], itemsize: usize, is_source: bool) -> Layout {
-    let mut order: Vec<_> = (0..shape.len()).collect();
-    rng.shuffle(&mut order);
-    let (mut strides, mut step, is_dense) = (vec![0; shape.len()], itemsize as isize, rng.bool());
-    for axis in order {
-        let oddity = if is_dense { usize::MAX } else { rng.usize(0..10) };
-        match oddity {
-            0 => step *= rng.isize(2..4),
-            1 => step += rng.isize(1..20),
-            2 if is_source => continue,
-            3 if is_source => step = rng.isize(1..=step),
-            _ => {}
-        }
-        strides[axis] = if !is_dense && rng.usize(0..4) == 0 { -step } else { step };
-        step *= shape[axis] as isize;
-    }
-    Layout::new(shape, &strides, itemsize).unwrap()
 }
 
 fn transposed_pair(shape: &[usize], itemsize: usize) -> (Layout, Layout) {
@@ -202,20 +117,14 @@ fn matrices_are_right_around_every_tile_edge() {
     }
 }
 
-/// `HOSTLINE_FUZZ_SECONDS` makes this a long run, from `HOSTLINE_FUZZ_SEED` or a random seed.
 #[test]
 fn fuzz() {
-    let number = |name| env::var(name).ok().map(|value| value.parse::<u64>().expect(name));
-    let seconds = number("HOSTLINE_FUZZ_SECONDS");
-    let seed = number("HOSTLINE_FUZZ_SEED").unwrap_or(seconds.map_or(2, |_| fastrand::u64(..)));
-    println!("seed {seed}");
-    let (mut checker, start) = (Checker::new(seed), Instant::now());
-    let mut cases = 0;
-    while cases < 4000 || start.elapsed() < Duration::from_secs(seconds.unwrap_or(0)) {
-        checker.check_random(if cases % 50 == 0 { 1 << 20 } else { 1 << 15 });
-        cases += 1;
+    let fuzzing = Fuzzing::new();
+    let mut checker = Checker::new(fuzzing.seed);
+    for case in fuzzing.cases(4000) {
+        checker.check_random(if case % 50 == 0 { 1 << 20 } else { 1 << 15 });
     }
-    println!("{cases} cases; copies direct, by items, by shuffles, by tiles: {:?}", checker.counts);
+    println!("copies direct, by items, by shuffles, by tiles: {:?}", checker.counts);
     assert!(checker.counts.iter().all(|&count| count > 1000));
 }
 

@@ -1,0 +1,217 @@
+//! Turns pairs into tasks, and shares all of their panels out among threads at once.
+
+use std::borrow::Cow;
+use std::cell::Cell;
+use std::ptr;
+
+use anyhow::{Context, Result};
+use smallvec::SmallVec;
+
+use super::convert::Converter;
+use super::pair::{Array, Convert, Factor, Pair, Typed};
+use super::plan::{Policy, SCRATCH_BYTES};
+use super::select::{Selected, select};
+use super::task::{Arithmetic, Strided, Task};
+use super::{HostMemory, Interrupt, pool};
+use crate::{Conversion, Layout, Real, Shape};
+
+/// Waking a thread pays only if it gets this much to do.
+pub const BYTES_PER_THREAD: usize = 500 << 10;
+/// The least and the most that a thread takes at a time. Between parts, callers take turns with
+/// the helpers, and ask whether to stop.
+const PART_BYTES: [usize; 2] = [64 << 10, 8 << 20];
+
+type Tasks = SmallVec<[Task; 1]>;
+
+/// Work that is checked and has its memory, and of which nothing is written yet.
+#[derive(Default)]
+pub struct Job {
+    /// One after the other: factors are rounded into temporaries; sources are read; and the
+    /// temporaries of pairs that overlap are written out.
+    phases: [Tasks; 3],
+    temporaries: Vec<HostMemory>,
+}
+
+impl Job {
+    /// `policy` takes the bytes that the whole job writes.
+    ///
+    /// # Safety
+    /// As for [`super::copy_pairs`], until the job is dropped.
+    pub unsafe fn prepare(
+        &mut self,
+        pairs: &[Pair],
+        policy: impl Fn(usize) -> Policy,
+    ) -> Result<()> {
+        let mut selected = SmallVec::<[_; 1]>::with_capacity(pairs.len());
+        for (position, pair) in pairs.iter().enumerate() {
+            // SAFETY: the caller's conditions.
+            selected.push(match (unsafe { select(pair) }, pairs.len()) {
+                (sides, 1) => sides?,
+                (sides, _) => sides.with_context(|| format!("pair {position} of the copy"))?,
+            });
+        }
+        let sizes = selected.iter().map(|[_, dst]| dst.layout.nbytes());
+        let policy = policy(sizes.fold(0, usize::saturating_add));
+        for (pair, sides) in pairs.iter().zip(selected) {
+            if !sides[1].layout.is_empty() {
+                self.add(pair, sides, policy)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn add(&mut self, pair: &Pair, [src, dst]: [Selected; 2], policy: Policy) -> Result<()> {
+        let convert = pair.convert.filter(|convert| {
+            convert.scale.is_some() || convert.bias.is_some() || !convert.conversion.is_identity()
+        });
+        let arithmetic = convert.map(|it| self.arithmetic(pair, it, policy)).transpose()?;
+        if !src.array.may_overlap(dst.array) || src.takes_other_slices_than(&dst) {
+            self.phases[1].push(Task::new([src, dst], arithmetic, policy));
+            return Ok(());
+        }
+        let is_in_place = ptr::eq(src.array.address, dst.array.address) && src.layout == dst.layout;
+        if is_in_place && arithmetic.is_none() && src.indices.is_none() && dst.indices.is_none() {
+            return Ok(());
+        }
+        let layout = dst.layout.to_dense();
+        let between = self
+            .temporary(&layout)
+            .context("a copy between overlapping arrays needs a temporary")?;
+        self.phases[1].push(Task::new([src, Selected::whole(between)], arithmetic, policy));
+        self.phases[2].push(Task::new([Selected::whole(between), dst], None, policy));
+        Ok(())
+    }
+
+    fn arithmetic(&mut self, pair: &Pair, convert: Convert, policy: Policy) -> Result<Arithmetic> {
+        let mut factors = [None, None];
+        for (strided, factor) in factors.iter_mut().zip([convert.scale, convert.bias]) {
+            if let Some(Factor::Array(factor)) = factor {
+                *strided =
+                    Some(self.factor(pair, factor, convert.conversion.arithmetic(), policy)?);
+            }
+        }
+        Ok(Arithmetic { converter: Converter::new(&convert), factors })
+    }
+
+    /// Kernels read a factor in place, unless it has another type or the pair writes it.
+    fn factor(&mut self, pair: &Pair, factor: Typed, to: Real, policy: Policy) -> Result<Strided> {
+        let mut shape = Shape::from_slice(pair.dst.array.layout.shape());
+        if let Some(selection) = pair.dst.selection {
+            shape[selection.axis] = selection.limit;
+        }
+        let strided = |array: Array| {
+            let strides = array.layout.broadcast_to(&shape)?.strides().into();
+            Ok(Strided { source: array.into(), strides })
+        };
+        let (from, in_place) = (Real::of(factor.dtype)?, strided(factor.array)?);
+        if from == to && !factor.array.may_overlap(pair.dst.array) {
+            return Ok(in_place);
+        }
+        let distinct = factor.array.layout.without_repeats();
+        let layout = Layout::dense(distinct.shape(), to.size())?;
+        let rounded =
+            self.temporary(&layout).context("a scale or bias of this type needs a temporary")?;
+        let source = Selected { layout: Cow::Borrowed(&distinct), ..Selected::whole(factor.array) };
+        let convert = Convert { conversion: Conversion { from, to }, scale: None, bias: None };
+        let arithmetic = Arithmetic { converter: Converter::new(&convert), factors: [None, None] };
+        let policy = Policy { streams: false, ..policy };
+        self.phases[0].push(Task::new(
+            [source, Selected::whole(rounded)],
+            Some(arithmetic),
+            policy,
+        ));
+        strided(rounded)
+    }
+
+    fn temporary<'a>(&mut self, layout: &'a Layout) -> Result<Array<'a>> {
+        let memory = HostMemory::new(layout.nbytes(), false)?;
+        let address = memory.as_ptr();
+        self.temporaries.push(memory);
+        Ok(Array { address, layout })
+    }
+
+    /// In the order in which they must run.
+    pub fn phases(&self) -> impl Iterator<Item = &[Task]> {
+        self.phases.iter().map(|tasks| &tasks[..]).filter(|tasks| !tasks.is_empty())
+    }
+
+    /// Fails before it writes, unless it is interrupted.
+    pub fn run(&self, threads: usize, interrupt: &mut Interrupt) -> Result<()> {
+        let needs_scratch = self.phases().flatten().any(|task| task.plan.needs_scratch());
+        with_scratch(needs_scratch, |scratch| {
+            self.phases().try_for_each(|tasks| share_out(tasks, threads, scratch, interrupt))
+        })
+    }
+}
+
+fn share_out(
+    tasks: &[Task],
+    threads: usize,
+    scratch: *mut u8,
+    interrupt: &mut Interrupt,
+) -> Result<()> {
+    // Runs from one cut up to the next.
+    let run = |start: Cut, end: Cut, scratch| {
+        for (index, task) in tasks.iter().enumerate().take(end.task + 1).skip(start.task) {
+            let first = if index == start.task { start.panel } else { 0 };
+            let last = if index == end.task { end.panel } else { task.panels() };
+            // SAFETY: `prepare`'s caller vouches for the arrays, the task's are apart, its plan is
+            // for this CPU, and each thread brings its own scratch.
+            unsafe { (task.plan.set.run_blocks)(task, first..last, scratch) };
+        }
+    };
+    let nbytes = tasks.iter().map(|task| task.nbytes).fold(0, usize::saturating_add);
+    let threads = threads.min(nbytes / BYTES_PER_THREAD).max(1);
+    if threads == 1 && nbytes <= PART_BYTES[1] {
+        run(Cut::default(), Cut { task: tasks.len(), panel: 0 }, scratch);
+        return Ok(());
+    }
+    let cuts = cuts(tasks, nbytes, threads);
+    let run_part = |part: usize, scratch| run(cuts[part], cuts[part + 1], scratch);
+    pool::run(cuts.len() - 1, threads, scratch, &run_part, interrupt)
+}
+
+/// A place among the panels of all tasks.
+#[derive(Clone, Copy, Default)]
+struct Cut {
+    task: usize,
+    panel: usize,
+}
+
+/// Where each part starts, and the last ends. Every cut leaves lines unfinished, so parts are long
+/// at first, and shrink so that the threads finish together.
+fn cuts(tasks: &[Task], mut left: usize, threads: usize) -> Vec<Cut> {
+    let (mut cuts, mut at) = (vec![Cut::default()], Cut::default());
+    while at.task < tasks.len() {
+        let mut wanted = (left / (2 * threads)).clamp(PART_BYTES[0], PART_BYTES[1]);
+        left = left.saturating_sub(wanted);
+        while let Some(task) = tasks.get(at.task).filter(|_| wanted > 0) {
+            // However few its bytes, a panel costs a cache miss.
+            let panel_bytes = (task.nbytes / task.panels()).max(64);
+            let taken = wanted.div_ceil(panel_bytes).min(task.panels() - at.panel);
+            left = left.saturating_sub((taken * panel_bytes).saturating_sub(wanted));
+            wanted = wanted.saturating_sub(taken * panel_bytes);
+            at.panel += taken;
+            if at.panel == task.panels() {
+                at = Cut { task: at.task + 1, panel: 0 };
+            }
+        }
+        cuts.push(at);
+    }
+    cuts
+}
+
+/// Lends `work` this thread's scratch memory, or null where none is `needed`.
+#[inline]
+fn with_scratch(needed: bool, work: impl FnOnce(*mut u8) -> Result<()>) -> Result<()> {
+    thread_local!(static SCRATCH: Cell<Option<HostMemory>> = const { Cell::new(None) });
+    if !needed {
+        return work(ptr::null_mut());
+    }
+    // A thread that is exiting has lost its own, and gets some for this copy.
+    let kept = SCRATCH.try_with(Cell::take).ok().flatten();
+    let scratch = kept.map_or_else(|| HostMemory::new(SCRATCH_BYTES, true), Ok)?;
+    let result = work(scratch.as_ptr());
+    _ = SCRATCH.try_with(|kept| kept.set(Some(scratch)));
+    result
+}

@@ -1,0 +1,147 @@
+//! Reads indices and counts, each once, and checks them. Only the private copies are used after
+//! that, so another thread that changes the originals cannot send a copy out of bounds.
+
+use std::borrow::Cow;
+
+use anyhow::Result;
+
+use super::pair::{Array, Count, Pair, Selection, Side, Typed};
+use crate::{Layout, Real, fail, require};
+
+/// The slices that one side takes along `axis`, all within its array.
+pub struct Indices {
+    pub axis: usize,
+    pub list: Vec<isize>,
+}
+
+/// A side as it is in this run.
+pub struct Selected<'a> {
+    /// All of the array.
+    pub array: Array<'a>,
+    /// The array's strides, with the extents that the counts leave.
+    pub layout: Cow<'a, Layout>,
+    pub indices: Option<Indices>,
+}
+
+impl<'a> Selected<'a> {
+    pub fn whole(array: Array<'a>) -> Selected<'a> {
+        Selected { array, layout: Cow::Borrowed(array.layout), indices: None }
+    }
+
+    /// Whether both take slices of one array, and no slice is taken by both.
+    pub fn takes_other_slices_than(&self, other: &Selected) -> bool {
+        let (Some(own), Some(others)) = (&self.indices, &other.indices) else { return false };
+        let same_array =
+            (self.array.address, self.array.layout) == (other.array.address, other.array.layout);
+        let mut sorted = Vec::new();
+        if !same_array || own.axis != others.axis || sorted.try_reserve(own.list.len()).is_err() {
+            return false;
+        }
+        sorted.extend_from_slice(&own.list);
+        sorted.sort_unstable();
+        others.list.iter().all(|index| sorted.binary_search(index).is_err())
+    }
+}
+
+/// The source and the destination, which then have one shape.
+///
+/// # Safety
+/// The pair's indices and counts can be read.
+pub unsafe fn select<'a>(pair: &Pair<'a>) -> Result<[Selected<'a>; 2]> {
+    let sides = [(&pair.src, "source"), (&pair.dst, "destination")];
+    let mut selected = sides.map(|(side, _)| Selected::whole(side.array));
+    let mut counted = None;
+    for (position, (side, name)) in sides.into_iter().enumerate() {
+        let Some(selection) = &side.selection else { continue };
+        let axis = selection.axis;
+        let Some(count) = selection.count else {
+            // The other side's extent is the limit, or its own count.
+            let limit =
+                counted.filter(|(along, _)| *along == axis).map_or(selection.limit, |it| it.1);
+            selected[position].layout =
+                Cow::Owned(selected[position].layout.with_extent(axis, limit)?);
+            continue;
+        };
+        // SAFETY: the caller's condition.
+        let count = unsafe { read_count(count, selection.limit, name) }?;
+        if let Some((_, other)) = counted.filter(|(along, _)| *along == axis) {
+            require!(
+                count == other,
+                Value,
+                "the source of a copy selects {other} slices and its destination {count}; \
+                 give both the same count"
+            );
+        }
+        counted = Some((axis, count));
+        for side in &mut selected {
+            side.layout = Cow::Owned(side.layout.with_extent(axis, count)?);
+        }
+    }
+    for ((side, name), selected) in sides.into_iter().zip(&mut selected) {
+        if let Some(Selection { axis, index: Some(index), .. }) = side.selection {
+            let count = selected.layout.shape()[axis];
+            // SAFETY: the caller's condition, and the count is within the limit.
+            let list = unsafe { read_indices(side, axis, index, count, name) }?;
+            selected.indices = Some(Indices { axis, list });
+        }
+    }
+    Ok(selected)
+}
+
+unsafe fn read_count(count: Count, limit: usize, side: &str) -> Result<usize> {
+    let count = match count {
+        Count::Fixed(count) => count as i128,
+        // SAFETY: the array has one element.
+        Count::Read(count) => unsafe { read_integer(count.array.address, Real::of(count.dtype)?) },
+    };
+    require!(
+        (0..=limit as i128).contains(&count),
+        Index,
+        "the count of the selected {side} is {count}, but its limit is {limit}; \
+         use a count from 0 to {limit}"
+    );
+    Ok(count as usize)
+}
+
+unsafe fn read_indices(
+    side: &Side,
+    axis: usize,
+    index: Typed,
+    count: usize,
+    name: &str,
+) -> Result<Vec<isize>> {
+    let (extent, real) = (side.array.layout.shape()[axis], Real::of(index.dtype)?);
+    let (mut list, stride) = (Vec::new(), index.array.layout.strides()[0]);
+    if list.try_reserve_exact(count).is_err() {
+        fail!(Memory, "cannot allocate a copy of {count} indices; free memory, or select fewer")
+    }
+    for position in 0..count as isize {
+        // SAFETY: the index has at least `count` elements.
+        let value = unsafe { read_integer(index.array.address.offset(position * stride), real) };
+        require!(
+            (0..extent as i128).contains(&value),
+            Index,
+            "index {value}, at position {position}, is out of range for axis {axis} of the \
+             selected {name}, which has {extent} slices; use indices from 0 to one less than that"
+        );
+        list.push(value as isize);
+    }
+    Ok(list)
+}
+
+/// The read is volatile, so that the compiler cannot repeat it after the check.
+#[inline(always)]
+unsafe fn read_integer(at: *const u8, real: Real) -> i128 {
+    #[derive(Clone, Copy)]
+    #[repr(C, packed)]
+    struct Unaligned<T>(T);
+    // SAFETY: the caller's pointer is to an element of this size.
+    real.decode_integer(unsafe {
+        match real.size() {
+            1 => at.read_volatile().into(),
+            2 => at.cast::<Unaligned<u16>>().read_volatile().0.into(),
+            4 => at.cast::<Unaligned<u32>>().read_volatile().0.into(),
+            _ => at.cast::<Unaligned<u64>>().read_volatile().0,
+        }
+    })
+}
