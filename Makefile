@@ -89,7 +89,7 @@ test-installs: wheels standin $(TEST_TOOLS)
 .PHONY: fuzz-copies test-neon
 SECONDS ?= 600
 fuzz-copies: compilers
-	HOSTLINE_FUZZ_SECONDS=$(SECONDS) cargo test -p hostline-layout --lib cpu::tests::fuzz -- --nocapture
+	HOSTLINE_FUZZ_SECONDS=$(SECONDS) cargo test -p hostline-layout --lib ::fuzz -- --nocapture
 
 ARM := aarch64-unknown-linux-gnu
 test-neon: compilers

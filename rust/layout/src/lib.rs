@@ -7,6 +7,7 @@ pub mod error;
 mod layout;
 mod mapping;
 mod overlap;
+mod pair;
 mod real;
 
 pub use cache::PlanCache;
@@ -15,6 +16,7 @@ pub use dtype::DType;
 pub use layout::{Layout, MAX_RANK, Shape, Strides, Tuple};
 pub use mapping::{Axes, Axis, Mapping, Offsets};
 pub use overlap::may_share_bytes;
+pub use pair::{Array, Convert, Count, Factor, Pair, Selection, Side, Typed};
 pub use real::{FloatFormat, Real, Specials};
 
 pub mod cpu;

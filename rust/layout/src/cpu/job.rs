@@ -8,12 +8,11 @@ use anyhow::{Context, Result};
 use smallvec::SmallVec;
 
 use super::convert::Converter;
-use super::pair::{Array, Convert, Factor, Pair, Typed};
 use super::plan::{Policy, SCRATCH_BYTES};
 use super::select::{Selected, select};
 use super::task::{Arithmetic, Strided, Task};
 use super::{HostMemory, Interrupt, pool};
-use crate::{Conversion, Layout, Real, Shape};
+use crate::{Array, Conversion, Convert, Factor, Layout, Pair, Real, Shape, Typed};
 
 /// Waking a thread pays only if it gets this much to do.
 pub const BYTES_PER_THREAD: usize = 500 << 10;

@@ -14,7 +14,6 @@ mod interrupt;
 mod job;
 mod kernels;
 mod memory;
-mod pair;
 mod plan;
 mod pool;
 mod run;
@@ -27,12 +26,11 @@ mod tests;
 
 use anyhow::Result;
 
-use crate::Layout;
+use crate::{Array, Layout, Pair};
 pub use float_mode::DefaultFloatMode;
 use interrupt::Interrupt;
 use job::{BYTES_PER_THREAD, Job};
 pub use memory::HostMemory;
-pub use pair::{Array, Convert, Count, Factor, Pair, Selection, Side, Typed};
 pub use plan::Plan;
 use plan::Policy;
 pub use settings::{Settings, settings};

@@ -5,8 +5,7 @@ use std::borrow::Cow;
 
 use anyhow::Result;
 
-use super::pair::{Array, Count, Pair, Selection, Side, Typed};
-use crate::{Layout, Real, fail, require};
+use crate::{Array, Count, Layout, Pair, Real, Selection, Side, Typed, fail, require};
 
 /// The slices that one side takes along `axis`, all within its array.
 pub struct Indices {

@@ -9,9 +9,8 @@ use std::mem::MaybeUninit;
 use super::codecs::{
     Float, SmallFloat, decode_bfloat16, decode_e8m0, encode_bfloat16, encode_e8m0,
 };
-use crate::cpu::pair::{Convert, Factor};
 use crate::cpu::simd::Vector;
-use crate::{Conversion, Real, Specials};
+use crate::{Conversion, Convert, Factor, Real, Specials};
 
 /// The most elements in a row.
 pub const ROW_LIMIT: usize = 1024;
@@ -79,13 +78,8 @@ impl Converter {
             if let (Real::Int { bytes: 8, .. }, Real::Int { bytes: 8, .. }, false) =
                 (source, target, self.has_factors)
             {
-                let saturated = if source == target {
-                    0
-                } else if source.decode_integer(!0) < 0 {
-                    0
-                } else {
-                    i64::MAX
-                };
+                // Only a change of sign can saturate.
+                let saturated = if source.decode_integer(!0) < 0 { 0 } else { i64::MAX };
                 return map(from, to, count, |bits: i64| {
                     if bits < 0 && source != target { saturated } else { bits }
                 });

@@ -22,10 +22,9 @@ use shuffle::Shuffle;
 use tiles::Tiles;
 use tiling::Tiling;
 
-use super::pair::Array;
 use super::plan::Policy;
 use super::simd::{LINE, Vector};
-use crate::Axis;
+use crate::{Array, Axis};
 
 /// The source of one block.
 #[derive(Clone, Copy, Default)]
@@ -72,7 +71,7 @@ impl Source {
 #[derive(Debug)]
 pub enum Kernel {
     Items(Items),
-    Shuffle(Shuffle),
+    Shuffle(Box<Shuffle>),
     Tiles(Box<Tiles>),
 }
 
@@ -101,7 +100,7 @@ impl Kernel {
         let (chosen, cost) = candidates.swap_remove(policy.choice.unwrap_or(0) % candidates.len());
         (cost, move || match chosen {
             Candidate::Items => Kernel::Items(Items::new(axes, itemsize, false)),
-            Candidate::Shuffle(shuffle) => Kernel::Shuffle(shuffle.with_tables()),
+            Candidate::Shuffle(shuffle) => Kernel::Shuffle(Box::new(shuffle.with_tables())),
             Candidate::Tiles(tiling) => {
                 Kernel::Tiles(Box::new(Tiles::new(*tiling, policy.set.lanes)))
             }

@@ -7,11 +7,11 @@ use fastrand::Rng;
 use super::{
     ARENA_BYTES, Fuzzing, Guarded, available_sets, random_layout, random_policy, random_shape,
 };
-use crate::Layout;
 use crate::cpu::job::Job;
 use crate::cpu::kernels::Kernel;
 use crate::cpu::plan::{BlockWork, SCRATCH_BYTES};
-use crate::cpu::{Array, HostMemory, Pair, copy};
+use crate::cpu::{HostMemory, copy};
+use crate::{Array, Layout, Pair};
 
 /// Calls `visit` with the index of every element's first byte, in both arrays.
 fn each_element(

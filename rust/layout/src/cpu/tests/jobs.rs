@@ -8,9 +8,9 @@ use std::thread;
 use anyhow::Result;
 
 use super::Guarded;
-use crate::cpu::{Array, Count, Pair, Selection, Side, Typed, copy_pairs};
+use crate::cpu::copy_pairs;
 use crate::error::Kind;
-use crate::{DType, Layout};
+use crate::{Array, Count, DType, Layout, Pair, Selection, Side, Typed};
 
 const ROWS: usize = 16;
 

@@ -8,8 +8,9 @@ use super::{
 };
 use crate::cpu::job::Job;
 use crate::cpu::plan::SCRATCH_BYTES;
-use crate::cpu::{Array, Convert, Count, Factor, Pair, Selection, Side, Typed};
-use crate::{Conversion, DType, Layout, Real};
+use crate::{
+    Array, Conversion, Convert, Count, DType, Factor, Layout, Pair, Real, Selection, Side, Typed,
+};
 
 /// An array in the arena.
 #[derive(Clone, Debug)]

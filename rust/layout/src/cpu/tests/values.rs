@@ -5,8 +5,8 @@ use fastrand::Rng;
 use super::{available_sets, is_same_value, read_bits};
 use crate::cpu::job::Job;
 use crate::cpu::plan::Policy;
-use crate::cpu::{Array, Convert, Factor, Interrupt, Pair, copy_pairs, float_mode};
-use crate::{Conversion, DType, Layout, Real};
+use crate::cpu::{Interrupt, copy_pairs, float_mode};
+use crate::{Array, Conversion, Convert, DType, Factor, Layout, Pair, Real};
 
 fn reals() -> impl Iterator<Item = Real> {
     DType::named().flat_map(Real::of)

@@ -1,8 +1,8 @@
-//! What [`super::copy_pairs`] is given. All of it is borrowed, and is read when the copy runs.
+//! What the planners are given. All of it is borrowed, and is read when the copy runs.
 
 use crate::{Conversion, DType, Layout};
 
-/// Elements in host memory.
+/// Elements in the host's or a device's memory.
 #[derive(Clone, Copy)]
 pub struct Array<'a> {
     /// The first element's.
@@ -76,7 +76,7 @@ pub struct Pair<'a> {
 }
 
 impl Array<'_> {
-    pub(super) fn may_overlap(self, other: Array) -> bool {
+    pub fn may_overlap(self, other: Array) -> bool {
         crate::may_share_bytes(self.address.addr(), self.layout, other.address.addr(), other.layout)
     }
 }
