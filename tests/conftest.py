@@ -13,6 +13,7 @@ from hypothesis import HealthCheck, settings
 import cuda_driver
 import hostline as hl
 from call_tools import take_failures
+from cuda_driver.journal import Journal
 
 TESTS = Path(__file__).parent
 
@@ -30,6 +31,12 @@ def pytest_addoption(parser):
     parser.addoption(
         "--standin", action="store_true", help="use the stand-in driver even with a GPU"
     )
+    parser.addoption(
+        "--list-affected",
+        metavar="FILE",
+        type=Path,
+        help="list there the tests that the stand-in's other choices could change",
+    )
 
 
 def uses_gpu(config):
@@ -45,8 +52,7 @@ def pytest_configure(config):
     paths = [*config.getini("pythonpath"), os.environ.get("PYTHONPATH")]
     os.environ["PYTHONPATH"] = os.pathsep.join(str(path) for path in paths if path)
     if not uses_gpu(config):
-        # The stand-in is enough of a driver for hostline, but not for a framework.
-        os.environ["JAX_PLATFORMS"] = "cpu"
+        config.pluginmanager.register(Journal(config))
         cuda_driver.use_standin()
 
 

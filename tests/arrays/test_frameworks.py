@@ -6,7 +6,7 @@ import pytest
 import hostline as hl
 from samples import ALL_TYPES, NUMPY_TYPES, assert_same, noise, on
 
-WHERE = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+WHERE = ["cpu", "cuda"]
 
 
 @pytest.fixture(scope="module")
@@ -109,7 +109,7 @@ def test_torch_takes_a_buffers_capsule_and_keeps_it_alive(torch, where):
     assert (tensor + 1).tolist() == [[1] * 3] * 2
 
 
-@pytest.mark.parametrize("where", WHERE)
+@pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("name", ["bool", "int32", "bfloat16", "float8_e4m3fn", "complex64"])
 def test_jax_arrays_are_read_only_sources(jax, where, name):
     values = noise((3, 5), name)
@@ -130,7 +130,6 @@ def test_a_jax_result_is_ready_even_on_a_named_stream(jax, device):
     assert_same(np.asarray(result), values.T)
 
 
-@pytest.mark.gpu
 def test_torch_streams_and_graphs(torch):
     source, stream = torch.zeros(64, 32, device="cuda"), torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())
@@ -150,18 +149,19 @@ def test_torch_streams_and_graphs(torch):
     assert torch.equal(result, source.T * 2)
 
 
-@pytest.mark.gpu
 def test_cupy_streams_and_graphs(cupy):
-    source, out = cupy.arange(24.0).reshape(4, 6), cupy.empty((6, 4))
+    values = np.arange(24.0).reshape(4, 6)
+    source, out = cupy.asarray(values), cupy.empty((6, 4))
     cupy.cuda.Device().synchronize()
     with cupy.cuda.Stream(non_blocking=True) as stream:
         assert hl.current_stream("cuda") == hl.as_stream(stream)
         result = hl.transpose(source[::-1])
-        assert type(result) is cupy.ndarray and (result == source[::-1].T).all()
+        assert type(result) is cupy.ndarray
+        assert_same(result.get(), values[::-1].T)
         assert cupy.asarray(hl.asview(source)).data.ptr == source.data.ptr
         stream.begin_capture()
         hl.transpose(source, out=out)
         graph = stream.end_capture()
-        source *= 3
+        source.set(values * 3)
         graph.launch(stream)
-        assert (out == source.T).all()
+        assert_same(out.get(), values.T * 3)

@@ -1,7 +1,10 @@
 """Which stream a copy runs on, when it is done, and what it keeps alive."""
 
 import gc
+import math
+import struct
 import weakref
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,6 +14,27 @@ import hostline as hl
 from samples import assert_same, on
 
 VALUES = np.arange(6, dtype=np.int32)
+
+
+@pytest.fixture(params=["torch", "cupy"])
+def framework(request):
+    """The framework, with a new stream as its current one."""
+    module = pytest.importorskip(request.param)
+    if request.param == "torch":
+        current = module.cuda.stream(own := module.cuda.Stream())
+        handle, upload = own.cuda_stream, lambda values: module.tensor(values, device="cuda")
+    else:
+        current = module.cuda.Stream(non_blocking=True)
+        handle, upload = current.ptr, module.asarray
+    stream = cu.Stream(handle=handle)
+
+    def add(array, addend):
+        address = array.__cuda_array_interface__["data"][0]
+        params = struct.pack("QQQd", address, address, math.prod(array.shape), addend)
+        cu.launch(stream, "test_add_int32", params)
+
+    with current:
+        yield SimpleNamespace(stream=stream, upload=upload, add=add)
 
 
 def test_with_an_ordinary_array_and_no_stream_a_copy_is_done_on_return(device):
@@ -75,46 +99,39 @@ def test_a_cpu_stream_cannot_reach_a_gpu(cuda):
         hl.contiguous(on(cuda, VALUES), stream=hl.device("cpu").stream)
 
 
-@pytest.mark.parametrize("framework", ["torch", "cupy"])
-def test_a_frameworks_current_stream_is_used_and_waited_for(run_script, framework):
-    run_script(f"""
-        import numpy as np, pytest, cuda_driver as cu, hostline as hl, mimics
+def test_a_frameworks_current_stream_is_used_and_waited_for(framework):
+    array, other = framework.upload(np.zeros((2, 3), np.int32)), hl.device("cuda").create_stream()
+    out, stream = cu.pinned((2, 3), np.int32), framework.stream
+    assert hl.current_stream("cuda") == hl.as_stream(stream)
+    assert hl.current_stream("cpu") == hl.device("cpu").stream
+    hl.transpose(array), hl.copy(array, out), framework.add(array, 0)
 
-        framework = mimics.install_{framework}()
-        data = cu.zeros((2, 3), np.int32)
-        array, other = framework.array(data), hl.device("cuda").create_stream()
-        out = cu.pinned((2, 3), np.int32)
-        assert hl.current_stream("cuda") == hl.as_stream(framework.stream)
-        assert hl.current_stream("cpu") == hl.device("cpu").stream
-        hl.transpose(array), hl.copy(array, out)
+    with cu.Latch(stream):
+        framework.add(array, 1)
+        result = hl.transpose(array)
+        hl.copy(array, out, stream=other)
+        with pytest.raises(TimeoutError):
+            other.synchronize(timeout=0.05)
+    other.synchronize()
+    assert type(result) is type(array)
+    assert result.tolist() == out.T.tolist() == [[1, 1]] * 3
 
-        with cu.Latch(framework.stream):
-            cu.add(framework.stream, data, 1)
-            result = hl.transpose(array)
-            hl.copy(array, out, stream=other)
-            with pytest.raises(TimeoutError):
-                other.synchronize(timeout=0.05)
-        other.synchronize()
-        assert type(result) is type(array)
-        assert result.data.numpy().tolist() == out.T.tolist() == [[1, 1]] * 3
-
-        with cu.capture(framework.stream) as graph:
-            hl.copy(array, out)
-            with pytest.raises(ValueError, match="cannot be captured"):
-                hl.copy(array, np.empty((2, 3), np.int32))
-        cu.add(framework.stream, data, 1)
-        graph.replay()
-        framework.stream.synchronize()
-        assert out.tolist() == [[2] * 3] * 2
-    """)
+    with cu.capture(stream) as graph:
+        hl.copy(array, out)
+        with pytest.raises(ValueError, match="cannot be captured"):
+            hl.copy(array, np.empty((2, 3), np.int32))
+    framework.add(array, 1)
+    graph.replay()
+    stream.synchronize()
+    assert out.tolist() == [[2] * 3] * 2
 
 
 @pytest.mark.standin
 def test_host_work_does_not_start_the_driver(run_script):
+    pytest.importorskip("cupy")
     run_script("""
-        import numpy as np, cuda_driver as cu, hostline as hl, sys, types
+        import numpy as np, cuda_driver as cu, hostline as hl, cupy
 
-        sys.modules["cupy"] = types.SimpleNamespace(ndarray=type("ndarray", (), {}))
         hl.copy(hl.transpose(np.ones((2, 3))), hl.empty((3, 2), float, "cpu"))
         assert cu.standin.calls("cuInit") == 0
     """)

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import os
+import sys
 from pathlib import Path
 
 from hostline._selftest.cuda.library import (
@@ -14,6 +15,7 @@ from hostline._selftest.cuda.library import (
     primary_context,
 )
 
+PYTHON_DIRECTORY = Path(__file__).parents[1] / "standin" / "python"
 BUILD_DIRECTORY = Path(__file__).parents[2] / "build" / "standin"
 GAUGES = (
     "streams",
@@ -29,16 +31,29 @@ GAUGES = (
 
 
 def use_standin():
-    """Makes the stand-in the driver of this process and its children. Call it before any CUDA."""
+    """Makes the stand-in the driver of this process and its children.
+
+    Call it before any use of CUDA, and before torch or CuPy is imported.
+    """
     directory = os.environ.get("HOSTLINE_STANDIN", str(BUILD_DIRECTORY))
     library = Path(directory, "libcuda.so")
     if not library.exists():
         raise FileNotFoundError(f"{library} is missing: run `make standin`")
     ctypes.CDLL(str(library))
     os.environ["HOSTLINE_STANDIN"] = directory
-    search_path = [entry for entry in os.environ.get("LD_LIBRARY_PATH", "").split(":") if entry]
+    _put_first("LD_LIBRARY_PATH", directory)
+    _put_first("PYTHONPATH", str(PYTHON_DIRECTORY))
+    os.environ["JAX_PLATFORMS"] = "cpu"
+    sys.path.append(str(PYTHON_DIRECTORY))
+    import standin_frameworks
+
+    standin_frameworks.install()
+
+
+def _put_first(variable, directory):
+    search_path = [entry for entry in os.environ.get(variable, "").split(":") if entry]
     if directory not in search_path:
-        os.environ["LD_LIBRARY_PATH"] = ":".join([directory, *search_path])
+        os.environ[variable] = ":".join([directory, *search_path])
 
 
 def _control(name, *arguments, returns=ctypes.c_int64):
@@ -99,6 +114,12 @@ class Standin:
     def revive_context(self, device=0):
         """Clears a sticky error, which on a real GPU takes a new process."""
         call("standin_set_sticky_error", device, 0)
+
+    def choose(self, choice, waits):
+        """Whether a "free", or a change of "mapping", waits for the device. CUDA allows both."""
+        index = ("free", "mapping").index(choice)
+        before = _control("choose", index, waits, returns=ctypes.c_bool)
+        return _undone_by(_control, "choose", index, before)
 
     def limit_memory(self, nbytes, device=0):
         """Caps the total memory of a device, or with `device="pinned"` all pinned memory."""

@@ -171,7 +171,7 @@ def test_pickling_shares_buffers_and_views(device, peers):
 
 
 @pytest.mark.filterwarnings("ignore:ComplexHalf")
-@pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("where", ["cpu", "cuda"])
 def test_torch_takes_a_shareable_buffer_with_every_type(where):
     torch = pytest.importorskip("torch")
     bits = noise((32,), "uint8") & 1

@@ -33,7 +33,10 @@ def test_every_way_of_decoding_gives_valid_json(run_script, tmp_path):
     schema = {"type": "object", "properties": fields, "required": list(fields)}
     (path := tmp_path / "schema.json").write_text(json.dumps(schema), encoding="utf-8-sig")
     options = ["--random-weights", "--isolated", "--repeats=1", "--max-tokens=64"]
-    script, env = EXAMPLES / "guided_decoding.py", {"HF_HUB_OFFLINE": "1"}
+    script, env = (
+        EXAMPLES / "guided_decoding.py",
+        {"HF_HUB_OFFLINE": "1", "CUDA_VISIBLE_DEVICES": ""},
+    )
     printed = run_script(script, *options, "--schema", path, "", "é?", env=env, timeout=280).stdout
     *batches, report = printed.split("\n\n")
     documents = [json.loads(line) for batch in batches for line in batch.split("\n")]

@@ -23,6 +23,23 @@ list(TRANSFORM errors REPLACE "^ +([A-Z0-9_]+).*" "{\\1, \"\\1\"},")
 list(JOIN errors "\n" errors)
 file(CONFIGURE OUTPUT error_names.inc CONTENT "${errors}\n")
 
+# cudaTypedefs.h names each version of each call. The second version's symbol ends in _v2.
+file(READ ${CUDA_INCLUDE_DIR}/cudaTypedefs.h typedefs)
+string(REGEX MATCHALL "PFN_cu[A-Za-z0-9]+_v[0-9]+\\)" typedefs "${typedefs}")
+list(REMOVE_DUPLICATES typedefs)
+list(SORT typedefs COMPARE NATURAL)
+foreach(typedef IN LISTS typedefs)
+  string(REGEX MATCH "PFN_(.+)_v([0-9]+)" _ ${typedef})
+  set(name ${CMAKE_MATCH_1})
+  math(EXPR versions_of_${name} "0${versions_of_${name}} + 1")
+  set(symbol ${name})
+  if(versions_of_${name} GREATER 1)
+    set(symbol ${name}_v${versions_of_${name}})
+  endif()
+  string(APPEND entry_points "ENTRY_POINT(${name}, ${CMAKE_MATCH_2}, ${symbol})\n")
+endforeach()
+file(CONFIGURE OUTPUT entry_points.inc CONTENT "${entry_points}")
+
 # These flags make the compiler call blocks.cpp before each memory access of a kernel. No
 # sanitizer's library takes part.
 set(kernel_dir ${CMAKE_CURRENT_SOURCE_DIR}/../../cpp/kernels)
@@ -53,6 +70,7 @@ set_target_properties(driver PROPERTIES OUTPUT_NAME cuda SUFFIX .so.1)
 # cannot follow, and checks every access itself.
 set_source_files_properties(blocks.cpp PROPERTIES SKIP_PRECOMPILE_HEADERS ON
   COMPILE_OPTIONS "-O2;-fno-sanitize=address;-fcf-protection=none")
+set_source_files_properties(entry_points.cpp PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
 if(STANDIN_ASAN)
   target_compile_options(driver PRIVATE -fsanitize=address -DSTANDIN_ASAN)
   target_link_options(driver PRIVATE -fsanitize=address)
@@ -65,3 +83,12 @@ add_library(cuda SHARED ${CMAKE_CURRENT_BINARY_DIR}/empty.cpp)
 target_link_options(cuda PRIVATE LINKER:--no-as-needed)
 target_link_libraries(cuda PRIVATE driver)
 set_target_properties(cuda PROPERTIES BUILD_RPATH_USE_ORIGIN ON)
+
+# The CUDA runtime, for torch and CuPy.
+file(GLOB runtime_sources CONFIGURE_DEPENDS runtime/*.cpp)
+add_library(standin_runtime SHARED ${runtime_sources})
+target_include_directories(standin_runtime SYSTEM PRIVATE ${CUDA_INCLUDE_DIR})
+target_compile_options(standin_runtime PRIVATE -g1 -Wall -Wextra)
+target_link_libraries(standin_runtime PRIVATE driver)
+target_link_options(standin_runtime PRIVATE LINKER:-z,now,-z,nodelete,-Bsymbolic)
+set_target_properties(standin_runtime PROPERTIES BUILD_RPATH_USE_ORIGIN ON)

@@ -4,6 +4,7 @@
 
 #include "memory.hpp"
 #include "streams.hpp"
+#include "strictness.hpp"
 
 namespace standin {
 
@@ -47,11 +48,11 @@ void* allocate_pinned(size_t size) {
   return reinterpret_cast<void*>(allocate(Kind::Pinned, device, size, charge(kHost, size))->base);
 }
 
-// Like the real calls, waits for all queued work first, whatever memory that uses.
-void release_when_idle(const AllocationPtr& allocation) {
+void release(const AllocationPtr& allocation) {
   current_context();
   refuse_unsafe_call_under_capture();
-  if (allocation->kind != Kind::Pooled) drain(contexts[allocation->device]);
+  if (allocation->kind != Kind::Pooled)
+    perhaps_drain(Choice::FreeWaits, contexts[allocation->device]);
   forget(*allocation);
 }
 
@@ -67,7 +68,7 @@ CUresult cuMemAlloc(CUdeviceptr* pointer, size_t size) {
 
 CUresult cuMemFree(CUdeviceptr pointer) {
   return api(__func__, [&] {
-    if (pointer) release_when_idle(starting_at(pointer, {Kind::Device, Kind::Pooled}));
+    if (pointer) release(starting_at(pointer, {Kind::Device, Kind::Pooled}));
   });
 }
 
@@ -81,7 +82,7 @@ CUresult cuMemAllocHost(void** pointer, size_t size) {
 
 CUresult cuMemFreeHost(void* pointer) {
   return api(__func__, [&] {
-    if (pointer) release_when_idle(starting_at(uintptr_t(pointer), {Kind::Pinned}));
+    if (pointer) release(starting_at(uintptr_t(pointer), {Kind::Pinned}));
   });
 }
 
@@ -91,6 +92,7 @@ CUresult cuMemHostRegister(void* pointer, size_t size, unsigned) {
     auto base = reinterpret_cast<uintptr_t>(pointer);
     refuse_unsafe_call_under_capture();
     require(pointer && size > 0);
+    perhaps_drain(Choice::MappingWaits, context);
     require(!overlaps_allocation(base, size), CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED);
     allocations[base] = std::make_shared<Allocation>(
         Allocation{Kind::Registered, base, size, context.device, charge(kHost, size)});
@@ -99,7 +101,7 @@ CUresult cuMemHostRegister(void* pointer, size_t size, unsigned) {
 
 CUresult cuMemHostUnregister(void* pointer) {
   return api(__func__, [&] {
-    release_when_idle(
+    release(
         starting_at(uintptr_t(pointer), {Kind::Registered}, CUDA_ERROR_HOST_MEMORY_NOT_REGISTERED));
   });
 }

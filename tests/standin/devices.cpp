@@ -5,6 +5,7 @@
 #include "kernels.hpp"
 #include "memory.hpp"
 #include "streams.hpp"
+#include "strictness.hpp"
 
 namespace standin {
 namespace {
@@ -93,11 +94,13 @@ CUresult cuInit(unsigned flags) {
     require(flags == 0);
     if (!contexts.empty()) return;
     int count = std::min<int64_t>(setting("STANDIN_DEVICES", 2), 32);
-    require(count > 0, CUDA_ERROR_NO_DEVICE);
+    const char* visible = getenv("CUDA_VISIBLE_DEVICES");
+    require(count > 0 && (!visible || *visible), CUDA_ERROR_NO_DEVICE);
     for (int device = 0; device < count; ++device) {
       Context& context = contexts.emplace_back();
       context.device = device;
-      context.hardware_queues.resize(setting("CUDA_DEVICE_MAX_CONNECTIONS", 0));
+      context.hardware_queues.resize(
+          std::max<int64_t>(setting("CUDA_DEVICE_MAX_CONNECTIONS", 256), 1));
     }
     pthread_atfork(nullptr, nullptr, [] { forked_after_init = true; });
   });
@@ -217,6 +220,17 @@ CUresult cuCtxGetStreamPriorityRange(int* least, int* greatest) {
     set_optional(least, 0);
     set_optional(greatest, -5);
   });
+}
+
+CUresult cuCtxGetLimit(size_t* value, CUlimit) {
+  return api(__func__, [&] {
+    current_context();
+    *value = 1 << 20;
+  });
+}
+
+CUresult cuCtxSetLimit(CUlimit, size_t) {
+  return api(__func__, [&] { drain_exclusively(current_context()); });
 }
 
 CUresult cuCtxEnablePeerAccess(CUcontext peer, unsigned flags) {

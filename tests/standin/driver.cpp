@@ -4,6 +4,12 @@
 #include <pthread.h>
 #include <signal.h>
 
+#include <fstream>
+
+#include "entry_points.hpp"
+#include "foreign_kernels.hpp"
+#include "strictness.hpp"
+
 namespace standin {
 namespace {
 
@@ -18,6 +24,7 @@ auto& gauges = *new std::map<std::string, int64_t>;
 auto& call_counts = *new std::map<std::string, int64_t, std::less<>>;
 auto& injections = *new std::map<std::string, Injection, std::less<>>;
 auto& violations = *new std::string;
+const auto& journal = *new std::string(getenv("STANDIN_JOURNAL") ?: "");
 thread_local std::string_view current_function;
 
 void inject_error(std::string_view function) {
@@ -37,6 +44,7 @@ void enter(std::string_view function) {
     report(std::string(function) + " was called from " + inside_callback);
     throw CUDA_ERROR_NOT_PERMITTED;
   }
+  if (!function.starts_with("standin_")) admit(function);
   inject_error(function);
   bool works_before_init = function == "cuInit" || function == "cuDriverGetVersion";
   require(works_before_init || !contexts.empty(), CUDA_ERROR_NOT_INITIALIZED);
@@ -51,11 +59,19 @@ void report(const std::string& violation) {
   if (violations.size() < 1 << 20) violations += line;
 }
 
+bool write_to_journal(const std::string& line) {
+  if (journal.empty()) return false;
+  std::ofstream(journal, std::ios::app) << line + "\n";
+  return true;
+}
+
 void wait_until(const std::function<bool()>& done) {
   if (done()) return;
   std::unique_lock held(driver_lock, std::adopt_lock);
   ++gauge("blocked_calls");
-  progress.wait(held, done);
+  while (!done()) {
+    if (!lend_gil(held, progress, done)) progress.wait(held);
+  }
   --gauge("blocked_calls");
   held.release();
 }
@@ -103,17 +119,29 @@ CUresult cuGetErrorName(CUresult error, const char** name) {
 
 CUresult cuGetErrorString(CUresult error, const char** text) { return cuGetErrorName(error, text); }
 
-// The CUDA runtime asks for every call this way. Told that there is no device, frameworks in the
-// same process use the CPU without complaint.
-CUresult cuGetProcAddress(const char* name, void** function, int, cuuint64_t,
+CUresult cuGetProcAddress(const char* name, void** function, int version, cuuint64_t flags,
                           CUdriverProcAddressQueryResult* status) {
-  std::string_view wanted = name;
-  *function = wanted == "cuGetProcAddress" ? reinterpret_cast<void*>(cuGetProcAddress)
-              : wanted == "cuDriverGetVersion"
-                  ? reinterpret_cast<void*>(cuDriverGetVersion)
-                  : reinterpret_cast<void*>(+[] { return CUDA_ERROR_NO_DEVICE; });
-  set_optional(status, CU_GET_PROC_ADDRESS_SUCCESS);
+  if (flags == CU_GET_PROC_ADDRESS_PER_THREAD_DEFAULT_STREAM) return CUDA_ERROR_NOT_SUPPORTED;
+  *function = find_entry_point(name, version);
+  set_optional(status,
+               *function ? CU_GET_PROC_ADDRESS_SUCCESS : CU_GET_PROC_ADDRESS_SYMBOL_NOT_FOUND);
   return CUDA_SUCCESS;
+}
+
+// NVIDIA's own libraries start with this. Its tables are not documented, so they find no device.
+CUresult cuGetExportTable(const void**, const CUuuid*) { return CUDA_ERROR_NO_DEVICE; }
+
+// The stand-in writes no log.
+CUresult cuLogsRegisterCallback(CUlogsCallback, void*, CUlogsCallbackHandle* handle) {
+  set_optional(handle, nullptr);
+  return CUDA_SUCCESS;
+}
+
+int standin::not_modelled(const char* function) {
+  return api(function, [] {
+    report("the stand-in does not model this call");
+    throw CUDA_ERROR_NOT_SUPPORTED;
+  });
 }
 
 EXPORT void standin_fail(const char* function, int64_t nth, int64_t times, CUresult error) {

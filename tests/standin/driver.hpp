@@ -3,7 +3,10 @@
 // One lock guards all state. Entry points hold it throughout, except inside `wait_until`, and
 // objects are destroyed under it. Global state is leaked on purpose, since work may still be
 // running while the process exits.
-#pragma once
+
+// It is precompiled, and a compiler cache may supply another checkout's: `#pragma once` would fail.
+#ifndef STANDIN_DRIVER_HPP
+#define STANDIN_DRIVER_HPP
 
 #pragma GCC visibility push(default)
 #include <cuda.h>
@@ -41,7 +44,7 @@ struct Context {
   std::map<uint64_t, std::shared_ptr<Op>> unfinished;           // By id.
   std::map<uint64_t, std::shared_ptr<Stream>> default_streams;  // By thread id; 0 is legacy.
   std::vector<std::shared_ptr<Op>> since_legacy_op;  // What blocking streams have queued.
-  std::vector<std::shared_ptr<Op>> hardware_queues;  // The last op of each; empty for no limit.
+  std::vector<std::shared_ptr<Op>> hardware_queues;  // The last op of each.
 
   CUcontext handle() { return reinterpret_cast<CUcontext>(this); }
 };
@@ -81,6 +84,10 @@ CUresult api(std::string_view function, Body body) {
 
 // Notes what a real driver would punish with a crash, or with no explanation.
 void report(const std::string& violation);
+
+// Adds a line to the file $STANDIN_JOURNAL, which a test shares with its child processes. Returns
+// whether there is one.
+bool write_to_journal(const std::string& line);
 
 // Lets go of the lock until `done`, which is tried again after each `wake_waiters`.
 void wait_until(const std::function<bool()>& done);
@@ -145,3 +152,5 @@ void set_optional(T* output, Value value) {
 }
 
 }  // namespace standin
+
+#endif

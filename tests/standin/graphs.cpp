@@ -12,6 +12,15 @@ struct Executable {
 
 Table<CUgraphExec, Executable> executables("graph_execs");
 
+CUgraphExec instantiate(CUgraph handle) {
+  current_context();
+  auto graph = graphs.get(handle);
+  require(!graph->has_memory_nodes || graph->last_executable.expired(), CUDA_ERROR_NOT_SUPPORTED);
+  auto executable = std::make_shared<Executable>(Executable{*graph});
+  graph->last_executable = executable;
+  return executables.add(executable);
+}
+
 void launch(const std::shared_ptr<Executable>& executable, const StreamPtr& stream) {
   std::vector<OpPtr> before = predecessors(*stream);
   before.push_back(executable->last_launch);
@@ -35,15 +44,16 @@ CUresult cuGraphDestroy(CUgraph handle) {
   return api(__func__, [&] { graphs.take(handle); });
 }
 
-CUresult cuGraphInstantiateWithFlags(CUgraphExec* handle, CUgraph graph_handle,
-                                     unsigned long long) {
+CUresult cuGraphInstantiateWithFlags(CUgraphExec* handle, CUgraph graph, unsigned long long) {
+  return api(__func__, [&] { *handle = instantiate(graph); });
+}
+
+CUresult cuGraphInstantiateWithParams(CUgraphExec* handle, CUgraph graph,
+                                      CUDA_GRAPH_INSTANTIATE_PARAMS* params) {
   return api(__func__, [&] {
-    current_context();
-    auto graph = graphs.get(graph_handle);
-    require(!graph->has_memory_nodes || graph->last_executable.expired(), CUDA_ERROR_NOT_SUPPORTED);
-    auto executable = std::make_shared<Executable>(Executable{*graph});
-    graph->last_executable = executable;
-    *handle = executables.add(executable);
+    params->result_out = CUDA_GRAPH_INSTANTIATE_ERROR;
+    *handle = instantiate(graph);
+    params->result_out = CUDA_GRAPH_INSTANTIATE_SUCCESS;
   });
 }
 
@@ -65,5 +75,6 @@ CUresult cuGraphLaunch(CUgraphExec handle, CUstream stream_handle) {
     if (stream->capture) stream->capture->invalidate(CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
     wait_for_room(stream);
     launch(executable, stream);
+    end_launch(executable->last_launch);
   });
 }

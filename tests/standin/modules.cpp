@@ -1,6 +1,10 @@
 // Modules, lazy loading and kernel launches.
+#include <fstream>
+
 #include "blocks.hpp"
+#include "foreign_kernels.hpp"
 #include "streams.hpp"
+#include "strictness.hpp"
 
 namespace standin {
 namespace {
@@ -14,6 +18,7 @@ struct Function {
 
 struct Module {
   std::map<std::string, CUfunction> functions;
+  Context* foreign_in = nullptr;  // Set for a cubin.
 };
 
 Table<CUmodule, Module> modules("modules");
@@ -24,11 +29,14 @@ std::vector<const Kernel*>& kernels() {
   return registered;
 }
 
-// PTX holds the kernels that it names. Any other image stands for all of the product's.
+// PTX holds the kernels that it names. A cubin, as Triton and NVRTC make, holds any kernel that is
+// asked for, which is skipped. Any other image stands for all of the product's kernels.
 CUmodule load_module(const void* image) {
   Context& context = current_context();
   require(image);
   std::string_view text = static_cast<const char*>(image);
+  if (text.starts_with("\177ELF"))
+    return modules.add(std::make_shared<Module>(Module{{}, &context}));
   bool is_ptx = text.find(".entry ") != text.npos;
   require(is_ptx || setting("STANDIN_DRIVER_VERSION", 13000) >= 13000, CUDA_ERROR_INVALID_IMAGE);
   auto module = std::make_shared<Module>();
@@ -45,7 +53,7 @@ CUmodule load_module(const void* image) {
 // Loading a kernel waits for all the work in its context.
 std::shared_ptr<Function> load(CUfunction handle) {
   auto function = functions.get(handle);
-  if (!function->loaded) drain(*function->context);
+  if (!function->loaded) drain_exclusively(*function->context);
   function->loaded = true;
   return function;
 }
@@ -59,7 +67,7 @@ const void* find_params(void** arguments, void** extra) {
 }
 
 void launch(CUfunction handle, dim3 grid, dim3 block, unsigned shared_bytes, CUstream stream_handle,
-            const void* params) {
+            void** arguments, void** extra) {
   current_context();
   StreamPtr stream = use_stream(stream_handle);
   require(functions.get(handle)->context == stream->context, CUDA_ERROR_INVALID_HANDLE);
@@ -69,9 +77,11 @@ void launch(CUfunction handle, dim3 grid, dim3 block, unsigned shared_bytes, CUs
   require(threads > 0 && threads <= kernel->max_threads && block.z <= 64);
   require(grid.x - 1 < INT32_MAX && grid.y - 1 < 65535 && grid.z - 1 < 65535);
   require(shared_bytes <= unsigned(function->max_dynamic_shared));
+  if (!kernel->run) return skip_kernel(kernel->name, stream);
+  const void* params = find_params(arguments, extra);
   Launch launch{kernel, grid, block, shared_bytes,
                 std::string(static_cast<const char*>(params), kernel->params_size)};
-  enqueue(stream, [launch](Context& context) { return run_kernel(launch, context); });
+  end_launch(enqueue(stream, [launch](Context& context) { return run_kernel(launch, context); }));
 }
 
 }  // namespace
@@ -93,9 +103,17 @@ CUresult cuModuleLoadFatBinary(CUmodule* handle, const void* image) {
   return api(__func__, [&] { *handle = load_module(image); });
 }
 
+CUresult cuModuleLoad(CUmodule* handle, const char* path) {
+  return api(__func__, [&] {
+    std::ifstream file(path);
+    require(file.good(), CUDA_ERROR_FILE_NOT_FOUND);
+    *handle = load_module(std::string(std::istreambuf_iterator<char>(file), {}).c_str());
+  });
+}
+
 CUresult cuModuleUnload(CUmodule handle) {
   return api(__func__, [&] {
-    drain(current_context());
+    drain_exclusively(current_context());
     auto module = modules.take(handle);
     for (auto& [name, function] : module->functions) functions.take(function);
   });
@@ -117,6 +135,11 @@ CUresult cuModuleEnumerateFunctions(CUfunction* output, unsigned count, CUmodule
 CUresult cuModuleGetFunction(CUfunction* output, CUmodule handle, const char* name) {
   return api(__func__, [&] {
     auto module = modules.get(handle);
+    if (module->foreign_in && !module->functions.contains(name)) {
+      auto* kernel = new Kernel{strdup(name), nullptr, 0, 1024};
+      module->functions[name] =
+          functions.add(std::make_shared<Function>(Function{kernel, module->foreign_in}));
+    }
     require(module->functions.contains(name), CUDA_ERROR_NOT_FOUND);
     load(*output = module->functions[name]);
   });
@@ -158,6 +181,10 @@ CUresult cuFuncSetAttribute(CUfunction handle, CUfunction_attribute attribute, i
   });
 }
 
+CUresult cuFuncSetCacheConfig(CUfunction handle, CUfunc_cache) {
+  return api(__func__, [&] { load(handle); });
+}
+
 CUresult cuOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, CUfunction handle, int threads,
                                                      size_t) {
   return api(__func__, [&] {
@@ -172,6 +199,15 @@ CUresult cuLaunchKernel(CUfunction handle, unsigned grid_x, unsigned grid_y, uns
                         CUstream stream, void** arguments, void** extra) {
   return api(__func__, [&] {
     launch(handle, {grid_x, grid_y, grid_z}, {block_x, block_y, block_z}, shared_bytes, stream,
-           find_params(arguments, extra));
+           arguments, extra);
+  });
+}
+
+CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction handle, void** arguments,
+                          void** extra) {
+  return api(__func__, [&] {
+    launch(handle, {config->gridDimX, config->gridDimY, config->gridDimZ},
+           {config->blockDimX, config->blockDimY, config->blockDimZ}, config->sharedMemBytes,
+           config->hStream, arguments, extra);
   });
 }

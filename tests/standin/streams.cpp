@@ -14,10 +14,18 @@ auto& free_handles = *new std::vector<CUstream>;
 std::mutex host_function_lock;
 
 StreamPtr new_stream(Context& context, bool blocking) {
-  static size_t created;
-  auto stream = std::make_shared<Stream>(Stream{&context, blocking});
-  stream->hardware_queue = created++;
-  return stream;
+  return std::make_shared<Stream>(Stream{&context, blocking});
+}
+
+// A busy stream keeps its queue. Another takes an idle one, or else the one stuck the longest.
+OpPtr& hardware_queue_of(Stream& stream) {
+  auto& queues = stream.context->hardware_queues;
+  if (stream.unfinished == 0) {
+    auto chosen = std::ranges::find_if(queues, [](auto& last) { return !last || last->done; });
+    if (chosen == queues.end()) chosen = std::ranges::min_element(queues, {}, &Op::id);
+    stream.hardware_queue = chosen - queues.begin();
+  }
+  return queues[stream.hardware_queue];
 }
 
 CUstream create_stream(unsigned flags, int priority) {
@@ -69,7 +77,7 @@ void wait_for_room(const StreamPtr& stream) {
   wait_until([&] { return stream->unfinished < kLaunchQueueDepth; });
 }
 
-std::vector<OpPtr> predecessors(const Stream& stream) {
+std::vector<OpPtr> predecessors(Stream& stream) {
   Context& context = *stream.context;
   std::vector<OpPtr> after = stream.legacy ? context.since_legacy_op : std::vector<OpPtr>();
   after.push_back(stream.tail);
@@ -77,9 +85,7 @@ std::vector<OpPtr> predecessors(const Stream& stream) {
       stream.blocking && legacy != context.default_streams.end()) {
     after.push_back(legacy->second->tail);
   }
-  if (auto& queues = context.hardware_queues; !queues.empty()) {
-    after.push_back(queues[stream.hardware_queue % queues.size()]);
-  }
+  after.push_back(hardware_queue_of(stream));
   return after;
 }
 
@@ -97,10 +103,13 @@ OpPtr append(const StreamPtr& stream, const std::vector<OpPtr>& after, Work work
                   [&](const OpPtr& earlier) { return earlier->done || earlier == stream->tail; });
     context.since_legacy_op.push_back(op);
   }
-  if (auto& queues = context.hardware_queues; !queues.empty()) {
-    queues[stream->hardware_queue % queues.size()] = op;
-  }
+  context.hardware_queues[stream->hardware_queue] = op;
   return stream->tail = op;
+}
+
+void end_launch(const OpPtr& op) {
+  static const bool blocking = setting("CUDA_LAUNCH_BLOCKING", 0);
+  if (blocking) wait_for(op);
 }
 
 OpPtr enqueue(const StreamPtr& stream, Work work) {

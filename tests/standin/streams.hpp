@@ -70,9 +70,12 @@ StreamPtr use_stream(CUstream handle);
 // Queues `work`, or captures it and returns null. Blocks while the launch queue is full.
 OpPtr enqueue(const StreamPtr& stream, Work work);
 
+// Under CUDA_LAUNCH_BLOCKING=1, waits for a kernel or graph that has just been queued.
+void end_launch(const OpPtr& op);
+
 // The steps of `enqueue`, for callers that queue more than plain work.
 void wait_for_room(const StreamPtr& stream);
-std::vector<OpPtr> predecessors(const Stream& stream);
+std::vector<OpPtr> predecessors(Stream& stream);
 OpPtr append(const StreamPtr& stream, const std::vector<OpPtr>& after, Work work = {},
              std::function<void()> on_finish = {});
 void add_node(Stream& stream, Node node);

@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include "memory.hpp"
+#include "strictness.hpp"
 
 using namespace standin;
 
@@ -161,10 +162,11 @@ CUresult cuMemMap(CUdeviceptr pointer, size_t size, size_t offset,
   });
 }
 
-// Does not wait for queued work, which faults if it still needs the range.
+// Queued work faults if it still needs the range.
 CUresult cuMemUnmap(CUdeviceptr pointer, size_t size) {
   return api(__func__, [&] {
     for (const AllocationPtr& mapping : mappings_in(pointer, size)) {
+      perhaps_drain(Choice::MappingWaits, contexts[mapping->device]);
       forget(*mapping);
       wait_until([&] { return mapping->users == 0; });
     }
@@ -176,6 +178,7 @@ CUresult cuMemSetAccess(CUdeviceptr pointer, size_t size, const CUmemAccessDesc*
                         size_t count) {
   return api(__func__, [&] {
     for (const AllocationPtr& mapping : mappings_in(pointer, size)) {
+      perhaps_drain(Choice::MappingWaits, contexts[mapping->device]);
       for (size_t i = 0; i < count; ++i) {
         require(access[i].location.type == CU_MEM_LOCATION_TYPE_DEVICE);
         uint32_t bit = 1u << context_of(access[i].location.id).device;

@@ -308,7 +308,6 @@ def test_a_forked_child_has_queues_of_its_own(run_script):
     """)
 
 
-@pytest.mark.gpu
 def test_events_are_exchanged_with_torch(cuda):
     torch = pytest.importorskip("torch")
     producer, consumer, semaphore = (

@@ -1,0 +1,33 @@
+"""A pytest plugin that reads what the stand-in has noted during a test, in any of its processes."""
+
+import collections
+import os
+import tempfile
+
+import pytest
+
+
+class Journal:
+    """Make it before the stand-in is loaded."""
+
+    def __init__(self, config):
+        self._file = tempfile.NamedTemporaryFile("r", prefix="standin-journal-")  # noqa: SIM115
+        self._list = config.getoption("--list-affected")
+        self._affected = []
+        config.add_cleanup(self._file.close)
+        os.environ["STANDIN_JOURNAL"] = self._file.name
+
+    @pytest.fixture(autouse=True)
+    def no_skipped_kernels(self, request):
+        """Fails a test in which a kernel was skipped, unless it is marked `skips_kernels`."""
+        yield
+        lines = collections.Counter(self._file.read().splitlines())
+        if lines.pop("choice", 0):
+            self._affected.append(request.node.nodeid)
+        if lines and not request.node.get_closest_marker("skips_kernels"):
+            listing = "".join(f"\n  {line} ({count} times)" for line, count in lines.items())
+            pytest.fail(f"the answer may rest on kernels that the stand-in cannot run:{listing}")
+
+    def pytest_sessionfinish(self):
+        if self._list:
+            self._list.write_text("".join(f"{test}\n" for test in self._affected))
