@@ -31,7 +31,12 @@ pub fn locate(device: DLDevice) -> Result<(Device, Place)> {
 /// A layout whose strides are counted in elements; without them it is dense.
 pub fn element_layout(shape: &[usize], steps: Option<&[isize]>, dtype: DType) -> Result<Layout> {
     let Some(steps) = steps else { return Layout::dense(shape, dtype.size()) };
-    let bytes = |step: &isize| step.checked_mul(dtype.size() as isize);
+    // CuPy divides a negative stride by the element's size as if it were unsigned.
+    let from_cupy = |step: usize| Some(step.checked_mul(dtype.size())? as isize);
+    let bytes = |&step: &isize| {
+        step.checked_mul(dtype.size() as isize)
+            .or_else(|| from_cupy(step as usize).filter(|bytes| (-1 << 48..0).contains(bytes)))
+    };
     match steps.iter().map(bytes).collect::<Option<Strides>>() {
         Some(strides) => Layout::new(shape, &strides, dtype.size()),
         None => {
