@@ -54,6 +54,8 @@ void declare_view(nb::module_& module, nb::type_slots slots) {
                 "`Buffer`.")
       .def_prop_ro("shape", typed<py::Tuple<py::Int, py::Etc>()>(&view_shape),
                    "The extent of each axis.")
+      .def_prop_ro("ndim", &view_ndim, "The number of axes.")
+      .def_prop_ro("size", &view_size, "The number of elements.")
       .def_prop_ro("strides", typed<py::Tuple<py::Int, py::Etc>()>(&view_strides),
                    "The step of each axis, in bytes.")
       .def_prop_ro("dtype", typed<DType()>(&view_dtype),
@@ -71,6 +73,13 @@ void declare_view(nb::module_& module, nb::type_slots slots) {
            "A view chosen by integers, slices, `None` and `...`, as in NumPy.")
       .def("transpose", typed<py::BufferView(py::Integers)>(&view_transpose), "axes"_a = nb::none(),
            "A view with its axes reordered as by `numpy.transpose`.")
+      .def("reshape", typed<py::BufferView(py::Integers, nb::args)>(&view_reshape),
+           "shape"_a.none(), "extents"_a,
+           "A view of the same elements in another shape, of which one extent may be -1.\n\n"
+           "It never copies, and raises `ValueError` where the strides would need that.")
+      .def("view", typed<py::BufferView(py::DTypeLike)>(&view_reinterpret), "dtype"_a.none(),
+           "A view of the same bytes as another type. It converts no values.\n\n"
+           "A type of another size changes the last axis, which must be dense.")
       .def("map", typed<py::MemoryView()>(&view_map),
            "The elements of host memory, for use in a `with` block. It neither copies nor "
            "waits.\n\n"

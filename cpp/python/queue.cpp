@@ -25,7 +25,8 @@ HOSTLINE_TOPIC(queue, module) {
            "Records a copy of arrays or buffers, as `Device.queue_copy` takes them.")
       .def("fill", typed<void(py::Array, py::Any)>(&commands_fill), "dst"_a.none(),
            "value"_a.none(),
-           "Records writing a number to every element of an array, or every byte of a buffer.")
+           "Records writing a number to every element of an array.\n\n"
+           "A `Buffer` is filled with bytes, or with elements of the type of a NumPy scalar.")
       .def(
           "call",
           [](const PyCommandBuffer& self, const py::Function& fn, const nb::args& args,

@@ -2,22 +2,6 @@
 
 import traceback
 import warnings
-from typing import Any
-
-import numpy as np
-from numpy.typing import NDArray
-
-
-def convert(value: object, dtype: np.dtype[Any]) -> NDArray[Any]:
-    """Python numbers as an array. A float may be rounded, but an integer must be exact."""
-    natural = np.asarray(value)
-    if natural.dtype.kind in "OSU" or (natural.dtype.kind == "c" and dtype.kind != "c"):
-        raise TypeError(f"{value!r:.80} cannot be written as {dtype}; give numbers of that kind")
-    with np.errstate(all="ignore"):
-        converted = natural.astype(dtype)
-    if dtype.kind in "biu" and not np.array_equal(converted, natural):
-        raise ValueError(f"{value!r:.80} does not fit {dtype}; give whole numbers in its range")
-    return converted
 
 
 def format_traceback(error: BaseException) -> str:

@@ -505,6 +505,14 @@ class BufferView:
         """The extent of each axis."""
 
     @property
+    def ndim(self) -> int:
+        """The number of axes."""
+
+    @property
+    def size(self) -> int:
+        """The number of elements."""
+
+    @property
     def strides(self) -> tuple[int, ...]:
         """The step of each axis, in bytes."""
 
@@ -543,6 +551,20 @@ class BufferView:
 
     def transpose(self, axes: Integers | None = None) -> BufferView:
         """A view with its axes reordered as by `numpy.transpose`."""
+
+    def reshape(self, shape: Integers, *extents: Any) -> BufferView:
+        """
+        A view of the same elements in another shape, of which one extent may be -1.
+
+        It never copies, and raises `ValueError` where the strides would need that.
+        """
+
+    def view(self, dtype: DTypeLike) -> BufferView:
+        """
+        A view of the same bytes as another type. It converts no values.
+
+        A type of another size changes the last axis, which must be dense.
+        """
 
     def map(self) -> memoryview:
         """
@@ -615,7 +637,9 @@ class CommandBuffer:
 
     def fill(self, dst: Array, value: Any) -> None:
         """
-        Records writing a number to every element of an array, or every byte of a buffer.
+        Records writing a number to every element of an array.
+
+        A `Buffer` is filled with bytes, or with elements of the type of a NumPy scalar.
         """
 
     def call(self, fn: Function, *args: Any, out: Array | None = None, in_place: bool = False, on_error: Any = 0, max_stall: float = 30.0) -> None:

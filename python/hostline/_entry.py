@@ -26,7 +26,8 @@ def call(
 
     Arrays in `args` reach `fn` as read-only NumPy arrays. `out` is an array, or a tuple of
     arrays and `None`s, and `fn` returns the same; with `in_place` it writes its `out=` keyword
-    instead. With `join=False` the stream goes on, and waits at `task.join()`.
+    instead. With `join=False` the stream goes on, and waits at `task.join()`. Lists and other
+    containers pass untouched, so arrays inside them are neither copied nor ordered.
 
     A call that fails, or that the stream has waited `max_stall` seconds for, fills `out` with
     `on_error` and lets the stream go on. Queued work keeps its arrays alive; a CUDA graph
@@ -44,7 +45,8 @@ def notify(fn: Function, *args: Any, stream: StreamLike | None = None) -> Task:
     """Queues `fn` on snapshots of its arrays, and lets the stream go on without it.
 
     Functions run in order. With 65,536 of them or 256 MiB of snapshots waiting, the stream
-    waits for room. Any thread may call it. Under `torch.compile` it returns `None`.
+    waits for room. An array inside a list or another container gets no snapshot. Any thread may
+    call it. Under `torch.compile` it returns `None`.
     """
     if is_traced():
         from hostline import _torch

@@ -57,6 +57,11 @@ def test_a_rejected_tensor_stays_in_its_capsule(fields, error, message):
     assert made.deleted == []
 
 
+def test_a_negative_stride_that_was_divided_as_unsigned_is_understood():
+    made = Handmade(Versioned, byte_offset=20, strides=longs((2**64 - 4) // 4))
+    assert hl.asview(made.capsule).numpy().tolist() == [5, 4, 3, 2, 1, 0]
+
+
 def test_a_tensor_without_memory_is_refused():
     made = Handmade(Legacy, data=None, byte_offset=64)
     with pytest.raises(ValueError, match="address 0x0"):

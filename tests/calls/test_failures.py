@@ -179,3 +179,11 @@ def test_closing_a_queued_task_fails_it(stream):
         task.close()
     with pytest.raises(hl.CallbackError, match="closed"):
         task.result()
+
+
+def test_a_message_keeps_its_surrogates_and_zero_bytes():
+    def fail():
+        raise ValueError("bad " + b"caf\xe9\0.txt".decode(errors="surrogateescape"))
+
+    with pytest.raises(hl.CallbackError, match=r"ValueError: bad caf\\udce9\x00.txt"):
+        hl.call(fail).result()

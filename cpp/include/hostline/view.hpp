@@ -143,7 +143,7 @@ class View : public detail::Handle<bridge::View> {
   View as_readonly() const;
   /// Axes as in `numpy.transpose`; with none they are reversed.
   View transposed(const Dims& axes = {}) const;
-  /// A dense view in another shape of the same size.
+  /// The same elements in another shape, of which one extent may be -1. It never copies.
   View reshaped(const Dims& shape) const;
   /// Every `step`th of the positions from `start` up to `stop`; a negative step begins at the last.
   View slice(std::int64_t axis, std::int64_t start, std::int64_t stop, std::int64_t step = 1) const;

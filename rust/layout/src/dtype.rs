@@ -14,6 +14,7 @@ pub struct DType {
 }
 
 const OPAQUE: u8 = 3;
+const COMPLEX: u8 = 5;
 const FLOAT4: u8 = 17;
 
 /// Name, DLPack type code, bytes.
@@ -89,6 +90,10 @@ impl DType {
     /// Bytes in one element.
     pub fn size(self) -> usize {
         self.size as usize
+    }
+
+    pub fn is_complex(self) -> bool {
+        self.code == COMPLEX
     }
 
     pub fn is_opaque(self) -> bool {

@@ -9,6 +9,7 @@ mod mapping;
 mod overlap;
 mod pair;
 mod real;
+mod views;
 
 pub use cache::PlanCache;
 pub use conversion::Conversion;
@@ -18,6 +19,7 @@ pub use mapping::{Axes, Axis, Mapping, Offsets};
 pub use overlap::may_share_bytes;
 pub use pair::{Array, Convert, Count, Factor, Pair, Selection, Side, Typed};
 pub use real::{FloatFormat, Real, Specials};
+pub use views::Part;
 
 pub mod cpu;
 pub mod gpu;

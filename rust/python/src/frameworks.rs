@@ -1,11 +1,12 @@
 //! What hostline knows of torch, CuPy and JAX. It imports none of them.
 
 use anyhow::Result;
-use hostline_runtime::{DType, Device, View, cuda, fail};
+use hostline_runtime::{DType, Device, View, cuda};
 
 use crate::array::exchange::Exchange;
 use crate::cached::{Cached, Key, Name};
-use crate::{Gil, Object, convert, name};
+use crate::ffi::view::wrap;
+use crate::{Gil, Object, convert, imported, name};
 
 /// The library that an array came from.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -52,18 +53,6 @@ impl Origin {
             Origin::Other
         })
     }
-}
-
-/// Refuses a torch tensor whose memory does not hold its values.
-pub fn refuse_lazy_tensor(tensor: &Object, dtype: DType) -> Result<()> {
-    let is_complex = dtype.name().is_some_and(|name| name.starts_with("complex"));
-    if is_complex && tensor.call_method(name!(c"is_conj"), &[])?.is_true()? {
-        fail!(Buffer, "the tensor has its conjugate bit set; pass tensor.resolve_conj()");
-    }
-    if tensor.call_method(name!(c"is_neg"), &[])?.is_true()? {
-        fail!(Buffer, "the tensor has its negative bit set; pass tensor.resolve_neg()");
-    }
-    Ok(())
 }
 
 fn torch_uses_gpu(gil: Gil) -> Result<bool> {
@@ -117,24 +106,29 @@ pub fn empty_on_gpu(array: &Object, origin: Origin, like: &View) -> Result<Optio
     }
 }
 
-/// `view` as an array of `origin`, without a copy; else as a `BufferView`.
-pub fn adopt(gil: Gil, view: View, origin: Origin) -> Result<Object> {
-    let from_dlpack = match origin {
-        Origin::NumPy => return crate::numpy::from_view(gil, &view, true),
+/// `view` as an array of the kind of `original`, without a copy; else as a `BufferView`.
+pub fn adopt(view: View, original: &Object, origin: Origin) -> Result<Object> {
+    let gil = original.gil();
+    match origin {
+        Origin::NumPy => crate::numpy::from_view(gil, &view, true),
         Origin::Torch => {
-            if let Some(tensor) = loaded!(gil, c"torch", c"Tensor")?
-                && let Some(exchange) = Exchange::of(tensor)?
-            {
-                return exchange.export(gil, &view);
+            // DLPack does not tell all of torch's one-byte types apart.
+            let is_byte = view.dtype().size() == 1;
+            let view = if is_byte { view.with_dtype(DType::UINT8) } else { view };
+            let tensor = match Exchange::of(&original.class())? {
+                Some(exchange) => exchange.export(gil, &view)?,
+                None => imported!(gil, c"torch", c"from_dlpack")?.call(&[&wrap(gil, view)?])?,
+            };
+            let dtype = original.getattr(name!(c"dtype"))?;
+            match is_byte && !tensor.getattr(name!(c"dtype"))?.is(&dtype) {
+                true => tensor.call_method(name!(c"view"), &[&dtype]),
+                false => Ok(tensor),
             }
-            loaded!(gil, c"torch", c"from_dlpack")?
         }
-        Origin::CuPy => loaded!(gil, c"cupy", c"from_dlpack")?.filter(|_| !view.is_host()),
-        Origin::Jax => loaded!(gil, c"jax.dlpack", c"from_dlpack")?,
-        Origin::Other => None,
-    };
-    let view = crate::ffi::view::wrap(gil, view)?;
-    from_dlpack.map_or_else(|| Ok(view.clone()), |from_dlpack| from_dlpack.call(&[&view]))
+        Origin::Jax => imported!(gil, c"hostline._arrays", c"jax_array_like")?
+            .call(&[&wrap(gil, view)?, original]),
+        Origin::CuPy | Origin::Other => wrap(gil, view),
+    }
 }
 
 /// Whether the Python code that called hostline is torch's.

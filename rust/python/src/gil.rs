@@ -97,6 +97,8 @@ pub(crate) fn take_interruption(gil: Gil) -> Option<Object> {
     INTERRUPTION.take().map(|held| held.into_inner(gil))
 }
 
+type Pointer = *mut PyObject;
+
 /// Calls code that may still be running when the interpreter shuts down. Before Python 3.14, that
 /// ends the thread by unwinding it, which Rust frames do not survive; so the thread sleeps instead.
 pub fn call_or_sleep(
@@ -104,7 +106,31 @@ pub fn call_or_sleep(
     args: &Object,
     keywords: Option<&Object>,
 ) -> Result<Object> {
-    type Pointer = *mut PyObject;
+    let keywords = keywords.map_or(ptr::null_mut(), Object::as_ptr);
+    // SAFETY: the type differs from the function's only in allowing it to unwind. `args` is a tuple
+    // and `keywords` a dictionary.
+    unsafe {
+        let call: unsafe extern "C-unwind" fn(Pointer, Pointer, Pointer) -> Pointer =
+            std::mem::transmute(std::hint::black_box(PyObject_Call as *const ()));
+        Object::steal(or_sleep(|| call(callable.as_ptr(), args.as_ptr(), keywords)))
+    }
+}
+
+/// The same for a method without arguments, which needs neither a tuple nor a bound method.
+#[inline]
+pub fn call_method_or_sleep(object: &Object, name: &Object) -> Result<Object> {
+    // SAFETY: as above; null ends the arguments.
+    unsafe {
+        let call: unsafe extern "C-unwind" fn(Pointer, Pointer, ...) -> Pointer =
+            std::mem::transmute(std::hint::black_box(PyObject_CallMethodObjArgs as *const ()));
+        Object::steal(or_sleep(|| {
+            call(object.as_ptr(), name.as_ptr(), ptr::null_mut::<PyObject>())
+        }))
+    }
+}
+
+#[inline]
+fn or_sleep(call: impl FnOnce() -> Pointer) -> Pointer {
     struct SleepForEver;
     impl Drop for SleepForEver {
         fn drop(&mut self) {
@@ -113,17 +139,10 @@ pub fn call_or_sleep(
             }
         }
     }
-    let (call, guard) = (std::hint::black_box(PyObject_Call as *const ()), SleepForEver);
-    // SAFETY: the type differs from the function's only in allowing it to unwind. `args` is a tuple
-    // and `keywords` a dictionary.
-    unsafe {
-        let call: unsafe extern "C-unwind" fn(Pointer, Pointer, Pointer) -> Pointer =
-            std::mem::transmute(call);
-        let keywords = keywords.map_or(ptr::null_mut(), Object::as_ptr);
-        let result = call(callable.as_ptr(), args.as_ptr(), keywords);
-        std::mem::forget(guard);
-        Object::steal(result)
-    }
+    let guard = SleepForEver;
+    let result = call();
+    std::mem::forget(guard);
+    result
 }
 
 static CLOSED: AtomicBool = AtomicBool::new(false);

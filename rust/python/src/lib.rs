@@ -3,6 +3,7 @@
 pub mod array;
 pub mod cached;
 pub mod calls;
+pub mod collector;
 pub mod convert;
 mod create;
 pub mod dtype;
@@ -10,6 +11,7 @@ pub mod error;
 pub mod ffi;
 pub mod frameworks;
 pub mod gil;
+pub mod numbers;
 pub mod numpy;
 pub mod object;
 pub mod streams;

@@ -9,7 +9,9 @@ use anyhow::Result;
 use hostline_runtime::{Buffer, Device, Layout, Owner, Place, View, require};
 use pyo3_ffi::*;
 
-use crate::gil::{Held, Prompt};
+use crate::array::buffer_protocol;
+use crate::array::lender::{Anchor, Hold, Lender};
+use crate::gil::Prompt;
 use crate::object::status;
 use crate::{Gil, Object, dtype, imported, name};
 
@@ -59,10 +61,17 @@ fn api(gil: Gil) -> Result<&'static (NewFromDescr, SetBaseObject)> {
     }
 }
 
+#[inline]
+pub fn is_array(object: &Object) -> Result<bool> {
+    Ok(object.is_instance(imported!(object.gil(), c"numpy", c"ndarray")?))
+}
+
 /// A view that keeps a NumPy array alive; `None` for any other object.
 #[inline]
-pub fn borrow(object: &Object) -> Result<Option<View>> {
-    view_of(object, || Box::new(Held::new(object.clone())))
+pub fn borrow(object: &Object, hold: Hold) -> Result<Option<View>> {
+    let anchor = || if hold == Hold::Long { lock_memory(object) } else { Ok(Anchor::None) };
+    // SAFETY: the owner holds the array.
+    unsafe { view_of(object, || Ok(Lender::owner(object, anchor()?))) }
 }
 
 /// As [`borrow`], but the view keeps nothing alive.
@@ -71,14 +80,49 @@ pub fn borrow(object: &Object) -> Result<Option<View>> {
 /// The array outlives the view and its clones.
 #[inline]
 pub unsafe fn lend(object: &Object) -> Result<Option<View>> {
-    view_of(object, || Box::new(()))
+    // SAFETY: the caller's promise.
+    unsafe { view_of(object, || Ok(Box::new(()))) }
 }
 
-#[inline]
-fn view_of(object: &Object, owner: impl FnOnce() -> Owner) -> Result<Option<View>> {
-    if !object.is_instance(imported!(object.gil(), c"numpy", c"ndarray")?) {
-        return Ok(None);
+/// A reference to an array stops neither `resize(refcheck=False)`, which a weak one does, nor the
+/// closing or resizing of what was given to `ndarray(buffer=)`, which a `memoryview` does.
+fn lock_memory(array: &Object) -> Result<Anchor> {
+    let (gil, mut root) = (array.gil(), array.clone());
+    while is_array(&root)? {
+        // SAFETY: an `ndarray` has this field, which is null or a live object.
+        unsafe {
+            let base = (*root.as_ptr().cast::<ArrayFields>()).base;
+            if base.is_null() {
+                let weak = Object::steal(PyWeakref_NewRef(root.as_ptr(), ptr::null_mut()))?;
+                return Ok(Anchor::Lock { _lock: weak });
+            }
+            root = Object::borrow(base);
+        }
     }
+    let movable = [imported!(gil, c"mmap", c"mmap")?, imported!(gil, c"array", c"array")?];
+    if root.passes(PyByteArray_Check) || movable.iter().any(|class| root.is_instance(class)) {
+        return Ok(Anchor::Lock { _lock: buffer_protocol::memoryview(&root)? });
+    }
+    Ok(Anchor::None)
+}
+
+/// `None` unless `object` is a NumPy array.
+///
+/// # Safety
+/// The array's memory outlives the owner.
+#[inline]
+pub unsafe fn view_of(
+    object: &Object,
+    owner: impl FnOnce() -> Result<Owner>,
+) -> Result<Option<View>> {
+    let gil = object.gil();
+    if object.type_ptr().cast() != imported!(gil, c"numpy", c"ndarray")?.as_ptr() {
+        if !is_array(object)? {
+            return Ok(None);
+        }
+        refuse_mask_or_unit(object)?;
+    }
+    let owner = owner()?;
     // SAFETY: an `ndarray` has these fields, one extent and stride an axis, and memory that lives
     // as long as it does. They are read after `from_numpy`, which may run Python.
     unsafe {
@@ -92,10 +136,17 @@ fn view_of(object: &Object, owner: impl FnOnce() -> Owner) -> Result<Option<View
                 dtype.size(),
             )?,
         };
-        let (first, owner) = ((*array).data as usize, owner());
+        let first = (*array).data as usize;
         let view = View::foreign(first, layout, dtype, Device::cpu().clone(), Place::Host, owner)?;
         Ok(Some(view.with_readonly((*array).flags & WRITEABLE == 0)))
     }
+}
+
+#[cold]
+fn refuse_mask_or_unit(array: &Object) -> Result<()> {
+    let why = imported!(array.gil(), c"hostline._arrays", c"explain_subclass")?.call(&[array])?;
+    require!(why.is_none(), Type, "this {} {}", array.type_name(), why.escaped());
+    Ok(())
 }
 
 /// An array over a host view's memory, which it keeps alive. If it is not `writable`, or the view

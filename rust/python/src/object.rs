@@ -193,13 +193,26 @@ impl Object {
         }
     }
 
+    /// The items of any iterable, one at a time.
+    pub fn iter(&self) -> Result<impl Iterator<Item = Result<Object>>> {
+        let iterator = checked!(PyObject_GetIter(self.as_ptr()))?;
+        // SAFETY: the result is a new reference, or null at the end or with an exception set.
+        Ok(std::iter::from_fn(move || unsafe {
+            let item = PyIter_Next(iterator.as_ptr());
+            (!item.is_null() || !PyErr_Occurred().is_null()).then(|| Object::steal(item))
+        }))
+    }
+
     pub fn call(&self, args: &[&Object]) -> Result<Object> {
         let args = self.gil().tuple(args.iter().map(|&arg| Ok(arg.clone())))?;
         crate::gil::call_or_sleep(self, &args, None)
     }
 
     pub fn call_method(&self, name: &impl Key, args: &[&Object]) -> Result<Object> {
-        self.getattr(name)?.call(args)
+        match args {
+            [] => crate::gil::call_method_or_sleep(self, name.get(self.gil())),
+            _ => self.getattr(name)?.call(args),
+        }
     }
 
     /// The value of anything with `__index__`. `what` names it in errors.

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use dlpark::ffi::{DLManagedTensor, DLManagedTensorVersioned, DLTensor};
 use dlpark::{DlpackFlags, ManagedTensorBase};
-use hostline_layout::{Shape, Strides};
+use hostline_layout::{Part, Shape, Strides};
 use hostline_runtime as runtime;
 use hostline_runtime::{DeviceKind, Layout, Place, Tuple, cuda, fail, require};
 
@@ -165,17 +165,6 @@ unsafe fn tensor_at<'a, T>(address: usize) -> Result<&'a T> {
     Ok(unsafe { &*(address as *const T) })
 }
 
-/// `index` as a position below `count`. A negative one counts from the end.
-fn position(what: &str, index: i64, count: usize, view: &runtime::View) -> Result<usize> {
-    let count = count as i64;
-    require!(
-        (-count..count).contains(&index),
-        Index,
-        "{what} {index} is out of bounds for {view}; keep it below {count}"
-    );
-    Ok(index.rem_euclid(count) as usize)
-}
-
 impl View {
     fn export_tensor(&self, versioned: bool) -> Result<usize, Failure> {
         let view = &self.0;
@@ -274,65 +263,26 @@ impl View {
     }
 
     fn reshaped(&self, shape: &[i64]) -> Result<Box<View>, Failure> {
-        let view = &self.0;
-        make("View.reshaped", || {
-            let layout = layout_of(shape, &[], view.dtype())?;
-            require!(self.is_dense(), Value, "{view} is not dense; copy it with contiguous");
-            require!(
-                layout.count() == view.layout().count(),
-                Value,
-                "{view} cannot have the shape {}; give one of {} elements",
-                Tuple(shape),
-                view.layout().count()
-            );
-            view.with_layout(0, layout).map(View)
-        })
+        self.part("View.reshaped", |layout| Ok((0, layout.reshaped(&signed(shape))?)))
     }
 
     fn slice(&self, axis: i64, start: i64, stop: i64, step: i64) -> Result<Box<View>, Failure> {
-        make("View.slice", || {
-            let axis = position("axis", axis, self.shape().len(), &self.0)?;
-            let extent = self.shape()[axis];
-            require!(step != 0, Value, "step is 0; give a positive or a negative one");
-            require!(
-                0 <= start && start <= stop && stop as usize <= extent,
-                Index,
-                "the range {start} to {stop} is not within axis {axis} of {}; keep \
-                 0 <= start <= stop <= {extent}",
-                self.0
-            );
-            let length = ((stop - start) as usize).div_ceil(step.unsigned_abs() as usize);
-            let (mut shape, mut strides) = self.axes();
-            let first = if length == 0 {
-                0
-            } else if step > 0 {
-                start
-            } else {
-                stop - 1
-            };
-            let shift = first as isize * strides[axis];
-            shape[axis] = length;
-            // Only a step that is taken is known not to overflow.
-            strides[axis] *= if length > 1 { step as isize } else { 1 };
-            self.rearranged(shift, &shape, &strides)
-        })
+        let range = start as isize..stop as isize;
+        self.part("View.slice", |layout| layout.slice(axis as isize, range, step as isize))
     }
 
     fn select(&self, axis: i64, index: i64) -> Result<Box<View>, Failure> {
-        make("View.select", || {
-            let axis = position("axis", axis, self.shape().len(), &self.0)?;
-            let (mut shape, mut strides) = self.axes();
-            let index = position("index", index, shape.remove(axis), &self.0)?;
-            let shift = index as isize * strides.remove(axis);
-            self.rearranged(shift, &shape, &strides)
+        self.part("View.select", |layout| layout.select(axis as isize, index as isize))
+    }
+
+    fn part(
+        &self,
+        operation: &'static str,
+        of: impl FnOnce(&Layout) -> Result<Part>,
+    ) -> Result<Box<View>, Failure> {
+        make(operation, || {
+            let (shift, layout) = of(self.0.layout())?;
+            self.0.with_layout(shift, layout).map(View)
         })
-    }
-
-    fn axes(&self) -> (Shape, Strides) {
-        (self.shape().into(), self.strides().into())
-    }
-
-    fn rearranged(&self, shift: isize, shape: &[usize], strides: &[isize]) -> Result<View> {
-        self.0.with_layout(shift, Layout::new(shape, strides, self.0.dtype().size())?).map(View)
     }
 }

@@ -7,23 +7,32 @@ use anyhow::Result;
 use hostline_runtime::{Buffer, DType, Tuple, View, fail, require};
 use pyo3_ffi::*;
 
+use super::lender::{Anchor, Lender};
 use crate::gil::Prompt;
-use crate::{Gil, Object, ffi, guard, imported, numpy};
+use crate::{Gil, Object, ffi, guard, imported, name, numpy};
 
 pub fn is_supported(object: &Object) -> bool {
     // SAFETY: `object` is alive.
     unsafe { PyObject_CheckBuffer(object.as_ptr()) != 0 }
 }
 
-fn memoryview(object: &Object) -> Result<Object> {
+pub fn memoryview(object: &Object) -> Result<Object> {
     // SAFETY: `object` is alive, and the result is a new reference.
     unsafe { Object::steal(PyMemoryView_FromObject(object.as_ptr())) }
 }
 
-/// NumPy reads the format, and its array holds the buffer, so that the exporter cannot resize it.
-pub fn import(object: &Object) -> Result<View> {
-    let array = imported!(object.gil(), c"numpy", c"asarray")?.call(&[&memoryview(object)?])?;
-    Ok(numpy::borrow(&array)?.expect("asarray returns an array"))
+/// NumPy reads the format, and a `memoryview` keeps the exporter from resizing. `None` for a ctypes
+/// pointer, whose bytes are not what it stands for.
+pub fn import(object: &Object) -> Result<Option<View>> {
+    let memory = memoryview(object)?;
+    let format = memory.getattr(name!(c"format"))?;
+    let format = format.as_str()?.trim_start_matches(['<', '>', '@', '=']);
+    if matches!(format, "P" | "z" | "Z") || format.starts_with(['&', 'X']) {
+        return Ok(None);
+    }
+    let array = imported!(object.gil(), c"numpy", c"asarray")?.call(&[&memory])?;
+    // SAFETY: the array is over the memory that the owner holds.
+    unsafe { numpy::view_of(&array, || Ok(Lender::owner(&memory, Anchor::None))) }
 }
 
 /// A `memoryview` of a host view. A type that has no format shows as unsigned integers.

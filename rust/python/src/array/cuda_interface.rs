@@ -4,9 +4,10 @@ use anyhow::Result;
 use hostline_runtime::{Device, Layout, Place, View, cuda, fail, require};
 use pyo3_ffi::PyDict_Check;
 
+use super::lender::{Anchor, Lender};
 use super::{Producer, order_export, protocol_handle};
 use crate::cached::{Key, Name};
-use crate::{Gil, Held, Object, convert, dtype, error, imported, name, streams};
+use crate::{Gil, Object, convert, dtype, error, imported, name, streams};
 
 pub(super) fn import(array: &Object, interface: &Object) -> Result<(View, Producer)> {
     if !interface.passes(PyDict_Check) {
@@ -31,7 +32,7 @@ pub(super) fn import(array: &Object, interface: &Object) -> Result<(View, Produc
         Some(index) => (Device::gpu(index)?, Place::Device),
         None => (Device::cpu().clone(), Place::Pinned),
     };
-    let owner = || Box::new(Held::new(array.clone()));
+    let owner = || Lender::owner(array, Anchor::None);
     let producer = match entry(name!(c"stream"))?.optional().map(|stream| stream.to_int("stream")) {
         None => Producer::Nothing,
         Some(Ok(0)) => fail!(

@@ -1,14 +1,15 @@
 //! DLPack's C exchange API: a table of functions on an array's class, and the quick way to torch.
 
+use std::mem::MaybeUninit;
 use std::ptr;
 
 use anyhow::{Context, Result};
 use dlpark::ffi::{DLDeviceType, DLManagedTensorVersioned, DLPackExchangeAPI};
 use dlpark::{DlpackFlags, Managed};
-use hostline_runtime::{Device, Fault, Kind, View};
+use hostline_runtime::{Device, Fault, Kind, Owner, View};
 use pyo3_ffi::*;
 
-use super::Producer;
+use super::{Producer, redescribed};
 use crate::error::Exception;
 use crate::object::status;
 use crate::{Deferred, Gil, Object, name, streams};
@@ -58,11 +59,36 @@ impl Exchange {
             View::from_dlpack(&tensor, || Box::new(Deferred::new(managed)))?
                 .with_readonly(flags.contains(DlpackFlags::READ_ONLY))
         };
+        self.with_producer(array.gil(), view)
+    }
+
+    /// As [`Exchange::import`], and quicker, for a caller that holds the memory itself.
+    ///
+    /// # Safety
+    /// `owner` keeps the array's memory alive.
+    pub(super) unsafe fn describe(self, array: &Object, owner: Owner) -> Result<(View, Producer)> {
+        let Some(describe) = self.0.dltensor_from_py_object_no_sync else {
+            let (view, producer) = self.import(array)?;
+            // SAFETY: the caller's promise.
+            return Ok((unsafe { redescribed(&view, view.layout().clone(), owner)? }, producer));
+        };
+        let mut tensor = MaybeUninit::uninit();
+        // SAFETY: the table is that of the array's class. On success it has filled the tensor,
+        // whose shape and strides are read before any Python runs.
+        let view = unsafe {
+            status(array.gil(), describe(array.as_ptr().cast(), tensor.as_mut_ptr()))?;
+            View::from_dlpack(tensor.assume_init_ref(), || owner)?
+        };
+        self.with_producer(array.gil(), view)
+    }
+
+    #[inline]
+    fn with_producer(self, gil: Gil, view: View) -> Result<(View, Producer)> {
         if view.is_host() {
             return Ok((view, Producer::Nothing));
         }
         let stream =
-            streams::wrap_current(self.current_stream(array.gil(), view.device())?, view.device())?;
+            streams::wrap_current(self.current_stream(gil, view.device())?, view.device())?;
         Ok((view, Producer::Stream(stream)))
     }
 

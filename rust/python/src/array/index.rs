@@ -1,7 +1,7 @@
 //! NumPy's basic indexing: integers, slices, `None` and `...`.
 
 use anyhow::Result;
-use hostline_layout::{Shape, Strides};
+use hostline_layout::Part;
 use hostline_runtime::{Layout, View, fail, require};
 use pyo3_ffi::*;
 use smallvec::smallvec;
@@ -23,50 +23,41 @@ pub fn select(view: &View, key: &Object) -> Result<View> {
         key.repr(),
         layout.rank()
     );
-    let mut axes = layout.shape().iter().copied().zip(layout.strides().iter().copied()).enumerate();
-    let mut kept: (Shape, Strides) = Default::default();
-    let mut shift = 0;
-    for item in &items {
+    // From the last axis to the first, so that each still has its number.
+    let unnamed = layout.rank() - named;
+    let mut axis = if gaps == 1 { layout.rank() } else { named };
+    let (mut shift, mut layout) = (0, layout.clone());
+    for item in items.iter().rev() {
         if item.is_none() {
-            kept.extend([(1, 0)]);
+            layout = layout.with_new_axis(axis)?;
         } else if item.is(ellipsis) {
-            kept.extend(axes.by_ref().take(layout.rank() - named).map(|(_, axis)| axis));
+            axis -= unnamed;
         } else {
-            let (axis, (extent, stride)) = axes.next().expect("the axes were counted");
-            if item.passes(PySlice_Check) {
-                let (start, step, length) = resolve_slice(item, extent)?;
-                // Only a step that is taken is known not to overflow.
-                kept.extend([(length, if length > 1 { stride * step } else { stride })]);
-                shift += if length > 0 { start * stride } else { 0 };
-            } else {
-                shift += position(item, axis, extent)? * stride;
-            }
+            axis -= 1;
+            let part = part(&layout, axis, item)?;
+            (shift, layout) = (shift + part.0, part.1);
         }
     }
-    kept.extend(axes.map(|(_, axis)| axis));
-    view.with_layout(shift, Layout::new(&kept.0, &kept.1, layout.itemsize())?)
+    view.with_layout(shift, layout)
 }
 
-/// Start, step and length.
-fn resolve_slice(slice: &Object, extent: usize) -> Result<(isize, isize, usize)> {
+fn part(layout: &Layout, axis: usize, item: &Object) -> Result<Part> {
+    if !item.passes(PySlice_Check) {
+        let (false, Ok(index)) = (item.passes(PyBool_Check), item.to_int("index")) else {
+            fail!(
+                Index,
+                "{} is not a basic index; use 64-bit integers, slices, None or ...",
+                item.repr()
+            );
+        };
+        return layout.select(axis as isize, index);
+    }
     let (mut start, mut stop, mut step) = (0, 0, 0);
-    // SAFETY: `slice` is a slice, and the pointers are to locals.
-    let length = unsafe {
-        status(slice.gil(), PySlice_Unpack(slice.as_ptr(), &mut start, &mut stop, &mut step))?;
-        PySlice_AdjustIndices(extent as isize, &mut start, &mut stop, step)
-    };
-    Ok((start, step, length as usize))
-}
-
-fn position(item: &Object, axis: usize, extent: usize) -> Result<isize> {
-    let (false, Ok(index)) = (item.passes(PyBool_Check), item.to_int::<i128>("index")) else {
-        fail!(Index, "{} is not a basic index; use integers, slices, None or ...", item.repr());
-    };
-    let extent = extent as i128;
-    require!(
-        (-extent..extent).contains(&index),
-        Index,
-        "index {index} is out of bounds for axis {axis}; its extent is {extent}"
-    );
-    Ok(index.rem_euclid(extent) as isize)
+    // SAFETY: `item` is a slice, and the pointers are to locals.
+    unsafe {
+        status(item.gil(), PySlice_Unpack(item.as_ptr(), &mut start, &mut stop, &mut step))?;
+        PySlice_AdjustIndices(layout.shape()[axis] as isize, &mut start, &mut stop, step);
+    }
+    let (low, high) = if step > 0 { (start, stop) } else { (stop + 1, start + 1) };
+    layout.slice(axis as isize, low..high.max(low), step)
 }

@@ -1,18 +1,25 @@
-//! What counts as an array. Each protocol has a file, for both directions.
+//! What an object means as an array. Each protocol has a file, for both directions.
 
 pub mod buffer_protocol;
 pub mod cuda_interface;
 pub mod dlpack;
 pub mod exchange;
 pub mod index;
+pub mod lender;
+mod torch;
+
+use std::collections::VecDeque;
 
 use anyhow::{Context, Result};
-use hostline_runtime::{Stream, View};
+use hostline_runtime::{Fault, Kind, Layout, Owner, Stream, View, fail};
 use pyo3_ffi::*;
 
-use crate::frameworks::{self, Origin};
-use crate::{Gil, Object, ffi, imported, name, numpy, without_gil};
+use crate::error::Exception;
+use crate::frameworks::Origin;
+use crate::{Gil, Object, convert, ffi, imported, name, numpy, without_gil};
 use exchange::Exchange;
+pub use lender::Hold;
+pub use torch::{Writes, note_write};
 
 /// An imported array. Before work uses a GPU's, [`crate::streams::resolve`] must see it.
 pub struct Array {
@@ -58,75 +65,170 @@ impl Array {
 /// Imports an array without a copy. `None` for any other object, `bytes` and scalars included.
 #[inline]
 pub fn import(object: &Object) -> Result<Option<Array>> {
-    match numpy::borrow(object)? {
+    import_for(object, Hold::Long)
+}
+
+#[inline]
+pub fn import_for(object: &Object, hold: Hold) -> Result<Option<Array>> {
+    match numpy::borrow(object, hold)? {
         Some(view) => Ok(Some(Array::new(view, Origin::NumPy))),
-        None => import_other(object),
+        None => import_other(object, hold),
     }
 }
 
 /// Imports the argument named `what`, which may also be `bytes`, a NumPy scalar or a capsule.
 #[inline]
 pub fn require(object: &Object, what: &'static str) -> Result<Array> {
-    if let Some(array) = import(object).context(what)? {
+    require_for(object, what, Hold::Long)
+}
+
+#[inline]
+pub fn require_for(object: &Object, what: &'static str, hold: Hold) -> Result<Array> {
+    if let Some(array) = import_for(object, hold).context(what)? {
         return Ok(array);
     }
     let view = if object.passes(PyCapsule_CheckExact) {
-        dlpack::consume(object)
+        dlpack::consume(object).map(Some)
     } else if object.passes(PyBytes_Check) {
         buffer_protocol::import(object)
     } else if is_numpy_scalar(object)? {
         return require(&imported!(object.gil(), c"numpy", c"asarray")?.call(&[object])?, what);
     } else {
-        let expected =
-            "an array (with __dlpack__, __cuda_array_interface__ or the buffer protocol)";
-        return Err(object.wrong_type(what, expected));
+        Ok(None)
     };
-    Ok(Array::new(view.context(what)?, Origin::Other))
+    let expected = "an array (with __dlpack__, __cuda_array_interface__ or the buffer protocol)";
+    let view = view.context(what)?.ok_or_else(|| object.wrong_type(what, expected))?;
+    Ok(Array::new(view, Origin::Other))
 }
 
-fn is_numpy_scalar(object: &Object) -> Result<bool> {
+pub fn is_numpy_scalar(object: &Object) -> Result<bool> {
     Ok(object.is_instance(imported!(object.gil(), c"numpy", c"generic")?))
 }
 
-fn import_other(object: &Object) -> Result<Option<Array>> {
+/// Whether `object` is of a built-in type that is never an array.
+fn is_plain(object: &Object) -> bool {
     const PLAIN: [unsafe fn(*mut PyObject) -> i32; 8] = [
-        PyLong_Check,
+        PyLong_CheckExact,
         PyFloat_CheckExact,
-        PyUnicode_Check,
-        PyBytes_Check,
+        PyUnicode_CheckExact,
+        PyBytes_CheckExact,
         PyTuple_CheckExact,
         PyList_CheckExact,
         PyDict_CheckExact,
-        PyType_Check,
+        PyType_CheckExact,
     ];
+    object.is_none() || PLAIN.iter().any(|&check| object.passes(check))
+}
+
+fn import_other(object: &Object, hold: Hold) -> Result<Option<Array>> {
+    if is_plain(object) {
+        return Ok(None);
+    }
     if let Some(view) = ffi::view::unwrap(object).or_else(|| ffi::buffer::unwrap(object)) {
         return Ok(Some(Array::new(view.clone(), Origin::Other)));
     }
     let origin = Origin::of(object)?;
-    if origin == Origin::Other
-        && (object.is_none()
-            || PLAIN.iter().any(|&check| object.passes(check))
-            || is_numpy_scalar(object)?)
-    {
-        return Ok(None);
-    }
-    let (view, producer) = if let Some(exchange) = Exchange::of(&object.class())? {
-        exchange.import(object)?
-    } else if origin == Origin::Torch {
-        dlpack::import(&object.call_method(name!(c"detach"), &[])?, origin)?
-    } else if object.find_attr(name!(c"__dlpack__"))?.is_some() {
-        dlpack::import(object, origin)?
-    } else if let Some(interface) = object.find_attr(name!(c"__cuda_array_interface__"))? {
-        cuda_interface::import(object, &interface)?
-    } else if buffer_protocol::is_supported(object) {
-        (buffer_protocol::import(object)?, Producer::Nothing)
-    } else {
-        return Ok(None);
+    let (view, producer) = match origin {
+        Origin::Torch => torch::import(object, hold)?,
+        Origin::Jax => import_jax(object)?,
+        Origin::CuPy => import_cupy(object)?,
+        _ => match import_by_protocol(object)? {
+            Some(imported) => imported,
+            None => return Ok(None),
+        },
     };
-    if origin == Origin::Torch {
-        frameworks::refuse_lazy_tensor(object, view.dtype())?;
+    Ok(Some(Array { view, origin, producer }))
+}
+
+fn import_by_protocol(object: &Object) -> Result<Option<(View, Producer)>> {
+    Ok(if object.passes(PyBytes_Check) || object.passes(PyType_Check) || is_numpy_scalar(object)? {
+        None
+    } else if let Some(exchange) = Exchange::of(&object.class())? {
+        Some(exchange.import(object)?)
+    } else if object.find_attr(name!(c"__dlpack__"))?.is_some() {
+        Some(dlpack::import(object, Origin::Other)?)
+    } else if let Some(interface) = object.find_attr(name!(c"__cuda_array_interface__"))? {
+        Some(cuda_interface::import(object, &interface)?)
+    } else if buffer_protocol::is_supported(object) {
+        buffer_protocol::import(object)?.map(|view| (view, Producer::Nothing))
+    } else {
+        None
+    })
+}
+
+/// The export holds the memory, also if the array is then donated or deleted.
+fn import_jax(array: &Object) -> Result<(View, Producer)> {
+    let runtime_error = imported!(array.gil(), c"builtins", c"RuntimeError")?;
+    match dlpack::import(array, Origin::Jax) {
+        Ok((view, producer)) => Ok((view.with_readonly(true), producer)),
+        Err(error) if Exception::matches(&error, runtime_error) => {
+            let message = "JAX cannot share this array; pass one of whole bytes that has been \
+                           neither deleted nor donated";
+            Err(error.context(Fault { kind: Kind::Buffer, message: message.into() }))
+        }
+        Err(error) => Err(error),
     }
-    Ok(Some(Array { view: view.with_readonly(origin == Origin::Jax), origin, producer }))
+}
+
+/// CuPy's export rounds strides that are not whole elements, such as a record's field has.
+fn import_cupy(array: &Object) -> Result<(View, Producer)> {
+    let (view, producer) = dlpack::import(array, Origin::CuPy)?;
+    let strides = convert::integers(&array.getattr(name!(c"strides"))?, "strides")?;
+    if view.layout().strides() == &strides[..] {
+        return Ok((view, producer));
+    }
+    let layout = Layout::new(view.shape(), &strides, view.dtype().size())?;
+    // SAFETY: this is the array's own layout, and the view keeps the array alive.
+    Ok((unsafe { redescribed(&view, layout, Box::new(view.clone()))? }, producer))
+}
+
+/// The array at the address of another library's `view`, with another layout or owner.
+///
+/// # Safety
+/// `owner` keeps the memory of `layout` alive.
+unsafe fn redescribed(view: &View, layout: Layout, owner: Owner) -> Result<View> {
+    let (device, place) = (view.device().clone(), view.buffer().place());
+    // SAFETY: the caller's promise.
+    let new = unsafe { View::foreign(view.address(), layout, view.dtype(), device, place, owner)? };
+    Ok(new.with_readonly(view.is_readonly()))
+}
+
+/// Refuses a GPU array inside a list, tuple or dict, which would reach a function as it is: on the
+/// GPU, and in no order with the stream. The look is bounded, and goes level by level.
+pub fn refuse_nested_gpu_array(arg: &Object, index: usize) -> Result<()> {
+    const ITEMS_A_CONTAINER: usize = 256;
+    const ITEMS: usize = 1024;
+    const CONTAINERS: [unsafe fn(*mut PyObject) -> i32; 3] =
+        [PyTuple_Check, PyList_Check, PyDict_Check];
+    let is_container = |object: &Object| CONTAINERS.iter().any(|&check| object.passes(check));
+    if !is_container(arg) {
+        return Ok(());
+    }
+    let (mut pending, mut left) = (VecDeque::from([arg.clone()]), ITEMS);
+    while let (Some(mut container), 1..) = (pending.pop_front(), left) {
+        if container.passes(PyDict_Check) {
+            container = container.call_method(name!(c"values"), &[])?;
+        }
+        for item in container.iter()?.take(left.min(ITEMS_A_CONTAINER)) {
+            let item = item?;
+            left -= 1;
+            if is_container(&item) {
+                pending.push_back(item);
+            } else if !numpy::is_array(&item)?
+                && let Ok(Some(array)) = import_other(&item, Hold::UntilReturn)
+                && !array.view.is_host()
+            {
+                fail!(
+                    Type,
+                    "argument {index} is a {} that holds a GPU array, {}; pass each GPU array as \
+                     an argument of its own",
+                    arg.type_name(),
+                    array.view
+                );
+            }
+        }
+    }
+    Ok(())
 }
 
 /// Has later work on `consumer` wait for all that may still be writing a GPU's view: hostline's

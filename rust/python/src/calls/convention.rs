@@ -6,7 +6,7 @@ use pyo3_ffi::{PyComplex_CheckExact, PyFloat_CheckExact, PyLong_Check};
 use smallvec::SmallVec;
 
 use super::is_sequence;
-use crate::{Gil, Held, Object, array, dtype, gil, imported, numpy};
+use crate::{Gil, Held, Object, array, gil, imported, numbers, numpy};
 
 /// The form of `out=`, which the function's answer repeats.
 #[derive(Clone)]
@@ -120,7 +120,7 @@ impl Answer {
             || [PyLong_Check, PyFloat_CheckExact, PyComplex_CheckExact]
                 .into_iter()
                 .any(|check| result.passes(check));
-        let result = if is_plain { convert(result, dtype)? } else { result.clone() };
+        let result = if is_plain { numbers::convert(result, dtype)? } else { result.clone() };
         // SAFETY: `lenders` keeps the array for as long as `results` has its view. Freeing it here,
         // not on the reaper, lets the next run reuse its memory while that is still in cache.
         match unsafe { numpy::lend(&result)? } {
@@ -128,14 +128,10 @@ impl Answer {
                 self.results.push(view);
                 self.lenders.push(result);
             }
-            None => self.results.push(array::require(&result, "its value")?.view),
+            None => self
+                .results
+                .push(array::require_for(&result, "its value", array::Hold::UntilReturn)?.view),
         }
         Ok(())
     }
-}
-
-/// A NumPy array of Python numbers, refusing those that the type cannot hold.
-pub fn convert(value: &Object, dtype: DType) -> Result<Object> {
-    let gil = value.gil();
-    imported!(gil, c"hostline._calls", c"convert")?.call(&[value, &dtype::to_numpy(gil, dtype)?])
 }

@@ -6,20 +6,19 @@ pub mod isolated;
 mod native;
 pub mod wake;
 
-use std::collections::HashSet;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use hostline_runtime::calls::{Call, DEFAULT_MAX_STALL, Function, Mode, Output};
-use hostline_runtime::{DType, View, fail, require};
-use pyo3_ffi::{PyDict_Check, PyList_Check, PyLong_CheckExact, PyTuple_Check};
+use hostline_runtime::{View, require};
+use pyo3_ffi::{PyList_Check, PyLong_CheckExact, PyTuple_Check};
 use smallvec::SmallVec;
 
 pub use convention::{Answer, Convention, Outs};
 pub use function::report;
 
 use crate::array::{self, Array};
-use crate::{Held, Object, name};
+use crate::{Held, Object, numbers};
 
 pub struct Options<'a> {
     pub mode: Mode,
@@ -55,7 +54,7 @@ pub fn prepare(
                 slots.push(None);
             }
             None => {
-                refuse_nested_gpu_array(arg, index)?;
+                array::refuse_nested_gpu_array(arg, index)?;
                 slots.push(Some(Held::new(arg.clone())));
             }
         }
@@ -149,48 +148,9 @@ fn outputs(
         _ => SmallVec::new(),
     };
     let output = |(index, view): (usize, View)| {
-        let on_error = values.get(index).map(|value| element(value, view.dtype(), "on_error"));
+        let on_error =
+            values.get(index).map(|value| numbers::element(value, view.dtype(), "on_error"));
         Output::new(view, on_error.transpose()?.as_deref())
     };
     views.enumerate().map(output).collect()
-}
-
-/// The bytes of a number as one element of `dtype`. `what` names it in errors.
-pub fn element(value: &Object, dtype: DType, what: &'static str) -> Result<Vec<u8>> {
-    let array = convention::convert(value, dtype).context(what)?;
-    let view = crate::numpy::borrow(&array)?.expect("convert returns an array");
-    require!(view.shape().is_empty(), Value, "{what} is {}; give a number", value.repr());
-    // SAFETY: the view is one element in host memory.
-    Ok(unsafe { std::slice::from_raw_parts(view.address() as _, view.nbytes()) }.to_vec())
-}
-
-/// Such an array would reach the function as it is, on the GPU and in no order with the stream.
-fn refuse_nested_gpu_array(arg: &Object, index: usize) -> Result<()> {
-    let is_container = |object: &Object| is_sequence(object) || object.passes(PyDict_Check);
-    if !is_container(arg) {
-        return Ok(());
-    }
-    let (mut pending, mut seen) = (vec![arg.clone()], HashSet::from([arg.as_ptr()]));
-    while let Some(container) = pending.pop() {
-        let items = match container.passes(PyDict_Check) {
-            true => container.call_method(name!(c"values"), &[])?.items()?,
-            false => container.items()?,
-        };
-        for item in items {
-            if is_container(&item) {
-                pending.extend(seen.insert(item.as_ptr()).then_some(item));
-            } else if let Ok(Some(array)) = array::import(&item)
-                && !array.view.is_host()
-            {
-                fail!(
-                    Type,
-                    "argument {index} is a {} that holds a GPU array, {}; pass each GPU array as \
-                     an argument of its own",
-                    arg.type_name(),
-                    array.view
-                );
-            }
-        }
-    }
-    Ok(())
 }

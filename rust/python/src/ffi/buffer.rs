@@ -173,6 +173,7 @@ fn buffer_fill_zero(
         let length = length.optional().map_or(Ok(rest), |length| length.to_int("length"))?;
         let range = view_of(&buffer.0, offset, Layout::dense(&[length], 1)?, DType::UINT8)?;
         range.check_destination("fill_zero")?;
+        array::note_write(gil, &range)?;
         let target = streams::resolve(stream, &[&Array::new(range.clone(), Origin::Other)])?;
         // Pinned bytes are read through a mapping, which does not wait.
         let is_mapped_next =

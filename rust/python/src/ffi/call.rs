@@ -1,12 +1,15 @@
 //! `call`, `notify`, `Task` and their companions.
 
 use anyhow::Result;
-use hostline_runtime::calls::{self, Mode, Task};
+use hostline_runtime::calls::{self, Failure, Mode, Task};
 use hostline_runtime::remote::Returned;
+use hostline_runtime::threads::lock;
 use hostline_runtime::{Deadline, require};
 use smallvec::SmallVec;
+use std::sync::Mutex;
 use std::time::Duration;
 
+use crate::array::{self, Array, Writes};
 use crate::calls::{Options, Prepared, isolated, prepare, wake};
 use crate::error::Exception;
 use crate::gil::Prompt;
@@ -49,7 +52,8 @@ mod bridge {
     }
 }
 
-pub struct PyTask(pub Prompt<Task>);
+/// The second field is what a join writes.
+pub struct PyTask(pub Prompt<Task>, Mutex<Writes>);
 
 fn call(
     function: &Object,
@@ -84,6 +88,13 @@ pub fn queue(Prepared { call, arrays }: Prepared, stream: &Object) -> Result<Box
         "with an ordinary host array and no stream it is done on return, so it would slip out of \
          the capture; use pinned memory or pass stream="
     );
+    let mut at_join = Writes::default();
+    for Array { view, .. } in &arrays[call.args.len()..] {
+        match call.mode {
+            Mode::Deferred => at_join.add(gil, view),
+            _ => array::note_write(gil, view)?,
+        }
+    }
     let stream = &target.stream;
     let task = if target.done_on_return {
         without_gil(gil, || call.run(stream))
@@ -93,7 +104,7 @@ pub fn queue(Prepared { call, arrays }: Prepared, stream: &Object) -> Result<Box
         // This never blocks, and letting go would hand the GIL to the worker for every call.
         call.queue(stream)
     };
-    Ok(Box::new(PyTask(Prompt::new(gil, task?))))
+    Ok(Box::new(PyTask(Prompt::new(gil, task?), Mutex::new(at_join))))
 }
 
 fn current_run() -> Result<u64, Raised> {
@@ -142,10 +153,16 @@ fn task_runs(task: &PyTask) -> u64 {
 
 fn task_join(task: &PyTask, stream: &Object) -> Result<(), Raised> {
     guard("Task.join", |gil| {
-        let task = &*task.0;
+        let (task, writes) = (&*task.0, &task.1);
         let gpu = Some(task.stream().device()).filter(|device| device.cuda().is_some());
         let stream = stream.optional().map(|it| streams::stream_of(it, gpu)).transpose()?;
-        without_gil(gil, || task.join(stream.as_ref()))
+        let joined = without_gil(gil, || task.join(stream.as_ref()));
+        // A call that has failed writes `on_error`.
+        if joined.as_ref().err().is_none_or(|error| error.is::<Failure>()) {
+            let writes = std::mem::take(&mut *lock(writes));
+            writes.note()?;
+        }
+        joined
     })
 }
 

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use hostline_runtime::{Place, View, copy_if_brief, copy_now};
 
-use crate::array::{self, Array};
+use crate::array::{self, Array, Hold};
 use crate::frameworks::{self, Origin};
 use crate::streams::{self, Target};
 use crate::{Gil, Object, Raised, convert, guard, without_gil};
@@ -33,23 +33,26 @@ fn run(gil: Gil, src: &View, dst: &View, target: &Target) -> Result<()> {
 }
 
 fn copy_arrays(src: &Array, dst: &Array, stream: &Object) -> Result<()> {
-    run(stream.gil(), &src.view, &dst.view, &streams::resolve(stream, &[src, dst])?)
+    run(stream.gil(), &src.view, &dst.view, &streams::resolve(stream, &[src, dst])?)?;
+    array::note_write(stream.gil(), &dst.view)
 }
 
 fn copy(src: &Object, dst: &Object, stream: &Object) -> Result<(), Raised> {
     guard("copy", |_| {
-        copy_arrays(&array::require(src, "src")?, &array::require(dst, "dst")?, stream)
+        let import = |array, what| array::require_for(array, what, Hold::of(stream));
+        copy_arrays(&import(src, "src")?, &import(dst, "dst")?, stream)
     })
 }
 
 fn transpose(x: &Object, axes: &Object, out: &Object, stream: &Object) -> Result<Object, Raised> {
     guard("transpose", |_| {
         let axes = convert::optional_integers(axes, "axes")?;
-        let mut src = array::require(x, "x")?;
+        let mut src = array::require_for(x, "x", Hold::of(stream))?;
         src.view = src.view.transposed(axes.as_deref())?;
         match out.optional() {
             Some(out) => {
-                copy_arrays(&src, &array::require(out, "out")?, stream).map(|()| out.clone())
+                copy_arrays(&src, &array::require_for(out, "out", Hold::of(stream))?, stream)
+                    .map(|()| out.clone())
             }
             None => copy_to_new(x, &src, stream),
         }
@@ -57,7 +60,7 @@ fn transpose(x: &Object, axes: &Object, out: &Object, stream: &Object) -> Result
 }
 
 fn contiguous(x: &Object, stream: &Object) -> Result<Object, Raised> {
-    guard("contiguous", |_| copy_to_new(x, &array::require(x, "x")?, stream))
+    guard("contiguous", |_| copy_to_new(x, &array::require_for(x, "x", Hold::of(stream))?, stream))
 }
 
 /// A dense copy of `src`, of the same kind as `original` and on its device.
@@ -75,5 +78,5 @@ fn copy_to_new(original: &Object, src: &Array, stream: &Object) -> Result<Object
     // JAX takes a host array for ready, and may copy it at once.
     target.done_on_return |= src.origin == Origin::Jax && from.is_host();
     run(gil, from, &dst.view, &target)?;
-    frameworks::adopt(gil, dst.view, src.origin)
+    frameworks::adopt(dst.view, original, src.origin)
 }

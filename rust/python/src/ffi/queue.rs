@@ -1,9 +1,10 @@
 //! A device's queue operations, `CommandBuffer`, and the debug sink.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use anyhow::Result;
 use hostline_runtime::calls::{Call, Mode};
+use hostline_runtime::threads::lock;
 use hostline_runtime::{CommandBuffer, Order, View, start_of};
 use pyo3_ffi::{PyList_Check, PyTuple_Check};
 use smallvec::SmallVec;
@@ -11,10 +12,11 @@ use smallvec::SmallVec;
 use super::device::wrap_device;
 use super::timeline::{fence_of, queue_on};
 use super::{buffer, call};
-use crate::calls::{self, Options, Prepared, prepare};
+use crate::array::Writes;
+use crate::calls::{Options, Prepared, prepare};
 use crate::gil::Prompt;
 use crate::streams::device_of;
-use crate::{Held, Object, Raised, array, convert, guard, imported, without_gil};
+use crate::{Gil, Held, Object, Raised, array, convert, guard, imported, numbers, without_gil};
 
 #[cxx::bridge(namespace = "hostline::python")]
 mod bridge {
@@ -77,7 +79,20 @@ mod bridge {
 
 use bridge::{BlockingCall, OrderKeywords};
 
-pub struct PyCommandBuffer(Prompt<CommandBuffer>);
+/// The lock is never held while Python code runs.
+pub struct PyCommandBuffer(Prompt<CommandBuffer>, Mutex<Writes>);
+
+impl PyCommandBuffer {
+    fn will_write<'a>(&self, gil: Gil, views: impl IntoIterator<Item = &'a View>) {
+        views.into_iter().for_each(|view| lock(&self.1).add(gil, view));
+    }
+
+    /// Call it each time that the buffer has been queued.
+    fn note_writes(&self) -> Result<()> {
+        let writes = lock(&self.1).clone();
+        writes.note()
+    }
+}
 
 impl OrderKeywords<'_> {
     fn parse(&self) -> Result<Order> {
@@ -86,14 +101,18 @@ impl OrderKeywords<'_> {
 }
 
 impl BlockingCall<'_> {
-    fn parse(&self) -> Result<Call> {
+    /// The call, and its outputs.
+    fn parse(&self) -> Result<(Call, Vec<View>)> {
         let options = Options {
             mode: Mode::Blocking,
             in_place: self.in_place.is_true()?,
             on_error: Some(self.on_error),
             max_stall: self.max_stall.to_float("max_stall")?,
         };
-        Ok(prepare(self.function, &self.args.items()?, self.out, options)?.call)
+        let Prepared { call, arrays } =
+            prepare(self.function, &self.args.items()?, self.out, options)?;
+        let outs = arrays.into_iter().skip(call.args.len()).map(|array| array.view).collect();
+        Ok((call, outs))
     }
 }
 
@@ -114,28 +133,34 @@ fn queue_copy(
     guard("Device.queue_copy", |gil| {
         let (device, order) = (device_of(device)?, order.parse()?);
         let (src, dst) = copy_operands(src, dst)?;
-        queue_on(gil, &device, || device.queue_copy(&src, &dst, order))
+        queue_on(gil, &device, || device.queue_copy(&src, &dst, order))?;
+        array::note_write(gil, &dst)
     })
 }
 
 fn queue_call(device: &Object, call: BlockingCall, order: OrderKeywords) -> Result<(), Raised> {
-    guard("Device.queue_call", |_| device_of(device)?.queue_call(call.parse()?, order.parse()?))
+    guard("Device.queue_call", |gil| {
+        let (call, outs) = call.parse()?;
+        device_of(device)?.queue_call(call, order.parse()?)?;
+        outs.iter().try_for_each(|out| array::note_write(gil, out))
+    })
 }
 
 fn queue_execute(device: &Object, commands: &Object, order: OrderKeywords) -> Result<(), Raised> {
     guard("Device.queue_execute", |gil| {
-        // SAFETY: the result is null or lies in `object`.
-        let unwrap = |object: &Object| match unsafe { bridge::unwrap_commands(object).as_ref() } {
-            Some(commands) => Ok(commands.0.clone()),
-            None => Err(commands.wrong_type("commands", "a CommandBuffer or a list of them")),
+        let items = match commands.passes(PyList_Check) || commands.passes(PyTuple_Check) {
+            true => commands.items()?,
+            false => [commands.clone()].into_iter().collect(),
         };
-        let commands: Vec<_> = match commands.passes(PyList_Check) || commands.passes(PyTuple_Check)
-        {
-            true => commands.items()?.iter().map(unwrap).collect::<Result<_>>()?,
-            false => vec![unwrap(commands)?],
+        // SAFETY: the result is null or lies in the item.
+        let given = items.iter().map(|item| unsafe { bridge::unwrap_commands(item).as_ref() });
+        let Some(given) = given.collect::<Option<Vec<_>>>() else {
+            return Err(commands.wrong_type("commands", "a CommandBuffer or a list of them"));
         };
+        let commands: Vec<_> = given.iter().map(|commands| commands.0.clone()).collect();
         let (device, order) = (device_of(device)?, order.parse()?);
-        queue_on(gil, &device, || device.queue_execute(&commands, order))
+        queue_on(gil, &device, || device.queue_execute(&commands, order))?;
+        given.iter().try_for_each(|commands| commands.note_writes())
     })
 }
 
@@ -156,7 +181,10 @@ fn queue_dealloca(device: &Object, buffer: &Object, order: OrderKeywords) -> Res
 
 fn create_command_buffer(device: &Object) -> Result<Box<PyCommandBuffer>, Raised> {
     guard("Device.create_command_buffer", |gil| {
-        Ok(Box::new(PyCommandBuffer(Prompt::new(gil, device_of(device)?.create_command_buffer()))))
+        Ok(Box::new(PyCommandBuffer(
+            Prompt::new(gil, device_of(device)?.create_command_buffer()),
+            Mutex::default(),
+        )))
     })
 }
 
@@ -165,20 +193,24 @@ fn commands_device(commands: &PyCommandBuffer) -> Result<Object, Raised> {
 }
 
 fn commands_copy(commands: &PyCommandBuffer, src: &Object, dst: &Object) -> Result<(), Raised> {
-    guard("CommandBuffer.copy", |_| {
-        copy_operands(src, dst).and_then(|(src, dst)| commands.0.copy(&src, &dst))
+    guard("CommandBuffer.copy", |gil| {
+        let (src, dst) = copy_operands(src, dst)?;
+        commands.0.copy(&src, &dst).map(|()| commands.will_write(gil, [&dst]))
     })
 }
 
 fn commands_fill(commands: &PyCommandBuffer, dst: &Object, value: &Object) -> Result<(), Raised> {
-    guard("CommandBuffer.fill", |_| {
-        let dst = array::require(dst, "dst")?.view;
-        commands.0.fill(&dst, &calls::element(value, dst.dtype(), "value")?)
+    guard("CommandBuffer.fill", |gil| {
+        let (dst, element) = numbers::fill(dst, &array::require(dst, "dst")?.view, value)?;
+        commands.0.fill(&dst, &element).map(|()| commands.will_write(gil, [&dst]))
     })
 }
 
 fn commands_call(commands: &PyCommandBuffer, call: BlockingCall) -> Result<(), Raised> {
-    guard("CommandBuffer.call", |_| commands.0.call(call.parse()?))
+    guard("CommandBuffer.call", |gil| {
+        let (call, outs) = call.parse()?;
+        commands.0.call(call).map(|()| commands.will_write(gil, &outs))
+    })
 }
 
 fn commands_trace(commands: &PyCommandBuffer, key: &Object, arrays: &Object) -> Result<(), Raised> {

@@ -27,6 +27,8 @@ mod bridge {
         fn asview(array: &Object) -> Result<Object>;
 
         fn view_shape(view: &PyView) -> Result<Object>;
+        fn view_ndim(view: &PyView) -> usize;
+        fn view_size(view: &PyView) -> usize;
         fn view_strides(view: &PyView) -> Result<Object>;
         fn view_dtype(view: &PyView) -> Result<Object>;
         fn view_device(view: &PyView) -> Result<Object>;
@@ -38,6 +40,8 @@ mod bridge {
         fn view_len(view: &PyView) -> Result<usize>;
         fn view_select(view: &PyView, key: &Object) -> Result<Object>;
         fn view_transpose(view: &PyView, axes: &Object) -> Result<Object>;
+        fn view_reshape(view: &PyView, shape: &Object, extents: &Object) -> Result<Object>;
+        fn view_reinterpret(view: &PyView, dtype: &Object) -> Result<Object>;
         fn view_map(view: &PyView) -> Result<Object>;
         fn view_numpy(view: &PyView) -> Result<Object>;
         fn view_array(view: &PyView, dtype: &Object, copy: &Object) -> Result<Object>;
@@ -119,6 +123,14 @@ fn view_shape(view: &PyView) -> Result<Object, Raised> {
     guard("BufferView.shape", |gil| convert::tuple_of(gil, view.0.shape()))
 }
 
+fn view_ndim(view: &PyView) -> usize {
+    view.0.layout().rank()
+}
+
+fn view_size(view: &PyView) -> usize {
+    view.0.layout().count()
+}
+
 fn view_strides(view: &PyView) -> Result<Object, Raised> {
     guard("BufferView.strides", |gil| convert::tuple_of(gil, view.0.layout().strides()))
 }
@@ -181,6 +193,18 @@ fn view_transpose(view: &PyView, axes: &Object) -> Result<Object, Raised> {
     guard("BufferView.transpose", |gil| {
         wrap(gil, view.0.transposed(convert::optional_integers(axes, "axes")?.as_deref())?)
     })
+}
+
+fn view_reshape(view: &PyView, shape: &Object, extents: &Object) -> Result<Object, Raised> {
+    guard("BufferView.reshape", |gil| {
+        let mut shape = convert::integers::<isize>(shape, "shape")?;
+        shape.extend(convert::integers::<isize>(extents, "shape")?);
+        wrap(gil, view.0.with_layout(0, view.0.layout().reshaped(&shape)?)?)
+    })
+}
+
+fn view_reinterpret(view: &PyView, dtype: &Object) -> Result<Object, Raised> {
+    guard("BufferView.view", |gil| wrap(gil, view.0.reinterpreted(dtype::parse(dtype)?)?))
 }
 
 fn view_map(view: &PyView) -> Result<Object, Raised> {

@@ -8,7 +8,7 @@ use super::heap::{Heap, Lease};
 use super::{Buffer, BufferUsage, Place, Request, Statistics, View, sharing};
 use crate::backend::Supplier;
 use crate::backend::cpu::HOST;
-use crate::{DType, Device, DeviceKind, Layout, Stream, Tuple, copy_now, require};
+use crate::{DType, Device, DeviceKind, Stream, copy_now};
 
 /// Up to this size, host memory is allocated and written in microseconds.
 const BRIEF_BYTES: usize = 1 << 20;
@@ -63,7 +63,7 @@ impl Allocator<'_> {
         dtype: DType,
         stream: &Stream,
     ) -> Result<View> {
-        let layout = reinterpreted(src, dtype)?;
+        let layout = src.layout().to_dense().reinterpreted(dtype.size())?;
         let usage = request.usage | BufferUsage::TRANSFER;
         let buffer = self.allocate(&Request { usage, ..*request })?;
         copy_now(
@@ -116,21 +116,4 @@ impl Allocator<'_> {
         // SAFETY: the lease holds what the request asks for.
         unsafe { Buffer::granted(address, capacity, self.home(request), request, Box::new(lease)) }
     }
-}
-
-/// The dense layout of the same bytes as `dtype`.
-fn reinterpreted(view: &View, dtype: DType) -> Result<Layout> {
-    let mut shape = view.shape().to_vec();
-    if dtype.size() != view.dtype().size() {
-        let row = shape.pop().unwrap_or(1) * view.dtype().size();
-        require!(
-            row.is_multiple_of(dtype.size()),
-            Value,
-            "the {row} bytes along the last axis of shape {} are not a whole number of {dtype} \
-             elements; dtype does not convert, so cast the array first",
-            Tuple(view.shape())
-        );
-        shape.push(row / dtype.size());
-    }
-    Layout::dense(&shape, dtype.size())
 }

@@ -88,6 +88,12 @@ impl View {
         self.with_layout(0, self.layout.transposed(axes)?)
     }
 
+    /// The same bytes as a type of any size; see [`Layout::reinterpreted`].
+    pub fn reinterpreted(&self, dtype: DType) -> Result<View> {
+        let layout = self.layout.reinterpreted(dtype.size())?;
+        Ok(View { buffer: self.buffer.clone(), layout, dtype, ..*self })
+    }
+
     /// The same bytes as another type of the same size.
     pub fn with_dtype(self, dtype: DType) -> View {
         assert_eq!(dtype.size(), self.dtype.size());

@@ -1,0 +1,77 @@
+"""The rare steps of importing and returning arrays, which are simpler in Python."""
+
+from sys import modules
+from typing import Any
+
+import numpy as np
+
+
+def explain_subclass(array: Any) -> str | None:
+    """What a subclass of `ndarray` means beyond its bytes, if anything."""
+    if array.dtype.names is not None:
+        return None  # Its fields may be attributes, and its type is refused.
+    mask = getattr(array, "mask", None)
+    if isinstance(mask, np.ndarray | np.bool_) and mask.any():
+        return "has a mask that hides some elements; pass x.filled(value), or data and mask apart"
+    for name in ("unit", "units"):
+        if getattr(array, name, None) is not None:
+            return f"has {name} that its bytes do not carry; pass numpy.asarray(x)"
+    return None
+
+
+def explain_tensor(tensor: Any) -> str | None:
+    """Why a tensor has no plain memory, and what to pass instead."""
+    torch = modules["torch"]
+    functorch = torch._C._functorch
+    callback = "use hostline.torch.pure_callback there"
+    if isinstance(tensor, torch.nn.parameter.UninitializedTensorMixin):
+        return "it is uninitialised; run its lazy module once first"
+    if isinstance(tensor, torch._subclasses.FakeTensor):
+        return f"it is a fake tensor, as in tracing; {callback}"
+    if functorch.is_batchedtensor(tensor) or functorch.is_legacy_batchedtensor(tensor):
+        return f"it is batched, inside torch.vmap; {callback}"
+    if functorch.is_gradtrackingtensor(tensor):
+        return f"it is a wrapper inside torch.func.grad, vjp or jvp; {callback}"
+    if torch._is_functional_tensor(tensor):
+        return f"it is a functional tensor, inside torch.func.functionalize; {callback}"
+    if tensor.is_nested:
+        return "it is nested; pass its parts, or tensor.to_padded_tensor(0)"
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        return (
+            "it is a wrapper subclass, whose __torch_dispatch__ says what it holds; pass a plain "
+            "tensor, such as a DTensor's to_local()"
+        )
+    if tensor.layout != torch.strided:
+        return f"its layout is {tensor.layout}; pass tensor.to_dense()"
+    if tensor.is_quantized:
+        return "it is quantised; pass tensor.dequantize() or tensor.int_repr()"
+    if tensor.is_meta:
+        return "it is a meta tensor; pass one on the CPU or a GPU"
+    if tensor._is_zerotensor():
+        return "it is one of autograd's zero tensors; pass tensor.clone()"
+    axes = zip(tensor.shape, tensor.stride(), strict=True)
+    last = tensor.storage_offset() + sum((extent - 1) * step for extent, step in axes)
+    needed, nbytes = (last + 1) * tensor.element_size(), tensor.untyped_storage().nbytes()
+    if tensor.numel() and needed > nbytes:
+        return (
+            f"its storage has been freed or resized, and has {nbytes} bytes of the {needed} that "
+            "it needs; restore the storage first"
+        )
+    return None
+
+
+def exportable_tensor(tensor: Any) -> Any:
+    """The tensor's bytes, in a form that the `__dlpack__` of every torch takes."""
+    if tensor.is_conj() or tensor.is_neg():
+        raise BufferError("it is a lazy view; pass tensor.resolve_conj().resolve_neg()")
+    tensor = tensor.detach()
+    return tensor.view(modules["torch"].uint8) if tensor.element_size() == 1 else tensor
+
+
+def jax_array_like(view: Any, original: Any) -> Any:
+    """A view as a JAX array on the device of `original`, and in no narrower type."""
+    jax = modules["jax"]
+    with jax.enable_x64(True):
+        array = jax.dlpack.from_dlpack(view)
+        is_in_place = array.sharding == original.sharding
+        return array if is_in_place else jax.device_put(array, original.sharding)

@@ -1,0 +1,120 @@
+"""Python's numbers as elements of an array: exactly, or not at all."""
+
+from sys import modules
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hostline._arrays import explain_subclass
+
+# From here on, not every integer is a float64.
+_WHOLE_FLOATS = 2.0**53
+
+
+def convert(value: object, dtype: np.dtype[Any]) -> NDArray[Any]:
+    """A number, or lists of them, as an array.
+
+    An integer must stay exactly what it is. A float may be rounded to another float type, but may
+    not overflow it, and an infinity or NaN must exist in it.
+    """
+    _refuse_masks(value)
+    natural = _as_array(value)
+    if natural.dtype == dtype and (dtype.kind in "biuV" or natural.ndim == 0):
+        return natural
+    if dtype.type is np.void:
+        return _as_opaque(value, natural, dtype)
+    if natural.dtype.kind == "O":
+        is_number = all(
+            isinstance(item, int | float | complex | np.number) for item in natural.flat
+        )
+        is_complex = any(isinstance(item, complex | np.complexfloating) for item in natural.flat)
+    else:
+        is_number = natural.dtype.kind not in "SUTMm" and natural.dtype.type is not np.void
+        is_complex = _is_complex(natural.dtype)
+    if not is_number or (is_complex and not _is_complex(dtype)):
+        raise TypeError(f"{value!r:.80} cannot be written as {dtype}; give numbers of that kind")
+    with np.errstate(all="ignore"):
+        return _cast(value, natural, dtype)
+
+
+def _cast(value: object, natural: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
+    wide_type = np.complex128 if _is_complex(dtype) else np.float64
+    try:
+        wide = natural.astype(wide_type)
+    except OverflowError:
+        raise _misfit(value, dtype) from None
+    converted = wide.astype(dtype)
+    kept = converted.astype(wide_type)
+    # NumPy's choice of one type for a list may have rounded its large integers already.
+    doubtful = (kept != wide) | (abs(wide) >= _WHOLE_FLOATS)
+    if not doubtful.any():
+        return converted
+    given = np.array(value if natural.ndim else natural, dtype=object)
+    if dtype.kind in "biu":
+        converted[doubtful] = [_whole(_plain(number), dtype) for number in given[doubtful]]
+        return converted
+    lost = (np.isnan(kept) != np.isnan(wide)) | (np.isinf(kept) != np.isinf(wide))
+    if lost.any():
+        raise _misfit(given[lost][0], dtype)
+    if set(map(type, given[doubtful])) != {float}:
+        for number, result in zip(
+            map(_plain, given[doubtful]), kept[doubtful].tolist(), strict=True
+        ):
+            if isinstance(number, int) and number != result:  # Python compares them exactly.
+                raise _misfit(number, dtype)
+    return converted
+
+
+def _plain(number: Any) -> Any:
+    return number.item() if hasattr(number, "item") else number
+
+
+def _whole(number: Any, dtype: np.dtype[Any]) -> int:
+    bits = 1 if dtype.kind == "b" else 8 * dtype.itemsize
+    low = -(1 << bits - 1) if dtype.kind == "i" else 0
+    if not (low <= number < low + (1 << bits) and number == int(number)):
+        raise _misfit(number, dtype)
+    return int(number)
+
+
+def _misfit(number: object, dtype: np.dtype[Any]) -> ValueError:
+    remedy = "give a number in its range, and as a float if it may be rounded"
+    if dtype.kind in "biu":
+        remedy = "give whole numbers in its range"
+    return ValueError(f"{number!r:.80} does not fit {dtype}; {remedy}")
+
+
+def _is_complex(dtype: np.dtype[Any]) -> bool:
+    return dtype.kind == "c" or "complex" in dtype.type.__name__
+
+
+def _as_array(value: Any) -> NDArray[Any]:
+    if hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray):
+        # `__array__` knows neither bfloat16 nor tensors that require grad.
+        return np.array(modules["hostline"].asview(value))
+    return np.asarray(value)
+
+
+def _as_opaque(value: object, natural: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
+    """An opaque element takes a typed value or bytes of its size, or an integer that fits."""
+    if isinstance(value, int):
+        try:
+            value = value.to_bytes(dtype.itemsize, "little", signed=value < 0)
+        except OverflowError:
+            raise _misfit(value, dtype) from None
+        natural = np.asarray(value)
+    if natural.itemsize != dtype.itemsize or type(value) is float or natural.dtype.hasobject:
+        raise TypeError(f"{value!r:.80} cannot be written as {dtype}; give a value of that size")
+    return natural.view(dtype)
+
+
+def _refuse_masks(value: object, depth: int = 64) -> None:
+    if isinstance(value, np.ndarray):
+        if why := explain_subclass(value):
+            raise TypeError(f"this {type(value).__name__} {why}")
+    elif isinstance(value, list | tuple) and not set(map(type, value)) <= {int, float, bool}:
+        if depth == 0:
+            raise ValueError("the lists are nested more than 64 deep; give a flatter array")
+        for item in value:
+            _refuse_masks(item, depth - 1)

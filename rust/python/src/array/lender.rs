@@ -1,0 +1,66 @@
+//! What keeps the memory of a Python array where it is.
+
+use hostline_runtime::{Owner, View};
+
+use super::torch::SharedStorage;
+use crate::collector::Claims;
+use crate::{Deferred, Gil, Object};
+
+/// How long an array's memory is used.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Hold {
+    /// A pageable array is used only until the operation returns, so its owner cannot resize it.
+    UntilReturn,
+    /// It must outlive whatever its owner does next.
+    Long,
+}
+
+impl Hold {
+    /// For the arrays of an operation that is done on return if it names no `stream`.
+    pub fn of(stream: &Object) -> Hold {
+        if stream.is_none() { Hold::UntilReturn } else { Hold::Long }
+    }
+}
+
+/// What an array alone does not keep alive.
+pub enum Anchor {
+    None,
+    /// An object whose presence makes the memory's owner refuse to resize or close.
+    Lock {
+        _lock: Object,
+    },
+    /// `tensor.data = other` and `set_` give a tensor another storage.
+    Storage {
+        _shared: Option<SharedStorage>,
+        _storage: Object,
+    },
+}
+
+/// The owner of a buffer that is a Python array's memory.
+pub struct Lender {
+    lent: Deferred<(Anchor, Object)>,
+    pub claims: Claims,
+}
+
+impl Lender {
+    #[inline]
+    pub fn owner(array: &Object, anchor: Anchor) -> Owner {
+        Box::new(Lender { lent: Deferred::new((anchor, array.clone())), claims: Claims::default() })
+    }
+
+    #[inline]
+    pub fn of(view: &View) -> Option<&Lender> {
+        view.buffer().owner().downcast_ref()
+    }
+
+    pub fn array(&self, gil: Gil) -> &Object {
+        &self.lent.get(gil).1
+    }
+
+    /// The array, if it is a torch tensor.
+    #[inline]
+    pub fn tensor(&self, gil: Gil) -> Option<&Object> {
+        let (anchor, array) = self.lent.get(gil);
+        matches!(anchor, Anchor::Storage { .. }).then_some(array)
+    }
+}

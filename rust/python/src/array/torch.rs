@@ -1,0 +1,182 @@
+//! torch tensors, which are more than their DLPack description says.
+
+use std::ffi::{CStr, c_void};
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicI32, Ordering};
+
+use anyhow::{Context, Result};
+use hostline_runtime::{Fault, Kind, View, fail};
+
+use super::exchange::Exchange;
+use super::lender::{Anchor, Hold, Lender};
+use super::{Producer, dlpack, redescribed};
+use crate::frameworks::Origin;
+use crate::{Gil, Object, dtype, imported, name};
+
+pub(super) fn import(tensor: &Object, hold: Hold) -> Result<(View, Producer)> {
+    let imported = import_storage(tensor, hold).map_err(|cause| refusal(tensor, cause))?;
+    let is_complex = imported.0.dtype().is_complex();
+    if is_complex && tensor.call_method(name!(c"is_conj"), &[])?.is_true()? {
+        fail!(Buffer, "the tensor has its conjugate bit set; pass tensor.resolve_conj()");
+    }
+    if tensor.call_method(name!(c"is_neg"), &[])?.is_true()? {
+        fail!(Buffer, "the tensor has its negative bit set; pass tensor.resolve_neg()");
+    }
+    Ok(imported)
+}
+
+/// torch exports a tensor that has no memory as an offset from null, so the storage is the judge.
+fn import_storage(tensor: &Object, hold: Hold) -> Result<(View, Producer)> {
+    let (plain, class) = (imported!(tensor.gil(), c"torch", c"Tensor")?, tensor.class());
+    let dispatch = name!(c"__torch_dispatch__");
+    if !class.is(plain) && !class.getattr(dispatch)?.is(&plain.getattr(dispatch)?) {
+        fail!(Buffer, "its class defines __torch_dispatch__");
+    }
+    let storage = tensor.call_method(name!(c"untyped_storage"), &[])?;
+    let start: usize = storage.call_method(name!(c"data_ptr"), &[])?.to_int("data_ptr")?;
+    let nbytes: usize = storage.call_method(name!(c"nbytes"), &[])?.to_int("nbytes")?;
+    let shared = match hold == Hold::Long && tensor.getattr(name!(c"is_cpu"))?.is_true()? {
+        true => SharedStorage::of(&storage, start)?,
+        false => None,
+    };
+    let owner = Lender::owner(tensor, Anchor::Storage { _shared: shared, _storage: storage });
+    let (view, producer) = match Exchange::of(&class)? {
+        // SAFETY: the owner holds the storage.
+        Some(exchange) => unsafe { exchange.describe(tensor, owner)? },
+        None => {
+            // Before the exchange table, torch's DLPack had no fp8.
+            let dtype = dtype::parse(&tensor.getattr(name!(c"dtype"))?)?;
+            let bytes = imported!(tensor.gil(), c"hostline._arrays", c"exportable_tensor")?;
+            let (view, producer) = dlpack::import(&bytes.call(&[tensor])?, Origin::Torch)?;
+            let view = view.with_dtype(dtype);
+            // SAFETY: as above.
+            (unsafe { redescribed(&view, view.layout().clone(), owner)? }, producer)
+        }
+    };
+    let (first, used) = (view.address() - view.offset(), view.buffer().nbytes());
+    if used > 0 && (start == 0 || first < start || first - start + used > nbytes) {
+        fail!(Buffer, "its storage has {nbytes} bytes");
+    }
+    Ok((view, producer))
+}
+
+/// Says what kind of tensor has failed to import, and what to pass instead.
+#[cold]
+fn refusal(tensor: &Object, cause: anyhow::Error) -> anyhow::Error {
+    let explain = imported!(tensor.gil(), c"hostline._arrays", c"explain_tensor");
+    let subject = format!("this {} has no strided memory to share", tensor.type_name());
+    match explain.and_then(|explain| explain.call(&[tensor])) {
+        Ok(why) if !why.is_none() => {
+            Kind::Buffer.error(format_args!("{subject}: {}", why.escaped()))
+        }
+        _ if cause.is::<Fault>() => cause,
+        _ => cause.context(Fault { kind: Kind::Buffer, message: subject }),
+    }
+}
+
+/// Tells autograd that work will write `view`, if that is a tensor's memory: `backward` then fails
+/// where it would have used the old values. Call it once the work is known to be valid.
+#[inline]
+pub fn note_write(gil: Gil, view: &View) -> Result<()> {
+    tensor_of(gil, view).map_or(Ok(()), |tensor| raise_versions(gil, [tensor]))
+}
+
+/// The tensors that work writes later, or many times, as that of a command buffer does.
+#[derive(Clone, Default)]
+pub struct Writes(Vec<Object>);
+
+impl Writes {
+    pub fn add(&mut self, gil: Gil, view: &View) {
+        self.0.extend(tensor_of(gil, view).cloned());
+    }
+
+    pub fn tensors(&self) -> &[Object] {
+        &self.0
+    }
+
+    /// As [`note_write`], each time that the work is queued.
+    pub fn note(&self) -> Result<()> {
+        self.0.first().map_or(Ok(()), |first| raise_versions(first.gil(), &self.0))
+    }
+}
+
+#[inline]
+fn tensor_of(gil: Gil, view: &View) -> Option<&Object> {
+    Lender::of(view)?.tensor(gil)
+}
+
+fn raise_versions<'a>(gil: Gil, tensors: impl IntoIterator<Item = &'a Object>) -> Result<()> {
+    let tensors = gil.tuple(tensors.into_iter().cloned().map(Ok))?;
+    let increment = imported!(gil, c"torch._C", c"_increment_version");
+    increment.context("this torch has no way to raise a version")?.call(&[&tensors]).map(drop)
+}
+
+/// A share in the allocation of a CPU storage. `resize_` and `share_memory_` give a storage new
+/// memory and free the old, however many hold the storage; with a share, the old lives on.
+///
+/// Python has no way to take one, so this uses c10/core/RefcountedDeleter.h. A GPU's allocator needs
+/// none, as it reuses memory in stream order.
+pub struct SharedStorage {
+    context: *mut RefcountedDeleterContext,
+    release: Deleter,
+}
+
+#[repr(C)]
+struct RefcountedDeleterContext {
+    other_context: [usize; 2],
+    count: AtomicI32,
+}
+
+type Deleter = unsafe extern "C" fn(*mut RefcountedDeleterContext);
+/// It takes a `c10::Storage`, which is a pointer to a `StorageImpl`.
+type MakeShared = unsafe extern "C" fn(&*const usize);
+
+fn c10_functions() -> Option<(MakeShared, Deleter)> {
+    // SAFETY: the library is only looked up, and the mangled names hold the functions' types.
+    unsafe {
+        let library = libc::dlopen(c"libc10.so".as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD);
+        let find =
+            |name: &CStr| Some(libc::dlsym(library, name.as_ptr())).filter(|it| !it.is_null());
+        let share = find(c"_ZN3c1027maybeApplyRefcountedDeleterERKNS_7StorageE")?;
+        let release = find(c"_ZN3c1018refcounted_deleterEPv")?;
+        Some((
+            std::mem::transmute::<*mut c_void, MakeShared>(share),
+            std::mem::transmute::<*mut c_void, Deleter>(release),
+        ))
+    }
+}
+
+impl SharedStorage {
+    /// `None` unless the memory, at `start`, is a plain allocation. Pinned and shared memory are
+    /// known to torch by their deleters, which must stay.
+    fn of(storage: &Object, start: usize) -> Result<Option<SharedStorage>> {
+        static FUNCTIONS: OnceLock<Option<(MakeShared, Deleter)>> = OnceLock::new();
+        let (Some((share, release)), 1..) = (*FUNCTIONS.get_or_init(c10_functions), start) else {
+            return Ok(None);
+        };
+        let fields = storage.getattr(name!(c"_cdata"))?.to_int::<usize>("_cdata")? as *const usize;
+        // SAFETY: a `StorageImpl` is longer than the seven words that are read. Its `DataPtr` is
+        // the address, the deleter and its context, and the context is used only where the
+        // deleter proves its type. The storage holds a count, so the context is alive.
+        unsafe {
+            let word = |index: usize| fields.add(index).read_volatile();
+            let Some(at) = (2..5).find(|&index| word(index) == start) else { return Ok(None) };
+            if word(at + 2) == start {
+                share(&fields);
+            }
+            if word(at + 1) != release as usize {
+                return Ok(None);
+            }
+            let context = word(at + 2) as *mut RefcountedDeleterContext;
+            (*context).count.fetch_add(1, Ordering::SeqCst);
+            Ok(Some(SharedStorage { context, release }))
+        }
+    }
+}
+
+impl Drop for SharedStorage {
+    fn drop(&mut self) {
+        // SAFETY: gives up the count that `of` added.
+        unsafe { (self.release)(self.context) }
+    }
+}

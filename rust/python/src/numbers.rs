@@ -1,0 +1,43 @@
+//! Python's numbers as elements of an array: exactly, or not at all.
+
+use anyhow::{Context, Result};
+use hostline_runtime::{DType, View, require};
+
+use crate::array::{self, Hold};
+use crate::{Object, dtype, ffi, imported, numpy};
+
+/// A number, or lists of them, as a NumPy array. Only a float may be rounded.
+pub fn convert(value: &Object, dtype: DType) -> Result<Object> {
+    let gil = value.gil();
+    let descriptor = dtype::to_numpy(gil, dtype)?;
+    // Packed fp4 is given as bytes, but bytes are no stand-in for a wider type.
+    require!(
+        dtype.size() == 1 || dtype::from_numpy(&descriptor)? == dtype,
+        Type,
+        "NumPy has no {dtype} to convert {} to; upgrade ml_dtypes",
+        value.repr()
+    );
+    imported!(gil, c"hostline._numbers", c"convert")?.call(&[value, &descriptor])
+}
+
+/// The bytes of a number as one element of `dtype`. `what` names it in errors.
+pub fn element(value: &Object, dtype: DType, what: &'static str) -> Result<Vec<u8>> {
+    let array = convert(value, dtype).context(what)?;
+    let view = numpy::borrow(&array, Hold::UntilReturn)?.expect("convert returns an array");
+    require!(view.shape().is_empty(), Value, "{what} is {}; give a number", value.repr());
+    // SAFETY: the view is one element in host memory.
+    Ok(unsafe { std::slice::from_raw_parts(view.address() as _, view.nbytes()) }.to_vec())
+}
+
+/// What a fill of `dst`, which was imported as `view`, writes: the elements, and the bytes of each.
+/// A `Buffer` has no type of its own, so it takes that of a value that has one.
+pub fn fill(dst: &Object, view: &View, value: &Object) -> Result<(View, Vec<u8>)> {
+    let has_type = ffi::buffer::unwrap(dst).is_some()
+        && (array::is_numpy_scalar(value)? || array::import(value)?.is_some());
+    let view = match has_type {
+        true => view.reinterpreted(array::require(value, "value")?.view.dtype())?,
+        false => view.clone(),
+    };
+    let element = element(value, view.dtype(), "value")?;
+    Ok((view, element))
+}

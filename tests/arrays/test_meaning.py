@@ -1,0 +1,288 @@
+"""Whatever means more than its bytes, or has none, gives NumPy's answer or a named refusal."""
+
+import array
+import ctypes
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from hypothesis.extra import numpy as arrays
+
+import hostline as hl
+from call_tools import put
+from samples import ALL_TYPES, assert_same, noise
+
+torch = pytest.importorskip("torch")
+jax = pytest.importorskip("jax")
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+class Wrapper(torch.Tensor):
+    def __new__(cls, like):
+        return torch.Tensor._make_wrapper_subclass(cls, like.shape, like.stride(), storage_offset=2)
+
+    @classmethod
+    def __torch_dispatch__(cls, *_):
+        raise NotImplementedError
+
+
+class Plain(torch.Tensor):
+    pass
+
+
+class Lengths(np.ndarray):
+    unit = "m"
+
+
+def zero_gradient(x):
+    x.requires_grad_()
+    return torch.autograd.grad(x.sgn().sum(), x)[0][2:5]
+
+
+def resized(nbytes):
+    def make(x):
+        part = x[2:]
+        x.untyped_storage().resize_(nbytes)
+        return part
+
+    return make
+
+
+def deleted(x):
+    array = jax.numpy.array(x.numpy())
+    array.delete()
+    return array
+
+
+def donated(x):
+    array = jax.numpy.array(x.numpy())
+    jax.jit(lambda a: a + 1, donate_argnums=0)(array)
+    return array
+
+
+REFUSED = {
+    "zero tensors": zero_gradient,
+    "wrapper subclass": Wrapper,
+    "__torch_dispatch__": lambda x: torch.masked.masked_tensor(x, x > 1),
+    "fake tensor": lambda x: torch._subclasses.FakeTensorMode().from_tensor(x)[2:],
+    "nested": lambda x: torch.nested.nested_tensor([x, x]),
+    "to_padded_tensor": lambda x: torch.nested.nested_tensor([x, x[1:]], layout=torch.jagged),
+    "quantised": lambda x: torch.quantize_per_tensor(x, 0.1, 0, torch.qint8),
+    "sparse_csr": lambda x: x.view(2, 3).to_sparse_csr(),
+    "mkldnn": lambda x: x.to_mkldnn(),
+    "meta tensor": lambda x: x.to("meta"),
+    "uninitialised": lambda _: torch.nn.UninitializedParameter(),
+    "0 bytes of the 24": resized(0),
+    "20 bytes of the 24": resized(20),
+    "mask": lambda x: np.ma.masked_equal(x.numpy(), 3),
+    "x.filled": lambda _: np.ma.masked,
+    "unit": lambda x: x.numpy().view(Lengths),
+    "byte order": lambda x: x.numpy().astype(">f4"),
+    "V4": lambda x: x.numpy().view("i2,i2").view(np.recarray),
+    "deleted": deleted,
+    "donated": donated,
+    "whole bytes": lambda _: jax.numpy.ones(4, "int4"),
+}
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_it_is_refused_by_name_wherever_an_array_goes(name):
+    x, cpu, out = REFUSED[name](torch.arange(6.0)), hl.device("cpu"), np.zeros(6, np.float32)
+    uses = [
+        lambda: hl.contiguous(x),
+        lambda: hl.copy(out, x, stream=cpu.stream),
+        lambda: hl.call(print, x),
+        lambda: hl.call(print, out=x),
+        lambda: hl.notify(print, x),
+        lambda: cpu.create_command_buffer().fill(x, 0),
+        lambda: cpu.allocator.allocate_buffer_copy(x),
+    ]
+    for use in uses:
+        with pytest.raises((BufferError, TypeError), match=name):
+            use()
+    with pytest.raises(hl.CallbackError, match=name):
+        hl.call(lambda: x, out=out)
+
+
+@pytest.mark.parametrize(
+    ("transform", "name"),
+    [
+        (torch.vmap, "vmap"),
+        (torch.func.grad, "func.grad"),
+        (torch.func.functionalize, "functional"),
+    ],
+)
+def test_a_transforms_tensors_are_refused_with_the_remedy(transform, name):
+    with pytest.raises(BufferError, match=f"{name}.*pure_callback"):
+        transform(lambda x: hl.call(print, x[1:]))(torch.ones(2, 3))
+
+
+def test_a_mask_that_hides_nothing_is_no_mask():
+    assert hl.call(np.mean, np.ma.masked_equal([1.0, 3.0], -999)).result() == 2
+
+
+def test_a_pointer_is_no_array():
+    for pointer in (ctypes.c_void_p(8), ctypes.pointer(ctypes.c_int(1)), ctypes.c_char_p(b"a")):
+        assert hl.call(lambda given: given, pointer).result() is pointer
+        with pytest.raises(TypeError, match="must be an array"):
+            hl.asview(pointer)
+
+
+def test_a_jax_array_outlives_its_donation():
+    x = jax.numpy.arange(1000.0, device=jax.devices("cpu")[0])
+    view = hl.asview(x)
+    jax.jit(lambda a: a + 1, donate_argnums=0)(x).block_until_ready()
+    assert_same(view, np.arange(1000, dtype=np.float32))
+
+
+def test_a_jax_result_keeps_its_device_and_its_width(run_script):
+    script = """
+        import jax, hostline as hl
+        with jax.enable_x64(True):
+            x = jax.device_put(jax.numpy.array([2**40 + 1]), jax.devices()[1])
+        y = hl.contiguous(x)
+        assert (y.devices(), y.dtype, y.tolist()) == (x.devices(), x.dtype, [2**40 + 1]), y
+    """
+    run_script(script, env={"JAX_NUM_CPU_DEVICES": "2", "JAX_PLATFORMS": "cpu"})
+
+
+def test_a_result_keeps_a_type_that_dlpack_blurs():
+    assert hl.contiguous(torch.empty(2, dtype=torch.uint4)).dtype == torch.uint4
+
+
+def test_the_look_inside_a_container_is_bounded(cuda):
+    looks = []
+
+    class Item:
+        def __getattr__(self, name):
+            looks.append(self)
+            raise AttributeError(name)
+
+    hl.call(len, [[Item() for _ in range(300)] for _ in range(300)])
+    assert 0 < len(set(looks)) <= 1024
+    loop = [dict.fromkeys(range(100_000))]
+    loop += [loop, {"deep": (put([1], cuda),)}]
+    with pytest.raises(TypeError, match="holds a GPU array"):
+        hl.call(len, loop)
+
+
+@pytest.mark.gpu
+def test_cupy_strides_that_its_export_loses():
+    cupy = pytest.importorskip("cupy")
+    values = noise((64,), "uint8")
+    x = cupy.asarray(values)
+    assert_same(hl.contiguous(x.view("int32")[::-2]), values.view("int32")[::-2])
+    odd = cupy.ndarray(5, "int32", x.data, strides=(6,))
+    assert_same(hl.contiguous(odd), np.ndarray(5, "int32", values, strides=(6,)))
+
+
+def as_tensor(values):
+    """The same strides where torch has them, and `values` may be bfloat16 or fp8."""
+    if not hasattr(torch, values.dtype.name):
+        return values
+    if any(stride < 0 for stride in values.strides):
+        values = values.copy()
+    if values.dtype.kind in "biuc":
+        return torch.from_numpy(values)
+    bits = torch.from_numpy(values.view(f"i{values.itemsize}"))
+    return bits.view(getattr(torch, values.dtype.name))
+
+
+def on_tensor(change):
+    def make(values):
+        tensor = as_tensor(values)
+        try:
+            return change(tensor) if isinstance(tensor, torch.Tensor) else tensor
+        except (RuntimeError, TypeError):  # torch has no such thing for this type.
+            return tensor
+
+    return make
+
+
+def as_jax(values):
+    with jax.enable_x64(True):
+        return jax.device_put(values, jax.devices("cpu")[0])
+
+
+def unaligned(values):
+    copy = np.ndarray(values.shape, values.dtype, bytearray(values.nbytes + 1), offset=1)
+    copy[...] = values
+    return copy
+
+
+def as_buffer(values):
+    if values.ndim == 1 and values.dtype.char in "bBhHiIlL":
+        return array.array(values.dtype.char, values.tolist())
+    return memoryview(values) if values.dtype.isbuiltin == 1 else values
+
+
+class Exporter:
+    def __init__(self, values):
+        self.__dlpack__ = hl.asview(values).__dlpack__
+
+
+# Each makes something that means the given values, and says what refusing it must name.
+KINDS = [
+    (lambda values: values, None),
+    (np.asfortranarray, None),
+    (unaligned, None),
+    (as_buffer, None),
+    (Exporter, None),
+    (hl.asview, None),
+    (as_jax, None),
+    (as_tensor, None),
+    (lambda values: values.view(np.recarray), None),
+    (lambda values: np.ma.array(values, mask=False), None),
+    (on_tensor(torch.nn.Parameter), None),
+    (on_tensor(lambda x: x.as_subclass(Plain)), None),
+    (on_tensor(lambda x: x.clone()._lazy_clone()), None),
+    (on_tensor(lambda x: x.clone().share_memory_()), None),
+    (on_tensor(torch.inference_mode()(torch.clone)), None),
+    (on_tensor(lambda x: x.conj().resolve_conj().conj()), "conjugate"),
+    (on_tensor(lambda x: torch._neg_view(-x)), "negative"),
+    (on_tensor(lambda x: x.to_sparse()), "sparse"),
+    (on_tensor(Wrapper), "wrapper"),
+    (
+        lambda values: (
+            values.astype(values.dtype.newbyteorder()) if values.dtype.isbuiltin == 1 else values
+        ),
+        "byte order",
+    ),
+]
+
+
+@st.composite
+def views(draw):
+    base = noise(
+        draw(arrays.array_shapes(min_dims=0, max_dims=3, min_side=0)),
+        draw(st.sampled_from(ALL_TYPES)),
+    )
+    key = draw(arrays.basic_indices(base.shape, allow_newaxis=True))
+    key = key if isinstance(key, tuple) else (key,)
+    values = base[key if ... in key else (*key, ...)]
+    values = values.transpose(draw(st.permutations(range(values.ndim))))
+    return np.broadcast_to(values, (2, *values.shape)) if draw(st.booleans()) else values
+
+
+@settings(max_examples=400)
+@given(views(), st.sampled_from(KINDS))
+def test_any_array_gives_numpys_answer_or_a_named_refusal(values, kind):
+    make, refusal = kind
+    x = make(values)
+    if make is np.asfortranarray:
+        values = np.atleast_1d(values)
+    try:
+        seen = hl.call(np.copy, x).result()
+    except (BufferError, TypeError) as error:
+        assert refusal is not None and refusal in str(error)
+        return
+    assert_same(seen, values)
+    result = hl.transpose(x)
+    assert_same(result, values.T)
+    kinds = [kind for kind in (np.ndarray, torch.Tensor, jax.Array) if isinstance(x, kind)]
+    assert isinstance(result, (*kinds, hl.BufferView)[0])
+    out = np.empty_like(values)
+    hl.call(lambda: x, out=out)
+    assert_same(out, values)
