@@ -61,6 +61,8 @@ class Decoder:
         # transformers is renaming it, and a model ignores a keyword that it does not know.
         keywords = inspect.signature(model.forward).parameters
         self.cache_keyword = "cache" if "cache" in keywords else "past_key_values"
+        # Without it, transformers 4 reads the cache's length from the GPU, which no graph can do.
+        self.takes_cache_position = "cache_position" in keywords
         with model.device:
             self.prompts = torch.tensor([[self.end] * (width - len(row)) + row for row in encoded])
             self.padding = torch.tensor([[width - len(row)] for row in encoded])
@@ -87,6 +89,7 @@ class Decoder:
             position_ids=(slots - self.padding).clamp(min=0),
             logits_to_keep=1,
             **{self.cache_keyword: self.cache},
+            **({"cache_position": slots} if self.takes_cache_position else {}),
         ).logits[:, -1]
 
     def restart(self) -> None:

@@ -22,6 +22,14 @@ void translate(const std::exception_ptr& exception, void*) {
   }
 }
 
+void at_exit() {
+  stop();
+  // Python never frees the frames of a thread that outlives it, nor what they refer to.
+  if (nb::len(nb::module_::import_("sys").attr("_current_frames")()) > 1) {
+    nb::set_leak_warnings(false);
+  }
+}
+
 }  // namespace
 
 Topic::Topic(const char* name, void (*declare)(nb::module_&)) { topics()[name] = declare; }
@@ -32,7 +40,7 @@ NB_MODULE(_core, module) {
   using namespace hostline::python;
   nb::register_exception_translator(translate);
   start();
-  nb::module_::import_("atexit").attr("register")(nb::cpp_function(stop));
+  nb::module_::import_("atexit").attr("register")(nb::cpp_function(at_exit));
   module.attr("__version__") = version();
   for (const auto& [name, declare] : topics()) declare(module);
 }

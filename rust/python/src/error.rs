@@ -133,7 +133,8 @@ pub fn guard<T>(operation: &'static str, body: impl FnOnce(Gil) -> Result<T>) ->
     // SAFETY: Python has called this thread.
     let gil = unsafe { Gil::assume() };
     let outcome = gil::entered(gil, || {
-        catch_panic(|| body(gil)).map_err(|e| to_exception(gil, &in_operation(operation, e)))
+        catch_panic(|| body(gil))
+            .map_err(|e| crate::exit::quieten(to_exception(gil, &in_operation(operation, e))))
     });
     outcome.map_err(|exception| raise(&exception))
 }

@@ -9,13 +9,13 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
 use hostline_runtime::threads::pool;
 use hostline_runtime::threads::reaper::Reaper;
 use pyo3_ffi::*;
 
 use crate::Object;
 use crate::error::{restore, take_raised};
+use crate::exit::SleepAtExit;
 
 /// Proof that this thread holds the GIL (on a free-threaded build, that it is attached). It comes
 /// from [`guard`](crate::guard), [`with_gil`] or any [`Object`], and cannot enter [`without_gil`].
@@ -45,6 +45,7 @@ thread_local! {
 /// Runs `body`, then drops every [`Deferred`] that is waiting.
 #[inline]
 pub fn entered<T>(gil: Gil, body: impl FnOnce() -> T) -> T {
+    let _outermost = SleepAtExit::new();
     // A release can block, and a stream may be waiting for this thread.
     if pool::on_worker() {
         return body();
@@ -73,12 +74,14 @@ pub fn without_gil<T>(_: Gil, body: impl FnOnce() -> T + Send) -> T {
     body()
 }
 
+pub(crate) fn is_main_thread() -> bool {
+    // SAFETY: neither call takes arguments or can fail.
+    unsafe { libc::syscall(libc::SYS_gettid) == libc::c_long::from(libc::getpid()) }
+}
+
 /// Runs Python's signal handlers from inside [`without_gil`], and says whether one raised.
 pub(crate) fn is_interrupted() -> bool {
-    // SAFETY: neither call takes arguments or can fail.
-    let is_main =
-        || unsafe { libc::syscall(libc::SYS_gettid) == libc::c_long::from(libc::getpid()) };
-    if SAVED.get().is_null() || !is_main() {
+    if SAVED.get().is_null() || !is_main_thread() {
         return false;
     }
     // SAFETY: this thread gave up the saved state, and gives it up again before it goes on.
@@ -95,54 +98,6 @@ pub(crate) fn is_interrupted() -> bool {
 
 pub(crate) fn take_interruption(gil: Gil) -> Option<Object> {
     INTERRUPTION.take().map(|held| held.into_inner(gil))
-}
-
-type Pointer = *mut PyObject;
-
-/// Calls code that may still be running when the interpreter shuts down. Before Python 3.14, that
-/// ends the thread by unwinding it, which Rust frames do not survive; so the thread sleeps instead.
-pub fn call_or_sleep(
-    callable: &Object,
-    args: &Object,
-    keywords: Option<&Object>,
-) -> Result<Object> {
-    let keywords = keywords.map_or(ptr::null_mut(), Object::as_ptr);
-    // SAFETY: the type differs from the function's only in allowing it to unwind. `args` is a tuple
-    // and `keywords` a dictionary.
-    unsafe {
-        let call: unsafe extern "C-unwind" fn(Pointer, Pointer, Pointer) -> Pointer =
-            std::mem::transmute(std::hint::black_box(PyObject_Call as *const ()));
-        Object::steal(or_sleep(|| call(callable.as_ptr(), args.as_ptr(), keywords)))
-    }
-}
-
-/// The same for a method without arguments, which needs neither a tuple nor a bound method.
-#[inline]
-pub fn call_method_or_sleep(object: &Object, name: &Object) -> Result<Object> {
-    // SAFETY: as above; null ends the arguments.
-    unsafe {
-        let call: unsafe extern "C-unwind" fn(Pointer, Pointer, ...) -> Pointer =
-            std::mem::transmute(std::hint::black_box(PyObject_CallMethodObjArgs as *const ()));
-        Object::steal(or_sleep(|| {
-            call(object.as_ptr(), name.as_ptr(), ptr::null_mut::<PyObject>())
-        }))
-    }
-}
-
-#[inline]
-fn or_sleep(call: impl FnOnce() -> Pointer) -> Pointer {
-    struct SleepForEver;
-    impl Drop for SleepForEver {
-        fn drop(&mut self) {
-            loop {
-                std::thread::park();
-            }
-        }
-    }
-    let guard = SleepForEver;
-    let result = call();
-    std::mem::forget(guard);
-    result
 }
 
 static CLOSED: AtomicBool = AtomicBool::new(false);

@@ -8,6 +8,7 @@ pub mod convert;
 mod create;
 pub mod dtype;
 pub mod error;
+mod exit;
 pub mod ffi;
 pub mod frameworks;
 pub mod gil;

@@ -205,12 +205,21 @@ impl Object {
 
     pub fn call(&self, args: &[&Object]) -> Result<Object> {
         let args = self.gil().tuple(args.iter().map(|&arg| Ok(arg.clone())))?;
-        crate::gil::call_or_sleep(self, &args, None)
+        self.call_with(&args, None)
+    }
+
+    /// `args` is a tuple, and `keywords` a dictionary.
+    pub fn call_with(&self, args: &Object, keywords: Option<&Object>) -> Result<Object> {
+        let keywords = keywords.map_or(std::ptr::null_mut(), Object::as_ptr);
+        checked!(PyObject_Call(self.as_ptr(), args.as_ptr(), keywords))
     }
 
     pub fn call_method(&self, name: &impl Key, args: &[&Object]) -> Result<Object> {
         match args {
-            [] => crate::gil::call_method_or_sleep(self, name.get(self.gil())),
+            [] => {
+                let (name, end) = (name.get(self.gil()), std::ptr::null_mut::<PyObject>());
+                checked!(PyObject_CallMethodObjArgs(self.as_ptr(), name.as_ptr(), end))
+            }
             _ => self.getattr(name)?.call(args),
         }
     }

@@ -11,7 +11,7 @@ use pyo3_ffi::*;
 use super::{Producer, order_export, protocol_handle};
 use crate::error::Exception;
 use crate::frameworks::{self, Origin};
-use crate::gil::{call_or_sleep, entered};
+use crate::gil::entered;
 use crate::{Deferred, Gil, Object, cached, convert, imported, name, streams, without_gil};
 
 /// A tensor's capsule changes its name once a consumer owns the tensor.
@@ -77,7 +77,7 @@ fn request(exporter: &Object, stream: Option<&Object>) -> Result<Object> {
     let call = |version: Option<&Object>| {
         let keywords = [("stream", stream), ("max_version", version)];
         let given = keywords.into_iter().filter_map(|(name, value)| Some((name, value?.clone())));
-        call_or_sleep(&method, &no_args, Some(&gil.dict(given)?))
+        method.call_with(&no_args, Some(&gil.dict(given)?))
     };
     let type_error = imported!(gil, c"builtins", c"TypeError")?;
     match call(Some(cached!(gil, convert::tuple_of(gil, &[1, 3]))?)) {

@@ -6,7 +6,7 @@ use pyo3_ffi::{PyComplex_CheckExact, PyFloat_CheckExact, PyLong_Check};
 use smallvec::SmallVec;
 
 use super::is_sequence;
-use crate::{Gil, Held, Object, array, gil, imported, numbers, numpy};
+use crate::{Gil, Held, Object, array, imported, numbers, numpy};
 
 /// The form of `out=`, which the function's answer repeats.
 #[derive(Clone)]
@@ -52,7 +52,7 @@ impl Convention {
         let slots = self.args.iter().map(|slot| slot.as_ref().map(|held| held.get(gil)));
         let values = slots.filter_map(|slot| slot.or_else(|| next_array.next()));
         let values = gil.tuple(values.cloned().map(Ok))?;
-        let returned = gil::call_or_sleep(function, &values, keywords.transpose()?.as_ref())?;
+        let returned = function.call_with(&values, keywords.transpose()?.as_ref())?;
         require!(
             returned.type_ptr().cast() != imported!(gil, c"types", c"CoroutineType")?.as_ptr(),
             Type,

@@ -10,7 +10,7 @@ use hostline_runtime::remote::{Handler, Job, RemoteFunction, Thrown};
 
 use super::{Convention, Outs};
 use crate::ffi::isolated::unwrap_process;
-use crate::{Gil, Held, Object, error, gil, imported, name, with_gil};
+use crate::{Gil, Held, Object, error, imported, name, with_gil};
 
 const ARRAY: u8 = b'a';
 const NONE: u8 = b'n';
@@ -97,7 +97,7 @@ impl Host {
         let host = self.0.get(gil);
         if !job.is_run {
             let request = gil.tuple([gil.bytes(job.recipe)])?;
-            let answer = gil::call_or_sleep(&host.getattr(name!(c"answer"))?, &request, None)?;
+            let answer = host.getattr(name!(c"answer"))?.call_with(&request, None)?;
             return Ok(answer.as_bytes()?.to_vec());
         }
         let (name, convention) = read_recipe(gil, job.recipe)?;

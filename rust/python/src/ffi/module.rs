@@ -24,6 +24,7 @@ fn start() {
 fn stop() {
     // SAFETY: Python calls this.
     let gil = unsafe { Gil::assume() };
+    crate::exit::begin();
     const GRACE: Duration = Duration::from_secs(2);
     gil::entered(gil, || gil::without_gil(gil, || hostline_runtime::calls::shut_down(GRACE)));
     gil::without_gil(gil, hostline_runtime::remote::close_all);
