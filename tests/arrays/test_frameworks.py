@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import cuda_driver as cu
 import hostline as hl
 from samples import ALL_TYPES, NUMPY_TYPES, assert_same, noise, on
 
@@ -165,3 +166,20 @@ def test_cupy_streams_and_graphs(cupy):
         source.set(values * 3)
         graph.launch(stream)
         assert_same(out.get(), values.T * 3)
+
+
+def test_cuda_core_buffers_streams_and_graphs(cuda):
+    core = pytest.importorskip("cuda.core")
+    with cu.context(cuda.index):
+        (gpu := core.Device(cuda.index)).set_current()
+        stream, out = gpu.create_stream(), cu.pinned(8, np.int8)
+        buffer = gpu.allocate(8, stream=stream)
+        buffer.fill(3, stream=stream)
+        assert hl.call(np.sum, buffer, stream=stream).result() == 24
+        builder = stream.create_graph_builder().begin_building()
+        hl.call(np.negative, buffer, out=out, stream=builder)
+        graph = builder.end_building().complete()
+        buffer.fill(5, stream=stream)
+        graph.launch(stream)
+        stream.sync()
+        assert out.tolist() == [-5] * 8

@@ -6,6 +6,8 @@ import tempfile
 
 import pytest
 
+AFFECTED = ("standin_made_a_choice", True)
+
 
 class Journal:
     """Make it before the stand-in is loaded."""
@@ -23,11 +25,16 @@ class Journal:
         yield
         lines = collections.Counter(self._file.read().splitlines())
         if lines.pop("choice", 0):
-            self._affected.append(request.node.nodeid)
+            request.node.user_properties.append(AFFECTED)
         if lines and not request.node.get_closest_marker("skips_kernels"):
             listing = "".join(f"\n  {line} ({count} times)" for line, count in lines.items())
             pytest.fail(f"the answer may rest on kernels that the stand-in cannot run:{listing}")
 
-    def pytest_sessionfinish(self):
-        if self._list:
+    def pytest_runtest_logreport(self, report):
+        if AFFECTED in map(tuple, report.user_properties):
+            self._affected.append(report.nodeid)
+
+    def pytest_sessionfinish(self, session):
+        # With xdist, the first process has the reports of all the workers.
+        if self._list and not hasattr(session.config, "workerinput"):
             self._list.write_text("".join(f"{test}\n" for test in self._affected))

@@ -1,5 +1,7 @@
 """The examples of guided decoding and of `Native`."""
 
+import collections
+import contextlib
 import importlib.util
 import json
 import shutil
@@ -33,28 +35,47 @@ def test_every_way_of_decoding_gives_valid_json(run_script, tmp_path):
     schema = {"type": "object", "properties": fields, "required": list(fields)}
     (path := tmp_path / "schema.json").write_text(json.dumps(schema), encoding="utf-8-sig")
     options = ["--random-weights", "--isolated", "--repeats=1", "--max-tokens=64"]
-    script, env = (
-        EXAMPLES / "guided_decoding.py",
-        {"HF_HUB_OFFLINE": "1", "CUDA_VISIBLE_DEVICES": ""},
-    )
+    script = EXAMPLES / "guided_decoding.py"
+    env = {"HF_HUB_OFFLINE": "1", "CUDA_VISIBLE_DEVICES": ""}
     printed = run_script(script, *options, "--schema", path, "", "é?", env=env, timeout=280).stdout
     *batches, report = printed.split("\n\n")
     documents = [json.loads(line) for batch in batches for line in batch.split("\n")]
     assert documents and all(type(d["tags"]) is list and type(d["n"]) is int for d in documents)
     title, *rates = report.splitlines()
     assert len(rates) == 5 and all(float(line.split()[-1]) > 0 for line in rates)
-    # Only on a GPU may a graph draw other random numbers than another.
-    assert len(documents) == 2 or "cuda" in title
+    assert len(documents) == 2 and "on cpu" in title
+
+
+@pytest.fixture
+def example(monkeypatch):
+    monkeypatch.syspath_prepend(EXAMPLES)
+    return importlib.import_module("guided_decoding")
 
 
 @needs(*DECODING)
-def test_a_recorded_step_of_decoding_can_be_replayed(monkeypatch):
+def test_on_a_gpu_every_way_of_decoding_replays_a_graph(example, monkeypatch, capsys):
+    schema = {"type": "array", "items": {"enum": [1, 23]}, "minItems": 2, "maxItems": 2}
+    options = ["--random-weights", "--isolated", "--repeats=1", "--max-tokens=9"]
+    monkeypatch.setattr("sys.argv", ["", *options, "--schema", json.dumps(schema), "a", "bc"])
+    graph, replays = example.torch.cuda.CUDAGraph, collections.Counter()
+    replay = graph.replay
+    monkeypatch.setattr(graph, "replay", lambda it: (replays.update([id(it)]), replay(it)))
+    with contextlib.ExitStack() as stack, example.torch.random.fork_rng([0]):
+        example.main(example.parse_options(), stack)
+    *batches, report = capsys.readouterr().out.split("\n\n")
+    documents = [json.loads(line) for batch in batches for line in batch.split("\n")]
+    assert documents and all(len(d) == 2 and {*d} <= {1, 23} for d in documents)
+    assert "on cuda:0" in report
+    # Each of the five ways decodes twice, and the shortest document takes six steps.
+    assert len(replays) == 5 and min(replays.values()) >= 12
+
+
+@needs(*DECODING)
+def test_a_recorded_step_of_decoding_can_be_replayed(example):
     """A trace, like a CUDA graph, repeats only the work on tensors, and refuses to read one."""
     import torch
     from torch.fx.experimental.proxy_tensor import make_fx
 
-    monkeypatch.syspath_prepend(EXAMPLES)
-    example = importlib.import_module("guided_decoding")
     model, tokenizer = example.random_model()
     prompts = ["a", "a longer one"]
     decoder = example.Decoder(model.eval().requires_grad_(False), tokenizer, prompts, 6)

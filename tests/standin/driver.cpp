@@ -137,6 +137,8 @@ CUresult cuLogsRegisterCallback(CUlogsCallback, void*, CUlogsCallbackHandle* han
   return CUDA_SUCCESS;
 }
 
+CUresult cuLogsUnregisterCallback(CUlogsCallbackHandle) { return CUDA_SUCCESS; }
+
 int standin::not_modelled(const char* function) {
   return api(function, [] {
     report("the stand-in does not model this call");
