@@ -14,6 +14,11 @@ HOSTLINE_TOPIC(bench, m) {
         typed<py::Dict<py::Str, py::Any>(py::Thunk, py::Optional<py::StreamLike>,
                                          py::Dict<py::Str, py::Any>)>(&bench_measure),
         "fn"_a, "stream"_a.none(), "options"_a, "Times a callable on a stream, or on the host.");
+  m.def("bench_compare",
+        typed<py::Any(py::Thunk, py::Thunk, py::Optional<py::StreamLike>,
+                      py::Dict<py::Str, py::Any>)>(&bench_compare),
+        "ref"_a, "new"_a, "stream"_a.none(), "options"_a,
+        "Times two callables in turn. Gives their ratio, its interval, a status and both figures.");
   m.def("bench_mark", &bench_mark, "start"_a, "Starts or stops the running launcher's timer.");
   m.def("bench_gpus", typed<py::Tuple<py::Dict<py::Str, py::Any>, py::Etc>()>(&bench_gpus),
         "What NVBench records about each GPU. Empty without a driver.");

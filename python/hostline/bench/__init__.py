@@ -5,7 +5,7 @@ from ._benchmark import Benchmark, register
 from ._compare import Comparison, ComparisonRow, compare
 from ._decorators import axis, option
 from ._errors import NVBenchRuntimeError
-from ._measure import Measurement, measure
+from ._measure import FunctionComparison, Measurement, compare_functions, measure
 from ._runner import run_all_benchmarks
 from ._state import CudaStream, Launch, State, Timer
 
@@ -14,6 +14,7 @@ __all__ = [
     "Comparison",
     "ComparisonRow",
     "CudaStream",
+    "FunctionComparison",
     "Launch",
     "Measurement",
     "NVBenchRuntimeError",
@@ -21,6 +22,7 @@ __all__ = [
     "Timer",
     "axis",
     "compare",
+    "compare_functions",
     "measure",
     "option",
     "register",

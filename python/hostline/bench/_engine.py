@@ -7,12 +7,13 @@ import ctypes
 import functools
 import sys
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 from hostline import _core
 
+from ._returned import Inspector
 from ._trial import Trial
 from .results import BenchmarkResultSummary
 
@@ -71,6 +72,7 @@ def run(
             )
         if trial.wants_cupti:
             _load_cupti()
+    inspector = Inspector()
     settings = vars(trial.settings) | {
         "batch": trial.settings.batch and batched,
         "sync": sync,
@@ -78,22 +80,31 @@ def run(
         "cupti": trial.wants_cupti,
         "items": trial.element_count,
         "bytes": trial.global_memory_bytes,
+        "inspect": inspector,
+        # Only the warm-up, so that inspecting is in no sample.
+        "inspections": 1,
     }
     if trial.samples is not None:
         trial.log("Warn", "exec was called again, and its results replace the earlier ones.")
     summaries, log, times, rates, trial.skip_reason = _core.bench_run_state(
         fn, args, stream, settings
     )
-    for tag, name, hint, description, shown, value in summaries:
+    trial.summaries |= parse_summaries(summaries)
+    trial.samples = array("f", times) or None
+    trial.frequencies = array("f", rates) or None
+    for level, text in (*(("Warn", warning) for warning in inspector.warnings), *log):
+        trial.log(level, text)
+
+
+def parse_summaries(rows: Iterable[Any]) -> dict[str, BenchmarkResultSummary]:
+    summaries = {}
+    for tag, name, hint, description, shown, value in rows:
         data = {"value": int(value) if hint == "sample_size" else value}
         hide = None if shown else "Hidden by default."
         # Interned, since the results of a long run hold each of these many times.
         tag, name, hint, description = map(sys.intern, (tag, name, hint, description))
-        trial.summaries[tag] = BenchmarkResultSummary(tag, name, hint, hide, description, data)
-    trial.samples = array("f", times) or None
-    trial.frequencies = array("f", rates) or None
-    for level, text in log:
-        trial.log(level, text)
+        summaries[tag] = BenchmarkResultSummary(tag, name, hint, hide, description, data)
+    return summaries
 
 
 @functools.cache

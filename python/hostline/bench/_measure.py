@@ -1,13 +1,13 @@
-"""`measure`: the time of a callable, in one line."""
+"""`measure` and `compare_functions`: the time of a callable, or the ratio of two, in one line."""
 
 from __future__ import annotations
 
 import contextlib
 import sys
 import warnings
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,9 +16,14 @@ from hostline import _core
 from hostline._core import Stream
 from hostline._typing import DeviceLike, StreamLike
 
+from . import _engine
+from ._compare import DEFAULT_THRESHOLD, as_fraction
+from ._returned import Inspector
 from ._text import figure
+from .results import BenchmarkResultSummary
 
 _LEGACY_STREAM = 1
+_WARM_UP_CALLS = 2
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,12 +44,37 @@ class Measurement:
     """The host's clock, CUDA events around one call, or events around a graph of calls."""
     cache: Literal["warm", "cold"]
     warnings: tuple[str, ...]
+    _summaries: dict[str, BenchmarkResultSummary] = field(default_factory=dict)
 
     def __repr__(self) -> str:
         median, low, high = (figure(time, "duration") for time in (self.median, *self.interval))
         return (
             f"{median} (95%: {low} to {high}; {len(self.samples)} samples, "
             f"{self.device}, {self.method}, {self.cache} cache)"
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class FunctionComparison:
+    """What `compare_functions` found."""
+
+    ratio: float
+    """The time of `new` over that of `ref`: 1.05 means 5% longer."""
+    interval: tuple[float, float]
+    """A 95% confidence interval for the ratio."""
+    status: Literal["SLOW", "FAST", "SAME", "NOISY"]
+    """`SLOW` or `FAST` if the ratio is beyond the threshold, and the interval beyond half of it.
+    `SAME` if the ratio is within the threshold, and the interval within twice that."""
+    ref: Measurement
+    new: Measurement
+    warnings: tuple[str, ...]
+
+    def __repr__(self) -> str:
+        low, high = self.interval
+        before, after = (figure(side.median, "duration") for side in (self.ref, self.new))
+        return (
+            f"{self.status}: {self.ratio:.3f} times as long (95%: {low:.3f} to {high:.3f}; "
+            f"{before} to {after}, {len(self.ref.samples)} pairs)"
         )
 
 
@@ -71,42 +101,119 @@ def measure(
 
     Sampling lasts `min_time` seconds, and goes on for up to `max_time` while the times drift or
     the interval reaches further from the median than `precision`, a fraction. Anything that casts
-    doubt on the figure is issued as a `RuntimeWarning`.
+    doubt on the figure is issued as a `RuntimeWarning`: drift, throttling, work left on another
+    stream, or a result that is not ready, such as a future or a JAX array. A function whose call
+    runs none of its body, an `async def` or a generator, raises `TypeError`.
     """
-    if not callable(fn):
-        raise TypeError(f"measure: {fn!r} is not callable; pass the function, not its result")
-    if cache not in ("warm", "cold"):
-        raise ValueError(f'measure: cache is {cache!r}; give "warm" or "cold"')
-    options = {
-        "min_time": min_time,
-        "max_time": max_time,
-        "precision": precision,
-        "cold": cache == "cold",
-        "graph": graph,
-        "or_host": device is None and stream is None and not graph,
-    }
-    timed = _timed_stream(fn, device, stream)
-    with _made_current(timed):
-        fields = _core.bench_measure(fn, timed, options)
-    fields["samples"] = np.frombuffer(fields["samples"])
-    where = "cpu" if timed is None or fields["method"] == "clock" else timed.device.uri
-    for warning in fields["warnings"]:
-        warnings.warn(f"measure: {warning}", RuntimeWarning, stacklevel=2)
-    return Measurement(**fields, device=where, cache=cache)
+    plan = _Plan("measure", [fn], device, stream, cache, graph, min_time, max_time, precision)
+    with _made_current(plan.timed):
+        fields = _core.bench_measure(fn, plan.timed, plan.options)
+    fields["warnings"] += tuple(plan.inspector.warnings)
+    plan.issue(fields["warnings"])
+    return plan.measurement(fields)
+
+
+def compare_functions(
+    ref: Callable[[], object],
+    new: Callable[[], object],
+    *,
+    device: DeviceLike | None = None,
+    stream: StreamLike | None = None,
+    cache: Literal["warm", "cold"] = "warm",
+    graph: bool | None = None,
+    threshold: float = DEFAULT_THRESHOLD,
+    min_time: float = 0.2,
+    max_time: float = 2.0,
+    precision: float = 0.01,
+) -> FunctionComparison:
+    """Times `ref()` and `new()` in short turns, and gives the ratio of their times.
+
+    Both meet the same machine, so the verdict holds on a busy host, where two runs made one after
+    the other cannot be compared. `threshold` is the smallest change that counts, in percent.
+
+    The other arguments are those of `measure`. Past `min_time`, sampling goes on for up to
+    `max_time` while the interval is wider than `precision` or straddles the threshold. Each
+    function is called at least a dozen times. If only one can be captured in a graph, neither is.
+    """
+    operation, functions = "compare_functions", [ref, new]
+    fraction = as_fraction(operation, threshold)
+    plan = _Plan(operation, functions, device, stream, cache, graph, min_time, max_time, precision)
+    with _made_current(plan.timed):
+        options = plan.options | {"threshold": fraction}
+        ratio, interval, status, sides = _core.bench_compare(ref, new, plan.timed, options)
+    before, after = map(plan.measurement, sides)
+    doubts = (
+        *plan.inspector.warnings,
+        *(f"ref: {warning}" for warning in before.warnings),
+        *(f"new: {warning}" for warning in after.warnings),
+    )
+    plan.issue(doubts)
+    return FunctionComparison(ratio, interval, status, before, after, doubts)
+
+
+class _Plan:
+    """The checked arguments of `measure` or `compare_functions`."""
+
+    def __init__(
+        self,
+        operation: str,
+        functions: list[Callable[[], object]],
+        device: DeviceLike | None,
+        stream: StreamLike | None,
+        cache: Literal["warm", "cold"],
+        graph: bool | None,
+        min_time: float,
+        max_time: float,
+        precision: float,
+    ) -> None:
+        for fn in functions:
+            if not callable(fn):
+                raise TypeError(
+                    f"{operation}: {fn!r} is not callable; pass the function, not its result"
+                )
+        if cache not in ("warm", "cold"):
+            raise ValueError(f'{operation}: cache is {cache!r}; give "warm" or "cold"')
+        self.operation, self.cache, self.inspector = operation, cache, Inspector()
+        self.options = {
+            "min_time": min_time,
+            "max_time": max_time,
+            "precision": precision,
+            "cold": cache == "cold",
+            "graph": graph,
+            "or_host": device is None and stream is None and not graph,
+            "inspect": self.inspector,
+            "inspections": _WARM_UP_CALLS,
+        }
+        if device is None and stream is None:
+            for fn in functions:
+                self.inspector(fn())  # It may be the first to use a GPU.
+        self.timed = _timed_stream(operation, device, stream)
+
+    def measurement(self, fields: dict[str, Any]) -> Measurement:
+        fields["samples"] = np.frombuffer(fields["samples"])
+        summaries = _engine.parse_summaries(fields.pop("summaries"))
+        timed = None if fields["method"] == "clock" else self.timed
+        device = "cpu" if timed is None else timed.device.uri
+        return Measurement(**fields, device=device, cache=self.cache, _summaries=summaries)
+
+    def issue(self, doubts: Iterable[str]) -> None:
+        for doubt in doubts:
+            warnings.warn(f"{self.operation}: {doubt}", RuntimeWarning, stacklevel=3)
 
 
 def _timed_stream(
-    fn: Callable[[], object], device: DeviceLike | None, stream: StreamLike | None
+    operation: str, device: DeviceLike | None, stream: StreamLike | None
 ) -> Stream | None:
     """None for work that is done on return."""
     chosen = None if device is None else _core.device(device)
     if stream is not None:
         timed = _core.as_stream(stream)
         if chosen and (chosen.kind, chosen.index) != (timed.device.kind, timed.device.index):
-            raise ValueError(f"measure: the stream is on {timed.device.uri}, not on {chosen.uri}")
+            raise ValueError(
+                f"{operation}: the stream is on {timed.device.uri}, not on {chosen.uri}"
+            )
         return timed
     if chosen is None:
-        fn()  # It may be the first to use a GPU.
         gpu = _core.bench_gpu_in_use()
     else:
         gpu = chosen.index if chosen.kind == "cuda" else None

@@ -27,8 +27,18 @@ def refuse_unrun(value: object) -> None:
     raise TypeError(f"the function returned {kind}, whose body has not run; pass {remedy}")
 
 
-def doubt(value: object) -> str | None:
-    """A warning, if work that `value` stands for is still to be done."""
+class Inspector:
+    """Is shown what the first calls return, and keeps a warning if they left work undone."""
+
+    def __init__(self) -> None:
+        self.warnings: list[str] = []
+
+    def __call__(self, value: object) -> None:
+        if not self.warnings and (warning := _doubt(value)):
+            self.warnings.append(warning)
+
+
+def _doubt(value: object) -> str | None:
     for leaf in itertools.islice(_leaves(value), _MAX_LEAVES):
         refuse_unrun(leaf)
         if remedy := _how_to_finish(leaf):

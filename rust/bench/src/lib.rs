@@ -1,10 +1,12 @@
 //! Measuring loops, stopping criteria and statistics, on the CPU and on CUDA.
 //!
-//! [`measure()`] gives one figure quickly. [`run_state`] follows NVBench's method, for one state of
-//! a benchmark. Both run on the calling thread, and know nothing of Python.
+//! [`measure()`] gives one figure quickly, and [`compare()`] the ratio of two. [`run_state`] follows
+//! NVBench's method, for one state of a benchmark. All run on the calling thread, and know nothing
+//! of Python.
 
 mod criteria;
 pub mod gpu;
+mod host;
 mod measure;
 mod report;
 mod state;
@@ -12,7 +14,7 @@ mod statistics;
 mod workload;
 
 pub use criteria::Criterion;
-pub use measure::{Measurement, Method, Options, measure};
+pub use measure::{Comparison, Measurement, Method, Options, Status, compare, measure};
 pub use report::{Message, Report, Summary};
 pub use state::{Settings, run_state};
 pub use workload::{Timer, Workload};

@@ -1,5 +1,8 @@
 //! The outcome of one benchmark state, under NVBench's tags.
 
+use anyhow::Result;
+
+use crate::Workload;
 use crate::statistics::{self, MIN_SAMPLES_FOR_NOISE, Moments, Quartiles};
 
 /// One figure. Times are seconds, and percentages fractions.
@@ -37,6 +40,14 @@ pub struct Report {
     pub skip_reason: Option<String>,
 }
 
+/// What [`Report::add_times`] found.
+pub(crate) struct Statistics {
+    pub moments: Moments,
+    pub quartiles: Quartiles,
+    /// A 95% confidence interval for the median.
+    pub interval: (f64, f64),
+}
+
 impl Report {
     pub(crate) fn pass(&mut self, text: String) {
         self.log.push(Message { level: "Pass", text });
@@ -62,15 +73,28 @@ impl Report {
 
     /// Adds the sample count and the wall time of the measurement called `kind`.
     pub(crate) fn add_effort(&mut self, kind: &str, count: usize, wall_time: f64) {
-        let (size, wall) = (format!("nv/{kind}/sample_size"), format!("nv/{kind}/walltime"));
-        self.add(&size, "Samples", "sample_size", count as f64, "Launches measured").show();
-        self.add(&wall, "Walltime", "duration", wall_time, "Wall time of the measurement");
+        self.add_sample_size(kind, count);
+        let tag = format!("nv/{kind}/walltime");
+        self.add(&tag, "Walltime", "duration", wall_time, "Wall time of the measurement");
     }
 
-    /// Adds the statistics of `samples`, taken on the `clock` "CPU" or "GPU". Returns their mean.
-    pub(crate) fn add_times(&mut self, kind: &str, clock: &str, samples: &[f64]) -> f64 {
+    pub(crate) fn add_sample_size(&mut self, kind: &str, count: usize) {
+        let tag = format!("nv/{kind}/sample_size");
+        self.add(&tag, "Samples", "sample_size", count as f64, "Launches measured").show();
+    }
+
+    /// Adds the statistics of `samples`, taken on the `clock` "CPU" or "GPU".
+    pub(crate) fn add_times(
+        &mut self,
+        kind: &str,
+        clock: &str,
+        samples: &[f64],
+        workload: &dyn Workload,
+    ) -> Result<Statistics> {
         let moments = Moments::of(samples.iter().copied());
-        let Quartiles { min, q1, median, q3, max } = Quartiles::of(samples);
+        workload.check_interrupt()?;
+        let quartiles = Quartiles::in_steps(samples, || workload.check_interrupt())?;
+        let Quartiles { min, q1, median, q3, max } = quartiles;
         let (low, high) = statistics::median_interval(samples, median);
         let time = |name: &str| format!("{name} {clock} Time").trim_start().to_owned();
         let mut rows = vec![
@@ -90,13 +114,19 @@ impl Report {
             let spread = (q3 - q1) / median;
             rows.push(("nv", "iqr/relative", "Rel IQR".into(), spread, "IQR over the median"));
         }
+        if kind == "cpu_only" {
+            workload.check_interrupt()?;
+            let p10 = statistics::tenth_percentile(samples);
+            rows.push(("hostline", "p10", time("P10"), p10, "Tenth percentile"));
+        }
+        workload.check_interrupt()?;
         for (owner, statistic, name, value, description) in rows {
             let tag = format!("{owner}/{kind}/time/{}/{statistic}", clock.to_lowercase());
             let hint = if statistic.ends_with("relative") { "percentage" } else { "duration" };
             self.add(&tag, &name, hint, value, description).shown =
                 matches!(statistic, "mean" | "stdev/relative");
         }
-        moments.mean
+        Ok(Statistics { moments, quartiles, interval: (low, high) })
     }
 }
 

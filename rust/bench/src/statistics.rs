@@ -1,5 +1,8 @@
 //! What is said about a series of samples.
 
+use std::convert::Infallible;
+use std::ops::RangeInclusive;
+
 /// With fewer samples than this, noise is not estimated.
 pub const MIN_SAMPLES_FOR_NOISE: usize = 5;
 
@@ -52,9 +55,25 @@ pub struct Quartiles {
 impl Quartiles {
     /// `samples` must not be empty.
     pub fn of(samples: &[f64]) -> Self {
-        let sorted = sorted(samples.to_vec());
-        let at = |share| sorted[rank(share, sorted.len())];
-        Self { min: at(0.0), q1: at(0.25), median: at(0.5), q3: at(0.75), max: at(1.0) }
+        let Ok(quartiles) = Self::in_steps(samples, || Ok::<_, Infallible>(()));
+        quartiles
+    }
+
+    /// Calls `between` after each pass over the samples, of which there may be millions.
+    pub fn in_steps<E>(samples: &[f64], between: impl Fn() -> Result<(), E>) -> Result<Self, E> {
+        let mut values = samples.to_vec();
+        let [low, middle, high] = [0.25, 0.5, 0.75].map(|share| rank(share, samples.len()));
+        let mut at = |among: RangeInclusive<usize>, rank: usize| {
+            between()?;
+            let rank = rank - among.start();
+            Ok(*values[among].select_nth_unstable_by(rank, f64::total_cmp).1)
+        };
+        let last = samples.len() - 1;
+        let median = at(0..=last, middle)?;
+        let q1 = at(0..=middle, low)?;
+        let min = at(0..=low, 0)?;
+        let q3 = at(middle..=last, high)?;
+        Ok(Self { min, q1, median, q3, max: at(high..=last, last)? })
     }
 }
 
@@ -62,7 +81,7 @@ impl Quartiles {
 /// minimum says how well that repeats.
 pub fn tenth_percentile(samples: &[f64]) -> f64 {
     let rank = rank(0.1, samples.len()).max(MIN_SAMPLES_FOR_NOISE - 1);
-    sorted(samples.to_vec())[rank.min(samples.len() - 1)]
+    *samples.to_vec().select_nth_unstable_by(rank.min(samples.len() - 1), f64::total_cmp).1
 }
 
 fn rank(share: f64, count: usize) -> usize {
@@ -82,7 +101,11 @@ fn sorted(mut values: Vec<f64>) -> Vec<f64> {
 pub fn median_interval(samples: &[f64], median: f64) -> (f64, f64) {
     let blocks = samples.len().min(20);
     let edge = |block: usize| block * samples.len() / blocks;
-    let medians = (0..blocks).map(|i| Quartiles::of(&samples[edge(i)..edge(i + 1)]).median);
+    let medians = (0..blocks).map(|block| {
+        let mut values = samples[edge(block)..edge(block + 1)].to_vec();
+        let middle = rank(0.5, values.len());
+        *values.select_nth_unstable_by(middle, f64::total_cmp).1
+    });
     let medians = sorted(medians.collect());
     let outside = ranks_outside(blocks);
     (medians[outside].min(median), medians[blocks - 1 - outside].max(median))
@@ -165,6 +188,17 @@ pub(crate) mod tests {
         let quartiles = Quartiles::of(&[60.0, 10.0, 40.0, 30.0, 50.0, 20.0]);
         assert_eq!(quartiles, Quartiles { min: 10.0, q1: 20.0, median: 40.0, q3: 50.0, max: 60.0 });
         assert_eq!(Quartiles::of(&[7.0]).q3, 7.0);
+    }
+
+    #[test]
+    fn quartiles_are_those_of_the_sorted_samples() {
+        for count in 1..200 {
+            let samples: Vec<f64> = uniform(count as u64).take(count).collect();
+            let ordered = sorted(samples.clone());
+            let Quartiles { min, q1, median, q3, max } = Quartiles::of(&samples);
+            let expected = [0.0, 0.25, 0.5, 0.75, 1.0].map(|share| ordered[rank(share, count)]);
+            assert_eq!([min, q1, median, q3, max], expected);
+        }
     }
 
     #[test]

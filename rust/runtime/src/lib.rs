@@ -9,6 +9,7 @@ mod commands;
 mod copy;
 mod device;
 mod driver;
+mod host_work;
 mod memory;
 mod profile;
 pub mod remote;
@@ -23,6 +24,7 @@ pub use commands::CommandBuffer;
 pub use copy::{copy, copy_if_brief, copy_now, fill, fill_now, start_of};
 pub use device::{DebugSink, Device, DeviceKind};
 pub use driver::{DeviceInfo, Driver};
+pub use host_work::HostWork;
 pub use hostline_layout::error::{Fault, Kind};
 pub use hostline_layout::{DType, Layout, Tuple, fail, require};
 pub use memory::{

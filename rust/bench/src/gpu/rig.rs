@@ -201,20 +201,28 @@ impl StrayWork {
     pub const WARNING: &'static str = "Other streams were still busy when the timed stream had \
         finished, and their work is not in the times. Launch on the timed stream, or make it wait \
         for the others.";
+    pub const HOST_WARNING: &'static str = "The GPU was still busy when the function returned, and \
+        its work is not in the times. Time the function on the GPU, or wait inside it.";
     const LOOKS: u32 = 3;
 
+    /// The GPU that work timed on the host may be using.
+    pub fn gpu_to_watch(workload: &dyn Workload) -> Result<Option<&'static Context>> {
+        idle(workload, || super::gpu_in_use().map(Context::open).transpose())
+    }
+
     /// Call it after each of the first samples. It soon stops looking.
-    pub fn look(&mut self, rig: &Rig) -> Result<()> {
-        if !self.ruled_out && self.busy < Self::LOOKS {
-            let busy = idle(rig.workload, || Ok(is_busy(rig.cuda.context())))?;
+    pub fn look(&mut self, workload: &dyn Workload, gpu: &'static Context) -> Result<()> {
+        if self.is_suspected() {
+            let busy = idle(workload, || is_busy(gpu))?;
             self.busy += u32::from(busy);
             self.ruled_out = !busy;
         }
         Ok(())
     }
 
+    /// Whether it takes another look to tell.
     pub fn is_suspected(&self) -> bool {
-        !self.ruled_out
+        !self.ruled_out && !self.found()
     }
 
     pub fn found(&self) -> bool {
@@ -223,7 +231,7 @@ impl StrayWork {
 }
 
 /// No call queries a whole context, and its wait has no limit, so a worker times that wait.
-fn is_busy(context: &'static Context) -> bool {
+fn is_busy(context: &'static Context) -> Result<bool> {
     let (sender, waited) = mpsc::channel();
     pool::spawn(move || {
         let _entered = context.enter_relaxed();
@@ -232,5 +240,10 @@ fn is_busy(context: &'static Context) -> bool {
         _ = unsafe { cu!(cuCtxSynchronize()) };
         _ = sender.send(start.elapsed());
     });
-    !waited.recv_timeout(Duration::from_millis(100)).is_ok_and(|t| t < Duration::from_micros(50))
+    let mut took = None;
+    wait::poll(Deadline::after(Duration::from_millis(100)), || {
+        took = waited.try_recv().ok();
+        Ok(took.is_some())
+    })?;
+    Ok(took.is_none_or(|time| time >= Duration::from_micros(50)))
 }

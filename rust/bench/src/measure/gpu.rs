@@ -1,4 +1,4 @@
-//! [`super::measure`] on a GPU.
+//! Samples on a GPU.
 
 use std::time::Duration;
 
@@ -6,10 +6,10 @@ use anyhow::Result;
 use hostline_runtime::Stream;
 use hostline_runtime::cuda::Graph;
 
-use super::{Measurement, Method, Options, collect};
+use super::{Measurement, Method, Options, Sampler};
 use crate::Workload;
 use crate::gpu::{Gate, Rig, StrayWork, captured_nodes};
-use crate::statistics::Moments;
+use crate::statistics::{Moments, Quartiles};
 use crate::workload::{Sample, Stopwatch, duration, idle, sample};
 
 /// A graph gets as many launches as fill this time, so that the events' own cost vanishes...
@@ -20,75 +20,113 @@ const MAX_GRAPH_LAUNCHES: usize = 128;
 const GRAPH_DELAY: Duration = Duration::from_micros(100);
 const THROTTLED: f64 = 0.75;
 
-/// `None` if the workload queues nothing on `stream`.
-pub fn measure(
-    workload: &dyn Workload,
-    stream: &Stream,
-    options: &Options,
-) -> Result<Option<Measurement>> {
-    let rig = Rig::new(stream, workload)?;
-    let _entered = rig.stream().context().enter()?;
-    let launch = || sample(&rig, workload, false);
-    // The first launch may compile, load and allocate, which neither a gate nor a capture allows.
-    let (mut strays, mut unblocked) = (StrayWork::default(), launch()?);
-    for _ in 0..3 {
-        unblocked = launch()?;
-        strays.look(&rig)?;
-        if !strays.is_suspected() {
-            break;
+pub struct GpuSampler<'a> {
+    workload: &'a dyn Workload,
+    /// What is replayed, and how many launches it has.
+    graph: Option<(Graph, usize)>,
+    rig: Rig<'a>,
+    clock_rate: Moments,
+    default_clock_rate: f64,
+    warnings: Vec<String>,
+}
+
+impl<'a> GpuSampler<'a> {
+    /// `None` if the workload queues nothing on `stream`, whose GPU is current.
+    pub fn new(
+        workload: &'a dyn Workload,
+        stream: &'a Stream,
+        options: &Options,
+    ) -> Result<Option<Self>> {
+        let rig = Rig::new(stream, workload)?;
+        let launch = || sample(&rig, workload, false);
+        // The first launch may compile, load and allocate, which neither a gate nor a capture allows.
+        let (mut strays, mut unblocked) = (StrayWork::default(), launch()?);
+        while strays.is_suspected() {
+            unblocked = launch()?;
+            strays.look(workload, rig.stream().context())?;
         }
-    }
-    let mut warnings = Vec::from_iter(strays.found().then(|| StrayWork::WARNING.to_owned()));
-    let fitting = ((GRAPH_TIME / unblocked.time) as usize).clamp(1, MAX_GRAPH_LAUNCHES);
-    let launches = if options.cold { 1 } else { fitting };
-    let mut graph = None;
-    if options.graph.unwrap_or(!options.cold) {
-        match capture(&rig, workload, launches) {
-            Ok(None) => return Ok(None),
-            Ok(captured) => graph = captured,
-            Err(error) if options.graph.is_some() || workload.is_interrupt(&error) => {
-                return Err(error);
+        let mut warnings = Vec::from_iter(strays.found().then(|| StrayWork::WARNING.to_owned()));
+        let fitting = ((GRAPH_TIME / unblocked.time) as usize).clamp(1, MAX_GRAPH_LAUNCHES);
+        let launches = if options.cold { 1 } else { fitting };
+        let mut graph = None;
+        if options.graph.unwrap_or(!options.cold) {
+            match capture(&rig, workload, launches) {
+                Ok(None) => return Ok(None),
+                Ok(Some(captured)) => graph = Some((captured, launches)),
+                Err(error) if options.graph.is_some() || workload.is_interrupt(&error) => {
+                    return Err(error);
+                }
+                Err(error) => warnings.push(format!(
+                    "The function cannot be captured in a graph ({error:#}), so single launches \
+                     were timed, which adds a few microseconds. Pass graph=False to choose that."
+                )),
             }
-            Err(error) => warnings.push(format!(
-                "The function cannot be captured in a graph ({error:#}), so single launches were \
-                 timed, which adds a few microseconds. Pass graph=False to choose that."
-            )),
+        }
+        rig.flush.set(options.cold);
+        rig.probe.set(true);
+        if graph.is_some() {
+            rig.gate.set(Gate::Delay(GRAPH_DELAY));
+        } else {
+            rig.gate.set(Gate::Blocker(duration((4.0 * unblocked.host_time).max(0.1))));
+            if launch()?.stalled && launch()?.stalled {
+                rig.gate.set(Gate::Open);
+                warnings
+                    .push("The function waits for the GPU, so its host time counts too.".into());
+            } else if rig.timed_nothing(typical_time(launch)?)? {
+                return Ok(None);
+            }
+        }
+        let default_clock_rate = rig.properties.default_clock_rate()? as f64;
+        let clock_rate = Moments::default();
+        let sampler = Self { workload, graph, rig, clock_rate, default_clock_rate, warnings };
+        if sampler.graph.is_some() {
+            // The first replay uploads the graph.
+            sampler.sample()?;
+        }
+        Ok(Some(sampler))
+    }
+
+    fn sample(&self) -> Result<Sample> {
+        let (rig, workload) = (&self.rig, self.workload);
+        let Some((graph, _)) = &self.graph else { return sample(rig, workload, false) };
+        workload.check_interrupt()?;
+        rig.around(&mut || idle(workload, || graph.launch(rig.stream())))
+    }
+}
+
+impl Sampler for GpuSampler<'_> {
+    fn method(&self) -> Method {
+        if self.graph.is_some() { Method::Graph } else { Method::Events }
+    }
+
+    fn launches(&self) -> usize {
+        self.graph.as_ref().map_or(1, |(_, launches)| *launches)
+    }
+
+    fn take(&mut self) -> Result<f64> {
+        let sample = self.sample()?;
+        sample.frequency.into_iter().for_each(|rate| self.clock_rate.add(rate));
+        Ok(sample.time / self.launches() as f64)
+    }
+
+    fn annotate(&self, measurement: &mut Measurement) {
+        measurement.warnings.extend_from_slice(&self.warnings);
+        let share = self.clock_rate.mean / self.default_clock_rate;
+        if self.clock_rate.count > 0 && share < THROTTLED {
+            let warning =
+                format!("The GPU throttled to {:.0}% of its default clock.", 100.0 * share);
+            measurement.warnings.push(warning);
         }
     }
-    rig.flush.set(options.cold);
-    rig.probe.set(true);
-    let mut clock = Moments::default();
-    let mut time_of = |sample: Sample| {
-        sample.frequency.into_iter().for_each(|rate| clock.add(rate));
-        sample.time
-    };
-    let mut measurement = if let Some(graph) = graph {
-        rig.gate.set(Gate::Delay(GRAPH_DELAY));
-        let replay = || {
-            workload.check_interrupt()?;
-            rig.around(&mut || idle(workload, || graph.launch(rig.stream())))
-        };
-        // The first replay uploads the graph.
-        replay()?;
-        collect(Method::Graph, launches, options, || replay().map(&mut time_of))?
-    } else {
-        rig.gate.set(Gate::Blocker(duration((4.0 * unblocked.host_time).max(0.1))));
-        if launch()?.stalled && launch()?.stalled {
-            rig.gate.set(Gate::Open);
-            warnings.push("The function waits for the GPU, so its host time counts too.".into());
-        }
-        let measurement = collect(Method::Events, 1, options, || launch().map(&mut time_of))?;
-        if rig.timed_nothing(measurement.median)? {
-            return Ok(None);
-        }
-        measurement
-    };
-    let share = clock.mean / rig.properties.default_clock_rate()? as f64;
-    if clock.count > 0 && share < THROTTLED {
-        warnings.push(format!("The GPU throttled to {:.0}% of its default clock.", 100.0 * share));
+}
+
+/// The median of enough samples to tell the shortest kernel from none.
+fn typical_time(launch: impl Fn() -> Result<Sample>) -> Result<f64> {
+    let mut times = vec![launch()?.time];
+    while times.len() < 15 && times.iter().any(|&time| time < GRAPH_TIME) {
+        times.push(launch()?.time);
     }
-    measurement.warnings.append(&mut warnings);
-    Ok(Some(measurement))
+    Ok(Quartiles::of(&times).median)
 }
 
 /// A graph of `launches` launches, or `None` if the first records nothing.

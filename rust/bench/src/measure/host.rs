@@ -1,53 +1,111 @@
-//! [`super::measure`] on the host's clock.
+//! Samples on the host's clock.
 
 use std::hint::black_box;
 
 use anyhow::Result;
 use hostline_runtime::{Deadline, Stream};
 
-use super::{Measurement, Method, Options, collect};
+use super::{Measurement, Method, Options, Sampler};
 use crate::Workload;
-use crate::workload::{HostClock, Stopwatch, idle};
+use crate::gpu::StrayWork;
+use crate::host::{HostStopwatch, Load};
+use crate::workload::{Stopwatch, idle};
 
 /// Launches are grouped into samples this long, so that reading the clock does not count.
 const SHORTEST_SAMPLE: f64 = 50e-6;
 const CACHE_LINE: usize = 64;
+/// Bytes evicted between two looks for an interrupt.
+const EVICTION_STEP: usize = 4 << 20;
 
-/// With a `stream` of the CPU device, each sample ends when that has drained.
-pub fn measure(
-    workload: &dyn Workload,
-    stream: Option<&Stream>,
-    options: &Options,
-) -> Result<Measurement> {
-    let clock = HostClock::new();
-    let time = |launches: usize| {
+pub struct HostSampler<'a> {
+    workload: &'a dyn Workload,
+    stream: Option<&'a Stream>,
+    stopwatch: HostStopwatch<'a>,
+    launches: usize,
+    /// What pushes everything else out of the caches. Empty for a warm cache.
+    scratch: Vec<u8>,
+    load: Load,
+    pub warnings: Vec<String>,
+}
+
+impl<'a> HostSampler<'a> {
+    /// With a `stream` of the CPU device, each sample ends when that has drained.
+    pub fn new(
+        workload: &'a dyn Workload,
+        stream: Option<&'a Stream>,
+        options: &Options,
+    ) -> Result<Self> {
+        let mut sampler = Self {
+            workload,
+            stream,
+            stopwatch: HostStopwatch::new(workload),
+            launches: 1,
+            scratch: vec![0; if options.cold { 2 * largest_cache() } else { 0 }],
+            load: Load::new(),
+            warnings: Vec::new(),
+        };
+        sampler.time()?;
+        if let Some(gpu) = StrayWork::gpu_to_watch(workload)? {
+            let mut strays = StrayWork::default();
+            while strays.is_suspected() {
+                sampler.time()?;
+                strays.look(workload, gpu)?;
+            }
+            sampler.warnings.extend(strays.found().then(|| StrayWork::HOST_WARNING.into()));
+        }
+        while !options.cold && sampler.launches < 1 << 20 && !sampler.is_long_enough()? {
+            sampler.launches *= 2;
+        }
+        sampler.load = Load::new();
+        Ok(sampler)
+    }
+
+    /// Asks twice, so that one slow sample does not end the search.
+    fn is_long_enough(&self) -> Result<bool> {
+        let first = self.time()?;
+        Ok(first > 0.02 || first.min(self.time()?) >= SHORTEST_SAMPLE)
+    }
+
+    fn time(&self) -> Result<f64> {
+        let workload = self.workload;
         workload.check_interrupt()?;
-        let sample = clock.around(&mut || {
-            (0..launches).try_for_each(|_| workload.launch(None))?;
-            stream.map_or(Ok(()), |it| idle(workload, || it.synchronize(Deadline::NEVER)))
+        let sample = self.stopwatch.around(&mut || {
+            (0..self.launches).try_for_each(|_| workload.launch(None))?;
+            self.stream.map_or(Ok(()), |it| idle(workload, || it.synchronize(Deadline::NEVER)))
         })?;
-        Ok::<_, anyhow::Error>(sample.time)
-    };
-    time(1)?;
-    if options.cold {
-        let mut scratch = vec![0_u8; 2 * largest_cache()];
-        return collect(Method::Clock, 1, options, || {
+        Ok(sample.time)
+    }
+}
+
+impl Sampler for HostSampler<'_> {
+    fn method(&self) -> Method {
+        Method::Clock
+    }
+
+    fn launches(&self) -> usize {
+        self.launches
+    }
+
+    fn prefer_launches(&mut self, launches: usize) {
+        self.launches = launches;
+    }
+
+    fn take(&mut self) -> Result<f64> {
+        self.load.watch();
+        for part in self.scratch.chunks_mut(EVICTION_STEP) {
             // Reading and writing each line: a plain fill would bypass the cache.
-            scratch.iter_mut().step_by(CACHE_LINE).for_each(|byte| *byte = byte.wrapping_add(1));
-            black_box(&scratch);
-            time(1)
-        });
+            part.iter_mut().step_by(CACHE_LINE).for_each(|byte| *byte = byte.wrapping_add(1));
+            black_box(part);
+            self.workload.check_interrupt()?;
+        }
+        Ok(self.time()? / self.launches as f64)
     }
-    let mut launches = 1;
-    // Twice, so that one slow sample does not end the search.
-    let is_long = |launches| {
-        let first = time(launches)?;
-        Ok::<_, anyhow::Error>(first > 0.02 || first.min(time(launches)?) >= SHORTEST_SAMPLE)
-    };
-    while launches < 1 << 20 && !is_long(launches)? {
-        launches *= 2;
+
+    fn annotate(&self, measurement: &mut Measurement) {
+        self.load.add_to(&mut measurement.report);
+        measurement.warnings.extend(self.stopwatch.warning().map(String::from));
+        measurement.warnings.extend_from_slice(&self.warnings);
     }
-    collect(Method::Clock, launches, options, || time(launches))
 }
 
 /// In bytes. Linux reports each cache as one core sees it, such as `32768K`.

@@ -102,7 +102,7 @@ impl Run<'_> {
         let (mut host_times, mut frequencies) = (Vec::new(), Vec::new());
         while !series.is_over(self.report) {
             let sample = self.unless_stalled(first.take().map_or_else(|| self.sample(), Ok)?)?;
-            strays.look(self.rig)?;
+            strays.look(self.workload, self.rig.stream().context())?;
             match throttle.judge(sample.frequency, series.wall_time()) {
                 Verdict::Keep => {
                     series.add(sample);
@@ -123,8 +123,9 @@ impl Run<'_> {
             );
         }
         self.report.add_effort("cold", count, wall_time);
-        let host_mean = self.report.add_times("cold", "CPU", &host_times);
-        let mean = self.report.add_times("cold", "GPU", &series.times);
+        let host_mean =
+            self.report.add_times("cold", "CPU", &host_times, self.workload)?.moments.mean;
+        let mean = self.report.add_times("cold", "GPU", &series.times, self.workload)?.moments.mean;
         self.report.add_rates("cold", settings, mean);
         if settings.bytes > 0 {
             let used = settings.bytes as f64 / mean / self.rig.properties.peak_bandwidth()? as f64;

@@ -7,8 +7,10 @@ mod throttle;
 use anyhow::Result;
 use hostline_runtime::Stream;
 
-use crate::workload::{HostClock, sample};
-use crate::{Criterion, Report, Workload, statistics};
+use crate::gpu::StrayWork;
+use crate::host::{HostStopwatch, Load};
+use crate::workload::{HostClock, Stopwatch, sample};
+use crate::{Criterion, Report, Workload};
 use series::Series;
 
 /// How to measure. Times are seconds.
@@ -61,26 +63,27 @@ pub fn run_state(
 }
 
 fn run_cpu_only(workload: &dyn Workload, settings: &Settings, report: &mut Report) -> Result<()> {
-    let clock = HostClock::new();
-    let take = || sample(&clock, workload, settings.self_timed);
+    let (clock, stopwatch) = (HostClock::new(), HostStopwatch::new(workload));
+    // A launcher that marks its own stretches may well mean to time the queuing alone.
+    let timer: &dyn Stopwatch = if settings.self_timed { &clock } else { &stopwatch };
+    let take = || sample(timer, workload, settings.self_timed);
     if !settings.run_once && report.skips(series::warm_up(settings, take)?.time, settings) {
         return Ok(());
     }
-    let mut series = Series::new(settings);
+    let (mut series, mut load) = (Series::new(settings), Load::new());
+    let mut strays = StrayWork::default();
+    let gpu = if settings.self_timed { None } else { StrayWork::gpu_to_watch(workload)? };
     while !series.is_over(report) {
+        load.watch();
         series.add(take()?);
+        gpu.map_or(Ok(()), |gpu| strays.look(workload, gpu))?;
     }
     let (count, wall_time) = (series.times.len(), series.wall_time());
+    load.add_to(report);
+    let left_on_gpu = strays.found().then_some(StrayWork::HOST_WARNING);
+    left_on_gpu.into_iter().chain(stopwatch.warning()).for_each(|text| report.warn(text.into()));
     report.add_effort("cpu_only", count, wall_time);
-    let mean = report.add_times("cpu_only", "CPU", &series.times);
-    let p10 = statistics::tenth_percentile(&series.times);
-    report.add(
-        "hostline/cpu_only/time/cpu/p10",
-        "P10 CPU Time",
-        "duration",
-        p10,
-        "Tenth percentile",
-    );
+    let mean = report.add_times("cpu_only", "CPU", &series.times, workload)?.moments.mean;
     report.add_rates("cpu_only", settings, mean);
     report.pass(format!(
         "CpuOnly: {:.6}ms mean CPU, {:.2}s total CPU, {wall_time:.2}s total wall, {count}x",

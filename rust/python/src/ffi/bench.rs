@@ -31,6 +31,12 @@ mod bridge {
             settings: &Object,
         ) -> Result<Object>;
         fn bench_measure(function: &Object, stream: &Object, options: &Object) -> Result<Object>;
+        fn bench_compare(
+            first: &Object,
+            second: &Object,
+            stream: &Object,
+            options: &Object,
+        ) -> Result<Object>;
         fn bench_mark(start: bool) -> Result<()>;
         fn bench_gpus() -> Result<Object>;
         fn bench_gpu_in_use() -> Result<Object>;
@@ -48,15 +54,40 @@ thread_local! {
 struct Launcher<'a> {
     function: &'a Object,
     args: SmallVec<[&'a Object; 2]>,
+    /// Is shown what the first launches return, which may stand for work that they left undone.
+    inspect: Object,
+    inspections_left: Cell<usize>,
+}
+
+impl<'a> Launcher<'a> {
+    fn new(function: &'a Object, args: &'a [Object], fields: Fields) -> Result<Self> {
+        Ok(Launcher {
+            function,
+            args: args.iter().collect(),
+            inspect: fields.get("inspect")?,
+            inspections_left: Cell::new(fields.count("inspections")?),
+        })
+    }
+
+    fn call(&self) -> Result<()> {
+        let returned = self.function.call(&self.args)?;
+        if let Some(left) = self.inspections_left.get().checked_sub(1) {
+            self.inspections_left.set(left);
+            if !returned.is_none() {
+                self.inspect.call(&[&returned])?;
+            }
+        }
+        Ok(())
+    }
 }
 
 impl Workload for Launcher<'_> {
     fn launch(&self, timer: Option<&Timer>) -> Result<()> {
-        let Some(timer) = timer else { return self.function.call(&self.args).map(drop) };
+        let Some(timer) = timer else { return self.call() };
         let outer = TIMER.replace(Some(NonNull::from(timer).cast()));
-        let outcome = self.function.call(&self.args);
+        let outcome = self.call();
         TIMER.set(outer);
-        outcome.map(drop)
+        outcome
     }
 
     fn idle(&self, wait: &mut dyn FnMut()) {
@@ -80,6 +111,7 @@ impl Workload for Launcher<'_> {
 }
 
 /// The entries of a dict that the package has filled and checked.
+#[derive(Clone, Copy)]
 struct Fields<'a>(&'a Object);
 
 impl Fields<'_> {
@@ -135,6 +167,17 @@ fn read_settings(fields: Fields) -> Result<Settings> {
     })
 }
 
+fn read_options(fields: Fields) -> Result<Options> {
+    Ok(Options {
+        min_time: fields.float("min_time")?,
+        max_time: fields.float("max_time")?,
+        precision: fields.float("precision")?,
+        cold: fields.flag("cold")?,
+        graph: fields.get("graph")?.optional().map(Object::is_true).transpose()?,
+        or_host: fields.flag("or_host")?,
+    })
+}
+
 fn read_stream(stream: &Object) -> Result<Option<Stream>> {
     stream.optional().map(|stream| stream_of(stream, None)).transpose()
 }
@@ -143,16 +186,19 @@ fn packed<const N: usize>(gil: Gil, values: impl Iterator<Item = [u8; N]>) -> Re
     gil.bytes(values.collect::<Vec<_>>().as_flattened())
 }
 
-fn report_to_python(gil: Gil, report: Report) -> Result<Object> {
-    let summaries = report.summaries.iter().map(|summary| {
+fn summaries_to_python(gil: Gil, report: &Report) -> Result<Object> {
+    gil.tuple(report.summaries.iter().map(|summary| {
         let texts = [&summary.tag, &summary.name, summary.hint, &summary.description];
         let rest = [Ok(gil.bool(summary.shown)), gil.float(summary.value)];
         gil.tuple(texts.map(|it| gil.str(it)).into_iter().chain(rest))
-    });
+    }))
+}
+
+fn report_to_python(gil: Gil, report: Report) -> Result<Object> {
     let log =
         report.log.iter().map(|line| gil.tuple([line.level, &line.text].map(|it| gil.str(it))));
     gil.tuple([
-        gil.tuple(summaries),
+        summaries_to_python(gil, &report),
         gil.tuple(log),
         packed(gil, report.times.iter().map(|time| time.to_ne_bytes())),
         packed(gil, report.frequencies.iter().map(|rate| rate.to_ne_bytes())),
@@ -171,6 +217,7 @@ fn measurement_to_python(gil: Gil, measurement: Measurement) -> Result<Object> {
         ("calls_per_sample", gil.uint(measurement.launches_per_sample as u64)?),
         ("method", gil.str(measurement.method.name())?),
         ("warnings", gil.tuple(measurement.warnings.iter().map(|text| gil.str(text)))?),
+        ("summaries", summaries_to_python(gil, &measurement.report)?),
     ])
 }
 
@@ -182,7 +229,7 @@ fn bench_run_state(
 ) -> Result<Object, Raised> {
     guard("State.exec", |gil| {
         let args = args.items()?;
-        let launcher = Launcher { function: launcher, args: args.iter().collect() };
+        let launcher = Launcher::new(launcher, &args, Fields(settings))?;
         let (stream, settings) = (read_stream(stream)?, read_settings(Fields(settings))?);
         report_to_python(gil, hostline_bench::run_state(&launcher, stream.as_ref(), &settings)?)
     })
@@ -190,18 +237,32 @@ fn bench_run_state(
 
 fn bench_measure(function: &Object, stream: &Object, options: &Object) -> Result<Object, Raised> {
     guard("measure", |gil| {
-        let fields = Fields(options);
-        let options = Options {
-            min_time: fields.float("min_time")?,
-            max_time: fields.float("max_time")?,
-            precision: fields.float("precision")?,
-            cold: fields.flag("cold")?,
-            graph: fields.get("graph")?.optional().map(Object::is_true).transpose()?,
-            or_host: fields.flag("or_host")?,
-        };
-        let launcher = Launcher { function, args: SmallVec::new() };
-        let stream = read_stream(stream)?;
+        let launcher = Launcher::new(function, &[], Fields(options))?;
+        let (stream, options) = (read_stream(stream)?, read_options(Fields(options))?);
         measurement_to_python(gil, hostline_bench::measure(&launcher, stream.as_ref(), &options)?)
+    })
+}
+
+fn bench_compare(
+    first: &Object,
+    second: &Object,
+    stream: &Object,
+    options: &Object,
+) -> Result<Object, Raised> {
+    guard("compare_functions", |gil| {
+        let (fields, stream) = (Fields(options), read_stream(stream)?);
+        let (first, second) =
+            (Launcher::new(first, &[], fields)?, Launcher::new(second, &[], fields)?);
+        let (options, threshold) = (read_options(fields)?, fields.float("threshold")?);
+        let found =
+            hostline_bench::compare([&first, &second], stream.as_ref(), &options, threshold)?;
+        let (low, high) = found.interval;
+        gil.tuple([
+            gil.float(found.ratio),
+            gil.tuple([low, high].map(|it| gil.float(it))),
+            gil.str(found.status.name()),
+            gil.tuple(found.measurements.map(|it| measurement_to_python(gil, it))),
+        ])
     })
 }
 

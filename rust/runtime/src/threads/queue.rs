@@ -117,6 +117,13 @@ pub(crate) fn wait_for_all(deadline: Deadline) -> Result<bool> {
     ALL.wait(deadline)
 }
 
+/// The members of every set that have steps to run.
+pub(crate) fn all_busy() -> Vec<Arc<Queue>> {
+    let mut members = ALL.members();
+    members.retain(|queue| queue.backlog() > 0);
+    members
+}
+
 impl QueueSet {
     pub fn add(&self) -> Arc<Queue> {
         let queue = Queue::new();
@@ -131,7 +138,10 @@ impl QueueSet {
 
     /// Waits for the steps pushed to any of them so far. Returns false at the deadline.
     pub fn wait(&self, deadline: Deadline) -> Result<bool> {
-        let members: Vec<_> = lock(self.0.get()).iter().filter_map(Weak::upgrade).collect();
-        members.iter().try_fold(true, |done, queue| Ok(done && queue.wait(deadline)?))
+        self.members().iter().try_fold(true, |done, queue| Ok(done && queue.wait(deadline)?))
+    }
+
+    fn members(&self) -> Vec<Arc<Queue>> {
+        lock(self.0.get()).iter().filter_map(Weak::upgrade).collect()
     }
 }
