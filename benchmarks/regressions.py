@@ -1,85 +1,150 @@
-"""How often `hostline compare` cries wolf, and how often it catches a 5% slowdown.
+"""How often a comparison cries wolf, and how often it catches a 5% slowdown.
 
-    python benchmarks/regressions.py [RUNS]
+    python benchmarks/regressions.py [--runs N] [--trials N] [--load N]
 
-Each run is a new process with default settings, and every other one does 5% more work. Every run
-is compared with every other of the same code, and with every slower one. The targets are
-under 5% of false alarms, and over 90% caught.
+`compare` is given files from new processes with default settings, of which every other one does 5%
+more work. Every run is compared with every other of the same code, and with every slower one.
+`compare_functions` is given two functions in one process, with fresh data for each trial.
+Meanwhile other programs load every core, unless `--load` is 0.
 """
 
+import argparse
 import collections
 import contextlib
 import hashlib
-import io
 import itertools
+import os
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import numpy as np
 from harness import spin_on_cpu, spin_on_gpu
 
 import hostline as hl
-from hostline import _cli, _core, bench
+from hostline import _core, bench
+
+# Bursts of arithmetic and of memory traffic, so that the host's speed keeps changing.
+LOAD = """
+import os, random, time, numpy as np
+parent, large, small = os.getppid(), np.ones(1 << 23), np.ones(1 << 12)
+while os.getppid() == parent:
+    data, end = random.choice([large, small]), time.monotonic() + random.uniform(0.05, 1)
+    while time.monotonic() < end:
+        np.sqrt(data, out=data)
+"""
 
 
-def register(percent):
-    def fixed_time(state):
-        state.exec(lambda _: spin_on_cpu(2 * percent))
+def fixed_time():
+    return lambda percent: lambda: spin_on_cpu(2 * percent)
 
-    def sha256(state):
-        data = bytes(2000 * percent)
-        state.exec(lambda _: hashlib.sha256(data))
 
-    def numpy_sine(state):
-        data = np.linspace(0, 1, 100 * percent)
-        out = np.empty_like(data)
-        state.exec(lambda _: np.sin(data, out=out))
+def sha256():
+    data = memoryview(os.urandom(2000 * 105))
+    return lambda percent: lambda part=data[: 2000 * percent]: hashlib.sha256(part)
+
+
+def numpy_sine():
+    data, out = np.random.default_rng(0).random(100 * 105), np.empty(100 * 105)
+    return lambda percent: lambda x=data[: 100 * percent], y=out[: 100 * percent]: np.sin(x, out=y)
+
+
+# Each makes its data, and gives a function from a percentage to that much of the work.
+WORKLOADS = (fixed_time, sha256, numpy_sine)
+
+
+def run_once(percent, path):
+    def on_cpu(workload):
+        def benchmark(state):
+            work = workload()(percent)
+            state.exec(lambda _: work())
+
+        return benchmark
 
     def kernel(state):
         stream = hl.as_stream(state.get_stream())
         state.exec(lambda _: spin_on_gpu(stream, 2 * percent), batched=False)
 
-    for fn in (fixed_time, sha256, numpy_sine):
-        bench.register(fn).set_is_cpu_only(True)
+    for workload in WORKLOADS:
+        bench.register(on_cpu(workload)).set_name(workload.__name__).set_is_cpu_only(True)
     if _core.bench_gpus():
         bench.register(kernel)
+    bench.run_all_benchmarks(["-q", "--json", path])
 
 
-def slower(ref, new):
-    """For each benchmark, whether the command calls it slower."""
-    with contextlib.redirect_stdout(io.StringIO()) as report:
-        status = _cli.main(["compare", str(ref), str(new)])
-    sections = report.getvalue().split("# ")[1:-1]
-    verdicts = {text.split()[0]: "SLOW" in text for text in sections}
-    assert status == any(verdicts.values())
-    return verdicts
+def of_files(runs, folder):
+    """For each benchmark, the statuses of equal runs and those of slower ones."""
+    files = {100: [], 105: []}
+    for run, percent in itertools.product(range(runs), files):
+        files[percent].append(Path(folder, f"{percent}-{run}.json"))
+        arguments = ["--run-once", str(percent), files[percent][-1]]
+        subprocess.run([sys.executable, __file__, *arguments], check=True)
+    equal = (pair for group in files.values() for pair in itertools.permutations(group, 2))
+    statuses = collections.defaultdict(lambda: ([], []))
+    for kind, pairs in enumerate([equal, itertools.product(*files.values())]):
+        for row in (row for pair in pairs for row in bench.compare(*pair)):
+            statuses[row.benchmark][kind].append(row.status)
+    return statuses
 
 
-def rates(pairs):
-    pairs, counts = list(pairs), collections.Counter()
-    for pair in pairs:
-        counts.update(slower(*pair))
-    return {name: count / len(pairs) for name, count in counts.items()}
+def of_functions(trials):
+    statuses = collections.defaultdict(lambda: ([], []))
+    for _, workload, kind in itertools.product(range(trials), WORKLOADS, (0, 1)):
+        work = workload()
+        result = bench.compare_functions(work(100), work(100 + 5 * kind), device="cpu")
+        statuses[workload.__name__][kind].append(result.status)
+    return statuses
 
 
-def main(runs):
-    with tempfile.TemporaryDirectory() as folder:
-        files = {100: [], 105: []}
-        for run, percent in itertools.product(range(runs), files):
-            files[percent].append(Path(folder, f"{percent}-{run}.json"))
-            subprocess.run([sys.executable, __file__, str(percent), files[percent][-1]], check=True)
-        same = (pair for group in files.values() for pair in itertools.permutations(group, 2))
-        false_alarms, caught = rates(same), rates(itertools.product(*files.values()))
-    print(f"{'Benchmark':<14}{'False alarms':>14}{'Caught':>10}")
-    for name in caught:
-        print(f"{name:<14}{false_alarms[name]:>14.1%}{caught[name]:>10.1%}")
+def report(title, statuses, most_false_alarms, least_caught):
+    print(f"\n{title:<20}{'False alarms':>20}{'5% slowdowns caught':>24}")
+    for name, (equal, slower) in statuses.items():
+        alarms, caught = equal.count("SLOW"), slower.count("SLOW")
+        is_met = alarms < most_false_alarms * len(equal) and caught >= least_caught * len(slower)
+        rates = (
+            f"{n} of {len(of)} ({n / len(of):.1%})" for n, of in ((alarms, equal), (caught, slower))
+        )
+        print("{:<20}{:>20}{:>24}  {}".format(name, *rates, "met" if is_met else "MISSED"))
+    caught = f"over {least_caught:.0%}" if least_caught else "none"
+    print(f"{'Target':<20}{f'under {most_false_alarms:.0%}':>20}{caught:>24}")
+
+
+@contextlib.contextmanager
+def loaded(programs):
+    children = [subprocess.Popen([sys.executable, "-c", LOAD]) for _ in range(programs)]
+    try:
+        yield
+    finally:
+        for child in children:
+            child.kill()
+            child.wait()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.split("\n")[0])
+    parser.add_argument("--runs", type=int, default=10, help="files of each kind for compare")
+    parser.add_argument(
+        "--trials", type=int, default=100, help="of each kind for compare_functions"
+    )
+    cores = len(os.sched_getaffinity(0))
+    parser.add_argument("--load", type=int, default=2 * cores, help="programs that load the host")
+    parser.add_argument("--keep", metavar="FOLDER", help="where to keep the result files")
+    parser.add_argument("--run-once", nargs=2, help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.run_once:
+        return run_once(int(options.run_once[0]), options.run_once[1])
+    start = time.monotonic()
+    with loaded(options.load), tempfile.TemporaryDirectory() as folder:
+        if options.trials:
+            report("compare_functions", of_functions(options.trials), 0.02, 0.95)
+        if options.runs > 1:
+            statuses = of_files(options.runs, options.keep or folder)
+            report("compare", statuses, 0.05, 0 if options.load else 0.9)
+    took, load = time.monotonic() - start, os.getloadavg()[0]
+    print(f"\n{took:.0f} s, with a load average of {load:.1f} on {cores} cores.")
 
 
 if __name__ == "__main__":
-    if len(sys.argv) == 3:
-        register(int(sys.argv[1]))
-        bench.run_all_benchmarks(["-q", "--json", sys.argv[2]])
-    else:
-        main(int(sys.argv[1]) if sys.argv[1:] else 12)
+    main()

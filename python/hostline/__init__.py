@@ -1,4 +1,7 @@
-"""Python in the middle of a GPU stream: in microseconds, inside CUDA graphs, without deadlocks."""
+"""Python in the middle of a GPU stream: in microseconds, inside CUDA graphs, without deadlocks.
+
+PYTEST_DONT_REWRITE: pytest takes this package for part of its plugin, and would warn otherwise.
+"""
 
 from hostline._core import (
     Allocator,

@@ -22,6 +22,11 @@ def bench_run_state(fn: Function, args: tuple[object, ...], stream: Optional[Str
 def bench_measure(fn: Callable[[], object], stream: Optional[StreamLike], options: dict[str, Any]) -> dict[str, Any]:
     """Times a callable on a stream, or on the host."""
 
+def bench_compare(ref: Callable[[], object], new: Callable[[], object], stream: Optional[StreamLike], options: dict[str, Any]) -> Any:
+    """
+    Times two callables in turn. Gives their ratio, its interval, a status and both figures.
+    """
+
 def bench_mark(start: bool) -> None:
     """Starts or stops the running launcher's timer."""
 

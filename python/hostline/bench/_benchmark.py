@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import copy
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, SupportsFloat, SupportsInt, TypeVar, overload
 
@@ -144,6 +145,14 @@ class Registry:
         # For `hostline bench`: its arguments, and whether the file has started a run itself.
         self.command_line: list[str] = []
         self.was_asked = False
+
+    def saved(self) -> dict[str, Any]:
+        return {name: copy.copy(value) for name, value in vars(self).items()}
+
+    def restore(self, saved: dict[str, Any] | None) -> None:
+        """Goes back to what `saved` gave, or to nothing."""
+        self.clear()
+        vars(self).update(saved or {})
 
     def add(self, benchmark: Benchmark) -> None:
         if self.running:

@@ -70,13 +70,17 @@ def add_commands(commands: argparse._SubParsersAction[argparse.ArgumentParser]) 
     plot.set_defaults(run=functools.partial(_refusing_bad_input, "plot", _run_plot))
 
 
+def parse_threshold(text: str) -> float:
+    if (percent := parse_float64(text.removesuffix("%"))) < 0:
+        raise ValueError(f"{text} is negative")
+    return percent
+
+
 def _threshold(text: str) -> float:
     try:
-        if (percent := parse_float64(text.removesuffix("%"))) < 0:
-            raise ValueError(f"{text} is negative")
+        return parse_threshold(text)
     except ValueError as error:
         raise argparse.ArgumentTypeError(error) from None
-    return percent
 
 
 def _refusing_bad_input(

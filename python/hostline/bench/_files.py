@@ -27,6 +27,13 @@ def cannot_write(name: object, error: OSError) -> str:
     return f"cannot write {name}: {error.strerror or error}"
 
 
+def check_writable(path: Path) -> None:
+    if path.is_dir():
+        raise IsADirectoryError(f"{path} is a folder; name a file")
+    if path.is_file() or not path.exists():
+        GrowingFile(path).close()
+
+
 def write_whole(path: Path, data: bytes) -> None:
     """Writes all of `data`, or leaves the file as it was and raises an error that names it."""
     try:

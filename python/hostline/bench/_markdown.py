@@ -52,7 +52,7 @@ class Markdown(Output):
     def add_state(self, trial: Trial, node: Node, state: SubBenchmarkState) -> None:
         self._rows += 1
         if not state.is_skipped:
-            self._benchmarks[-1][1][trial.device].append(escaped(row_of(state)))
+            self._benchmarks[-1][1][trial.device].append(escaped(_row(state)))
         if self._is_file:
             self._save(with_tables=self._rows <= _MAX_ROWS_REDRAWN)
 
@@ -76,7 +76,7 @@ class Markdown(Output):
         return "".join(parts)
 
 
-def row_of(state: SubBenchmarkState) -> dict[tuple[str, str], str]:
+def _row(state: SubBenchmarkState) -> dict[tuple[str, str], str]:
     shown = (summary for summary in state.summaries.values() if not summary.hide)
     return axis_cells(state) | {(s.tag, str(s.name)): figure(s.value, s.hint) for s in shown}
 

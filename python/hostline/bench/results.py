@@ -205,6 +205,7 @@ class SubBenchmarkResult(Sequence[SubBenchmarkState]):
     def __init__(self, node: Node, json_dir: _Folder | None = None) -> None:
         self.name = required(node, "name", str)
         self.devices = items(node, "devices", int)
+        self._is_cpu_only = "devices" in node and not self.devices
         self.axes: list[Node] = items(node, "axes", dict)
         self._spellings = {required(axis, "name", str): _spellings(axis) for axis in self.axes}
         self._powers_of_two = {axis["name"] for axis in self.axes if axis.get("flags") == "pow2"}
@@ -214,7 +215,7 @@ class SubBenchmarkResult(Sequence[SubBenchmarkState]):
 
     def _add(self, node: Node, json_dir: _Folder | None = None) -> SubBenchmarkState:
         state = SubBenchmarkState(node, self._powers_of_two, self._spellings, json_dir)
-        if not self.devices and any(tag.startswith("nv/cpu_only/") for tag in state.summaries):
+        if self._is_cpu_only:
             state.device = None  # NVBench leaves it undefined.
         self.states.append(state)
         return state

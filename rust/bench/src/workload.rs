@@ -26,6 +26,11 @@ pub trait Workload {
     fn is_interrupt(&self, error: &anyhow::Error) -> bool {
         Kind::of(error) == Kind::Interrupted
     }
+
+    /// Whether this thread is capturing a CUDA graph, which a wait for the whole GPU would ruin.
+    fn is_capturing(&self) -> bool {
+        false
+    }
 }
 
 impl<F: Fn() -> Result<()>> Workload for F {

@@ -205,15 +205,36 @@ impl StrayWork {
         its work is not in the times. Time the function on the GPU, or wait inside it.";
     const LOOKS: u32 = 3;
 
-    /// The GPU that work timed on the host may be using.
-    pub fn gpu_to_watch(workload: &dyn Workload) -> Result<Option<&'static Context>> {
-        idle(workload, || super::gpu_in_use().map(Context::open).transpose())
+    /// Whether launches that were just timed on the host left a GPU busy. If so, `launch` is called
+    /// some more to make sure.
+    pub fn is_left_by(
+        workload: &dyn Workload,
+        launch: impl Fn() -> Result<Sample>,
+    ) -> Result<bool> {
+        /// Launches go on for this many seconds, so that short kernels add up to a long wait.
+        const ROUND: f64 = 2e-3;
+        const LONG_WAIT: Duration = Duration::from_micros(300);
+        if workload.is_capturing() {
+            return Ok(false);
+        }
+        // Timing on the host must work even where hostline cannot use the GPU.
+        let gpu = idle(workload, || Ok(super::gpu_in_use().and_then(|it| Context::open(it).ok())))?;
+        let Some(gpu) = gpu else { return Ok(false) };
+        for look in 0..Self::LOOKS {
+            let clock = HostClock::new();
+            while look > 0 && launch().map(|_| clock.seconds())? < ROUND {}
+            if !idle(workload, || is_busy(gpu, LONG_WAIT))? {
+                return Ok(false);
+            }
+        }
+        Ok(true)
     }
 
     /// Call it after each of the first samples. It soon stops looking.
-    pub fn look(&mut self, workload: &dyn Workload, gpu: &'static Context) -> Result<()> {
+    pub fn look(&mut self, rig: &Rig) -> Result<()> {
         if self.is_suspected() {
-            let busy = idle(workload, || is_busy(gpu))?;
+            let busy =
+                idle(rig.workload, || is_busy(rig.cuda.context(), Duration::from_micros(50)))?;
             self.busy += u32::from(busy);
             self.ruled_out = !busy;
         }
@@ -231,7 +252,7 @@ impl StrayWork {
 }
 
 /// No call queries a whole context, and its wait has no limit, so a worker times that wait.
-fn is_busy(context: &'static Context) -> Result<bool> {
+fn is_busy(context: &'static Context, long_wait: Duration) -> Result<bool> {
     let (sender, waited) = mpsc::channel();
     pool::spawn(move || {
         let _entered = context.enter_relaxed();
@@ -245,5 +266,5 @@ fn is_busy(context: &'static Context) -> Result<bool> {
         took = waited.try_recv().ok();
         Ok(took.is_some())
     })?;
-    Ok(took.is_none_or(|time| time >= Duration::from_micros(50)))
+    Ok(took.is_none_or(|time| time >= long_wait))
 }

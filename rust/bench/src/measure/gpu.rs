@@ -43,7 +43,7 @@ impl<'a> GpuSampler<'a> {
         let (mut strays, mut unblocked) = (StrayWork::default(), launch()?);
         while strays.is_suspected() {
             unblocked = launch()?;
-            strays.look(workload, rig.stream().context())?;
+            strays.look(&rig)?;
         }
         let mut warnings = Vec::from_iter(strays.found().then(|| StrayWork::WARNING.to_owned()));
         let fitting = ((GRAPH_TIME / unblocked.time) as usize).clamp(1, MAX_GRAPH_LAUNCHES);

@@ -9,7 +9,7 @@ use super::{Measurement, Method, Options, Sampler};
 use crate::Workload;
 use crate::gpu::StrayWork;
 use crate::host::{HostStopwatch, Load};
-use crate::workload::{Stopwatch, idle};
+use crate::workload::{Sample, Stopwatch, idle};
 
 /// Launches are grouped into samples this long, so that reading the clock does not count.
 const SHORTEST_SAMPLE: f64 = 50e-6;
@@ -44,17 +44,12 @@ impl<'a> HostSampler<'a> {
             load: Load::new(),
             warnings: Vec::new(),
         };
-        sampler.time()?;
-        if let Some(gpu) = StrayWork::gpu_to_watch(workload)? {
-            let mut strays = StrayWork::default();
-            while strays.is_suspected() {
-                sampler.time()?;
-                strays.look(workload, gpu)?;
-            }
-            sampler.warnings.extend(strays.found().then(|| StrayWork::HOST_WARNING.into()));
-        }
+        sampler.sample()?;
         while !options.cold && sampler.launches < 1 << 20 && !sampler.is_long_enough()? {
             sampler.launches *= 2;
+        }
+        if StrayWork::is_left_by(workload, || sampler.sample())? {
+            sampler.warnings.push(StrayWork::HOST_WARNING.into());
         }
         sampler.load = Load::new();
         Ok(sampler)
@@ -62,18 +57,17 @@ impl<'a> HostSampler<'a> {
 
     /// Asks twice, so that one slow sample does not end the search.
     fn is_long_enough(&self) -> Result<bool> {
-        let first = self.time()?;
-        Ok(first > 0.02 || first.min(self.time()?) >= SHORTEST_SAMPLE)
+        let first = self.sample()?.time;
+        Ok(first > 0.02 || first.min(self.sample()?.time) >= SHORTEST_SAMPLE)
     }
 
-    fn time(&self) -> Result<f64> {
+    fn sample(&self) -> Result<Sample> {
         let workload = self.workload;
         workload.check_interrupt()?;
-        let sample = self.stopwatch.around(&mut || {
+        self.stopwatch.around(&mut || {
             (0..self.launches).try_for_each(|_| workload.launch(None))?;
             self.stream.map_or(Ok(()), |it| idle(workload, || it.synchronize(Deadline::NEVER)))
-        })?;
-        Ok(sample.time)
+        })
     }
 }
 
@@ -98,7 +92,7 @@ impl Sampler for HostSampler<'_> {
             black_box(part);
             self.workload.check_interrupt()?;
         }
-        Ok(self.time()? / self.launches as f64)
+        Ok(self.sample()?.time / self.launches as f64)
     }
 
     fn annotate(&self, measurement: &mut Measurement) {

@@ -102,7 +102,7 @@ impl Run<'_> {
         let (mut host_times, mut frequencies) = (Vec::new(), Vec::new());
         while !series.is_over(self.report) {
             let sample = self.unless_stalled(first.take().map_or_else(|| self.sample(), Ok)?)?;
-            strays.look(self.workload, self.rig.stream().context())?;
+            strays.look(self.rig)?;
             match throttle.judge(sample.frequency, series.wall_time()) {
                 Verdict::Keep => {
                     series.add(sample);

@@ -71,17 +71,16 @@ fn run_cpu_only(workload: &dyn Workload, settings: &Settings, report: &mut Repor
         return Ok(());
     }
     let (mut series, mut load) = (Series::new(settings), Load::new());
-    let mut strays = StrayWork::default();
-    let gpu = if settings.self_timed { None } else { StrayWork::gpu_to_watch(workload)? };
     while !series.is_over(report) {
         load.watch();
         series.add(take()?);
-        gpu.map_or(Ok(()), |gpu| strays.look(workload, gpu))?;
     }
     let (count, wall_time) = (series.times.len(), series.wall_time());
     load.add_to(report);
-    let left_on_gpu = strays.found().then_some(StrayWork::HOST_WARNING);
-    left_on_gpu.into_iter().chain(stopwatch.warning()).for_each(|text| report.warn(text.into()));
+    stopwatch.warning().into_iter().for_each(|text| report.warn(text.into()));
+    if !settings.self_timed && !settings.run_once && StrayWork::is_left_by(workload, take)? {
+        report.warn(StrayWork::HOST_WARNING.into());
+    }
     report.add_effort("cpu_only", count, wall_time);
     let mean = report.add_times("cpu_only", "CPU", &series.times, workload)?.moments.mean;
     report.add_rates("cpu_only", settings, mean);

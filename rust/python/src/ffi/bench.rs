@@ -7,13 +7,13 @@ use std::time::Duration;
 
 use anyhow::Result;
 use hostline_bench::{Criterion, Measurement, Options, Report, Settings, Timer, Workload, gpu};
-use hostline_runtime::{Kind, Stream, cuda, fail};
+use hostline_runtime::{Device, Kind, Stream, cuda, fail};
 use smallvec::SmallVec;
 
 use crate::error::Exception;
 use crate::ffi::device::wrap_stream;
 use crate::object::status;
-use crate::streams::stream_of;
+use crate::streams::{Target, stream_of};
 use crate::{Gil, Object, Raised, guard, without_gil};
 
 #[cxx::bridge(namespace = "hostline::python")]
@@ -107,6 +107,11 @@ impl Workload for Launcher<'_> {
         let ordinary = crate::imported!(self.function.gil(), c"builtins", c"Exception")
             .is_ok_and(|class| Exception::matches(error, class));
         Kind::of(error) == Kind::Interrupted || Exception::find(error).is_some() && !ordinary
+    }
+
+    fn is_capturing(&self) -> bool {
+        let on_host = Target { stream: Device::cpu().stream(), done_on_return: true };
+        on_host.escapes_capture(self.function.gil()).unwrap_or(true)
     }
 }
 
