@@ -16,6 +16,8 @@ import hostline as hl
 from hostline import _core, bench
 
 MICROSECONDS = (2, 20, 200, 2000)
+# By default a short kernel's samples must add up to half a second, which takes many times that.
+BRIEFLY = ["--no-batch", "--min-time", "0.02", "--timeout", "1.5"]
 
 
 def with_wall_time(fn):
@@ -65,12 +67,12 @@ def cold_times(harness):
     harness.register(known).add_int64_axis("us", MICROSECONDS)
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "results.json")
-        harness.run_all_benchmarks(["known", "-q", "-d", "0", "--json", str(path)])
+        harness.run_all_benchmarks(["known", "-q", "-d", "0", *BRIEFLY, "--json", str(path)])
         states = bench.results.BenchmarkResult.from_json(path)["known"]
     return {
         state.parameters["us"]: (
             state.summaries["nv/cold/time/gpu/mean"].value,
-            sum(state.summaries[f"nv/{kind}/walltime"].value for kind in ("cold", "batch")),
+            state.summaries["nv/cold/walltime"].value,
         )
         for state in states
     }
@@ -108,6 +110,12 @@ def on_gpu(peers):
             report(us, "NVBench cold", *theirs[us])
             gap, allowed = abs(ours[us][0] - theirs[us][0]), max(0.03 * theirs[us][0], 0.3e-6)
             verdict("within 3% or 0.3 us of NVBench", gap <= allowed)
+    ref, new = (lambda us=us: spin_on_gpu(stream, us) for us in (200, 210))
+    result, wall_time = with_wall_time(lambda: bench.compare_functions(ref, new, stream=stream))
+    print(f"compare_functions of 200 and 210 us, in {wall_time:.2f} s: {result}")
+    verdict(
+        "SLOW, and within 1% of 1.05", result.status == "SLOW" and abs(result.ratio - 1.05) <= 0.01
+    )
 
 
 def installed_peers():

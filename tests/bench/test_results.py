@@ -14,7 +14,7 @@ from hostline.bench import results
 from hostline.bench.results import BenchmarkResult
 
 FIRST_VERSION = Path(__file__).parent / "data" / "format1.json"
-FIELDS = ("state_name", "device", "is_skipped", "samples", "frequencies", "bw", "point")
+FIELDS = ("state_name", "device", "is_skipped", "samples", "frequencies", "bw")
 
 
 @pytest.fixture(params=["hostline", "cuda"])
@@ -170,6 +170,35 @@ def test_a_vanished_benchmark_fails_on_request(command, root, saved, how):
     assert "host" in bench.compare(FIRST_VERSION, saved(root)).missing
     assert command("compare", FIRST_VERSION, saved(root))[0] == (2 if how == "all absent" else 0)
     assert command("compare", FIRST_VERSION, saved(root), "--fail-on-missing")[0] == 1
+
+
+@pytest.mark.parametrize(
+    ("times", "reference", "wait", "status"),
+    [
+        ((1.05, 1.07), (1, 1.01), 0, "SLOW"),  # A quiet host.
+        ((1.05, 1.07), (1, 1.01), 0.5, "NOISY"),  # Other programs wanted the core.
+        ((1.3, 1.35), (1.25, 1.26), 0, "NOISY"),  # The whole host was slower.
+        ((1.3, 1.35), (0.8, 0.81), 0, "SLOW"),  # It was quicker.
+        ((1.15, 1.151), (1.3, 2.6), 0.5, "SLOW"),  # Its speed changed, and the benchmark's did not.
+        ((2.0, 2.2), (1.8, 1.9), 0.5, "SLOW"),
+    ],
+)
+def test_what_the_host_explains_is_noise(run, times, reference, wait, status):
+    def result(times, reference, wait):
+        found = run("-q")
+        figures = dict(
+            zip(["nv/cpu_only/time/cpu/min", "nv/cpu_only/time/cpu/median"], times, strict=True)
+        )
+        hosts = ["host/reference/min", "host/reference/median", "host/wait", "time/cpu/p10"]
+        values = (*reference, wait, times[0])
+        figures |= {f"hostline/cpu_only/{tag}": it for tag, it in zip(hosts, values, strict=True)}
+        for tag, value in figures.items():
+            found["b"][0].summaries[tag].data["value"] = value
+        return found
+
+    bench.register(lambda state: state.exec(id)).set_name("b").set_is_cpu_only(True)
+    (row,) = bench.compare(result((1, 1.06), (1, 1.01), 0), result(times, reference, wait))
+    assert (row.statistic, row.status) == ("CPU min", status)
 
 
 def places(node):

@@ -93,7 +93,6 @@ def compare(ref: Source, new: Source, threshold: float = DEFAULT_THRESHOLD) -> C
     ref, new = _load("ref", ref), _load("new", new)
     comparison = Comparison()
     before, after = _index(ref), _index(new)
-    busy = 0
     for key, (name, state) in after.items():
         if key not in before:
             comparison.only_in_new.append(_title(name, state))
@@ -104,9 +103,6 @@ def compare(ref: Source, new: Source, threshold: float = DEFAULT_THRESHOLD) -> C
         device = {("", "Device"): str(state.device)} if len(new[name].devices) > 1 else {}
         comparison._tables.setdefault(name, []).append(device | axis_cells(state) | _cells(row))
         comparison.notes += (f"{_title(name, state)} {note}." for note in _notes(earlier, state))
-        busy += (
-            row.status == "NOISY" and _timing.host_noise(Times(earlier), Times(state)) > fraction
-        )
     for key, (name, state) in before.items():
         if key not in after:
             comparison.only_in_ref.append(_title(name, state))
@@ -116,10 +112,10 @@ def compare(ref: Source, new: Source, threshold: float = DEFAULT_THRESHOLD) -> C
         was, now = (side.devices[index].name for side in (ref, new))
         if was != now:
             comparison.notes.append(f"GPU {index} is {was} in REF, and {now} in NEW.")
-    if busy:
+    if any(row.status == "NOISY" for row in comparison):
         comparison.notes.append(
-            f"The host was busy or changed speed, which leaves {busy} undecided. "
-            "bench.compare_functions decides on such a host."
+            "What is too noisy may be the machine's doing. To decide, run both versions in one "
+            "process with bench.compare_functions."
         )
     return comparison
 
@@ -186,9 +182,9 @@ def _judge(
     shared = [statistic for statistic in before if statistic in after]
     if not shared:
         return untimed
-    host = _timing.host_noise(Times(ref), Times(new))
+    runs = Times(ref), Times(new)
     best, *others = (
-        _verdict(replace(untimed, statistic=it), before[it], after[it], host, threshold)
+        _verdict(replace(untimed, statistic=it), before[it], after[it], runs, threshold)
         for it in shared[:-1] or shared
     )
     # A change that spares the quickest samples may be the host's doing, but is worth a mention.
@@ -197,16 +193,18 @@ def _judge(
 
 
 def _verdict(
-    row: ComparisonRow, ref: Estimate, new: Estimate, host: float, threshold: float
+    row: ComparisonRow, ref: Estimate, new: Estimate, runs: tuple[Times, Times], threshold: float
 ) -> ComparisonRow:
     change = new.time / ref.time - 1
     noise = max(ref, new).noise if ref.one_sided else math.hypot(ref.noise, new.noise)
-    # What the host may have added comes on top of a change that is too small to count.
-    noise = max(noise, host + min(host, threshold))
+    quick, slow = runs if change > 0 else runs[::-1]
+    host = _timing.host_noise(quick, slow, by_minimum=ref.one_sided)
+    # As a change, a speed-up is smaller than the slowdown that undoes it.
+    noise = max(noise, host if change > 0 else host / (1 + host))
     status: Status
     if abs(change) <= threshold:
         status = "SAME"
-    elif max(ref.time, new.time) / min(ref.time, new.time) - 1 <= noise:
+    elif abs(change) <= noise:
         status = "NOISY"
     else:
         status = "SLOW" if change > 0 else "FAST"

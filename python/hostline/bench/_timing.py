@@ -10,6 +10,12 @@ from .results import BenchmarkResult, SubBenchmarkState
 
 # A minimum this far ahead of the tenth percentile is a fluke, and stands for nothing.
 _MAX_LEAD = 1.25
+# A host is busy if a run waited for a core this share of the time, or its speed varied this much.
+_BUSY = 0.03
+# An interpreter suffers about twice as much from a busy sibling thread as the reference work does.
+_MAX_SENSITIVITY = 2.0
+# Twice the time is never put down to the host.
+_MAX_HOST_NOISE = 0.9
 
 
 class Estimate(NamedTuple):
@@ -55,9 +61,24 @@ class Times:
         return math.nan if value is None else value
 
 
-def host_noise(ref: Times, new: Times) -> float:
-    """How much of a change between two runs the host alone may have made."""
-    return 0.0
+def host_noise(quick: Times, slow: Times, by_minimum: bool) -> float:
+    """How much slower than `quick` the host alone may have made `slow`. 0 if a file does not say.
+
+    CPU-only runs also time fixed reference work. Where that slowed down, so may the benchmark have,
+    in so far as its own samples spread as the reference's do: a sleep does not feel the host's
+    speed. On a busy host, even the quickest sample of a run may be as slow as a typical one.
+    """
+    runs = (quick, slow)
+    lows, typical = ([run.host(f"reference/{it}") for run in runs] for it in ("min", "median"))
+    own = [(run.get("min"), run.get("median")) for run in runs]
+    if not all(0 < time < math.inf for time in (*lows, *typical, *own[0], *own[1])):
+        return 0.0
+    spreads = [median / low - 1 for low, median in own]
+    reference_spreads = [median / low - 1 for low, median in zip(lows, typical, strict=True)]
+    sensitivity = min(_MAX_SENSITIVITY, 3 * sum(spreads) / max(sum(reference_spreads), 1e-3))
+    slowdown = max(1, lows[1] / lows[0], 1 if by_minimum else typical[1] / typical[0]) - 1
+    is_busy = any(share > _BUSY for share in (*reference_spreads, *(r.host("wait") for r in runs)))
+    return min(sensitivity * slowdown + spreads[0] * is_busy, _MAX_HOST_NOISE)
 
 
 def estimates(state: SubBenchmarkState) -> dict[str, Estimate]:
