@@ -228,6 +228,12 @@ def test_any_field_of_the_wrong_type_is_named_or_harmless(root, saved):
     assert refused > 300
 
 
+@pytest.mark.parametrize("spell", [float, str])
+def test_integers_that_a_tool_has_respelled(saved, spell):
+    respelled = saved(json.loads(FIRST_VERSION.read_text(), parse_int=spell))
+    assert bench.compare(FIRST_VERSION, respelled) == bench.compare(FIRST_VERSION, FIRST_VERSION)
+
+
 def test_a_file_past_the_limit_of_size_is_refused_unread(command, tmp_path):
     with open(tmp_path / "huge.json", "wb") as file:
         file.truncate(3 << 30)

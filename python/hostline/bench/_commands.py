@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import functools
+import gc
 import importlib.util
 import runpy
 import sys
@@ -86,6 +87,9 @@ def _threshold(text: str) -> float:
 def _refusing_bad_input(
     command: str, run: Callable[[argparse.Namespace], int], arguments: argparse.Namespace
 ) -> int:
+    # A pass of the collector over a large result would hold up Ctrl-C, and find nothing.
+    was_collecting = gc.isenabled()
+    gc.disable()
     try:
         return run(arguments)
     except KeyboardInterrupt:
@@ -94,6 +98,9 @@ def _refusing_bad_input(
         cause = str(error) if isinstance(error, OSError | ValueError) else repr(error)
         print(f"hostline {command}: {printable(cause)}", file=sys.stderr)
         return _BAD_INPUT
+    finally:
+        if was_collecting:
+            gc.enable()
 
 
 def _bench(arguments: argparse.Namespace) -> int:

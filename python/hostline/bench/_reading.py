@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 from array import array
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -25,7 +26,6 @@ _JSON_TYPES: dict[type, str] = {
     list: "a list",
     str: "a string",
     int: "an integer",
-    bool: "true or false",
 }
 _PARSERS: dict[str, Callable[[Any], int | float | str]] = {
     "int64": int,
@@ -35,6 +35,9 @@ _PARSERS: dict[str, Callable[[Any], int | float | str]] = {
 
 
 def checked(value: Any, kind: type[_T], what: str) -> _T:
+    # Tools that rewrite JSON may turn 1 into 1.0 or "1".
+    if kind is int and isinstance(value, float | str) and re.fullmatch(r"-?\d+(\.0)?", str(value)):
+        value = int(str(value).removesuffix(".0"))
     if not isinstance(value, kind):
         raise ValueError(f"{what} is {value!r:.40}, and should be {_JSON_TYPES[kind]}")
     return value

@@ -300,7 +300,7 @@ class BenchmarkResult(Mapping[str, SubBenchmarkResult]):
 
     def _set_devices(self, nodes: Sequence[Node]) -> None:
         for node in nodes:
-            index = int(str(node["id"]))
+            index = required(node, "id", int)
             self.devices[index] = BenchmarkResultDevice(index, required(node, "name", str), node)
 
     def _add(self, benchmark: SubBenchmarkResult) -> None:
