@@ -37,7 +37,8 @@ class Markdown(Output):
         self._unsaved.append(list_devices(root["devices"]) + "# Log\n\n```\n")
 
     def begin_benchmark(self, node: Node, result: SubBenchmarkResult) -> None:
-        self._benchmarks.append((result.name, {device: [] for device in result.devices or [None]}))
+        devices: list[int | None] = [*result.devices] or [None]
+        self._benchmarks.append((result.name, {device: [] for device in devices}))
 
     def log(self, level: str, text: str) -> None:
         label = f"{level}:".ljust(5)
