@@ -1,9 +1,12 @@
 """What the tests of `Isolated` build in another process."""
 
+import contextlib
 import os
+import resource
 import sys
 import threading
 import time
+from pathlib import Path
 
 import numpy as np
 
@@ -72,6 +75,11 @@ class Worker:
         self.open(name)
         time.sleep(1000)
 
+    def times_unless_hung(self, x):
+        if self.gate("hang").is_set():
+            self.block("hung")
+        return self.times(x)
+
     def fail_in_run(self, run):
         if hl.current_run() == run:
             raise KeyError("boom")
@@ -80,6 +88,16 @@ class Worker:
     def throw(self, kind):
         unpicklable = ValueError("locked", threading.Lock())
         raise {"stubborn": Stubborn(1, 2), "exit": SystemExit(3), "unpicklable": unpicklable}[kind]
+
+    def apply(self, function, *args):
+        return function(*args)
+
+    def enter(self, manager, *args):
+        self.entered = contextlib.ExitStack()
+        self.entered.enter_context(manager(*args))
+
+    def leave(self):
+        self.entered.close()
 
     def lock(self):
         return threading.Lock()
@@ -96,3 +114,15 @@ class Worker:
 
 def refuse():
     raise LookupError("no such grammar")
+
+
+@contextlib.contextmanager
+def room_for(nbytes):
+    """Lets the process's address space grow by only that much."""
+    before = resource.getrlimit(resource.RLIMIT_AS)
+    used = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+    resource.setrlimit(resource.RLIMIT_AS, (used + nbytes, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_AS, before)

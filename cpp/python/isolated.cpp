@@ -11,9 +11,11 @@ HOSTLINE_PYTHON_NAME(Process, "_Process");
 
 HOSTLINE_TOPIC(isolated, module) {
   Class<PyProcess>(module, "_Process", nb::is_final(), "A child process that serves calls.")
-      .def_static("spawn", typed<Process(py::Bytes, py::Sequence<py::Bytes>)>(&spawn_process))
+      .def_static("create", typed<Process(py::Bytes, py::Sequence<py::Bytes>)>(&new_process))
       .def_prop_ro("pid", &process_id)
       .def_prop_ro("state", &process_state)
+      .def("start", typed<py::Bytes(py::Bytes)>(&process_start))
+      .def("abort", &process_abort)
       .def("ask", typed<py::Bytes(py::Bytes)>(&process_ask))
       .def("close", typed<void(py::Optional<py::Float>)>(&process_close), "timeout"_a.none());
 

@@ -35,7 +35,7 @@ from hostline._entry import call, notify
 from hostline._errors import CallbackError, CallbackTimeout, DeviceError, Error, SemaphoreError
 from hostline._flags import BufferUsage, MemoryType
 from hostline._hostfunc import free_hostfunc_user_data, launch_hostfunc
-from hostline._isolated import Isolated
+from hostline._isolated import Isolated, restart
 from hostline._native import Native
 
 __all__ = [
@@ -58,6 +58,7 @@ __all__ = [
     "free_hostfunc_user_data",
     "launch_hostfunc",
     "notify",
+    "restart",
     # Memory
     "Allocator",
     "Buffer",

@@ -63,7 +63,7 @@ def oldest_requirements():
     needs = [
         line.split()[1] for line in lines if line.startswith("Requires-Dist") and ";" not in line
     ]
-    assert sorted(need.split(">=")[0] for need in needs) == ["ml_dtypes", "numpy"]
+    assert sorted(need.split(">=")[0] for need in needs) == ["cloudpickle", "ml_dtypes", "numpy"]
     return [need.replace(">=", "==") for need in needs]
 
 

@@ -173,7 +173,7 @@ def test_bad_input(worker, stream):
     with pytest.raises(TypeError, match="argument of Worker.echo cannot be pickled"):
         hl.call(worker.echo, threading.Lock(), stream=stream)
     with pytest.raises(TypeError, match="argument of Worker.echo cannot be pickled"):
-        worker.echo(lambda: 0)
+        worker.echo(x for x in "generator")
     with pytest.raises(AttributeError, match="no attribute 'tiems'"):
         hl.call(worker.tiems, stream=stream)
     with pytest.raises(AttributeError, match="'scale' of the Worker is not a method"):
@@ -189,7 +189,8 @@ def test_bad_input(worker, stream):
 def test_bad_factories():
     with pytest.raises(TypeError, match="must be a class or a function"):
         hl.Isolated("Worker")
-    for recipe in [lambda: 0], [Worker, threading.Lock()]:
+    lock = threading.Lock()
+    for recipe in [lambda: lock], [Worker, lock]:
         with pytest.raises(TypeError, match="factory or an argument cannot be pickled"):
             hl.Isolated(*recipe)
     with pytest.raises(LookupError, match="no such grammar") as caught:

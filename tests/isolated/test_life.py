@@ -219,6 +219,56 @@ def test_ctrl_c_ends_the_wait_and_not_the_process(run_script):
     )
 
 
+@pytest.mark.parametrize("wait", ["hl.call(worker.sleep, 30)", "worker.sleep(30)", "pass"])
+def test_ctrl_c_leaves_a_with_block_without_draining(run_script, wait):
+    run_script(
+        program(f"""
+        from call_tools import eventually
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        try:
+            with hl.Isolated(__import__, "time") as worker:
+                task = hl.call(worker.sleep, 30, stream=hl.device("cpu").create_stream())
+                signal.setitimer(signal.ITIMER_REAL, 0.1)
+                start = time.monotonic()
+                {wait}
+            raise AssertionError
+        except KeyboardInterrupt:
+            # Draining would take ten seconds.
+            assert time.monotonic() - start < 5
+        eventually(lambda: task.done() and not os.path.exists(f"/proc/{{worker.pid}}"))
+    """)
+    )
+
+
+def test_forks_at_any_moment(run_script):
+    run_script(
+        program("""
+        worker, stream, stop = hl.Isolated(Worker), hl.device("cpu").create_stream(), False
+
+        def churn():
+            while not stop:
+                hl.call(worker.times, np.ones(9), stream=stream).result()
+                worker.echo()
+
+        threads = [threading.Thread(target=it) for it in (churn, lambda: hl.Isolated(Worker))]
+        [thread.start() for thread in threads]
+        for _ in range(40):
+            if (child := os.fork()) == 0:
+                signal.alarm(60)
+                try:
+                    hl.restart(worker)
+                except hl.Error as error:
+                    worker.close()
+                    os._exit("fork" not in str(error) or "parent's" not in repr(worker))
+                os._exit(2)
+            assert os.waitpid(child, 0)[1] == 0
+        stop = True
+        [thread.join() for thread in threads]
+        assert worker.times(2) == 2
+    """)
+    )
+
+
 def test_exit_drains_for_a_bounded_time(run_script):
     script = program("""
         stream = hl.device("cpu").stream
@@ -270,8 +320,7 @@ def test_the_main_script_is_imported_only_for_what_it_defines(tmp_path, as_modul
     assert lines.splitlines() == ["imported as __main__", "imported as __mp_main__", "caught"]
 
 
-def test_a_main_that_cannot_be_imported_is_refused(run_script, tmp_path):
+def test_a_main_script_with_no_guard_is_refused(run_script, tmp_path):
     unguarded = program(SCRIPT.format(guard=True))
-    assert "move it to a module" in run_script(unguarded, status=1).stderr
     (tmp_path / "script.py").write_text(unguarded)
     assert "put that under `if __name__" in run_script(tmp_path / "script.py", status=1).stderr

@@ -35,7 +35,7 @@ def test_importing_starts_no_thread_and_loads_no_framework_or_driver(run_script)
         import hostline
 
         assert os.listdir("/proc/self/task") == threads
-        assert not {"torch", "jax", "cupy", "ml_dtypes", "asyncio"} & set(sys.modules)
+        assert not {"torch", "jax", "cupy", "ml_dtypes", "cloudpickle", "asyncio"} & set(sys.modules)
         assert "libcuda" not in Path("/proc/self/maps").read_text()
     """)
 

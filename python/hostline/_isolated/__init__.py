@@ -41,9 +41,14 @@ class Isolated(Remote):
     GIL can neither delay nor deadlock it. Host arrays are copied; other arguments are pickled once.
     Called directly, a method is an ordinary remote call. If the object is callable, so is this.
 
-    The factory and its arguments must be picklable, and what the factory raises is raised here.
-    If the process dies, its calls fail. It ends at `close()` or the end of a `with` block, when
-    nothing refers to it any more, and with this process. Any thread may use it.
+    The factory and all arguments are pickled. What the new process cannot import, such as a closure
+    or a notebook's class, travels by value through cloudpickle. What the factory raises is raised
+    here. Each run starts in the default floating-point mode, and in a fresh copy of the process's
+    own `contextvars`, which only the factory and direct calls change.
+
+    If the process dies, its calls fail until `restart`. It ends at `close()` or the end of a `with`
+    block (at once after Ctrl-C), when nothing refers to it any more, and with this process. Any
+    thread may use it.
     """
 
     __module__ = "hostline"
@@ -58,18 +63,18 @@ class Isolated(Remote):
 
         main_module.refuse_while_loading()
         label = getattr(factory, "__qualname__", type(factory).__name__)
-        recipe = pickles.dump((factory, args, kwargs), "Isolated: the factory or an argument")
+        recipe, self.__shared = pickles.dump_recipe((factory, args, kwargs))
+        self.__recipe = pickles.dump_arguments(
+            ("build", recipe, sys.argv, main_module.describe()), label
+        )
         flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
         paths = [path for path in sys.path if isinstance(path, str)]
-        command = map(os.fsencode, [*flags, "-c", _START, *paths])
-        process = _Process.spawn(os.fsencode(sys.executable), command)
-        try:
-            methods = _ask(process, label, "build", recipe, sys.argv, main_module.describe())
-        except BaseException:
-            process.close(0)
-            raise
-        super().__init__(process, "__call__", label)
-        for name in methods:
+        command = [os.fsencode(word) for word in (*flags, "-c", _START, *paths)]
+        super().__init__(_Process.create(os.fsencode(sys.executable), command), "__call__", label)
+        self._start_process()
+
+    def _start_process(self) -> None:
+        for name in pickles.load(self._process.start(self.__recipe)):
             if not hasattr(Isolated, name) and name not in vars(self):
                 self._add_method(name)
 
@@ -85,7 +90,7 @@ class Isolated(Remote):
 
     @property
     def pid(self) -> int:
-        """The process's id."""
+        """The process's id, which `restart` changes."""
         return self._process.pid
 
     def close(self, timeout: float | None = 10.0) -> None:
@@ -98,8 +103,25 @@ class Isolated(Remote):
     def __enter__(self) -> "Isolated":
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind is None or issubclass(kind, Exception | SystemExit | GeneratorExit):
+            self.close()
+        else:
+            # Ctrl-C, or the cancellation that asyncio makes of it.
+            self._process.abort()
+
+
+def restart(isolated: Isolated) -> None:
+    """Builds an isolated object again in a new process, after a death or a hang.
+
+    It kills the old process if that still runs, and gives the factory its arguments as they were
+    at first. Captured and recorded calls, and methods that you hold, go on working. Calls that are
+    unfinished fail, as do calls and replays until this returns. What the factory raises is raised
+    here, and you may try again. It blocks for as long as `Isolated` did. Any thread may call it.
+    """
+    if not isinstance(isolated, Isolated):
+        raise TypeError(f"restart: pass an Isolated itself, not {isolated!r:.80}")
+    isolated._start_process()
 
 
 def _ask(process: _Process, label: str, *request: object) -> Any:

@@ -1,9 +1,12 @@
 """The program of an isolated process."""
 
+import contextvars
+import functools
 import inspect
 import io
 import os
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from hostline._core import _serve_parent
@@ -13,11 +16,23 @@ from hostline._isolated import main_module, pickles
 class Host:
     """Holds the object, and answers the parent's direct requests."""
 
-    target: object = None
+    def __init__(self) -> None:
+        self.target: object = None
+        # As the factory and direct calls have left it.
+        self.context = contextvars.copy_context()
 
     def answer(self, request: bytes) -> bytes:
         operation, *args = pickles.load(request)
-        return pickles.dump_result(getattr(self, operation)(*args), "the method")
+        # Requests may overlap, and only one thread at a time can be in a context.
+        context = self.context.copy()
+        try:
+            return pickles.dump_result(context.run(getattr(self, operation), *args), "the method")
+        finally:
+            self.context = context
+
+    def in_fresh_context(self, name: str) -> Callable[..., object]:
+        """The method for one run, which leaves no context variable behind."""
+        return functools.partial(self.context.copy().run, getattr(self.target, name))
 
     def build(self, recipe: bytes, argv: list[str], main: main_module.Origin) -> list[str]:
         """Returns the names of the methods that can be found without running the object's code."""

@@ -3,6 +3,7 @@
 As in `multiprocessing`, it runs as `__mp_main__`, so that its guarded part is skipped.
 """
 
+import functools
 import importlib.util
 import os
 import sys
@@ -34,6 +35,43 @@ def describe() -> Origin:
     )
 
 
+@functools.cache
+def _guarded_names(path: str) -> frozenset[str] | None:
+    """What a script defines under `if __name__ == "__main__":`. `None` if it has no such line."""
+    import ast
+
+    try:
+        with open(path, "rb") as source:
+            statements = ast.parse(source.read()).body
+    except (OSError, SyntaxError, ValueError):
+        return None
+    tests = {"__name__ == '__main__'", "'__main__' == __name__"}
+    guards = [it for it in statements if isinstance(it, ast.If) and ast.unparse(it.test) in tests]
+    pending: list[ast.AST] = [statement for guard in guards for statement in guard.body]
+    names = set()
+    for node in pending:
+        if isinstance(node, ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef):
+            names.add(node.name)
+        else:
+            pending.extend(ast.iter_child_nodes(node))
+    return frozenset(names) if guards else None
+
+
+def can_import_all() -> bool:
+    """Whether a child that imports `__main__` gets all the classes and functions that it has."""
+    module, path = describe()
+    return not _guarded_names(path) if path else bool(module)
+
+
+def shares(value: Any) -> bool:
+    """Whether a child gets this class or function by importing a `__main__` that is safe to."""
+    if value.__module__ != "__main__" or not (path := describe().path):
+        return False
+    names, guarded = value.__qualname__.split("."), _guarded_names(path)
+    found = functools.reduce(lambda it, name: getattr(it, name, None), names, sys.modules[NAMES[0]])
+    return found is value and guarded is not None and names[0] not in guarded
+
+
 def adopt(origin: Origin) -> None:
     global _unloaded
     _unloaded = origin
@@ -63,8 +101,8 @@ def load(wanted: str) -> None:
             spec = None
         if spec is None:
             raise TypeError(
-                f"Isolated: {wanted} is defined in a notebook, a prompt or `python -c`, which "
-                "another process cannot import; move it to a module"
+                f"Isolated: {wanted} is pickled by its name in a `__main__` that another process "
+                "cannot import; move it to a module"
             )
         source: Any = spec.loader
         main = sys.modules[NAMES[0]] = sys.modules[NAMES[1]] = types.ModuleType(NAMES[1])

@@ -5,6 +5,7 @@ import io
 import pickle
 from typing import Any
 
+from hostline._core import Buffer, Semaphore
 from hostline._errors import Error
 from hostline._isolated import main_module
 
@@ -27,30 +28,53 @@ def load(pickled: bytes) -> Any:
     return pickle.loads(pickled)
 
 
-def dump(value: object, what: str) -> bytes:
+def _dump(value: object, is_reply: bool) -> tuple[bytes, pickle.Pickler]:
+    """By name where the other process can import all that it names, else through cloudpickle."""
+    file = io.BytesIO()
+    pickler = pickle.Pickler(file, pickle.HIGHEST_PROTOCOL)
+    with contextlib.suppress(pickle.PicklingError, AttributeError, TypeError):
+        pickler.dump(value)
+        if b"__main__" not in (pickled := file.getvalue()) or main_module.can_import_all():
+            return pickled, pickler
+    from hostline._isolated import by_value
+
+    file = io.BytesIO()
+    pickler = by_value.Pickler(file, is_reply)
+    pickler.dump(value)
+    return file.getvalue(), pickler
+
+
+def dump(value: object, what: str, is_reply: bool = False) -> tuple[bytes, pickle.Pickler]:
     try:
-        return pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+        return _dump(value, is_reply)
     except MemoryError:
         raise
     except Exception as error:
         raise TypeError(
-            f"{what} cannot be pickled for another process ({error}); use plain data, and "
-            "classes and functions from the top level of a module"
+            f"{what} cannot be pickled for another process ({error}); pass what it is made "
+            "from, and make it there"
         ) from error
 
 
+def dump_recipe(recipe: object) -> tuple[bytes, list[object]]:
+    """With the shareable objects in it, which must live for as long as it may be loaded."""
+    pickled, pickler = dump(recipe, "Isolated: the factory or an argument")
+    met = (value for _, value in pickler.memo.copy().values())
+    return pickled, [value for value in met if isinstance(value, Buffer | Semaphore)]
+
+
 def dump_arguments(arguments: object, method: str) -> bytes:
-    return dump(arguments, f"an argument of {method}")
+    return dump(arguments, f"an argument of {method}")[0]
 
 
 def dump_result(result: object, method: str) -> bytes:
-    return dump(result, f"the result of {method}")
+    return dump(result, f"the result of {method}", is_reply=True)[0]
 
 
 def dump_exception(error: BaseException) -> bytes:
     """Empty where only the text can travel."""
     try:
-        return pickle.dumps(error, pickle.HIGHEST_PROTOCOL)
+        return _dump(error, is_reply=True)[0]
     except Exception:
         return b""
 

@@ -6,7 +6,7 @@
 
 use anyhow::{Context, Result};
 use hostline_runtime::Kind;
-use hostline_runtime::remote::{Handler, Job, RemoteFunction, Thrown};
+use hostline_runtime::remote::{Handler, Job, RemoteFunction, Thrown, append, to_vec};
 
 use super::{Convention, Outs};
 use crate::ffi::isolated::unwrap_process;
@@ -54,7 +54,7 @@ pub fn function(method: &Object, convention: &Convention) -> Result<RemoteFuncti
     if !objects.is_empty() {
         let objects = gil.tuple(objects.into_iter().map(Ok))?;
         let pickle = imported!(gil, c"hostline._isolated.pickles", c"dump_arguments")?;
-        recipe.extend_from_slice(pickle.call(&[&objects, &label])?.as_bytes()?);
+        append(&mut recipe, pickle.call(&[&objects, &label])?.as_bytes()?)?;
     }
     RemoteFunction::new(process.clone(), label.as_str()?.into(), recipe)
 }
@@ -98,11 +98,11 @@ impl Host {
         if !job.is_run {
             let request = gil.tuple([gil.bytes(job.recipe)])?;
             let answer = host.getattr(name!(c"answer"))?.call_with(&request, None)?;
-            return Ok(answer.as_bytes()?.to_vec());
+            return to_vec(answer.as_bytes()?);
         }
         let (name, convention) = read_recipe(gil, job.recipe)?;
         let name = gil.str(name)?;
-        let method = host.getattr(name!(c"target"))?.getattr(&name)?;
+        let method = host.call_method(name!(c"in_fresh_context"), &[&name])?;
         let answer = convention.invoke(&method, job.args, job.outs)?;
         if !matches!(convention.outs, Outs::None) {
             if !convention.in_place {
@@ -110,7 +110,7 @@ impl Host {
             }
         } else if !job.is_replay && !answer.returned.is_none() {
             let pickle = imported!(gil, c"hostline._isolated.pickles", c"dump_result")?;
-            return Ok(pickle.call(&[&answer.returned, &name])?.as_bytes()?.to_vec());
+            return to_vec(pickle.call(&[&answer.returned, &name])?.as_bytes()?);
         }
         Ok(Vec::new())
     }
@@ -122,15 +122,19 @@ fn throw(gil: Gil, error: &anyhow::Error) -> Result<Thrown> {
     let pickle = imported!(gil, c"hostline._isolated.pickles", c"dump_exception")?;
     Ok(Thrown {
         details: describe.call(&[&exception])?.to_text()?,
-        payload: pickle.call(&[&exception])?.as_bytes()?.to_vec(),
+        payload: to_vec(pickle.call(&[&exception])?.as_bytes()?)?,
         ..Thrown::plain(error)
     })
 }
 
 impl Handler for Host {
     fn handle(&self, job: &Job) -> Result<Vec<u8>, Thrown> {
-        let thrown = |gil, error| throw(gil, &error).unwrap_or_else(|_| Thrown::plain(&error));
-        with_gil(|gil| self.run(gil, job).map_err(|error| thrown(gil, error)))
+        gil::keep_thread_state();
+        with_gil(|gil| self.run(gil, job).map_err(|error| self.explain(&error)))
             .unwrap_or_else(|| Err(Thrown::plain(&Kind::Runtime.error("its process is exiting"))))
+    }
+
+    fn explain(&self, error: &anyhow::Error) -> Thrown {
+        with_gil(|gil| throw(gil, error).ok()).flatten().unwrap_or_else(|| Thrown::plain(error))
     }
 }

@@ -1,6 +1,7 @@
 //! The process behind `Isolated`, from outside and from inside.
 
 use std::ffi::OsStr;
+use std::io;
 use std::os::fd::{FromRawFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::process::Command;
@@ -10,7 +11,7 @@ use anyhow::Result;
 use hostline_runtime::remote::{self, Process};
 
 use crate::calls::isolated::Host;
-use crate::{Held, Object, Raised, convert, guard, without_gil};
+use crate::{Held, Object, Raised, convert, guard, with_gil, without_gil};
 
 #[cxx::bridge(namespace = "hostline::python")]
 mod bridge {
@@ -24,11 +25,13 @@ mod bridge {
 
     extern "Rust" {
         type PyProcess;
-        fn spawn_process(program: &Object, args: &Object) -> Result<Box<PyProcess>>;
+        fn new_process(program: &Object, args: &Object) -> Result<Box<PyProcess>>;
         fn process_id(process: &PyProcess) -> u32;
-        fn process_state(process: &PyProcess) -> &str;
+        fn process_state(process: &PyProcess) -> String;
+        fn process_start(process: &PyProcess, request: &Object) -> Result<Object>;
         fn process_ask(process: &PyProcess, request: &Object) -> Result<Object>;
         fn process_close(process: &PyProcess, timeout: &Object) -> Result<()>;
+        fn process_abort(process: &PyProcess);
         fn serve_parent(descriptor: i32, host: &Object) -> Result<()>;
     }
 }
@@ -40,14 +43,13 @@ pub fn unwrap_process(object: &Object) -> Option<&Arc<Process>> {
     unsafe { bridge::unwrap_process(object).as_ref() }.map(|process| &process.0)
 }
 
-fn spawn_process(program: &Object, args: &Object) -> Result<Box<PyProcess>, Raised> {
+fn new_process(program: &Object, args: &Object) -> Result<Box<PyProcess>, Raised> {
     guard("Isolated", |_| {
         let mut command = Command::new(OsStr::from_bytes(program.as_bytes()?));
         for arg in args.items()? {
             command.arg(OsStr::from_bytes(arg.as_bytes()?));
         }
-        // The GIL keeps other threads from changing the environment meanwhile.
-        Ok(Box::new(PyProcess(Arc::new(Process::spawn(command)?))))
+        Ok(Box::new(PyProcess(Arc::new(Process::new(command)?))))
     })
 }
 
@@ -55,8 +57,19 @@ fn process_id(process: &PyProcess) -> u32 {
     process.0.id()
 }
 
-fn process_state(process: &PyProcess) -> &str {
-    process.0.fate().unwrap_or("is running")
+fn process_state(process: &PyProcess) -> String {
+    process.0.state()
+}
+
+fn process_start(process: &PyProcess, request: &Object) -> Result<Object, Raised> {
+    guard("Isolated", |gil| {
+        let request = request.as_bytes()?;
+        // The GIL keeps other threads from changing the environment meanwhile.
+        let spawn = |command: &mut Command| {
+            with_gil(|_| command.spawn()).unwrap_or(Err(io::Error::other("Python is exiting")))
+        };
+        gil.bytes(&without_gil(gil, || process.0.start(request, spawn))?)
+    })
 }
 
 fn process_ask(process: &PyProcess, request: &Object) -> Result<Object, Raised> {
@@ -71,6 +84,10 @@ fn process_close(process: &PyProcess, timeout: &Object) -> Result<(), Raised> {
         let deadline = convert::deadline(timeout)?;
         without_gil(gil, || process.0.close(deadline))
     })
+}
+
+fn process_abort(process: &PyProcess) {
+    process.0.abort();
 }
 
 fn serve_parent(descriptor: i32, host: &Object) -> Result<(), Raised> {

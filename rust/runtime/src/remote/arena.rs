@@ -5,8 +5,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
 use anyhow::Result;
-use rustix::fs::{self, FallocateFlags};
+use rustix::fs::{self, FallocateFlags, MemfdFlags};
 use rustix::io::retry_on_intr;
+use rustix::param::page_size;
 
 use super::pages::{Extent, Pages, shortage};
 use super::wire::Array;
@@ -29,9 +30,6 @@ struct Slab {
     block: Block,
 }
 
-/// Frees its part of the file, unless a forked process drops it.
-struct Backing(Pages, u32);
-
 struct Lease {
     arena: Arc<Arena>,
     piece: Piece<Slab>,
@@ -39,10 +37,21 @@ struct Lease {
 }
 
 impl Arena {
-    /// It uses the file from `start` on.
-    pub fn new(file: OwnedFd, start: usize) -> Arc<Arena> {
+    pub fn new() -> Result<Arc<Arena>> {
+        let file = fs::memfd_create("hostline-isolated", MemfdFlags::CLOEXEC)?;
         let (slabs, is_closed) = Default::default();
-        Arc::new(Arena { file, end: start.into(), slabs, is_closed, born: generation() })
+        Ok(Arc::new(Arena { file, end: page_size().into(), slabs, is_closed, born: generation() }))
+    }
+
+    /// Maps a range of the file that has never been used. Only its last `backed` bytes take memory
+    /// before they are touched.
+    pub fn extend(&self, nbytes: usize, backed: usize) -> Result<(Extent, Pages)> {
+        let extent = Extent { start: self.end.fetch_add(nbytes, Ordering::Relaxed), nbytes };
+        let pages = Pages::map(&self.file, extent)?.discarded_on_drop();
+        let (start, flags) = ((extent.start + nbytes - backed) as u64, FallocateFlags::empty());
+        retry_on_intr(|| fs::fallocate(&self.file, flags, start, backed as u64))
+            .map_err(shortage(nbytes))?;
+        Ok((extent, pages))
     }
 
     pub fn is_inherited(&self) -> bool {
@@ -66,15 +75,10 @@ impl Arena {
     }
 
     fn grow(&self, nbytes: usize, context: Option<&'static cuda::Context>) -> Result<Slab> {
-        let nbytes = nbytes.next_multiple_of(rustix::param::page_size());
+        let nbytes = nbytes.next_multiple_of(page_size());
         check_shareable(nbytes)?;
-        let extent = Extent { start: self.end.fetch_add(nbytes, Ordering::Relaxed), nbytes };
-        let backing = Backing(Pages::map(&self.file, extent)?, self.born);
-        let (start, flags) = (extent.start as u64, FallocateFlags::empty());
-        retry_on_intr(|| fs::fallocate(&self.file, flags, start, nbytes as u64))
-            .map_err(shortage(nbytes))?;
-        let mut block =
-            Block { address: backing.0.address, capacity: nbytes, _owner: Box::new(backing) };
+        let (extent, pages) = self.extend(nbytes, nbytes)?;
+        let mut block = Block { address: pages.address, capacity: nbytes, _owner: Box::new(pages) };
         if let Some(context) = context {
             block = context.pin(block)?;
         }
@@ -92,6 +96,10 @@ impl Arena {
         })
     }
 
+    pub fn reopen(&self) {
+        self.is_closed.store(false, Ordering::SeqCst);
+    }
+
     /// From now on a block that comes back is freed.
     pub fn close(&self) {
         self.is_closed.store(true, Ordering::SeqCst);
@@ -107,14 +115,6 @@ impl Drop for Lease {
             if arena.is_closed.load(Ordering::SeqCst) {
                 arena.slabs.clear();
             }
-        }
-    }
-}
-
-impl Drop for Backing {
-    fn drop(&mut self) {
-        if self.1 == generation() {
-            self.0.discard();
         }
     }
 }

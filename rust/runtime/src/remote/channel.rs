@@ -2,15 +2,17 @@
 //! Only the side whose turn it is touches the buffer, and a long message goes in several turns.
 
 use std::cell::UnsafeCell;
-use std::os::fd::AsFd;
+use std::os::fd::OwnedFd;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
 use std::time::Duration;
 
 use anyhow::Result;
+use rustix::io::{pread, pwrite};
 use rustix::thread::futex;
 
-use super::pages::{Extent, Pages};
+use super::arena::Arena;
+use super::pages::{Extent, Pages, shortage};
 use crate::settings;
 use crate::threads::wait::{self, INTERRUPT_PERIOD};
 
@@ -21,6 +23,8 @@ const CAPACITY: usize = CHANNEL_BYTES - 16;
 
 const CHILDS_TURN: u32 = 1;
 const ASLEEP: u32 = 1 << 1;
+/// The child will not answer on this channel again.
+const ABANDONED: u32 = 1 << 2;
 const CLOSED: u32 = 1 << 30;
 
 /// Only the first channel spins for long, so that many streams do not mean many spinning threads.
@@ -44,15 +48,24 @@ struct Channel {
 
 const _: () = assert!(size_of::<Channel>() == CHANNEL_BYTES);
 
-/// The start of the shared file: the channels, then how many are in use. A page takes memory only
-/// once it is touched.
+/// The channels, then how many are in use. A page takes memory only once it is touched.
 pub(super) struct Channels(Pages);
 
 impl Channels {
-    pub const NBYTES: usize = (MAX_CHANNELS + 1) * CHANNEL_BYTES;
+    const NBYTES: usize = (MAX_CHANNELS + 1) * CHANNEL_BYTES;
 
-    pub fn map(file: impl AsFd) -> Result<Channels> {
-        Pages::map(file, Extent { start: 0, nbytes: Channels::NBYTES }).map(Channels)
+    /// New channels, for the next child to find.
+    pub fn create(arena: &Arena) -> Result<Channels> {
+        let (extent, pages) = arena.extend(Channels::NBYTES, 1)?;
+        pwrite(&arena.file, &extent.start.to_ne_bytes(), 0).map_err(shortage(extent.nbytes))?;
+        Ok(Channels(pages))
+    }
+
+    pub fn find(file: &OwnedFd) -> Result<Channels> {
+        let mut start = [0; size_of::<usize>()];
+        pread(file, &mut start, 0)?;
+        let extent = Extent { start: usize::from_ne_bytes(start), nbytes: Channels::NBYTES };
+        Pages::map(file, extent).map(Channels)
     }
 
     fn get(&self, index: usize) -> &Channel {
@@ -76,15 +89,18 @@ impl Channels {
         })
     }
 
-    /// Ends every wait, in both processes, for good. Returns how many channels were open.
-    pub fn close(&self) -> usize {
+    /// Ends every wait, in both processes, for good.
+    pub fn close(&self) {
         let count = (self.count().fetch_or(CLOSED, AcqRel) & !CLOSED) as usize;
         wake(self.count());
         for channel in (0..count.min(MAX_CHANNELS)).map(|index| self.get(index)) {
             channel.turn.fetch_or(CLOSED, Release);
             wake(&channel.turn);
         }
-        count
+    }
+
+    pub fn is_abandoned(&self, index: usize) -> bool {
+        self.get(index).turn.load(Acquire) & ABANDONED != 0
     }
 
     /// Sleeps until a channel has been opened. Returns false once they are closed.
@@ -109,7 +125,9 @@ pub(super) struct End {
     side: Side,
     spin: Duration,
     /// The message to send, which the one that is received replaces.
-    pub message: Vec<u8>,
+    message: Vec<u8>,
+    /// The size of a message that is being received with no memory to keep it in.
+    lost: Option<usize>,
     /// How much of the message has gone, or `None` while receiving.
     sent: Option<usize>,
 }
@@ -122,7 +140,7 @@ impl End {
             _ => BRIEF_SPIN,
         };
         let spin = spin.min(settings()?.spin);
-        Ok(End { index, side, spin, message: Vec::new(), sent: None })
+        Ok(End { index, side, spin, message: Vec::new(), lost: None, sent: None })
     }
 
     /// Starts a message, for the caller to write. It must be this side's turn.
@@ -133,8 +151,20 @@ impl End {
     }
 
     pub fn clear(&mut self) {
+        self.lost = None;
         self.message.clear();
         self.message.shrink_to(CAPACITY);
+    }
+
+    pub fn received(&self) -> Result<&[u8]> {
+        self.lost.map_or(Ok(&self.message), |nbytes| Err(shortage(nbytes)("out of memory")))
+    }
+
+    /// Sends what was composed, which fits one turn, as the last message on this channel.
+    pub fn abandon(mut self, channels: &Channels) {
+        let channel = channels.get(self.index);
+        channel.turn.fetch_or(ABANDONED, Release);
+        self.take_turn(channel);
     }
 
     /// Sends what was composed, if anything, and receives the other side's message. Returns false
@@ -142,26 +172,37 @@ impl End {
     pub fn exchange(&mut self, channels: &Channels) -> Result<bool> {
         let channel = channels.get(self.index);
         while self.wait_for_turn(&channel.turn)? {
-            // SAFETY: it is this side's turn, so the other leaves the two alone until `pass`.
-            let (remaining, bytes) =
-                unsafe { (&mut *channel.remaining.get(), &mut *channel.bytes.get()) };
-            if let Some(sent) = self.sent {
-                *remaining = self.message.len() - sent;
-                let length = CAPACITY.min(*remaining);
-                bytes[..length].copy_from_slice(&self.message[sent..][..length]);
-                self.sent = (length < *remaining).then_some(sent + length);
-                if self.sent.is_none() {
-                    self.clear();
-                }
-            } else {
-                self.message.extend_from_slice(&bytes[..CAPACITY.min(*remaining)]);
-                if *remaining <= CAPACITY {
-                    return Ok(true);
-                }
+            if self.take_turn(channel) {
+                return Ok(true);
             }
-            pass(&channel.turn);
         }
         Ok(false)
+    }
+
+    /// Moves one piece. Returns true, and keeps the turn, if that ends the other side's message.
+    fn take_turn(&mut self, channel: &Channel) -> bool {
+        // SAFETY: it is this side's turn, so the other leaves the two alone until `pass`.
+        let (remaining, bytes) =
+            unsafe { (&mut *channel.remaining.get(), &mut *channel.bytes.get()) };
+        if let Some(sent) = self.sent {
+            *remaining = self.message.len() - sent;
+            let length = CAPACITY.min(*remaining);
+            bytes[..length].copy_from_slice(&self.message[sent..][..length]);
+            self.sent = (length < *remaining).then_some(sent + length);
+            if self.sent.is_none() {
+                self.clear();
+            }
+        } else {
+            match self.lost.is_none() && self.message.try_reserve_exact(*remaining).is_ok() {
+                true => self.message.extend_from_slice(&bytes[..CAPACITY.min(*remaining)]),
+                false => _ = self.lost.get_or_insert(*remaining),
+            }
+            if *remaining <= CAPACITY {
+                return true;
+            }
+        }
+        pass(&channel.turn);
+        false
     }
 
     fn wait_for_turn(&self, turn: &AtomicU32) -> Result<bool> {

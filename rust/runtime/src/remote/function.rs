@@ -5,7 +5,8 @@ use std::sync::{Arc, Mutex};
 use anyhow::Result;
 use smallvec::SmallVec;
 
-use super::process::{Pending, Process};
+use super::connection::{Connection, Pending};
+use super::process::Process;
 use super::wire::{Request, Thrown};
 use crate::backend::cpu::copy_on_host;
 use crate::calls::{Function, Run};
@@ -18,7 +19,8 @@ pub struct RemoteFunction {
     process: Arc<Process>,
     name: String,
     recipe: Vec<u8>,
-    /// Until the first run ends. A captured call may never run.
+    /// An eager call belongs to the child that it was queued for. A captured one, which may never
+    /// run, has none, and goes to the child of the moment.
     pending: Mutex<Option<Pending>>,
 }
 
@@ -28,13 +30,12 @@ pub struct Returned(pub Vec<u8>);
 impl RemoteFunction {
     /// Each run gives `recipe` to the child's [`super::Handler`].
     pub fn new(process: Arc<Process>, name: String, recipe: Vec<u8>) -> Result<RemoteFunction> {
-        let pending = Mutex::new(Some(Pending::new(&process.0)));
-        process.check_open()?;
+        let pending = Mutex::new(Some(Pending::new(process.open_connection()?)));
         Ok(RemoteFunction { process, name, recipe, pending })
     }
 
-    fn relay(&self, run: &Run) -> Result<()> {
-        let (link, arena) = (&self.process.0, &self.process.0.arena);
+    fn relay(&self, run: &Run, child: &Arc<Connection>) -> Result<()> {
+        let arena = &self.process.arena;
         let (mut arrays, mut copies) = (SmallVec::new(), SmallVec::<[View; 4]>::new());
         for arg in run.args() {
             if let Some(staged) = arena.locate(arg) {
@@ -51,13 +52,9 @@ impl RemoteFunction {
         arrays.extend(run.outs().iter().map(|out| arena.locate(out).expect("it is staged")));
         let (recipe, is_replay) = (&self.recipe, run.is_replay());
         let request = Request { recipe, run: Some(run.index()), is_replay, arg_count, arrays };
-        let value = link.exchange(&request)?.map_err(Thrown::into_report)?;
+        let value = child.exchange(&request)?.map_err(Thrown::into_report)?;
         run.finish((!value.is_empty()).then(|| Box::new(Returned(value)) as Owner));
         Ok(())
-    }
-
-    fn stop_pending(&self) {
-        lock(&self.pending).take();
     }
 }
 
@@ -67,12 +64,12 @@ impl Function for RemoteFunction {
     }
 
     fn run(&self, run: &Run) -> Result<()> {
-        if self.process.0.arena.is_inherited() {
+        if self.process.arena.is_inherited() {
             return self.process.check_open();
         }
-        let outcome = self.relay(run);
-        self.stop_pending();
-        outcome
+        let pending = lock(&self.pending).take();
+        let current = || self.process.connection().map(Pending::new);
+        self.relay(run, &pending.or_else(current).expect("a child has come up").0)
     }
 
     fn staging(
@@ -80,11 +77,11 @@ impl Function for RemoteFunction {
         nbytes: usize,
         context: Option<&'static cuda::Context>,
     ) -> Option<Result<Buffer>> {
-        let arena = &self.process.0.arena;
+        let arena = &self.process.arena;
         (!arena.is_inherited()).then(|| arena.allocate(nbytes, context))
     }
 
     fn note_capture(&self) {
-        self.stop_pending();
+        lock(&self.pending).take();
     }
 }

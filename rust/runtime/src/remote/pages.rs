@@ -1,5 +1,6 @@
 //! Mappings of the shared file.
 
+use std::fmt::Display;
 use std::ops::Range;
 use std::os::fd::AsFd;
 use std::ptr;
@@ -8,11 +9,12 @@ use anyhow::Result;
 use rustix::mm::{self, Advice, MapFlags, MremapFlags, ProtFlags};
 
 use crate::Kind;
+use crate::threads::process::generation;
 
 const ACCESS: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 
 /// A range of the file that starts on a page. The arena never gives out the same start twice.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Extent {
     pub start: usize,
     pub nbytes: usize,
@@ -21,9 +23,10 @@ pub(super) struct Extent {
 pub(super) struct Pages {
     pub address: usize,
     nbytes: usize,
+    owner: Option<u32>,
 }
 
-pub(super) fn shortage(nbytes: usize) -> impl FnOnce(rustix::io::Errno) -> anyhow::Error {
+pub(super) fn shortage<E: Display>(nbytes: usize) -> impl FnOnce(E) -> anyhow::Error {
     move |error| {
         Kind::Memory.error(format_args!(
             "cannot share {nbytes} bytes with the isolated process ({error}); pass less, or \
@@ -38,13 +41,14 @@ impl Pages {
         let pages = unsafe {
             mm::mmap(ptr::null_mut(), nbytes, ACCESS, MapFlags::SHARED, file, start as _)
         };
-        Ok(Pages { address: pages.map_err(shortage(nbytes))? as usize, nbytes })
+        Ok(Pages { address: pages.map_err(shortage(nbytes))? as usize, nbytes, owner: None })
     }
 
-    /// Gives the memory back to the system, in every process that maps it.
-    pub fn discard(&mut self) {
-        // SAFETY: the range is this mapping, which nothing here uses any more.
-        _ = unsafe { mm::madvise(self.address as _, self.nbytes, Advice::LinuxRemove) };
+    /// Has the drop give the memory back to the system, in every process that maps it. A forked
+    /// process's drop does not.
+    pub fn discarded_on_drop(mut self) -> Pages {
+        self.owner = Some(generation());
+        self
     }
 
     /// Puts private memory at the same address. It holds what `kept` held, and zeros elsewhere.
@@ -68,6 +72,11 @@ impl Pages {
 impl Drop for Pages {
     fn drop(&mut self) {
         // SAFETY: the range is this mapping, and whatever points into it holds `self`.
-        _ = unsafe { mm::munmap(self.address as _, self.nbytes) };
+        unsafe {
+            if self.owner == Some(generation()) {
+                _ = mm::madvise(self.address as _, self.nbytes, Advice::LinuxRemove);
+            }
+            _ = mm::munmap(self.address as _, self.nbytes);
+        }
     }
 }

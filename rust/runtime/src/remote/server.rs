@@ -5,6 +5,7 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use anyhow::Result;
+use hostline_layout::cpu::DefaultFloatMode;
 use rustix::fs::{self, FlockOperation};
 use rustix::io::retry_on_intr;
 use rustix::process::{Signal, getpid, kill_process};
@@ -16,7 +17,7 @@ use super::wire::{Array, Reply, Request, Thrown, write_reply};
 use crate::backend::cpu::copy_on_host;
 use crate::calls::{as_run, check_results, duplicate};
 use crate::threads::pool;
-use crate::{Buffer, Device, Layout, Place, View, require};
+use crate::{Buffer, Device, Kind, Layout, Place, View, require};
 
 /// An argument up to this size is copied, which costs less than unsharing it if it is kept.
 const MAX_COPIED_BYTES: usize = 32 << 10;
@@ -48,6 +49,9 @@ pub trait Handler: Send + Sync + 'static {
     /// Returns the bytes of a value, or none. Jobs that overlap in the parent run on different
     /// threads here.
     fn handle(&self, job: &Job) -> Result<Vec<u8>, Thrown>;
+
+    /// What the parent is told of an error that came about around a job.
+    fn explain(&self, error: &anyhow::Error) -> Thrown;
 }
 
 struct Server {
@@ -59,7 +63,7 @@ struct Server {
 /// Serves the parent until it closes this process. Jobs that overlap no other run on this thread.
 /// If the parent ends, the process is killed.
 pub fn serve(file: OwnedFd, handler: impl Handler) -> Result<()> {
-    let channels = Channels::map(&file)?;
+    let channels = Channels::find(&file)?;
     let server = Arc::new(Server { file, channels, handler: Box::new(handler) });
     let (watcher, opener) = (server.clone(), server.clone());
     require!(
@@ -85,8 +89,25 @@ impl Server {
         for index in (1..).take_while(|&index| self.channels.wait_until_open(index)) {
             let server = self.clone();
             // A channel that nobody serves would hang its caller, whom a death tells.
-            pool::spawn(move || server.serve_channel(index).unwrap_or_else(|_| die()));
+            let serve = move || server.serve_channel(index).unwrap_or_else(|_| die());
+            if !pool::start_thread("hostline-channel", serve) {
+                self.refuse(index).unwrap_or_else(|_| die());
+            }
         }
+    }
+
+    /// Fails the one request that a new channel was opened for.
+    fn refuse(&self, index: usize) -> Result<()> {
+        let mut end = End::new(index, Side::Child)?;
+        if end.exchange(&self.channels)? {
+            let error = Kind::Runtime.error(
+                "the isolated process cannot start a thread for a call that overlaps another; \
+                 raise its limit, or make fewer calls at once",
+            );
+            write_reply(&Err(Thrown::plain(&error)), end.compose())?;
+            end.abandon(&self.channels);
+        }
+        Ok(())
     }
 
     fn serve_channel(&self, index: usize) -> Result<()> {
@@ -95,12 +116,14 @@ impl Server {
         let mut mappings = Mappings { file: &self.file, limit, buffers: HashMap::new() };
         let pid = getpid();
         while end.exchange(&self.channels)? {
-            let reply = self.answer(&end.message, &mut mappings);
+            let reply = end.received().and_then(|message| self.answer(message, &mut mappings));
             if getpid() != pid {
                 // The handler forked, and one answer is enough.
                 break;
             }
-            write_reply(&reply.unwrap_or_else(|error| Err(Thrown::plain(&error))), end.compose());
+            if let Err(error) = reply.and_then(|reply| write_reply(&reply, end.compose())) {
+                write_reply(&Err(self.handler.explain(&error)), end.compose())?;
+            }
         }
         Ok(())
     }
@@ -116,7 +139,10 @@ impl Server {
             arrays.iter().enumerate().map(view).collect::<Result<_>>()?;
         let (args, outs) = views.split_at(arg_count);
         let job = Job { recipe, is_run: run.is_some(), is_replay, args, outs };
-        let reply = as_run(run, || self.handler.handle(&job));
+        let reply = as_run(run, || {
+            let _mode = DefaultFloatMode::enter();
+            self.handler.handle(&job)
+        });
         drop(views);
         mappings.unshare_kept(&arrays)?;
         Ok(reply)

@@ -6,11 +6,12 @@ use std::io::Write;
 use anyhow::{Context, Result};
 use smallvec::SmallVec;
 
-use super::pages::Extent;
+use super::pages::{Extent, shortage};
 use crate::DType;
 use crate::calls::Report;
 
 /// A dense array in the arena.
+#[derive(Debug, PartialEq)]
 pub(super) struct Array {
     pub extent: Extent,
     pub offset: usize,
@@ -18,7 +19,7 @@ pub(super) struct Array {
     pub shape: SmallVec<[usize; 4]>,
 }
 
-#[derive(Default)]
+#[derive(Debug, Default, PartialEq)]
 pub(super) struct Request<'a> {
     pub recipe: &'a [u8],
     /// The run's index; `None` outside any stream.
@@ -30,7 +31,7 @@ pub(super) struct Request<'a> {
 }
 
 /// An error from the child.
-#[derive(Debug)]
+#[derive(Debug, PartialEq)]
 pub struct Thrown {
     pub summary: String,
     /// More to print: a traceback, say.
@@ -62,9 +63,22 @@ fn put(message: &mut Vec<u8>, numbers: &[usize]) {
     message.extend(numbers.iter().flat_map(|number| number.to_ne_bytes()));
 }
 
-fn put_bytes(message: &mut Vec<u8>, bytes: &[u8]) {
-    put(message, &[bytes.len()]);
+/// Adds bytes whose size is up to the user, so that a want of memory is an error and not an abort.
+pub fn append(message: &mut Vec<u8>, bytes: &[u8]) -> Result<()> {
+    message.try_reserve(bytes.len()).map_err(shortage(bytes.len()))?;
     message.extend_from_slice(bytes);
+    Ok(())
+}
+
+/// As [`append`], to nothing.
+pub fn to_vec(bytes: &[u8]) -> Result<Vec<u8>> {
+    let mut copy = Vec::new();
+    append(&mut copy, bytes).map(|()| copy)
+}
+
+fn put_bytes(message: &mut Vec<u8>, bytes: &[u8]) -> Result<()> {
+    put(message, &[bytes.len()]);
+    append(message, bytes)
 }
 
 struct Reader<'a>(&'a [u8]);
@@ -88,17 +102,18 @@ impl<'a> Reader<'a> {
 }
 
 impl<'a> Request<'a> {
-    pub fn write(&self, message: &mut Vec<u8>) {
+    pub fn write(&self, message: &mut Vec<u8>) -> Result<()> {
         let run = self.run.map_or(0, |index| index as usize + 1);
-        put(message, &[run, self.is_replay.into(), self.arg_count]);
-        put_bytes(message, self.recipe);
+        put(message, &[run, self.is_replay.into(), self.arg_count, self.arrays.len()]);
         for Array { extent, offset, dtype, shape } in &self.arrays {
             put(message, &[extent.start, extent.nbytes, *offset, shape.len()]);
             put(message, shape);
             let mut name = SmallVec::<[u8; 24]>::new();
             write!(name, "{dtype}").expect("a vector takes any bytes");
-            put_bytes(message, &name);
+            put_bytes(message, &name)?;
         }
+        // It comes last, so that nothing makes the vector grow past it.
+        append(message, self.recipe)
     }
 
     pub fn read(message: &'a [u8]) -> Result<Request<'a>> {
@@ -107,10 +122,9 @@ impl<'a> Request<'a> {
             run: (reader.number()? as u64).checked_sub(1),
             is_replay: reader.number()? != 0,
             arg_count: reader.number()?,
-            recipe: reader.bytes()?,
-            arrays: SmallVec::new(),
+            ..Request::default()
         };
-        while !reader.0.is_empty() {
+        for _ in 0..reader.number()? {
             request.arrays.push(Array {
                 extent: Extent { start: reader.number()?, nbytes: reader.number()? },
                 offset: reader.number()?,
@@ -118,25 +132,74 @@ impl<'a> Request<'a> {
                 dtype: DType::parse(reader.text()?)?,
             });
         }
-        Ok(request)
+        Ok(Request { recipe: reader.0, ..request })
     }
 }
 
 pub(super) type Reply = Result<Vec<u8>, Thrown>;
 
-pub(super) fn write_reply(reply: &Reply, message: &mut Vec<u8>) {
-    put_bytes(message, reply.as_ref().unwrap_or_else(|thrown| &thrown.payload));
+pub(super) fn write_reply(reply: &Reply, message: &mut Vec<u8>) -> Result<()> {
+    put(message, &[reply.is_err().into()]);
     if let Err(thrown) = reply {
-        put_bytes(message, thrown.summary.as_bytes());
-        put_bytes(message, thrown.details.as_bytes());
+        put_bytes(message, thrown.summary.as_bytes())?;
+        put_bytes(message, thrown.details.as_bytes())?;
     }
+    append(message, reply.as_ref().unwrap_or_else(|thrown| &thrown.payload))
 }
 
 pub(super) fn read_reply(message: &[u8]) -> Result<Reply> {
     let mut reader = Reader(message);
-    let payload = reader.bytes()?.to_vec();
-    if reader.0.is_empty() {
-        return Ok(Ok(payload));
+    if reader.number()? == 0 {
+        return to_vec(reader.0).map(Ok);
     }
-    Ok(Err(Thrown { summary: reader.text()?.into(), details: reader.text()?.into(), payload }))
+    let (summary, details) = (reader.text()?.into(), reader.text()?.into());
+    Ok(Err(Thrown { summary, details, payload: to_vec(reader.0)? }))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn array(dtype: &str, shape: &[usize]) -> Array {
+        let (extent, dtype) =
+            (Extent { start: 1 << 40, nbytes: 4096 }, DType::parse(dtype).unwrap());
+        Array { extent, offset: 64, dtype, shape: shape.into() }
+    }
+
+    fn written(request: &Request) -> Vec<u8> {
+        let mut message = Vec::new();
+        request.write(&mut message).unwrap();
+        message
+    }
+
+    #[test]
+    fn a_request_arrives_as_it_was_sent() {
+        for (run, recipe) in [(None, &b""[..]), (Some(0), b"a\0b"), (Some(1 << 50), &[7; 999])] {
+            let arrays = [array("bfloat16", &[]), array("V12", &[0, 3]), array("bool", &[1; 64])];
+            let arrays = arrays.into_iter().collect();
+            let request = Request { recipe, run, is_replay: run.is_some(), arg_count: 2, arrays };
+            assert_eq!(Request::read(&written(&request)).unwrap(), request);
+        }
+    }
+
+    #[test]
+    fn a_request_that_is_cut_short_is_refused() {
+        let arrays = [array("int8", &[2, 3])].into_iter().collect();
+        let message = written(&Request { arrays, ..Request::default() });
+        assert!((0..message.len()).all(|length| Request::read(&message[..length]).is_err()));
+    }
+
+    #[test]
+    fn an_empty_value_differs_from_an_empty_error() {
+        let thrown = |text: &str| Thrown {
+            summary: text.into(),
+            details: text.repeat(2),
+            payload: text.repeat(3).into(),
+        };
+        for reply in [Ok(vec![]), Ok(vec![0; 9]), Err(thrown("")), Err(thrown("é\0"))] {
+            let mut message = Vec::new();
+            write_reply(&reply, &mut message).unwrap();
+            assert_eq!(read_reply(&message).unwrap(), reply);
+        }
+    }
 }

@@ -1,0 +1,55 @@
+"""Pickling of what the other process cannot import: closures, and a notebook's classes."""
+
+import types
+import weakref
+from typing import IO, Any
+
+import cloudpickle
+
+from hostline._isolated import main_module
+
+# The classes that went to a child, by id. It may name one at any time, so they are kept.
+_sent: dict[int, type] = {}
+_ids_in_parent: weakref.WeakKeyDictionary[type, int] = weakref.WeakKeyDictionary()
+
+
+class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """A reply only names the parent's classes, or loading it would replace their methods."""
+
+    def __init__(self, file: IO[bytes], is_reply: bool) -> None:
+        super().__init__(file)
+        self._is_reply = is_reply
+        self._classes: dict[int, type] = {}
+
+    def dump(self, value: object) -> None:
+        super().dump(_Call(_note_classes, value, self._classes))
+
+    def reducer_override(self, value: Any) -> Any:
+        is_class = isinstance(value, type)
+        if is_class and self._is_reply and value in _ids_in_parent:
+            return _find_sent, (_ids_in_parent[value],)
+        if (is_class or isinstance(value, types.FunctionType)) and main_module.shares(value):
+            return NotImplemented
+        reduced = super().reducer_override(value)
+        if is_class and not self._is_reply and reduced is not NotImplemented:
+            self._classes[id(value)] = _sent[id(value)] = value
+        return reduced
+
+
+class _Call:
+    """Is unpickled as `function(*args)`. The arguments are pickled in order."""
+
+    def __init__(self, function: object, *args: object) -> None:
+        self._call = function, args
+
+    def __reduce__(self) -> Any:
+        return self._call
+
+
+def _note_classes(value: object, classes: dict[int, type]) -> object:
+    _ids_in_parent.update({kind: number for number, kind in classes.items()})
+    return value
+
+
+def _find_sent(number: int) -> type:
+    return _sent[number]
