@@ -129,7 +129,7 @@ fn throw(gil: Gil, error: &anyhow::Error) -> Result<Thrown> {
 
 impl Handler for Host {
     fn handle(&self, job: &Job) -> Result<Vec<u8>, Thrown> {
-        gil::keep_thread_state();
+        crate::gil::keep_thread_state();
         with_gil(|gil| self.run(gil, job).map_err(|error| self.explain(&error)))
             .unwrap_or_else(|| Err(Thrown::plain(&Kind::Runtime.error("its process is exiting"))))
     }
