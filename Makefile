@@ -1,14 +1,15 @@
 # make demo   builds the wheel, and runs the quick start and guided decoding;
 #             DEMO_FLAGS=--random-weights downloads no model
-# make test   runs every linter, type check and test, on the installed wheel
+# make test   runs every linter, type check and test, on the installed wheel;
+#             test-python, test-rust and test-cpp are its parts
 # make lint   runs the linters and type checks alone; `make format` applies what they can fix
 # make dev    builds into python/ for one GPU architecture, after which `pytest` works;
 #             OPT=1 optimises
-# make test-cpp  builds and runs the C++ tests, examples and consumers alone
 # make api    records the public API in tests/public_api.txt
 #
 # make wheels         builds an sdist, and from it a manylinux wheel for each of PYTHONS, in dist/
-# make test-installs  tests those and the installs from source in clean environments (slow)
+# make test-installs  tests those, the installs from source, and the frameworks' oldest and newest
+#                     versions, in clean environments (slow)
 # make gpu-kit        gathers in build/kit what tools/check_on_gpu.py needs on a machine that has
 #                     a GPU, Python 3.12 and the frameworks, and no network
 #
@@ -18,6 +19,7 @@ PYTHON ?= python3
 # Oldest first. The wheel for 3.12 serves every later Python that has a GIL.
 PYTHONS ?= python3.10 python3.11 python3.12
 KIT_PYTHON ?= python3.12
+WORKERS ?= 2
 ifdef VENV
   BUILD_VENV := $(VENV)
 else
@@ -48,21 +50,37 @@ build_wheel = rm -rf build/wheel && $(1)/bin/python -m build --wheel --no-isolat
 
 .PHONY: demo test lint format dev env api install standin compilers
 .PHONY: wheel wheels test-installs gpu-kit
-.NOTPARALLEL:
+.PHONY: test-side-by-side test-python test-rust test-cpp lint-sources lint-rust
 
 demo: install
 	$(VENV)/bin/python examples/quickstart.py
 	$(INSTALL) --python $(VENV) --group demo
 	$(VENV)/bin/python examples/guided_decoding.py --repeats 1 $(DEMO_FLAGS)
 
-test: lint install standin
-	$(DEV_ENV) LD_LIBRARY_PATH=$(CURDIR)/build/standin cargo test --workspace --exclude hostline-python
-	$(VENV)/bin/python -m pytest -o pythonpath=tests
-	$(MAKE) test-cpp
+# With no number after it, -j starts no job server, so cargo and ninja each use every core.
+test:
+	@$(MAKE) --no-print-directory -j --output-sync=line test-side-by-side
 
-.PHONY: test-cpp
+# Downloads run beside compilers, and the native tests beside pytest, to which they give way.
+test-side-by-side: lint-sources test-python test-cpp
+ifeq ($(MAKECMDGOALS),test-side-by-side)
+  # These three share cargo's folder.
+  test-rust: lint-rust
+  test-cpp: test-rust
+  NICE := nice -n 5
+endif
+
+# The other builds compile the kernels for sm_90, so this one tries the oldest GPU, whose PTX
+# runs on all.
+test-python: export HOSTLINE_CUDA_ARCHITECTURES ?= 75
+test-python: install standin $(TEST_TOOLS)
+	$(VENV)/bin/python -m pytest -o pythonpath=tests -n $(WORKERS) --dist worksteal --durations 20
+
+test-rust: standin
+	$(DEV_ENV) LD_LIBRARY_PATH=$(CURDIR)/build/standin $(NICE) cargo test --workspace --exclude hostline-python
+
 test-cpp: standin $(TEST_TOOLS)
-	$(DEV_ENV) $(VENV)/bin/python -m pytest --confcutdir=tests/cpp tests/cpp/check_consumers.py
+	$(DEV_ENV) $(NICE) $(VENV)/bin/python -m pytest --confcutdir=tests/cpp tests/cpp/check_consumers.py
 
 # The abi3 wheel needs Python 3.12 to build it. PYENV_VERSION lets pyenv's shim find that one.
 KIT_VENV = $(if $(filter 3.12.%,$(shell $(BUILD_VENV)/bin/python -V)),$(BUILD_VENV),$(CURDIR)/build/kit-tools)
@@ -100,15 +118,19 @@ test-neon: compilers
 	  CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER='qemu-aarch64 -L /usr/aarch64-linux-gnu' \
 	  cargo test --target $(ARM) -p hostline-layout --lib cpu::
 
-lint: compilers $(BUILD_TOOLS) $(TEST_TOOLS)
+lint: lint-sources lint-rust
+
+lint-sources: compilers $(TEST_TOOLS)
 	$(call need,cargo fmt --version,rustfmt is missing: run 'rustup component add rustfmt')
-	$(call need,cargo clippy --version,clippy is missing: run 'rustup component add clippy')
 	cargo fmt --all --check
 	$(VENV)/bin/ruff check
 	$(VENV)/bin/ruff format --check
 	@$(VENV)/bin/clang-format --dry-run --Werror $(CXX_FILES)
 	$(VENV)/bin/mypy
-	$(DEV_ENV) cargo clippy --workspace --all-targets -- -D warnings
+
+lint-rust: compilers $(BUILD_TOOLS)
+	$(call need,cargo clippy --version,clippy is missing: run 'rustup component add clippy')
+	$(DEV_ENV) $(NICE) cargo clippy --workspace --all-targets -- -D warnings
 
 format: $(TEST_TOOLS)
 	cargo fmt --all
@@ -143,11 +165,11 @@ CONFIGURE = $(BUILD_VENV)/bin/cmake -G Ninja -B $(@D) --log-level=WARNING \
   -DPython_EXECUTABLE=$(BUILD_VENV)/bin/python \
   -DCMAKE_CXX_COMPILER_LAUNCHER=$(shell command -v ccache)
 
-$(DEV_DIR)/build.ninja:
+$(DEV_DIR)/build.ninja: | compilers $(BUILD_TOOLS)
 	$(CONFIGURE) -DHOSTLINE_PYTHON=ON -DHOSTLINE_CARGO_TARGET_DIR=$(CURDIR)/target \
 	  -DCMAKE_BUILD_TYPE=$(if $(OPT),Release,None) -DHOSTLINE_CARGO_PROFILE=$(if $(OPT),optimised,dev)
 
-build/standin/build.ninja:
+build/standin/build.ninja: | compilers $(BUILD_TOOLS)
 	$(CONFIGURE) -S tests/standin
 
 $(VENV)/bin/uv:

@@ -1,6 +1,7 @@
 """Installs hostline in clean environments, away from the checkout. `make test-installs` runs it."""
 
 import os
+import re
 import subprocess
 import sys
 import tarfile
@@ -19,6 +20,8 @@ CORE_TESTS = [
     "arrays/test_dlpack.py",
     "arrays/test_stream_choice.py",
     "package/test_package.py",
+    "package/test_exit.py",
+    "package/test_selftest.py",
 ]
 
 pytestmark = pytest.mark.timeout(3600)
@@ -56,27 +59,34 @@ def check_installed(run, folder):
     assert "threads" in run(folder / "bin/hostline", "info")
 
 
-def oldest_requirements():
+def oldest(*packages):
+    """Pins each package to the oldest version that the wheel's metadata allows."""
     with zipfile.ZipFile(WHEELS[0]) as wheel:
         (name,) = (name for name in wheel.namelist() if name.endswith("/METADATA"))
-        lines = wheel.read(name).decode().splitlines()
-    needs = [
-        line.split()[1] for line in lines if line.startswith("Requires-Dist") and ";" not in line
-    ]
-    assert sorted(need.split(">=")[0] for need in needs) == ["cloudpickle", "ml_dtypes", "numpy"]
-    return [need.replace(">=", "==") for need in needs]
+        metadata = wheel.read(name).decode()
+    versions = dict(re.findall(r"^Requires-Dist: ([\w-]+).*?>=([\d.]+)", metadata, re.MULTILINE))
+    return [f"{package}=={versions[package]}" for package in packages]
+
+
+def install_wheel(run, python, folder, *others):
+    run(python, "-m", "venv", folder)
+    pip = [folder / "bin/pip", "install", "--only-binary=:all:"]
+    run(*pip, "--no-index", "--no-deps", "--find-links", DIST, "hostline")
+    run(*pip, "hostline", *others)
+    check_installed(run, folder)
+    run(*pip, "hypothesis", "pytest", "pytest-timeout")
+
+
+def run_tests(run, folder, names):
+    tests = [f"tests/{name}" for name in names]
+    return run(folder / "bin/python", "-m", "pytest", "-q", "-o", "pythonpath=tests", *tests, cwd=ROOT)
 
 
 @pytest.mark.parametrize("python", PYTHONS)
 def test_a_wheel_passes_the_core_tests(run, tmp_path, python):
-    run(python, "-m", "venv", tmp_path)
-    pip = [tmp_path / "bin/pip", "install", "--only-binary=:all:"]
-    run(*pip, "--no-index", "--no-deps", "--find-links", DIST, "hostline")
-    run(*pip, "hostline", *(oldest_requirements() if python == PYTHONS[0] else []))
-    check_installed(run, tmp_path)
-    run(*pip, "hypothesis", "pytest", "pytest-timeout")
-    tests = [f"tests/{name}" for name in CORE_TESTS]
-    run(tmp_path / "bin/python", "-m", "pytest", "-q", "-o", "pythonpath=tests", *tests, cwd=ROOT)
+    pins = oldest("cloudpickle", "ml_dtypes", "numpy") if python == PYTHONS[0] else []
+    install_wheel(run, python, tmp_path, *pins)
+    run_tests(run, tmp_path, CORE_TESTS)
 
 
 @pytest.mark.parametrize("source", [["{}"], ["git+file://{}"], ["--editable", "{}"]], ids=" ".join)
