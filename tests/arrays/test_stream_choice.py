@@ -34,7 +34,7 @@ def framework(request):
         cu.launch(stream, "test_add_int32", params)
 
     with current:
-        yield SimpleNamespace(stream=stream, upload=upload, add=add)
+        yield SimpleNamespace(module=module, stream=stream, upload=upload, add=add)
 
 
 def test_with_an_ordinary_array_and_no_stream_a_copy_is_done_on_return(device):
@@ -124,6 +124,48 @@ def test_a_frameworks_current_stream_is_used_and_waited_for(framework):
     graph.replay()
     stream.synchronize()
     assert out.tolist() == [[2] * 3] * 2
+
+
+def test_in_a_capture_a_named_stream_waits_for_the_frameworks(framework):
+    array, out = framework.upload(np.zeros(6, np.int32)), cu.pinned(6, np.int32)
+    stream, branch = framework.stream, cu.Stream()
+    hl.copy(array, out, stream=branch), framework.add(array, 0), cu.synchronize()
+    with cu.capture(stream) as graph:
+        branch.wait(stream)
+        cu.spin(stream, 50e6)
+        framework.add(array, 1)
+        hl.copy(array, out, stream=branch)
+        stream.wait(branch)
+    graph.replay()
+    stream.synchronize()
+    assert out.tolist() == [1] * 6
+
+
+def test_a_framework_takes_a_view_in_a_capture(framework, cuda):
+    view, out = on(cuda, VALUES), cu.pinned(6, np.int32)
+    interface = type("Interface", (), {})()
+    framework.add(framework.upload(VALUES), 0), cu.synchronize()
+    with cu.capture(framework.stream) as graph:
+        interface.__cuda_array_interface__ = view.__cuda_array_interface__
+        for array in (framework.module.asarray(interface), framework.module.from_dlpack(view)):
+            framework.add(array, 1)
+        hl.copy(view, out)
+    graph.replay()
+    framework.stream.synchronize()
+    assert_same(out, VALUES + 2)
+
+
+def test_a_stream_that_is_first_seen_in_its_capture_is_recognised(cuda):
+    """hostline asks cuStreamGetCtx, which cuda.h does not forbid there."""
+    source, out, stream = on(cuda, VALUES), cu.pinned(6, np.int32), cu.Stream()
+    cuda.stream.synchronize()
+    with cu.capture(stream) as graph:
+        assert hl.as_stream(stream.handle).device is cuda
+        hl.copy(source, out, stream=stream.handle)
+    assert not out.any()
+    graph.replay()
+    stream.synchronize()
+    assert_same(out, VALUES)
 
 
 @pytest.mark.standin

@@ -137,3 +137,37 @@ def test_a_dead_gpu_leaves_the_other_working(run_script):
         hl.device("cuda:0").allocator.trim()
         assert kept.numpy() == [7]
     """)
+
+
+def test_a_new_thread_keeps_to_the_gpu_that_torch_uses(gpus, run_script):
+    pytest.importorskip("torch")
+    run_script("""
+        import ctypes, numpy as np, torch, cuda_driver as cu, hostline as hl
+        from concurrent.futures import ThreadPoolExecutor
+
+        def in_use(index):
+            flags, active = ctypes.c_uint(), ctypes.c_int()
+            cu.call("cuDevicePrimaryCtxGetState", index, ctypes.byref(flags), ctypes.byref(active))
+            return bool(active.value)
+
+        def on_host_arrays():
+            out = hl.zeros(2, "int64", "cpu", pinned=True)
+            hl.call(np.negative, np.arange(2), out=out).result()
+            return hl.call(np.sum, out).result(), hl.call(int).result()
+
+        torch.cuda.init()
+        assert hl.call(np.sum, np.arange(3)).result() == 3 and not in_use(0)
+        torch.cuda.set_device(1)
+        torch.empty(1, device="cuda")
+        assert ThreadPoolExecutor().submit(on_host_arrays).result() == (-1, 0)
+        assert in_use(1) and not in_use(0)
+    """)
+
+
+def test_a_cupy_array_of_another_gpu_is_taken_with_its_stream(gpus):
+    cupy = pytest.importorskip("cupy")
+    with cu.context(0):
+        with cupy.cuda.Device(1):
+            array = cupy.asarray(np.arange(6).reshape(2, 3))
+        result = hl.transpose(array)
+        assert (result.device.id, result.tolist()) == (1, [[0, 3], [1, 4], [2, 5]])

@@ -1,9 +1,11 @@
 //! What counts as a device and as a stream, and which stream `stream=None` means.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::Result;
-use hostline_runtime::{Device, DeviceKind, Owner, Stream, fail};
+use hostline_runtime::{Device, DeviceKind, Owner, Stream, cuda, fail};
 use pyo3_ffi::{PyBool_Check, PyUnicode_Check};
 
 use crate::array::Array;
@@ -30,6 +32,39 @@ pub fn device_of(device: &Object) -> Result<Device> {
     }
 }
 
+/// Opens a GPU without the GIL, since loading kernels waits for all its work, Python's callbacks
+/// included. Returns whether this was the first time, and so other threads may have run.
+#[inline]
+pub fn open_gpu(gil: Gil, index: usize) -> Result<bool> {
+    static OPEN: AtomicU64 = AtomicU64::new(0);
+    let bit = 1u64.rotate_left(index as u32);
+    if OPEN.load(Relaxed) & bit != 0 {
+        return Ok(false);
+    }
+    without_gil(gil, || Device::gpu(index))?;
+    OPEN.fetch_or(bit, Relaxed);
+    Ok(true)
+}
+
+/// The device of a CUDA ordinal.
+pub fn gpu(gil: Gil, index: usize) -> Result<Device> {
+    open_gpu(gil, index)?;
+    Device::gpu(index)
+}
+
+/// The thread's current GPU, else one that the process uses. Asking makes no context on another.
+fn gpu_in_use(gil: Gil) -> Result<Option<Device>> {
+    if !frameworks::gpu_in_use(gil)? || start_driver(gil).is_err() {
+        return Ok(None);
+    }
+    cuda::gpu_in_use().map(|index| gpu(gil, index)).transpose()
+}
+
+/// Starts the driver without the GIL, as that can take seconds.
+pub fn start_driver(gil: Gil) -> Result<()> {
+    if cuda::is_open() { Ok(()) } else { without_gil(gil, cuda::gpus).map(drop) }
+}
+
 fn is_torch_device(object: &Object) -> Result<bool> {
     Ok(object.find_attr(name!(c"type"))?.is_some() && object.find_attr(name!(c"index"))?.is_some())
 }
@@ -44,11 +79,12 @@ pub fn stream_of(stream: &Object, gpu: Option<&Device>) -> Result<Stream> {
             let expected = "a Stream, a torch or CuPy stream, or an integer handle";
             return Err(stream.wrong_type("stream", expected));
         }
-        return wrap_handle(stream.to_int("stream")?, gpu, None);
+        return wrap_handle(stream.gil(), stream.to_int("stream")?, gpu, None);
     };
     let handle = handle.to_int("the stream's handle")?;
     let home = if handle <= 2 { home_of_default_stream(stream)? } else { None };
-    wrap_handle(handle, home.as_ref().or(gpu), Some(Box::new(Held::new(stream.clone()))))
+    let owner = Box::new(Held::new(stream.clone()));
+    wrap_handle(stream.gil(), handle, home.as_ref().or(gpu), Some(owner))
 }
 
 fn foreign_handle(stream: &Object) -> Result<Option<Object>> {
@@ -78,27 +114,41 @@ fn foreign_handle(stream: &Object) -> Result<Option<Object>> {
 fn home_of_default_stream(stream: &Object) -> Result<Option<Device>> {
     for name in [name!(c"device_index"), name!(c"device_id")] {
         if let Some(Ok(index)) = stream.find_attr(name)?.map(|index| index.to_int("index")) {
-            return Device::gpu(index).map(Some);
+            return gpu(stream.gil(), index).map(Some);
         }
     }
     Ok(None)
 }
 
 /// A `cudaStream_t` that Python code has handed over.
-pub fn wrap_handle(handle: usize, gpu: Option<&Device>, owner: Option<Owner>) -> Result<Stream> {
+pub fn wrap_handle(
+    gil: Gil,
+    handle: usize,
+    gpu: Option<&Device>,
+    owner: Option<Owner>,
+) -> Result<Stream> {
+    thread_local!(static LAST: Cell<usize> = const { Cell::new(0) });
+    // SAFETY: by every stream protocol, whoever gives a handle keeps its stream alive.
+    let wrap = || unsafe { Stream::from_cuda(handle, gpu, owner) };
     match (handle, gpu) {
         (0 | 1, Some(gpu)) => Ok(gpu.stream()),
-        // SAFETY: by every stream protocol, whoever gives a handle keeps its stream alive.
-        _ => unsafe { Stream::from_cuda(handle, gpu, owner) },
+        (3.., _) if LAST.replace(handle) == handle => wrap(),
+        // A new stream may belong to a GPU that is not open yet.
+        _ => without_gil(gil, wrap),
     }
 }
 
-/// As [`wrap_handle`], for a framework's current stream, which is usually the same as last time.
+/// A framework's current stream on a GPU, which is usually the same as last time.
 pub fn wrap_current(handle: usize, gpu: &Device) -> Result<Stream> {
     thread_local!(static LAST: RefCell<Option<(usize, Stream)>> = const { RefCell::new(None) });
     LAST.with_borrow_mut(|last| match last {
         Some((known, stream)) if *known == handle && stream.device() == gpu => Ok(stream.clone()),
-        _ => Ok(last.insert((handle, wrap_handle(handle, Some(gpu), None)?)).1.clone()),
+        _ if handle <= 1 => Ok(last.insert((handle, gpu.stream())).1.clone()),
+        _ => {
+            // SAFETY: a framework keeps its current stream alive.
+            let stream = unsafe { Stream::from_cuda(handle, Some(gpu), None)? };
+            Ok(last.insert((handle, stream)).1.clone())
+        }
     })
 }
 
@@ -110,6 +160,17 @@ pub fn current(gil: Gil, device: &Device) -> Result<Stream> {
     match frameworks::torch_stream(gil, device)? {
         None | Some(0) => current_of_cupy(gil, device),
         Some(handle) => wrap_current(handle, device),
+    }
+}
+
+/// The stream on which torch or CuPy orders an array of its own.
+pub fn current_of(gil: Gil, origin: Origin, gpu: &Device) -> Result<Option<Stream>> {
+    match origin {
+        Origin::Torch => {
+            frameworks::torch_stream(gil, gpu)?.map(|handle| wrap_current(handle, gpu)).transpose()
+        }
+        Origin::CuPy => current_of_cupy(gil, gpu).map(Some),
+        _ => Ok(None),
     }
 }
 
@@ -130,8 +191,9 @@ impl Target {
     pub fn escapes_capture(&self, gil: Gil) -> Result<bool> {
         match (self.done_on_return, self.stream.device().kind()) {
             (false, _) => Ok(false),
-            (true, DeviceKind::Cpu) if !frameworks::gpu_in_use(gil)? => Ok(false),
-            (true, DeviceKind::Cpu) => current(gil, &Device::open(None)?)?.is_capturing(),
+            (true, DeviceKind::Cpu) => {
+                gpu_in_use(gil)?.map_or(Ok(false), |gpu| current(gil, &gpu)?.is_capturing())
+            }
             (true, _) => self.stream.is_capturing(),
         }
     }
@@ -151,9 +213,11 @@ pub fn resolve(stream: &Object, arrays: &[&Array]) -> Result<Target> {
                 fail!(Value, "the arrays are on {gpu} and on {other}; say where with stream=");
             }
             let from = |origin| on_gpus().find(|array| array.origin == origin);
-            let stream = match from(Origin::Torch).and_then(Array::producer_stream) {
+            let stream = match from(Origin::Torch)
+                .or_else(|| from(Origin::CuPy))
+                .and_then(Array::producer_stream)
+            {
                 Some(stream) => stream.clone(),
-                None if from(Origin::CuPy).is_some() => current_of_cupy(gil, gpu)?,
                 None => current(gil, gpu)?,
             };
             let done_on_return = arrays.iter().any(|array| array.view.buffer().is_pageable());
@@ -168,10 +232,12 @@ fn for_host_arrays(gil: Gil, arrays: &[&Array]) -> Result<Target> {
     // A callback's arguments are pinned, but work queued on a GPU would wait for the callback.
     let in_callback = hostline_runtime::calls::current_run().is_some();
     // Only a started driver can tell whether a framework's host array is pinned.
-    if !in_callback && frameworks::gpu_in_use(gil)? && hostline_runtime::cuda::gpus().is_ok() {
+    if !in_callback && frameworks::gpu_in_use(gil)? && start_driver(gil).is_ok() {
         let pageable = arrays.iter().filter(|array| array.view.buffer().is_pageable()).count();
-        if pageable < arrays.len() || arrays.is_empty() {
-            let stream = current(gil, &Device::open(None)?)?;
+        if (pageable < arrays.len() || arrays.is_empty())
+            && let Some(gpu) = gpu_in_use(gil)?
+        {
+            let stream = current(gil, &gpu)?;
             return Ok(Target { stream, done_on_return: pageable > 0 });
         }
     }

@@ -26,10 +26,11 @@ pub(super) fn import(array: &Object, interface: &Object) -> Result<(View, Produc
         Ok([first, readonly]) => (first.to_int("the data's address")?, readonly.is_true()?),
         _ => return Err(data.wrong_type("the interface's data", "(address, read_only)")),
     };
+    streams::start_driver(array.gil())?;
     let gpu =
         if layout.is_empty() { Some(cuda::current_index()?) } else { cuda::gpu_of_address(first)? };
     let (device, place) = match gpu {
-        Some(index) => (Device::gpu(index)?, Place::Device),
+        Some(index) => (streams::gpu(array.gil(), index)?, Place::Device),
         None => (Device::cpu().clone(), Place::Pinned),
     };
     let owner = || Lender::owner(array, Anchor::None);
@@ -42,7 +43,7 @@ pub(super) fn import(array: &Object, interface: &Object) -> Result<(View, Produc
         ),
         Some(handle) => {
             let gpu = gpu.map(|_| &device);
-            Producer::Stream(streams::wrap_handle(handle?, gpu, Some(owner()))?)
+            Producer::Stream(streams::wrap_handle(array.gil(), handle?, gpu, Some(owner()))?)
         }
     };
     // SAFETY: by the protocol, the array keeps the memory that it describes alive.
@@ -68,12 +69,14 @@ pub fn export(gil: Gil, view: &View) -> Result<Object> {
     let address = gil.uint(if layout.is_empty() { 0 } else { view.address() as u64 });
     let strides =
         if layout.is_dense() { gil.none() } else { convert::tuple_of(gil, layout.strides())? };
+    // Consumers synchronise with the stream that they are told, which would end its capture.
+    let handle = if stream.is_capturing()? { gil.none() } else { protocol_handle(gil, &stream)? };
     gil.dict([
         ("version", gil.int(3)?),
         ("shape", convert::tuple_of(gil, layout.shape())?),
         ("strides", strides),
         ("typestr", typestr),
         ("data", gil.tuple([address, Ok(gil.bool(view.is_readonly()))])?),
-        ("stream", protocol_handle(gil, &stream)?),
+        ("stream", handle),
     ])
 }

@@ -62,11 +62,26 @@ fn consume_as<M: Capsuled>(capsule: &Object) -> Result<View> {
                 "DLPack {major}.{minor} is not supported; export with max_version=(1, 3)"
             );
         }
+        if open_device(capsule.gil(), (*raw).tensor().device)? {
+            // Another thread may have consumed it meanwhile.
+            return consume(capsule);
+        }
         let view = View::from_dlpack((*raw).tensor(), || {
             PyCapsule_SetName(capsule.as_ptr(), M::USED.as_ptr());
             Box::new(Deferred::new(Managed::from_raw(raw)))
         })?;
         Ok(view.with_readonly((*raw).flags().contains(DlpackFlags::READ_ONLY)))
+    }
+}
+
+/// As [`streams::open_gpu`], if the device is a GPU.
+#[inline]
+pub(super) fn open_device(gil: Gil, device: DLDevice) -> Result<bool> {
+    match (device.device_type, usize::try_from(device.device_id)) {
+        (DLDeviceType::CUDA | DLDeviceType::CUDAMANAGED, Ok(index)) => {
+            streams::open_gpu(gil, index)
+        }
+        _ => Ok(false),
     }
 }
 
@@ -95,7 +110,12 @@ pub(super) fn import(exporter: &Object, origin: Origin) -> Result<(View, Produce
             parse_device(&method.call(&[])?, "the result of __dlpack_device__")?.device_type
     {
         let view = consume(&request(exporter, Some(&exporter.gil().int(-1)?))?)?;
-        return Ok((view, Producer::Exporter(exporter.clone())));
+        // Unlike an exporter, a known stream can be waited for inside a capture.
+        let stream = streams::current_of(exporter.gil(), origin, view.device())?;
+        return Ok((
+            view,
+            stream.map_or_else(|| Producer::Exporter(exporter.clone()), Producer::Stream),
+        ));
     }
     Ok((consume(&request(exporter, None)?)?, Producer::Nothing))
 }
@@ -183,6 +203,7 @@ pub fn export(
                 "cannot export to DLPack device {}; use (1, 0) for the CPU or (2, index) for a GPU",
                 pair.repr()
             );
+            open_device(gil, wanted)?;
             dlpack::locate(wanted)?.0
         }
         None => view.device().clone(),
@@ -217,7 +238,9 @@ fn consumer_stream(stream: &Object, device: &Device) -> Result<Option<Stream>> {
             "stream is {handle}, which DLPack forbids; pass 1 for the legacy default stream, 2 for \
              the per-thread one, or -1 for no ordering"
         ),
-        (Some(handle), _) => streams::wrap_handle(handle as usize, Some(device), None).map(Some),
+        (Some(handle), _) => {
+            streams::wrap_handle(stream.gil(), handle as usize, Some(device), None).map(Some)
+        }
     }
 }
 

@@ -9,6 +9,7 @@ use dlpark::{DlpackFlags, Managed};
 use hostline_runtime::{Device, Fault, Kind, Owner, View};
 use pyo3_ffi::*;
 
+use super::dlpack::open_device;
 use super::{Producer, redescribed};
 use crate::error::Exception;
 use crate::object::status;
@@ -56,6 +57,7 @@ impl Exchange {
             }
             let managed = Managed::<DLManagedTensorVersioned>::from_raw(raw)?;
             let (tensor, flags) = (*managed.tensor(), managed.flags());
+            open_device(array.gil(), tensor.device)?;
             View::from_dlpack(&tensor, || Box::new(Deferred::new(managed)))?
                 .with_readonly(flags.contains(DlpackFlags::READ_ONLY))
         };
@@ -77,6 +79,9 @@ impl Exchange {
         // whose shape and strides are read before any Python runs.
         let view = unsafe {
             status(array.gil(), describe(array.as_ptr().cast(), tensor.as_mut_ptr()))?;
+            if open_device(array.gil(), tensor.assume_init_ref().device)? {
+                return self.describe(array, owner);
+            }
             View::from_dlpack(tensor.assume_init_ref(), || owner)?
         };
         self.with_producer(array.gil(), view)

@@ -98,7 +98,8 @@ impl Allocator<'_> {
         Ok(match (place, self.device.kind()) {
             (Place::Host, _) => HOST,
             (_, DeviceKind::Cpu) => {
-                let supplier = Device::open(None)?.backend().supplier();
+                let gpu = crate::cuda::gpu_in_use().map_or_else(|| Device::open(None), Device::gpu);
+                let supplier = gpu?.backend().supplier();
                 *self.heap.pinner.get_or(|| supplier)
             }
             _ => self.device.backend().supplier(),

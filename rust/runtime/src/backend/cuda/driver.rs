@@ -172,6 +172,17 @@ pub fn current_index() -> Result<usize> {
     Ok(gpus.iter().position(|gpu| gpu.handle == handle).unwrap_or(0))
 }
 
+/// A GPU that some library of this process is using, the thread's current one first.
+pub fn gpu_in_use() -> Option<usize> {
+    let gpus = gpus().ok()?;
+    current_index().into_iter().chain(0..gpus.len()).find(|&gpu| {
+        let mut active = 0;
+        // SAFETY: the driver is started, and the pointers are to locals.
+        unsafe { _ = sys::cuDevicePrimaryCtxGetState(gpus[gpu].handle, &mut 0, &mut active) };
+        active != 0
+    })
+}
+
 pub fn index_of_uuid(uuid: &str) -> Result<usize> {
     let gpus = gpus()?;
     match gpus.iter().position(|gpu| gpu.uuid.eq_ignore_ascii_case(uuid)) {

@@ -22,7 +22,8 @@ pub use context::{Context, Entered, Kernel};
 pub use cudarc::driver::sys;
 pub(crate) use device::{CudaDevice, close_calls, wait_for_calls};
 pub use driver::{
-    GpuInfo, check, current_index, driver_version, gpus, has_context, index_of_uuid, is_open,
+    GpuInfo, check, current_index, driver_version, gpu_in_use, gpus, has_context, index_of_uuid,
+    is_open,
 };
 pub use enqueue::Enqueue;
 pub use event::Event;

@@ -1,0 +1,93 @@
+"""hostline under the driver's own settings, and while the driver makes it wait."""
+
+import threading
+import time
+
+import pytest
+
+import cuda_driver as cu
+import hostline as hl
+from call_tools import PATIENCE
+
+EVERY_WAY_TO_CALL = """
+    import numpy as np, cuda_driver as cu, hostline as hl
+
+    gpu, stream = hl.device("cuda"), cu.Stream()
+    limit = {"max_stall": 20, "stream": stream}
+    for size in (4, 1 << 18):
+        x = cu.zeros(size, np.int32)
+        hl.call(np.add, x, 1, out=x, **limit)
+        task = hl.call(np.add, x, 2, out=x, join=False, **limit)
+        cu.spin(stream, 1000)
+        task.join()
+        with cu.capture(stream) as graph:
+            hl.call(np.multiply, x, 2, out=x, **limit)
+            task = hl.call(np.add, x, 1, out=x, join=False, **limit)
+            cu.spin(stream, 1000)
+            task.join()
+        graph.replay(times=2)
+        seen = []
+        hl.notify(lambda a: seen.append(a.max()), x, stream=stream)
+        hl.as_stream(stream).synchronize(60)
+        assert seen == [15] and (x.numpy() == 15).all()
+
+    line, view, result = gpu.create_semaphore(), hl.empty(3, "int64", gpu), np.zeros(3, np.int64)
+    gpu.queue_copy(view, result, wait=[(line, 3)], signal=[(line, 4)])
+    gpu.queue_call(np.negative, view, out=view, wait=[(line, 2)], signal=[(line, 3)])
+    gpu.queue_copy(np.arange(3), view, wait=[(line, 1)], signal=[(line, 2)])
+    line.signal(1)
+    assert line.wait(4, 60) and result.tolist() == [0, -1, -2]
+    hl.check()
+"""
+
+
+@pytest.mark.parametrize("variable", ["CUDA_DEVICE_MAX_CONNECTIONS", "CUDA_LAUNCH_BLOCKING"])
+def test_calls_and_queues_work_with_one_operation_at_a_time(run_script, variable):
+    run_script(EVERY_WAY_TO_CALL, env={variable: "1"})
+
+
+@pytest.mark.parametrize(
+    "first_use",
+    [
+        "hl.asview(x)",
+        "hl.asview(cupy.asarray(x))",
+        "hl.asview(torch.asarray(x))",
+        "hl.as_stream(stream)",
+    ],
+)
+def test_other_threads_run_while_the_first_use_opens_the_gpu(run_script, first_use):
+    """Loading kernels waits for the GPU, which here waits for a thread that needs the GIL."""
+    modules = [name for name in ("torch", "cupy") if name in first_use]
+    for name in modules:
+        pytest.importorskip(name)
+    run_script(f"""
+        import {", ".join(["sys", "threading", *modules])}, cuda_driver as cu, hostline as hl
+
+        x, stream = cu.zeros(4), cu.Stream()
+        {"; ".join(f"{name}.asarray(x)" for name in modules)}
+        with cu.Latch(stream, limit=10) as latch:
+            threading.Timer(0.2, latch.release).start()
+            {first_use}
+    """)
+
+
+@pytest.mark.parametrize("busy_with", ["a call", "an unjoined call", "a notification", "a replay"])
+def test_synchronize_keeps_to_the_callers_deadline(cuda, busy_with):
+    stream, go, foreign = cuda.create_stream(), threading.Event(), cu.Stream()
+    if busy_with == "a replay":
+        with cu.capture(foreign) as graph:
+            hl.call(go.wait, PATIENCE, stream=foreign, max_stall=PATIENCE)
+        graph.replay(cu.Stream(handle=stream.__cuda_stream__()[1]))
+    elif busy_with == "a notification":
+        hl.notify(go.wait, PATIENCE, stream=stream)
+    else:
+        hl.call(go.wait, PATIENCE, stream=stream, join=busy_with == "a call", max_stall=PATIENCE)
+    waits = []
+    for _ in range(5):
+        start = time.monotonic()
+        with pytest.raises(TimeoutError):
+            stream.synchronize(0.01)
+        waits.append(time.monotonic() - start)
+    go.set()
+    stream.synchronize(PATIENCE)
+    assert 0.01 <= min(waits) < 0.5 and stream.query()
