@@ -5,6 +5,7 @@ import gc
 import multiprocessing
 import os
 import pickle
+import struct
 import subprocess
 import sys
 from pathlib import Path
@@ -323,12 +324,24 @@ def test_unmapping_waits_for_another_librarys_work(cuda):
     stream.synchronize()
 
 
-@pytest.mark.standin
-def test_multicast_sets_the_granularity(cuda):
+@pytest.fixture
+def multicast(cuda):
+    if not cu.standin.active:
+        yield hl.is_nvls_supported() or pytest.skip("needs a GPU with multicast")
+        return
     assert hl.is_nvls_supported() is False
     with cu.standin.set_attribute(MULTICAST_SUPPORTED, 1):
-        assert hl.is_nvls_supported() is True
-        assert hl.Buffer(1, cuda, shareable=True).capacity == 4 << 20
+        yield
+
+
+@pytest.mark.parametrize("nbytes", [1, (4 << 20) + 1])
+def test_a_shareable_buffer_can_be_bound_to_a_multicast_object(cuda, multicast, nbytes):
+    """cuMulticastBindMem wants a multiple of the minimum granularity."""
+    assert hl.is_nvls_supported() is True
+    buffer = hl.Buffer(nbytes, cuda, shareable=True)
+    team = struct.pack("IQQQ", 2, buffer.capacity, 1, 0)
+    granularity = cu.create("cuMulticastGetGranularity", team, 0)
+    assert buffer.capacity == nbytes + -nbytes % max(granularity, 2 << 20)
 
 
 @pytest.mark.standin

@@ -53,10 +53,12 @@ CUresult cuMemGetAllocationGranularity(size_t* granularity, const CUmemAllocatio
   });
 }
 
-CUresult cuMulticastGetGranularity(size_t* granularity, const CUmulticastObjectProp*,
+CUresult cuMulticastGetGranularity(size_t* granularity, const CUmulticastObjectProp* team,
                                    CUmulticastGranularity_flags option) {
   return api(__func__, [&] {
     require(device_attribute(CU_DEVICE_ATTRIBUTE_MULTICAST_SUPPORTED), CUDA_ERROR_NOT_SUPPORTED);
+    // The header does not promise that one device makes a team.
+    require(team->numDevices > 1 && team->size > 0 && team->flags == 0);
     *granularity = option == CU_MULTICAST_GRANULARITY_MINIMUM ? kMulticastGranularity / 2
                                                               : kMulticastGranularity;
   });
