@@ -1,5 +1,6 @@
 //! The part of XLA's foreign function interface that a handler needs: the leading fields of each
-//! structure in version 0 of its C API.
+//! structure in version 0 of its C API. `tests/frameworks/test_xla_abi.py` checks it
+//! against the header.
 
 use std::ffi::{CString, c_char, c_int, c_void};
 use std::{ptr, slice};
@@ -12,7 +13,8 @@ const EXECUTE: c_int = 3;
 const SCALAR: c_int = 3;
 const TOKEN: c_int = 17;
 const UINT64: c_int = 9;
-const UNKNOWN_ERROR: c_int = 2;
+/// The status that JAX gives the failures of its own callbacks.
+const INTERNAL_ERROR: c_int = 13;
 
 #[rustfmt::skip]
 const DTYPES: &[(c_int, &str)] = &[
@@ -139,7 +141,7 @@ impl CallFrame {
             {
                 let message = CString::new(message.replace('\0', "\\0")).unwrap_or_default();
                 let header = Header::of::<CreateError>();
-                let mut request = CreateError(header, message.as_ptr(), UNKNOWN_ERROR);
+                let mut request = CreateError(header, message.as_ptr(), INTERNAL_ERROR);
                 return ((*self.api).create_error)(&mut request);
             }
         }
