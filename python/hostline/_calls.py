@@ -4,6 +4,11 @@ import traceback
 import warnings
 
 
+def name_of(function: object) -> str:
+    """As errors and traces call it."""
+    return getattr(function, "__qualname__", f"a {type(function).__name__}")
+
+
 def format_traceback(error: BaseException) -> str:
     text = "".join(traceback.format_exception(error))
     return text.encode(errors="backslashreplace").decode()

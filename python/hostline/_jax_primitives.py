@@ -5,77 +5,70 @@ sharding is what makes these primitives behave as its own do.
 """
 
 import ctypes
-import dataclasses
 import functools
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
-from jax._src import callback as builtin
-from jax._src import core, dispatch, ffi
-from jax._src.interpreters import ad, batching, mlir
-from numpy.typing import NDArray
 
 from hostline import _core
+from hostline._jax_callback import Callback, carrier
+from hostline._versions import private_parts
+
+with private_parts(jax):
+    from jax._src import core, dispatch, ffi
+    from jax._src.callback import (
+        _callback_op_sharding,
+        _OrderedIOEffect,
+        io_callback_abstract_eval,
+        io_callback_lowering,
+        pure_callback_abstract_eval,
+        pure_callback_lowering,
+    )
+    from jax._src.interpreters import ad, batching, mlir
 
 TARGET = "hostline_callback"
 
 
-@dataclasses.dataclass(frozen=True)
-class Flattened:
-    """A callback with the tree of its `(args, kwargs)`. Equal ones share a compilation."""
-
-    function: Callable[..., Any]
-    tree: Any
-
-    def on_leaves(self, dtypes: Sequence[Any], on_gpu: bool) -> Callable[..., Sequence[Any]]:
-        function, tree = self.function, self.tree
-        is_flat = tree == jax.tree.structure(((0,) * tree.num_leaves, {}))
-        only_dtype = dtypes[0] if len(dtypes) == 1 else None
-
-        def call(*leaves: NDArray[Any]) -> Sequence[Any]:
-            if is_flat:
-                result = function(*leaves)
-            else:
-                args, kwargs = tree.unflatten(leaves)
-                result = function(*args, **kwargs)
-            if type(result) is np.ndarray and result.dtype is only_dtype:
-                return (result,)
-            return [_canonical(leaf) for leaf in jax.tree.leaves(result)]
-
-        def call_on_cpu(*leaves: NDArray[Any]) -> Sequence[Any]:
-            # A JAX operation on the GPU could wait for the stream that waits for this call.
-            with jax.default_device("cpu"):
-                return call(*leaves)
-
-        chosen = call_on_cpu if on_gpu else call
-        chosen.__qualname__ = getattr(function, "__qualname__", f"a {type(function).__name__}")
-        return chosen
-
-
-def _canonical(value: Any) -> NDArray[Any]:
-    array = np.asarray(value)
-    return array.astype(jax.dtypes.canonicalize_dtype(array.dtype), copy=False)
-
-
-def _lower(context: Any, *operands: Any, callback: Flattened, sharding: Any, **options: Any) -> Any:
-    module = context.module_context
+@private_parts(jax)
+def _lower(context: Any, *operands: Any, callback: Callback, **options: Any) -> Any:
+    module, args, results = context.module_context, context.avals_in, context.avals_out
     if tuple(module.platforms) not in (("cpu",), ("cuda",)):
         raise NotImplementedError(
             f"hostline.jax runs on cpu or on cuda, not on {module.platforms}; use JAX's callback"
         )
-    dtypes = [aval.dtype for aval in context.avals_out]
-    function = callback.on_leaves(dtypes, on_gpu="cuda" in module.platforms)
+    api = "io_callback" if "ordered" in options else "pure_callback"
+    function = callback.on_leaves(api, args, results, on_gpu="cuda" in module.platforms)
+    wide = context.replace(avals_in=_widened(args), avals_out=_widened(results))
+    operands = _convert(context, operands, args, wide.avals_in)
     if getattr(module.axis_context, "num_devices", 1) > 1:
         # XLA's partitioner pins only JAX's own callbacks to one device of many.
-        lower = (
-            builtin.io_callback_lowering if "ordered" in options else builtin.pure_callback_lowering
-        )
+        lower = io_callback_lowering if "ordered" in options else pure_callback_lowering
         on_numpy = lambda *leaves: function(*map(np.asarray, leaves))  # noqa: E731
-        return lower(context, *operands, callback=on_numpy, sharding=sharding, **options)
-    key = _core._xla_register(function, len(operands), len(dtypes))
+        outputs = lower(wide, *operands, callback=on_numpy, **options)
+    else:
+        outputs = _emit(wide, operands, function, options)
+    if wide.tokens_out is not None:
+        context.set_tokens_out(wide.tokens_out)
+    return _convert(context, outputs, wide.avals_out, results)
+
+
+def _widened(avals: Sequence[Any]) -> list[Any]:
+    return [aval.update(dtype=carrier(aval.dtype)) for aval in avals]
+
+
+def _convert(context: Any, values: Any, old: Sequence[Any], new: Sequence[Any]) -> tuple[Any, ...]:
+    return tuple(
+        value if before.dtype == after.dtype else mlir.convert_hlo(context, value, before, after)
+        for value, before, after in zip(values, old, new, strict=True)
+    )
+
+
+def _emit(context: Any, operands: Sequence[Any], function: Any, options: dict[str, Any]) -> Any:
+    module, sharding = context.module_context, options["sharding"]
+    key = _core._xla_register(function, len(operands), len(context.avals_out))
 
     # JAX keeps this while the program can run, and keeps such a program out of its disk cache.
     def lease() -> None:
@@ -85,7 +78,7 @@ def _lower(context: Any, *operands: Any, callback: Flattened, sharding: Any, **o
     module.add_host_callback(lease)
 
     emit = ffi.build_ffi_lowering_function(TARGET, has_side_effect="ordered" in options)
-    signature, effect = context, builtin._OrderedIOEffect
+    signature, effect = context, _OrderedIOEffect
     if ordered := options.get("ordered"):
         operands = (context.tokens_in.get(effect), *operands)
         signature = context.replace(
@@ -93,7 +86,7 @@ def _lower(context: Any, *operands: Any, callback: Flattened, sharding: Any, **o
             avals_out=[core.abstract_token, *context.avals_out],
         )
     operation = emit(signature, *operands, key=np.uint64(key))
-    placement = builtin._callback_op_sharding(module.axis_context, sharding, _as_arrays(signature))
+    placement = _callback_op_sharding(module.axis_context, sharding, _as_arrays(signature))
     if placement is not None:
         mlir.set_sharding(module, operation, placement)
     if not ordered:
@@ -111,7 +104,9 @@ def _as_arrays(context: Any) -> list[Any]:
 
 def _batch_effects(args: Sequence[Any], axes: Sequence[int | None], **params: Any) -> Any:
     if params["ordered"]:
-        raise ValueError("io_callback: an ordered callback cannot be vmapped; use ordered=False")
+        raise ValueError(
+            "Cannot `vmap` ordered IO callback: its order cannot be vmapped; use ordered=False"
+        )
     batched = {
         index: jax.numpy.moveaxis(args[index], axis, 0)
         for index, axis in enumerate(axes)
@@ -125,28 +120,32 @@ def _batch_effects(args: Sequence[Any], axes: Sequence[int | None], **params: An
     return results, (0,) * len(results)
 
 
-def _primitive(name: str) -> Any:
-    def refuse_derivative(*_: Any, **__: Any) -> None:
-        raise ValueError(f"{name} does not support JVP; give it a rule with jax.custom_jvp")
+def _primitive(name: str, kind: str, remedy: str) -> Any:
+    def refuse(transformation: str, *_: Any, **__: Any) -> None:
+        raise ValueError(f"{kind} callbacks do not support {transformation}. {remedy}")
 
     primitive = core.Primitive(f"hostline_{name}")
     primitive.multiple_results = True
     primitive.def_impl(functools.partial(dispatch.apply_primitive, primitive))
     dispatch.prim_requires_devices_during_lowering.add(primitive)
-    ad.primitive_jvps[primitive] = ad.primitive_transposes[primitive] = refuse_derivative
+    ad.primitive_jvps[primitive] = functools.partial(refuse, "JVP")
+    ad.primitive_transposes[primitive] = functools.partial(refuse, "transpose")
     mlir.register_lowering(primitive, _lower, cacheable=False)
     return primitive
 
 
-pure_callback_p = _primitive("pure_callback")
-pure_callback_p.def_abstract_eval(builtin.pure_callback_abstract_eval)
-batching.primitive_batchers[pure_callback_p] = functools.partial(
-    ffi.ffi_batching_rule, pure_callback_p
-)
+with private_parts(jax):
+    _RULE = "To differentiate it, give it a rule with jax.custom_vjp or jax.custom_jvp"
+    pure_callback_p = _primitive("pure_callback", "Pure", _RULE)
+    pure_callback_p.def_abstract_eval(pure_callback_abstract_eval)
+    batching.primitive_batchers[pure_callback_p] = functools.partial(
+        ffi.ffi_batching_rule, pure_callback_p
+    )
 
-io_callback_p = _primitive("io_callback")
-io_callback_p.def_effectful_abstract_eval(builtin.io_callback_abstract_eval)
-batching.primitive_batchers[io_callback_p] = _batch_effects
+    _NO_RULE = "Pass its arguments through jax.lax.stop_gradient, or use jax.custom_vjp"
+    io_callback_p = _primitive("io_callback", "IO", _NO_RULE)
+    io_callback_p.def_effectful_abstract_eval(io_callback_abstract_eval)
+    batching.primitive_batchers[io_callback_p] = _batch_effects
 
 for _platform in ("cpu", "CUDA"):
     _handler = ctypes.c_void_p(_core._xla_handler(on_gpu=_platform == "CUDA"))

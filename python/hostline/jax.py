@@ -1,7 +1,9 @@
 """JAX's callbacks, with JAX's signatures, on hostline's path.
 
-A callback gets read-only NumPy arrays, which it may keep. An exception in it reaches the caller as
-JAX's runtime error, with the traceback in its message.
+A callback gets read-only NumPy arrays, which it may keep, and runs in a fresh copy of the context
+(`contextvars`) of the line that traced it. An exception in it is logged to `hostline.jax`, and
+reaches the caller as JAX's runtime error, with the traceback in its message. So does a wrong count,
+shape or dtype of results.
 """
 
 from collections.abc import Callable
@@ -10,7 +12,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from hostline._jax_primitives import Flattened, io_callback_p, pure_callback_p
+from hostline._jax_callback import Callback
+from hostline._jax_primitives import io_callback_p, pure_callback_p
 
 __all__ = ["io_callback", "pure_callback"]
 
@@ -68,6 +71,6 @@ def _bind(
                 f"{primitive.name}: a result has dtype {dtype}; use 32 bits, or set jax_enable_x64"
             )
     avals = tuple(jax.core.ShapedArray(result.shape, result.dtype) for result in results)
-    flattened = Flattened(callback, argument_tree)
-    outputs = primitive.bind(*leaves, callback=flattened, result_avals=avals, **options)
+    traced = Callback.traced_here(callback, argument_tree)
+    outputs = primitive.bind(*leaves, callback=traced, result_avals=avals, **options)
     return jax.tree.unflatten(result_tree, outputs)

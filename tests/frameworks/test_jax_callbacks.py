@@ -1,6 +1,6 @@
 """hostline.jax beside JAX's own callbacks, on JAX's default device."""
 
-import ctypes
+import contextvars
 import gc
 import inspect
 import types
@@ -9,7 +9,6 @@ import weakref
 import numpy as np
 import pytest
 
-import cuda_driver as cu
 import hostline as hl
 from call_tools import eventually, explode
 from samples import ML_TYPES, NUMPY_TYPES, assert_same, noise
@@ -123,18 +122,111 @@ def test_sharding_over_several_devices(run_script):
     run_script(script, env={"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2"})
 
 
+@pytest.mark.parametrize("name", ["int2", "int4", "uint2", "uint4", "float4_e2m1fn"])
+@pytest.mark.parametrize("api", ["pure_callback", "io_callback"])
+def test_types_narrower_than_a_byte(name, api):
+    def host(a, *, rows):
+        assert a.dtype == rows.dtype == dtype and not a.flags.writeable
+        return a[::-1], rows.T, a.astype(np.float32)
+
+    def program(a, rows):
+        like = (a, rows.T, jax.ShapeDtypeStruct(a.shape, np.float32))
+        return getattr(ours, api)(host, like, a, rows=rows, **order)
+
+    dtype, order = jnp.dtype(name), {"ordered": True} if api == "io_callback" else {}
+    every = np.arange(4 if name.endswith("2") else 16, dtype=np.uint8).view(dtype)
+    odd = np.resize(every, (3, 5))
+    results = jax.jit(program)(every, odd)
+    for result, expected in zip(results, (every[::-1], odd.T, every.astype("f4")), strict=True):
+        assert result.dtype == expected.dtype
+        assert np.asarray(result).astype("f4").tobytes() == expected.astype("f4").tobytes()
+
+
+def test_custom_vjp():
+    @jax.custom_vjp
+    def sine(x):
+        return ours.pure_callback(np.sin, x, x, vmap_method="expand_dims")
+
+    def backward(x, g):
+        return (g * ours.pure_callback(np.cos, x, x, vmap_method="expand_dims"),)
+
+    sine.defvjp(lambda x: (sine(x), x), backward)
+    np.testing.assert_allclose(jax.jit(jax.vmap(jax.grad(sine)))(X[0]), np.cos(X[0]), rtol=1e-6)
+
+
+def test_x64_is_as_it_was_where_the_callback_was_traced():
+    big = np.zeros(1 << 16)  # JAX runs a small program on the calling thread.
+    with jax.enable_x64():
+        program = jax.jit(lambda x: ours.pure_callback(lambda a: (a[0] + 2**-40,), x[0], x.sort()))
+        assert program(big).item() == 2**-40
+
+
+def test_a_function_runs_in_a_fresh_copy_of_the_context_that_traced_it():
+    def read():
+        value = variable.get()
+        variable.set(-1)
+        return value
+
+    def within(value, function):
+        variable.set(value)
+        return function()
+
+    variable = contextvars.ContextVar("variable", default=0)
+    eager = lambda: ours.io_callback(read, np.int32(0)).item()  # noqa: E731
+    jitted = jax.jit(lambda: ours.io_callback(read, np.int32(0)))
+    lowered = contextvars.copy_context().run(within, 7, jitted.trace).lower().compile()
+    assert [lowered().item(), lowered().item(), variable.get()] == [7, 7, 0]
+    assert [contextvars.copy_context().run(within, n, eager) for n in (1, 2)] == [1, 2]
+
+
+def test_a_function_and_the_workers_it_starts_keep_subnormal_numbers(run_script):
+    script = """
+        import jax, numpy as np, hostline as hl, hostline.jax as ours
+        tiny, stream = np.float32([1e-40]), hl.device("cpu").create_stream()
+        def log(a):
+            tasks.append(hl.call(np.log, tiny, stream=stream))
+            return np.log(a)
+        tasks = []
+        print(jax.jit(lambda x: ours.pure_callback(log, x, x))(tiny)[0], tasks[0].result()[0])
+    """
+    logarithms = map(float, run_script(script).stdout.split())
+    assert list(logarithms) == [pytest.approx(-92.10341)] * 2
+
+
+def failure(callbacks, api, host):
+    with pytest.raises(Exception) as caught:
+        jax.jit(lambda x: getattr(callbacks, api)(host, x, x))(X).block_until_ready()
+    # An effect's failure is raised once more, by whatever next waits for effects.
+    jax._src.dispatch.runtime_tokens.clear()
+    return caught.value
+
+
+@pytest.mark.parametrize("api", ["pure_callback", "io_callback"])
+def test_an_exception_is_logged_and_reaches_the_caller(api, caplog):
+    error = failure(ours, api, explode)
+    assert 'raise ValueError("boom")' in str(error) and "ValueError: boom" in str(error)
+    (record,) = caplog.records
+    assert (record.levelname, record.getMessage()) == ("ERROR", f"hostline.jax.{api} failed")
+    assert record.exc_info[0] is ValueError
+    assert type(error) is type(failure(theirs, api, explode))
+
+
 @pytest.mark.parametrize(
-    ("host", "message"),
+    ("host", "facts"),
     [
-        (explode, r'(?s)ValueError: boom.*raise ValueError\("boom"\)'),
-        (np.ravel, r"shape \(12,\) but its output has \(3, 4\)"),
-        (np.int32, "dtype int32 but its output has float32"),
-        (lambda a: (a, a), "2 results"),
+        (np.ravel, ["Incorrect output shape for return value #0", "(12,)", "(3, 4)"]),
+        (np.int32, ["Incorrect output dtype for return value #0", "int32", "float32"]),
+        (lambda a: (a, a), ["Mismatched number of outputs from callback", " 1", " 2"]),
+        (lambda a: None, ["Mismatched number of outputs from callback", " 1", " 0"]),
     ],
 )
-def test_errors_reach_the_caller(host, message):
-    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=message):
-        jax.jit(lambda x: ours.pure_callback(host, x, x))(X).block_until_ready()
+def test_wrong_results_fail_as_jax_s_do(host, facts):
+    errors = [failure(callbacks, "pure_callback", host) for callbacks in (ours, theirs)]
+    assert type(errors[0]) is type(errors[1])
+    for error in errors:
+        line = next(line for line in str(error).splitlines() if line.startswith("RuntimeError: "))
+        assert all(fact in line for fact in facts)
+    assert str(errors[0]).startswith("INTERNAL")
 
 
 def test_misuse():
@@ -144,8 +236,13 @@ def test_misuse():
         ours.pure_callback(np.sin, np.zeros(1), X)
     with pytest.raises(TypeError, match="must be a callable"):
         ours.io_callback(3, None)
-    with pytest.raises(ValueError, match="custom_jvp"):
+    with pytest.raises(ValueError, match="Pure callbacks do not support JVP.*custom_vjp"):
         jax.grad(lambda x: ours.pure_callback(np.sin, x, x))(1.0)
+    with pytest.raises(ValueError, match="IO callbacks do not support JVP.*stop_gradient"):
+        jax.grad(lambda x: ours.io_callback(np.sin, x, x))(1.0)
+    for transform in (jax.grad, jax.jit):
+        with pytest.raises(TypeError, match="hostline.jax.pure_callback"):
+            transform(lambda x: hl.call(np.sin, x))(1.0)
     with pytest.raises(ValueError, match="cannot be vmapped"):
         jax.vmap(lambda x: ours.io_callback(print, None, x, ordered=True))(X)
 
@@ -161,33 +258,3 @@ def test_a_callback_goes_with_its_program():
     del host
     np.testing.assert_array_equal(result, X)
     eventually(lambda: jax.clear_caches() or (gc.collect(), reference())[1] is None)
-
-
-def test_the_gpu_handler_on_a_frame_laid_out_as_xla_does():
-    def words(*values):
-        kept.append((ctypes.c_uint64 * len(values))(*values))
-        return ctypes.addressof(kept[-1])
-
-    def callback(body):
-        kept.append(ctypes.CFUNCTYPE(ctypes.c_uint64, ctypes.POINTER(ctypes.c_uint64))(body))
-        return ctypes.cast(kept[-1], ctypes.c_void_p).value
-
-    def run(host):
-        key = hl._core._xla_register(host, 1, 1)
-        token, array = words(0, 0, 17, 0, 0, 0), words(0, 0, 11, x.address, 2, words(3, 4))
-        buffers = (0, 0, 2, 0, words(token, array))
-        attributes = (0, 0, 1, words(3), 0, words(words(9, words(key))))
-        status = handler(words(0, 0, api, 0, 3, *buffers, *buffers, *attributes))
-        hl._core._xla_forget(key)
-        return status
-
-    kept, errors, stream, x = [], [], cu.Stream(), cu.upload(X)
-    create_error = callback(lambda request: errors.append(ctypes.string_at(request[2])) or 1)
-    get_stream = callback(lambda request: request.__setitem__(3, stream.handle) or 0)
-    api = words(0, 0, 0, 0, 0, 0, create_error, 0, 0, 0, get_stream)
-    handler = ctypes.CFUNCTYPE(ctypes.c_uint64, ctypes.c_uint64)(hl._core._xla_handler(True))
-    assert run(lambda a: (a + 1,)) == 0
-    np.testing.assert_array_equal(x.numpy(stream), X + 1)
-    assert run(explode) == 1
-    assert b"ValueError: boom" in errors[0]
-    stream.synchronize()

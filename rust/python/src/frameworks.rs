@@ -1,7 +1,7 @@
 //! What hostline knows of torch, CuPy and JAX. It imports none of them.
 
 use anyhow::Result;
-use hostline_runtime::{DType, Device, View, cuda};
+use hostline_runtime::{DType, Device, View, cuda, fail};
 
 use crate::array::exchange::Exchange;
 use crate::cached::{Cached, Key, Name};
@@ -49,6 +49,12 @@ impl Origin {
             Origin::CuPy
         } else if is(loaded!(gil, c"jax", c"Array")?) {
             Origin::Jax
+        } else if is(loaded!(gil, c"jax.core", c"Tracer")?) {
+            fail!(
+                Type,
+                "this is a JAX tracer, inside jit, grad or vmap, and has no memory; use \
+                 hostline.jax.pure_callback or io_callback there"
+            )
         } else {
             Origin::Other
         })

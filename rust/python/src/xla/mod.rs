@@ -9,6 +9,7 @@ use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, Result};
 use hostline_bridge::catch_panic;
+use hostline_layout::cpu::DefaultFloatMode;
 use hostline_runtime::calls::{Call, Failure, Function, Output, duplicate};
 use hostline_runtime::threads::lock;
 use hostline_runtime::{Deadline, Device, Layout, Place, Stream, View};
@@ -52,6 +53,8 @@ pub extern "C" fn on_gpu(frame: &CallFrame) -> *mut c_void {
 }
 
 fn handle(frame: &CallFrame, execute: impl FnOnce() -> Result<()>) -> *mut c_void {
+    // XLA's threads flush subnormal numbers to zero, and so would any worker started from here.
+    let _mode = DefaultFloatMode::enter();
     frame.handle(|| {
         catch_panic(execute).map_err(|error| {
             let details = error.downcast_ref::<Failure>().map_or("", Failure::details);

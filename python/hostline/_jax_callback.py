@@ -1,0 +1,128 @@
+"""A user's callback as the function that XLA's handler calls: flat arrays in and out."""
+
+import contextvars
+import dataclasses
+import functools
+import logging
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from numpy.typing import NDArray
+
+from hostline._calls import name_of
+from hostline._core import empty
+
+_logger = logging.getLogger("hostline.jax")
+
+_WITHOUT_X64 = {
+    "int64": "int32",
+    "uint64": "uint32",
+    "float64": "float32",
+    "complex128": "complex64",
+}
+
+
+@functools.cache
+def carrier(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """The type in which values cross to the host. XLA widens those that hostline lacks, exactly."""
+    try:
+        empty(0, dtype, "cpu")
+    except TypeError:
+        return np.dtype(np.int8 if jax.numpy.issubdtype(dtype, np.integer) else np.float32)
+    return dtype
+
+
+@dataclasses.dataclass(frozen=True)
+class Callback:
+    """A function with the tree of its `(args, kwargs)`. Equal ones share a compilation."""
+
+    function: Callable[..., Any]
+    tree: Any
+    context: contextvars.Context = dataclasses.field(compare=False, repr=False)
+    variables: frozenset[tuple[int, int]] = dataclasses.field(repr=False)
+    """The context by identity, since its values need have neither `==` nor a hash."""
+    has_x64: bool = dataclasses.field(repr=False)
+    """It can differ from thread to thread."""
+
+    @classmethod
+    def traced_here(cls, function: Callable[..., Any], tree: Any) -> "Callback":
+        context = contextvars.copy_context()
+        variables = frozenset((id(variable), id(value)) for variable, value in context.items())
+        return cls(function, tree, context, variables, bool(jax.config.jax_enable_x64))
+
+    def on_leaves(
+        self, api: str, args: Sequence[Any], results: Sequence[Any], on_gpu: bool
+    ) -> Callable[..., Sequence[Any]]:
+        """`args` and `results` have the shapes and dtypes that the program has."""
+        function, context = self._flattened([arg.dtype for arg in args]), self.context
+        expected = [(result.shape, result.dtype) for result in results]
+        has_x64 = self.has_x64
+        is_single = len(results) == 1 and carrier(results[0].dtype) == results[0].dtype
+        only_shape, only_dtype = expected[0] if is_single else (None, None)
+
+        def call(*leaves: NDArray[Any]) -> Sequence[Any]:
+            try:
+                result = context.copy().run(function, *leaves)
+            except BaseException:
+                _logger.exception("hostline.jax.%s failed", api)
+                raise
+            is_array = type(result) is np.ndarray
+            if is_array and result.dtype is only_dtype and result.shape == only_shape:
+                return (result,)
+            return _checked(jax.tree.leaves(result), expected, has_x64)
+
+        def call_on_cpu(*leaves: NDArray[Any]) -> Sequence[Any]:
+            # A JAX operation on the GPU could wait for the stream that waits for this call.
+            with jax.default_device("cpu"):
+                return call(*leaves)
+
+        chosen = call_on_cpu if on_gpu else call
+        chosen.__qualname__ = name_of(self.function)
+        return chosen
+
+    def _flattened(self, dtypes: Sequence[Any]) -> Callable[..., Any]:
+        function, tree = self.function, self.tree
+        is_flat = tree == jax.tree.structure(((0,) * tree.num_leaves, {}))
+        if is_flat and all(carrier(dtype) == dtype for dtype in dtypes):
+            return function
+
+        def call(*leaves: NDArray[Any]) -> Any:
+            args, kwargs = tree.unflatten(map(_narrowed, leaves, dtypes))
+            return function(*args, **kwargs)
+
+        return call
+
+
+def _narrowed(leaf: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
+    array = leaf.astype(dtype, copy=False)
+    array.flags.writeable = False
+    return array
+
+
+def _checked(leaves: Sequence[Any], expected: Sequence[Any], has_x64: bool) -> list[NDArray[Any]]:
+    """The messages start as JAX's do, since programs that move over match on them."""
+    if len(leaves) != len(expected):
+        raise RuntimeError(
+            f"Mismatched number of outputs from callback: it returned {len(leaves)} results for "
+            f"{len(expected)} outputs; return one for each leaf of result_shape_dtypes"
+        )
+    arrays = []
+    for index, (leaf, (shape, dtype)) in enumerate(zip(leaves, expected, strict=True)):
+        if isinstance(leaf, jax.core.Tracer):
+            raise RuntimeError(
+                f"return value #{index} is a tracer, so the callback used a traced array from its "
+                "closure; pass that array as an argument"
+            )
+        array = np.asarray(leaf)
+        if not has_x64 and array.dtype.itemsize >= 8:
+            array = array.astype(_WITHOUT_X64.get(array.dtype.name, array.dtype), copy=False)
+        for what, wanted, given in (("shape", shape, array.shape), ("dtype", dtype, array.dtype)):
+            if wanted != given:
+                raise RuntimeError(
+                    f"Incorrect output {what} for return value #{index}: it has {what} {given} but "
+                    f"its output has {wanted}; change the callback or result_shape_dtypes"
+                )
+        arrays.append(array.astype(carrier(dtype), copy=False))
+    return arrays

@@ -1,0 +1,21 @@
+"""The versions of torch and JAX whose private parts the glue is known to find."""
+
+import contextlib
+from collections.abc import Iterator
+from types import ModuleType
+
+_KNOWN = {"torch": ("2.11", "2.16"), "jax": ("0.10.1", "0.12")}
+
+
+@contextlib.contextmanager
+def private_parts(framework: ModuleType) -> Iterator[None]:
+    """Names the versions when code in the block misses a part of the framework."""
+    try:
+        yield
+    except (ImportError, AttributeError) as missing:
+        name = framework.__name__
+        oldest, newest = _KNOWN[name]
+        raise ImportError(
+            f"hostline needs a private part that {name} {framework.__version__} lacks ({missing}); "
+            f"install {name} {oldest} to {newest}"
+        ) from missing
