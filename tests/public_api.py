@@ -13,7 +13,7 @@ from pathlib import Path
 import hostline
 
 SNAPSHOT = Path(__file__).with_suffix(".txt")
-OPTIONAL = {"hostline.jax": "jax"}
+OPTIONAL = {"hostline.jax": "jax", "hostline.torch": "torch"}
 PROTOCOLS = re.compile(
     r"__(init|call|len|getitem|iter|await|enter|exit|array|dlpack|dlpack_device|cuda_\w+)__"
 )

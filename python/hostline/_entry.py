@@ -37,7 +37,16 @@ def call(
     if is_traced():
         from hostline import _torch
 
-        return _torch.call(fn, args, out, stream, in_place, join, on_error, max_stall)
+        return _torch.call(
+            fn,
+            args,
+            out=out,
+            stream=stream,
+            in_place=in_place,
+            join=join,
+            on_error=on_error,
+            max_stall=max_stall,
+        )
     return _call(fn, args, out, stream, in_place, join, on_error, max_stall)
 
 
@@ -51,5 +60,5 @@ def notify(fn: Function, *args: Any, stream: StreamLike | None = None) -> Task:
     if is_traced():
         from hostline import _torch
 
-        return _torch.notify(fn, args, stream)
+        return _torch.notify(fn, args, stream=stream)
     return _notify(fn, args, stream)

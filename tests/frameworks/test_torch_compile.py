@@ -1,88 +1,37 @@
 """`call` and `notify` under torch.compile."""
 
-import ctypes
 import functools
-import importlib
 import pkgutil
 import threading
+import types
 import weakref
 
 import numpy as np
 import pytest
 
-import cuda_driver as cu
 import hostline as hl
-from call_tools import PATIENCE, Tensor, eventually_dead, explode
+from call_tools import PATIENCE, eventually_dead, explode
+from torch_tools import (
+    Adder,
+    add,
+    check_interleaved,
+    compiled,
+    interleaved,
+    no_recompiling,
+    torch,
+    write_user_data,
+)
 
-torch = pytest.importorskip("torch")
-
-
-@pytest.fixture(autouse=True)
-def fresh_compiler():
-    torch.compiler.reset()
-    # These take Inductor longer than the tests' kernels do.
-    slow = {"cpp.vec_isa_ok": False, "cpp_cache_precompile_headers": False}
-    with importlib.import_module("torch._inductor.config").patch(slow):
-        yield
-
-
-@pytest.fixture(params=["aot_eager", "inductor"])
-def backend(request):
-    return request.param
+pytestmark = pytest.mark.usefixtures("fresh_compiler")
 
 
-def compiled(function, backend="aot_eager", **keywords):
-    return torch.compile(function, backend=backend, fullgraph=True, **keywords)
-
-
-def no_recompiling():
-    return torch.compiler.set_stance("fail_on_recompile")
-
-
-def add(a, amount=1):
-    return a + amount
-
-
-class Adder:
-    def __init__(self, amount):
-        self.amount = amount
-
-    def add(self, a):
-        return a + self.amount
+def settle():
+    """Once torch uses a GPU, a call with no arrays is queued on its stream."""
+    hl.current_stream().synchronize(PATIENCE)
 
 
 def closure(amount):
     return lambda a: a + amount
-
-
-def interleaved(x, log, stream):
-    """Unused results, updates in place, and memory that a compiler would like to reuse."""
-    y = x * 2
-    first = hl.notify(lambda a: log.append(a.tolist()), y)
-    y.add_(1)
-    hl.call(lambda a: log.append(a), y)
-    hl.call(lambda: log.append("bare"), stream=stream)
-    hl.call(lambda a: log.append("unused") or a, x, out=torch.empty_like(x))
-    hl.call(lambda a: a[::-1], y, out=y)
-    hl.notify(lambda a: log.append(a.tolist()), x)
-    x.add_(10)
-    hl.call(add, x[:1], out=x[1:])
-    hl.notify(lambda a, b: log.append((a.tolist(), b.item())), x, torch.tensor(7))
-    return y * 3, first
-
-
-def check_interleaved(step, device, steps):
-    x = torch.zeros(2, device=device)
-    stream = hl.device("cpu").create_stream() if device == "cpu" else None
-    for n in range(steps):
-        log = []
-        x.copy_(torch.tensor([n, 2.0]))
-        y, task = step(x, log, stream)
-        hl.current_stream(device).synchronize(PATIENCE)
-        assert (y.tolist(), x.tolist(), task) == ([15, 6 * n + 3], [n + 10, n + 11], None)
-        kept = log.pop(1)
-        assert device != "cpu" or kept.tolist() == [2 * n + 1, 5]
-        assert log == [[2 * n, 4], "bare", "unused", [n, 2], ([n + 10, n + 11], 7)]
 
 
 def test_calls_are_kept_and_ordered(backend):
@@ -128,6 +77,7 @@ def test_functions_made_in_the_graph_see_each_step_s_values():
             x = torch.full((1,), 10.0 * n)
             step(x, Adder(100 * n), n, log)
             assert x.item() == 223 * n
+    settle()
     assert (runs, log) == (4, [(n, 10 * n + 1) for n in range(4)])
 
 
@@ -231,6 +181,40 @@ def test_training_runs_each_call_once_and_keeps_gradients():
     assert (value.item(), weight.grad.tolist(), log) == (42, [4, 24], [1])
 
 
+class Scale(torch.autograd.Function):
+    """A user's own layer, with calls in both directions."""
+
+    @staticmethod
+    def forward(ctx, x, request):
+        y, ctx.request = torch.empty_like(x), request
+        hl.call(lambda a: a * request.factor, x, out=y)
+        hl.notify(lambda a: request.log.append(a.item()), y)
+        return y
+
+    @staticmethod
+    def backward(ctx, cotangent):
+        gradient = torch.empty_like(cotangent)
+        hl.notify(lambda a, it: it.log.append(a.item()), cotangent, ctx.request)
+        hl.call(lambda a, it: a * it.factor, cotangent, ctx.request, out=gradient)
+        hl.notify(lambda a, it: it.log.append(a.item()), gradient, ctx.request)
+        return gradient, None
+
+
+def test_calls_in_an_autograd_function(backend, device):
+    step = compiled(lambda x, request: Scale.apply(x, request) * 2, backend)
+    x, log = torch.ones(1, device=device.kind, requires_grad=True), []
+    first = step(x, types.SimpleNamespace(factor=3, log=log))
+    with no_recompiling():
+        second = step(x, types.SimpleNamespace(factor=5, log=log))
+    settle()
+    assert (first.item(), second.item(), log) == (6, 10, [3, 5])
+    for y, factor in ((first, 3), (second, 5), (first, 3)):
+        log.clear()
+        assert torch.autograd.grad(y, x, retain_graph=True)[0].item() == 2 * factor
+        settle()
+        assert log == [2, 2 * factor]
+
+
 def test_a_parameter_as_out_and_inference_mode():
     step = compiled(lambda x: hl.call(add, x, out=x))
     weight = torch.zeros(1, requires_grad=True)
@@ -239,12 +223,6 @@ def test_a_parameter_as_out_and_inference_mode():
         x = torch.zeros(1)
         step(x)
     assert (weight.item(), x.item()) == (1, 1)
-
-
-@ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, *[ctypes.POINTER(Tensor), ctypes.c_int32] * 2)
-def write_user_data(user_data, args, n_args, outs, n_outs):
-    ctypes.c_float.from_address(outs[0].data + outs[0].byte_offset).value = user_data
-    return 0
 
 
 def test_native_and_isolated_functions():
@@ -340,7 +318,7 @@ def test_a_call_in_a_branch_is_refused():
 def test_launch_hostfunc():
     log = []
     compiled(lambda: hl.launch_hostfunc(None, True, lambda n: log.append(n), n=3))()
-    hl.current_stream().synchronize(PATIENCE)
+    settle()
     assert log == [3]
 
 
@@ -399,96 +377,3 @@ def test_either_order_of_imports_and_a_shared_cache(run_script, tmp_path):
     second = run_script(script, "lambda a: a - 1", "torch", "hostline", env=env, timeout=280)
     assert "leaked" not in first.stderr
     assert (first.stdout, second.stdout) == ("1.0 0\n", "-1.0 1\n")
-
-
-@pytest.mark.standin
-def test_a_replay_gets_its_own_step_s_values(monkeypatch):
-    """Plays Inductor's part, with host tensors in a graph of the stand-in driver."""
-    from hostline._torch import internals, site
-
-    def capturing_backend(module, inputs):
-        def run(*tensors):
-            nonlocal graph, is_capturing
-            if graph is None:
-                with cu.capture(stream) as graph:
-                    is_capturing = True
-                    module(*tensors)
-                    is_capturing = False
-            graph.replay()
-            return ()
-
-        operators.extend(str(node.target) for node in module.graph.nodes)
-        return run
-
-    stream, graph, is_capturing, operators = cu.Stream(), None, False, []
-    call, fill = site._call, torch.Tensor.fill_
-    monkeypatch.setattr(internals, "is_gpu", lambda device: True)
-    monkeypatch.setattr(site, "_is_capturing", lambda: is_capturing)
-    monkeypatch.setattr(site, "_call", lambda *args: call(*args[:3], stream, *args[4:]))
-    step = compiled(lambda x, fn, n: hl.call(fn, n, x, out=x), capturing_backend)
-
-    x, log = torch.zeros(1), []
-    with cu.Latch(stream):
-        for n in (1, 2, 2, 3):
-            step(x, lambda n, a, scale=10 * n: log.append(n) or a + scale, n)
-            monkeypatch.setattr(
-                torch.Tensor, "fill_", lambda *args: hl.launch_hostfunc(stream, True, fill, *args)
-            )
-        assert log == []
-    hl.as_stream(stream).synchronize(PATIENCE)
-    assert (x.item(), log, operators.count("hostline.call.default")) == (80, [1, 2, 2, 3], 1)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
-def test_calls_are_kept_and_ordered_on_a_gpu(mode):
-    check_interleaved(compiled(interleaved, "inductor", mode=mode), "cuda", 5)
-
-
-@pytest.mark.gpu
-def test_reduce_overhead_captures_calls_and_follows_their_values():
-    @functools.partial(compiled, backend="inductor", mode="reduce-overhead")
-    def step(x, adder, n):
-        y = x * 2
-        hl.call(adder.add, y, out=y)
-        hl.notify(lambda a, n: log.append((a.item(), n, hl.current_run())), y, n)
-        return y + 1
-
-    x, log = torch.ones(1, device="cuda"), []
-    results = [step(x, Adder(0), 0).clone()]
-    with no_recompiling():
-        results += [step(x, Adder(n), n).clone() for n in range(1, 20)]
-    hl.current_stream().synchronize(PATIENCE)
-    assert torch.cat(results).tolist() == [n + 3 for n in range(20)]
-    assert [entry[:2] for entry in log] == [(n + 2, n) for n in range(20)]
-    assert log[-1][2] > 10, "the calls were not replayed"
-
-
-@pytest.mark.gpu
-def test_reduce_overhead_with_native_host_and_failing_calls():
-    @functools.partial(compiled, backend="inductor", mode="reduce-overhead")
-    def step(x, host):
-        y = x * 2
-        hl.call(native, y, out=y)
-        hl.call(np.add, y + 1, host, out=y)
-        failed = torch.empty_like(y)
-        hl.call(explode, y, out=failed, on_error=100)
-        return y + failed
-
-    x, native = torch.ones(1, device="cuda"), hl.Native(write_user_data, 10)
-    for n in range(5):
-        assert step(x, torch.full((1,), float(n))).item() == 111 + n
-        with pytest.raises(hl.CallbackError, match="boom"):
-            hl.current_stream().synchronize(PATIENCE)
-
-
-@pytest.mark.gpu
-def test_the_user_s_own_capture_keeps_its_values():
-    step = compiled(lambda x, n: hl.call(add, x, n, out=x), "inductor")
-    x, graph = torch.zeros(1, device="cuda"), torch.cuda.CUDAGraph()
-    step(x, 1)
-    with torch.cuda.graph(graph):
-        step(x, 10)
-    step(x, 100)
-    graph.replay()
-    assert x.item() == 111

@@ -11,6 +11,9 @@ class Parts(NamedTuple):
     values: Sequence[Any]
     """Python objects, which went around the graph."""
     tensors: Sequence[Any] = ()
+    """Those that the call reads in stream order."""
+    enclosed: Sequence[Any] = ()
+    """Tensors in a closure or a container, and floats that the graph computes."""
     integers: Sequence[int] = ()
     outs: Sequence[Any] = ()
 
@@ -21,12 +24,15 @@ Recipe: TypeAlias = Callable[[Parts], Any]
 @dataclass(frozen=True)
 class Plan:
     fn: Recipe
-    args: Recipe
-    out: Recipe
-    stream: Recipe
-    options: Recipe
-    """Gives `in_place`, `on_error` and `max_stall`; for a notification, an empty tuple."""
-    gpu: Any
+    args: Sequence[Recipe]
+    is_array: Sequence[bool]
+    """For each argument, whether it is built from the graph's tensors."""
+    keywords: Recipe
+    gpu: Any = None
     """The device, if a CUDA graph may hold the call."""
-    is_fixed: bool
+    is_fixed: bool = False
     """Whether guards keep the function and its Python arguments the same in every run."""
+
+
+def is_gpu(device: Any) -> bool:
+    return bool(device.type == "cuda")

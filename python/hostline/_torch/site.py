@@ -1,50 +1,58 @@
 """A traced call at run time."""
 
 import collections
+import contextvars
 import itertools
 import operator
 import threading
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from hostline._core import Task, _call, _notify, as_stream, current_stream
+from hostline._calls import name_of
+from hostline._core import Task, as_stream, current_stream
 from hostline._isolated import Remote
 from hostline._native import Native
-from hostline._torch import internals
-from hostline._torch.plan import Parts, Plan
+from hostline._torch import internals, steps
+from hostline._torch.plan import Parts, Plan, is_gpu
 
-# A key means something only in the thread that staged it. A graph from a cache on disk has the key
-# of the trace that looked it up, and nothing in it depends on what the key stands for.
+# A key means something only where it was staged. A graph from a cache on disk has the key of the
+# trace that looked it up, and nothing in it depends on what the key stands for.
 _keys = itertools.count()
 
 
 class _Staged(threading.local):
     def __init__(self) -> None:
-        self.calls: dict[int, tuple[Site, Sequence[Any], Relay | None]] = {}
+        self.calls: dict[int, tuple[Site, Sequence[Any]]] = {}
 
 
 _staged = _Staged()
+_fixed: weakref.WeakValueDictionary[int, "Site"] = weakref.WeakValueDictionary()
 
 
-def run(key: int, tokens: Any, tensors: list[Any], integers: list[int], outs: list[Any]) -> None:
-    """The operators' kernel."""
-    if key not in _staged.calls:
-        raise RuntimeError(
-            "hostline: a compiled call ran without its Python values; it runs once for each entry "
-            "to its compiled function, so move it out of the checkpoint that recomputes it"
-        )
-    site, values, relay = _staged.calls.pop(key)
-    site.queue(Parts(values, _lend(tensors), integers, _lend(outs)), relay)
+def find(key: int, step: Any = None) -> tuple["Site", Sequence[Any]]:
+    """The site that an operator stands for, and this run's Python values."""
+    if step is not None:
+        return steps.calls_of(step)[key]  # type: ignore[no-any-return]
+    if key in _staged.calls:
+        return _staged.calls.pop(key)
+    if (site := _fixed.get(key)) is not None:
+        return site, site.fixed_values
+    raise RuntimeError(
+        "hostline: a compiled call ran without its Python values; it runs once for each entry to "
+        "its compiled function, so move it out of the checkpoint that recomputes it, or use "
+        "hostline.torch.pure_callback"
+    )
 
 
-def _lend(tensors: list[Any]) -> list[Any]:
+def lend(tensors: Sequence[Any]) -> list[Any]:
     """Inductor's CUDA graphs count references, and torch reuses GPU memory in stream order."""
-    return [internals.borrow(it) if internals.is_gpu(it.device) else it for it in tensors]
+    return [internals.borrow(it) if it.is_cuda else it for it in tensors]
 
 
-def _is_capturing() -> bool:
+def is_capturing() -> bool:
     return bool(torch.cuda.is_current_stream_capturing())
 
 
@@ -67,79 +75,102 @@ class Relay:
                 self._steps.append((number + 1, values))
                 self.ticket.fill_(number + 1)
 
-    def function(self, plan: Plan, values: Sequence[Any]) -> Any:
-        """What to capture. It takes the ticket, then the tensors."""
+    def function(self, plan: Plan, values: Sequence[Any], sizes: Sequence[int]) -> Any:
+        """What to capture. It takes the ticket, then the arguments that are arrays."""
         if not self._steps:
             self._steps.append((0, values))
 
         def replay(ticket: Any, *arrays: Any, **out: Any) -> Any:
             while self._steps[0][0] < ticket:
                 self._steps.popleft()
-            parts = Parts(self._steps[0][1], arrays)
-            return plan.fn(parts)(*plan.args(parts), **out)
+            parts, given = Parts(self._steps[0][1], integers=sizes), iter(arrays)
+            slots = zip(plan.args, plan.is_array, strict=True)
+            args = [next(given) if is_array else recipe(parts) for recipe, is_array in slots]
+            return plan.fn(parts)(*args, **out)
 
-        fn = plan.fn(Parts(values))
-        replay.__qualname__ = getattr(fn, "__qualname__", f"a {type(fn).__name__}")
+        replay.__qualname__ = name_of(plan.fn(Parts(values, integers=sizes)))
         return replay
 
 
 class Site:
     """One call in one graph. The compiled code owns it."""
 
-    def __init__(self, plan: Plan) -> None:
-        self.key = next(_keys)
-        self._plan = plan
+    def __init__(self, plan: Plan, is_compiled: bool = True) -> None:
+        self.key = next(_keys) if is_compiled else 0
+        self.plan = plan
+        self.is_compiled = is_compiled
+        self.context = contextvars.copy_context()
+        self.fixed_values: Sequence[Any] = ()
         # Inductor keeps CUDA graphs for each thread.
         self._thread = threading.local()
 
+    @internals.never_trace
     def stage(self, *values: Any) -> None:
         """Runs before the graph, and so also where a replay stands in for the operator."""
-        relay = None
+        self._thread.is_relayed = False
         # The user's own capture is replayed without this step, so it keeps these values.
-        if self._plan.gpu is not None and not self._plan.is_fixed and not _is_capturing():
+        if self.plan.gpu is not None and not self.plan.is_fixed and not is_capturing():
             if not hasattr(self._thread, "relay"):
-                self._thread.relay = Relay(self._plan.gpu)
-            relay = self._thread.relay
-            relay.update(values)
-        _staged.calls[self.key] = (self, values, relay)
+                self._thread.relay = Relay(self.plan.gpu)
+            self._thread.is_relayed = True
+            self._thread.relay.update(values)
+        _staged.calls[self.key] = (self, values)
 
-    def queue(self, parts: Parts, relay: Relay | None) -> None:
-        plan = self._plan
-        if relay is not None and _is_capturing():
-            fn, args = relay.function(plan, parts.values), (relay.ticket, *parts.tensors)
-        else:
-            fn, args = plan.fn(parts), plan.args(parts)
-        stream, options = plan.stream(parts), plan.options(parts)
-        on_host = any(map(_is_on_host, (*args, *parts.outs))) or not torch.cuda.is_initialized()
+    @internals.never_trace
+    def stage_in_step(self, step: Any, *values: Any) -> None:
+        """For an operator that may run in the backward pass."""
+        steps.calls_of(step)[self.key] = (self, values)
+
+    @internals.never_trace
+    def stage_for_good(self, *values: Any) -> None:
+        """The same, where guards keep the values as they are."""
+        self.fixed_values = values
+        _fixed[self.key] = self
+
+    def queue(self, entry: Callable[..., Task], parts: Parts) -> None:
+        """Makes a traced `call` or `notify`."""
+        plan = self.plan
+        fn, keywords = plan.fn(parts), plan.keywords(parts)
+        stream, is_joined = keywords["stream"], "out" in keywords
+        on_host = not torch.cuda.is_initialized() or any(
+            not is_gpu(tensor.device) for tensor in (*parts.tensors, *parts.outs)
+        )
         if stream is not None:
             _refuse_side_stream(stream)
             on_host |= as_stream(stream).device.kind == "cpu"
         # Compiled code on the host goes on at once, and reuses the memory of its tensors. So the
         # function gets copies where it may keep them or run later, and the rest is waited for.
-        is_later = not options and stream is not None
-        if on_host and (is_later or (options and not isinstance(fn, (Native, Remote)))):
-            args = tuple(_snapshot(arg) if _is_on_host(arg) else arg for arg in args)
-        if options:
-            in_place, on_error, max_stall = options
-            task = _call(fn, args, plan.out(parts), stream, in_place, True, on_error, max_stall)
-        else:
-            task = _notify(fn, args, stream)
+        is_later = on_host and not is_joined and stream is not None
+        if is_later:
+            parts = parts._replace(tensors=[snapshot(tensor) for tensor in parts.tensors])
+            keywords = plan.keywords(parts)
+        args = [recipe(parts) for recipe in plan.args]
+        if on_host and is_joined and is_python(fn):
+            args = [snapshot(arg) for arg in args]
+        if getattr(self._thread, "is_relayed", False) and is_capturing():
+            relay = self._thread.relay
+            fn = relay.function(plan, parts.values, parts.integers)
+            args = [relay.ticket, *itertools.compress(args, plan.is_array)]
+        task = self.context.copy().run(entry, fn, *args, **keywords)
         if on_host and stream is None:
             task.result()
         elif on_host and not is_later:
-            _wait(task)
+            wait(task)
 
 
-def _is_on_host(value: object) -> bool:
-    return isinstance(value, torch.Tensor) and not internals.is_gpu(value.device)
+def is_python(fn: object) -> bool:
+    """Whether the function runs in this interpreter."""
+    return not isinstance(fn, (Native, Remote))
 
 
-def _snapshot(tensor: Any) -> Any:
+def snapshot(value: Any) -> Any:
     """A GPU may have yet to write a pinned tensor, which the call must read in stream order."""
-    return tensor if torch.cuda.is_initialized() and tensor.is_pinned() else tensor.clone()
+    if not isinstance(value, torch.Tensor) or value.is_cuda:
+        return value
+    return value if torch.cuda.is_initialized() and value.is_pinned() else value.clone()
 
 
-def _wait(task: Task) -> None:
+def wait(task: Task) -> None:
     """Leaves a failure for `check`, as a call on a named stream does."""
     ready = threading.Event()
     task._when_ready(ready.set)

@@ -1,0 +1,90 @@
+"""Compiled calls on a GPU: in the CUDA graphs of mode="reduce-overhead", and in the user's own."""
+
+import functools
+
+import pytest
+
+import hostline as hl
+from call_tools import PATIENCE, explode, held
+from torch_tools import (
+    Adder,
+    add,
+    check_interleaved,
+    compiled,
+    interleaved,
+    no_recompiling,
+    torch,
+)
+
+pytestmark = pytest.mark.usefixtures("fresh_compiler")
+graphed = functools.partial(compiled, backend="inductor", mode="reduce-overhead")
+
+
+@pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
+def test_calls_are_kept_and_ordered_on_a_gpu(mode):
+    check_interleaved(compiled(interleaved, "inductor", mode=mode), "cuda", 5)
+
+
+def test_reduce_overhead_captures_calls_and_follows_their_values():
+    @graphed
+    def step(x, adder, n):
+        y = x * 2
+        hl.call(adder.add, y, out=y)
+        hl.notify(lambda a, n: log.append((a.item(), n, hl.current_run())), y, n)
+        return y + 1
+
+    x, log = torch.ones(1, device="cuda"), []
+    results = [step(x, Adder(0), 0).clone()]
+    with no_recompiling():
+        results += [step(x, Adder(n), n).clone() for n in range(1, 20)]
+    hl.current_stream().synchronize(PATIENCE)
+    assert torch.cat(results).tolist() == [n + 3 for n in range(20)]
+    assert [entry[:2] for entry in log] == [(n + 2, n) for n in range(20)]
+    assert log[-1][2] > 10, "the calls were not replayed"
+
+
+def test_the_user_s_own_capture_keeps_its_values():
+    step = compiled(lambda x, n: hl.call(add, x, n, out=x), "inductor")
+    x, graph = torch.zeros(1, device="cuda"), torch.cuda.CUDAGraph()
+    step(x, 1)
+    with torch.cuda.graph(graph):
+        step(x, 10)
+    step(x, 100)
+    graph.replay()
+    assert x.item() == 111
+
+
+def test_steps_queued_ahead_keep_their_values_through_a_failure():
+    def record(a, n):
+        log.append(n)
+        return a / (n != 5 or explode())
+
+    step, log = graphed(lambda x, n: hl.call(record, x, n, out=x + 1)), []
+    x, stream = torch.ones(1, device="cuda"), hl.current_stream("cuda")
+    for n in range(3):
+        step(x, n)
+    with held(stream):
+        for n in (3, 4, 4, 5, 6):
+            step(x, n)
+    with pytest.raises(hl.CallbackError, match="record failed in replay 5.*boom"):
+        stream.synchronize(PATIENCE)
+    assert log == [0, 1, 2, 3, 4, 4, 5, 6]
+
+
+def test_dynamic_shapes_do_not_stop_capture():
+    def scale(a, size, n, rate):
+        runs.append(hl.current_run())
+        return a * size + n + rate
+
+    @functools.partial(graphed, dynamic=True)
+    def step(x, n, rate):
+        y = x * 2
+        hl.call(scale, y, len(x) + 1, n, rate, out=y, max_stall=20.0)
+        return y + 1
+
+    for size in (2, 3):
+        x, runs = torch.ones(size, device="cuda"), []
+        for n in range(2, 7):
+            with torch.compiler.set_stance("fail_on_recompile" if runs or size > 2 else "default"):
+                assert step(x, n, n / 2).tolist() == [2 * (size + 1) + 1.5 * n + 1] * size
+        assert runs == [0, 0, 1, 2, 3]
