@@ -38,6 +38,7 @@ SANITIZE = (
 PARTS = {
     "selftest": "{python} -m hostline selftest --device cuda --json {out}/selftest.json",
     "calls": "{python} benchmarks/calls_gpu.py",
+    "torch-calls": "{python} benchmarks/torch_callback.py --device cuda",
     "copies": "{python} benchmarks/layout_gpu.py",
     "decoding": "{python} examples/guided_decoding.py --random-weights --isolated",
     "timelines": "{python} benchmarks/timelines_gpu.py",
@@ -51,6 +52,7 @@ PARTS = {
 }
 GROUPS = {
     "all": [part for part in PARTS if part != "gpu-tests"],  # The suite includes those.
+    "calls": ["calls", "torch-calls"],
     "sanitizer": ["memcheck", "racecheck"],
 }
 

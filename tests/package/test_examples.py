@@ -1,4 +1,4 @@
-"""The examples of guided decoding and of `Native`."""
+"""The examples of guided decoding, of training and of `Native`."""
 
 import collections
 import contextlib
@@ -27,6 +27,18 @@ def test_native_with_ctypes(run_script):
 @needs("numba")
 def test_native_with_numba(run_script):
     assert len(run_script(EXAMPLES / "native_numba.py").stdout.strip("[ ]\n").split()) == 8
+
+
+@needs("torch", "scipy")
+def test_a_model_learns_through_scipy(monkeypatch, device):
+    monkeypatch.syspath_prepend(EXAMPLES)
+    example = importlib.import_module("scipy_layer")
+    torch, random = example.torch, example.np.random.default_rng(0)
+    shapes = (example.CHANNELS, example.SPECTRA), (2, example.CHANNELS)
+    inputs = [torch.tensor(random.normal(size=shape), requires_grad=True) for shape in shapes]
+    assert torch.autograd.gradcheck(example.unmix, inputs, fast_mode=True)
+    losses = example.train(device.kind, 40, compiled=False)
+    assert losses[-1] < losses[0] / 10
 
 
 @needs(*DECODING)

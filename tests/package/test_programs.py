@@ -23,6 +23,14 @@ def test_cpu_benchmark(run_script):
     assert "jax.pure_callback" in run_script(ROOT / "benchmarks/calls.py", "--quick").stdout
 
 
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_torch_benchmark(run_script, device):
+    pytest.importorskip("torch")
+    script, env = ROOT / "benchmarks/torch_callback.py", {"TORCHINDUCTOR_VEC_ISA_OK": "0"}
+    printed = run_script(script, "--quick", "--device", device, env=env, timeout=280).stdout
+    assert "custom_op" in printed
+
+
 @pytest.mark.standin
 def test_gpu_benchmark_gives_no_figures_on_the_standin(run_script):
     printed = run_script(ROOT / "benchmarks/calls_gpu.py").stdout
