@@ -14,6 +14,7 @@ import cuda_driver
 import hostline as hl
 from call_tools import take_failures
 from cuda_driver.journal import Journal
+from peers import Peer
 
 TESTS = Path(__file__).parent
 
@@ -99,6 +100,16 @@ def no_unseen_failures():
 def cuda():
     """The CUDA device."""
     return hl.device("cuda")
+
+
+@pytest.fixture
+def peers():
+    """Starts a `Peer` at each call, with those variables, and kills them all after the test."""
+    started = []
+    yield lambda **env: started.append(Peer(**env)) or started[-1]
+    for peer in started:
+        peer.process.kill()
+        peer.process.communicate()
 
 
 @pytest.fixture(scope="session")

@@ -45,6 +45,10 @@ class Add:
     def add(self, a):
         return self(a)
 
+    def relay(self, line, count):
+        for value in range(1, 2 * count, 2):
+            line.device.queue_execute([], wait=(line, value), signal=(line, value + 1))
+
 
 def error_of(task):
     try:
@@ -131,7 +135,18 @@ class User:
             self.expect(self.add(worker.add), None)
             self.value = 1
             self.read()
+            line = self.stream.device.create_semaphore(shareable=True)
+            count = self.random.randrange(1, 50)
+            worker.relay(line, count + 1)
+            for value in range(1, 2 * count, 2):
+                self.stream.signal(line, value)
+                self.stream.wait(line, value + 1)
+            assert line.wait(2 * count, PATIENCE)
+            self.stream.synchronize(PATIENCE)
             os.kill(worker.pid, signal.SIGKILL)
+            with contextlib.suppress(hl.SemaphoreError):
+                line.wait(2 * count + 1, PATIENCE)
+            assert f"process {worker.pid} " in repr(line)
             self.expect(self.add(worker.add), hl.CallbackError)
         self.value = FAILED
         self.read()

@@ -8,6 +8,8 @@ namespace {
 
 HOSTLINE_PYTHON_NAME(Event, "Event");
 HOSTLINE_PYTHON_NAME(Subscription, "_Subscription");
+using Reduced = py::Tuple<py::Any, py::Any>;
+using Waiting = py::Coroutine<py::Any, py::Any, py::Bool>;
 
 }  // namespace
 
@@ -29,9 +31,24 @@ HOSTLINE_TOPIC(timeline, module) {
            "Has later work on a GPU's stream, by default the current one, wait for the event.")
       .def("__repr__", &event_repr);
 
-  Class<PySemaphore>(module, "Semaphore", nb::is_weak_referenceable(), nb::is_final(),
-                     "A rising 64-bit counter, from `Device.create_semaphore`.\n\n"
-                     "Any thread and any device of this process may use it.")
+  Class<PySemaphore>(
+      module, "Semaphore", nb::is_weak_referenceable(), nb::is_final(),
+      "A rising 64-bit counter, from `Device.create_semaphore`.\n\n"
+      "Any thread and any device may use it, and other processes if it is shareable.")
+      .def("export", typed<py::Bytes()>(&semaphore_handle),
+           "The handle of a shareable semaphore, valid while any process holds the semaphore.")
+      .def_static(
+          "open", typed<py::Semaphore(py::Bytes, py::DeviceLike)>(&semaphore_open), "handle"_a,
+          "device"_a = nb::none(),
+          "Opens a semaphore that a process of the same user has exported. Pickling does the "
+          "same.\n\n"
+          "This process holds it until it drops it or exits normally. Any other end of a holder, "
+          "as\n"
+          "by a signal, `os._exit` or an uncaught exception, fails it and names that process.\n"
+          "Its `device` is the CPU by default, and any device may use it.")
+      .def("_reduce", typed<Reduced(bool)>(&semaphore_reduce), "in_transit"_a)
+      .def("__reduce__",
+           [](const PySemaphore& self) { return named<Reduced>(semaphore_reduce(self, false)); })
       .def_prop_ro("device", typed<py::Device()>(&semaphore_device), "The device that made it.")
       .def("query", &semaphore_query, "The current value. Raises `SemaphoreError` after a failure.")
       .def("signal", typed<void(py::Int)>(&semaphore_signal), "value"_a.none(),
@@ -40,9 +57,7 @@ HOSTLINE_TOPIC(timeline, module) {
            "timeout"_a = nb::none(),
            "Waits until the value is at least `value`. Returns `False` after `timeout` seconds.\n\n"
            "Raises `SemaphoreError` if the semaphore has failed or fails meanwhile.")
-      .def("wait_async",
-           typed<py::Coroutine<py::Any, py::Any, py::Bool>(py::Int, py::Float)>(
-               &semaphore_wait_async),
+      .def("wait_async", typed<Waiting(py::Int, py::Float)>(&semaphore_wait_async),
            "value"_a.none(), "timeout"_a = nb::none(),
            "`wait` as a coroutine for asyncio. It needs no thread, and can be cancelled.")
       .def("fail", typed<void(py::Str)>(&semaphore_fail), "message"_a.none(),
@@ -55,7 +70,6 @@ HOSTLINE_TOPIC(timeline, module) {
       .def("export_timepoint", typed<Event(py::Int)>(&semaphore_export), "value"_a.none(),
            "A CUDA event that ends when `value` is reached.\n\n"
            "Raises `ValueError` while its signal has not been issued to a GPU.")
-      .def("_when_reached", typed<Subscription(uint64_t, py::Thunk)>(&semaphore_when_reached))
       .def("__repr__", &semaphore_repr);
 
   Class<PyFence>(module, "Fence", nb::is_weak_referenceable(), nb::is_final(),
@@ -78,11 +92,21 @@ HOSTLINE_TOPIC(timeline, module) {
       .def("wait", typed<bool(py::Float)>(&fence_wait), "timeout"_a = nb::none(),
            "Waits for every timepoint. Returns `False` after `timeout` seconds.\n\n"
            "Raises `SemaphoreError` as soon as any of the semaphores fails.")
+      .def("wait_async", typed<Waiting(py::Float)>(&fence_wait_async), "timeout"_a = nb::none(),
+           "`wait` as a coroutine for asyncio, for the timepoints that the fence has now.\n\n"
+           "It needs no thread, and can be cancelled.")
+      .def("_when_reached", typed<Subscription(py::Thunk)>(&fence_when_reached))
       .def("__repr__", &fence_repr);
 
   nb::borrow<Class<PyDevice>>(module.attr("Device"))
-      .def("create_semaphore", typed<py::Semaphore(py::Int)>(&create_semaphore),
-           "initial_value"_a.none() = 0, "Makes a semaphore, which other devices may use too.");
+      .def("create_semaphore", typed<py::Semaphore(py::Int, bool)>(&create_semaphore),
+           "initial_value"_a.none() = 0, "shareable"_a = false,
+           "Makes a semaphore, which other devices may use too.\n\n"
+           "Other processes can open a `shareable` one: see `Semaphore.open`.");
+
+  module.def("_hold_inherited_semaphores", &hold_inherited_semaphores);
+  module.def("_release_semaphores", typed<void(py::Optional<py::Str>, bool)>(&release_semaphores),
+             "failure"_a.none(), "drain"_a);
 
   nb::borrow<Class<PyStream>>(module.attr("Stream"))
       .def("signal", typed<void(py::Semaphore, py::Int)>(&stream_signal), "semaphore"_a.none(),

@@ -62,6 +62,10 @@ inline rust::String text(std::string_view bytes) {
   return rust::String::lossy(bytes.data(), bytes.size());
 }
 
+inline rust::Slice<const std::uint8_t> bytes_of(std::string_view handle) {
+  return {reinterpret_cast<const std::uint8_t*>(handle.data()), handle.size()};
+}
+
 // cxx's own conversion is compiled by cargo, perhaps for another ABI of std::string.
 inline std::string to_std(rust::Str text) { return {text.data(), text.size()}; }
 

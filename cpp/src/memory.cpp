@@ -26,10 +26,6 @@ bridge::Owned keep(Owner& owner) {
   return hand_over(owner.use_count() ? std::make_unique<Owner>(std::move(owner)) : nullptr);
 }
 
-rust::Slice<const std::uint8_t> bytes_of(std::string_view handle) {
-  return {reinterpret_cast<const std::uint8_t*>(handle.data()), handle.size()};
-}
-
 View allocate(const Dims& shape, DType dtype, const Device& device, Memory memory, bool zeroed) {
   return View(made([&] {
     bool pinned = memory == Memory::kPinned;

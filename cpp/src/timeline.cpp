@@ -11,6 +11,25 @@ using namespace detail;
 Semaphore::Semaphore(const Device& device, std::uint64_t initial_value)
     : Handle(share(bridge::create_semaphore(device.raw(), initial_value))) {}
 
+Semaphore Semaphore::shareable(const Device& device, std::uint64_t initial_value) {
+  return Semaphore(
+      made([&] { return bridge::create_shareable_semaphore(device.raw(), initial_value); }));
+}
+
+std::string Semaphore::export_handle() const {
+  auto handle = checked([&] { return raw().export_handle(); });
+  return {handle.begin(), handle.end()};
+}
+
+Semaphore Semaphore::open(std::string_view handle) {
+  return Semaphore(made([&] { return bridge::open_semaphore(bytes_of(handle)); }));
+}
+
+Semaphore Semaphore::open(std::string_view handle, const Device& device) {
+  return Semaphore(
+      made([&] { return bridge::open_semaphore_for(bytes_of(handle), device.raw()); }));
+}
+
 std::uint64_t Semaphore::query() const {
   return checked([&] { return raw().query(); });
 }

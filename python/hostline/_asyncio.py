@@ -5,26 +5,37 @@ import contextlib
 from collections.abc import Callable, Generator
 from typing import Any
 
-from hostline._core import Semaphore, Task
+from hostline._core import Fence, Task
 
 
-async def until(when_ready: Callable[[Callable[[], None]], object]) -> None:
-    """Returns once the callback given to `when_ready` has been called, on any thread.
+async def until(
+    when_ready: Callable[[Callable[[], None]], object], timeout: float | None = None
+) -> None:
+    """Returns once the callback given to `when_ready` has been called, or after `timeout` seconds.
 
-    What `when_ready` returns is kept for as long as the wait lasts.
+    Any thread may call it. What `when_ready` returns is kept for as long as the wait lasts.
     """
-    loop, ready = asyncio.get_running_loop(), asyncio.Event()
+    loop = asyncio.get_running_loop()
+    ready: asyncio.Future[None] = loop.create_future()
+
+    def finish() -> None:
+        if not ready.done():
+            ready.set_result(None)
 
     def wake() -> None:
         # The loop may have been closed since.
         with contextlib.suppress(RuntimeError):
-            loop.call_soon_threadsafe(ready.set)
+            loop.call_soon_threadsafe(finish)
 
     subscription = when_ready(wake)
+    timer = None if timeout is None else loop.call_later(timeout, finish)
     try:
-        await ready.wait()
+        await ready
     finally:
+        # A traceback keeps this frame.
         del subscription
+        if timer:
+            timer.cancel()
 
 
 def await_task(task: Task) -> Generator[Any, None, Any]:
@@ -32,9 +43,8 @@ def await_task(task: Task) -> Generator[Any, None, Any]:
     return task.result()
 
 
-async def await_value(semaphore: Semaphore, value: int, timeout: float | None) -> bool:
-    if not semaphore.wait(value, 0):
-        reached = until(lambda wake: semaphore._when_reached(value, wake))
-        with contextlib.suppress(asyncio.TimeoutError):
-            await asyncio.wait_for(reached, timeout)
-    return semaphore.wait(value, 0)
+async def await_fence(fence: Fence, timeout: float | None) -> bool:
+    if fence.wait(0):
+        return True
+    await until(fence._when_reached, timeout)
+    return fence.wait(0)

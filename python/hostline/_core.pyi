@@ -246,8 +246,12 @@ class Device:
         Gives snapshots of arrays to `debug_sink` in stream order, as `hostline.notify` does.
         """
 
-    def create_semaphore(self, initial_value: int = 0) -> Semaphore:
-        """Makes a semaphore, which other devices may use too."""
+    def create_semaphore(self, initial_value: int = 0, shareable: bool = False) -> Semaphore:
+        """
+        Makes a semaphore, which other devices may use too.
+
+        Other processes can open a `shareable` one: see `Semaphore.open`.
+        """
 
 class Stream:
     """Work that runs first in, first out. Dropping a stream cancels nothing."""
@@ -710,8 +714,27 @@ class Semaphore:
     """
     A rising 64-bit counter, from `Device.create_semaphore`.
 
-    Any thread and any device of this process may use it.
+    Any thread and any device may use it, and other processes if it is shareable.
     """
+
+    def export(self) -> bytes:
+        """
+        The handle of a shareable semaphore, valid while any process holds the semaphore.
+        """
+
+    @staticmethod
+    def open(handle: bytes, device: DeviceLike | None = None) -> Semaphore:
+        """
+        Opens a semaphore that a process of the same user has exported. Pickling does the same.
+
+        This process holds it until it drops it or exits normally. Any other end of a holder, as
+        by a signal, `os._exit` or an uncaught exception, fails it and names that process.
+        Its `device` is the CPU by default, and any device may use it.
+        """
+
+    def _reduce(self, in_transit: bool) -> tuple[Any, Any]: ...
+
+    def __reduce__(self) -> tuple[Any, Any]: ...
 
     @property
     def device(self) -> Device:
@@ -758,8 +781,6 @@ class Semaphore:
         Raises `ValueError` while its signal has not been issued to a GPU.
         """
 
-    def _when_reached(self, arg0: int, arg1: Callable[[], object], /) -> _Subscription: ...
-
     def __repr__(self) -> str: ...
 
 class Fence:
@@ -801,7 +822,20 @@ class Fence:
         Raises `SemaphoreError` as soon as any of the semaphores fails.
         """
 
+    def wait_async(self, timeout: float | None = None) -> Coroutine[Any, Any, bool]:
+        """
+        `wait` as a coroutine for asyncio, for the timepoints that the fence has now.
+
+        It needs no thread, and can be cancelled.
+        """
+
+    def _when_reached(self, arg: Callable[[], object], /) -> _Subscription: ...
+
     def __repr__(self) -> str: ...
+
+def _hold_inherited_semaphores() -> None: ...
+
+def _release_semaphores(failure: Optional[str], drain: bool) -> None: ...
 
 def _xla_handler(on_gpu: bool) -> int: ...
 

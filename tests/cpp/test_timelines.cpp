@@ -1,3 +1,8 @@
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <csignal>
+
 #include "driver.hpp"
 
 TEST(a_semaphore_rises_and_fails) {
@@ -9,6 +14,24 @@ TEST(a_semaphore_rises_and_fails) {
   semaphore.fail("first");
   semaphore.fail("second");
   THROWS(hl::SemaphoreError, "first", semaphore.wait(1));
+}
+
+TEST_ON("cpu", a_semaphore_is_shared_until_a_holder_is_killed) {
+  auto semaphore = hl::Semaphore::shareable(device, 1);
+  const std::string handle = semaphore.export_handle();
+  const pid_t child = fork();
+  if (child == 0) {
+    auto opened = hl::Semaphore::open(handle, device);
+    opened.signal(2);
+    static_cast<void>(opened.wait(3, 60));
+    raise(SIGKILL);
+  }
+  CHECK(semaphore.wait(2, 60));
+  semaphore.signal(3);
+  THROWS(hl::SemaphoreError, std::to_string(child).c_str(), semaphore.wait(4));
+  CHECK(waitpid(child, nullptr, 0) == child);
+  THROWS(hl::ValueError, "not a buffer's handle", hl::Buffer::open(handle));
+  THROWS(hl::ValueError, "not shareable", hl::Semaphore(device).export_handle());
 }
 
 TEST(a_stream_waits_for_the_host) {

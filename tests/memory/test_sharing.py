@@ -6,8 +6,6 @@ import multiprocessing
 import os
 import pickle
 import struct
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -21,47 +19,6 @@ from samples import ALL_TYPES, assert_same, noise
 MULTICAST_SUPPORTED = 132
 
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can become another user")
-
-PEER = """
-import os, pickle, resource, sys
-import numpy as np
-import hostline as hl
-
-def read(buffer):
-    return hl.asview(buffer).numpy().tobytes()
-
-while line := sys.stdin.readline():
-    try:
-        statements, _, last = line.rpartition(" then ")
-        exec(statements)
-        answer = eval(last)
-    except Exception as error:
-        answer = f"{type(error).__name__}: {error}"
-    print(repr(answer), flush=True)
-"""
-
-
-@pytest.fixture
-def peers():
-    """Starts processes, each a function that evaluates `[statements then ]expression` there."""
-    started = []
-
-    def start(**env):
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-        process = subprocess.Popen([sys.executable, "-c", PEER], env=os.environ | env, **pipes)
-        started.append(process)
-
-        def evaluate(expression):
-            print(expression, file=process.stdin, flush=True)
-            return eval(process.stdout.readline())
-
-        evaluate.process = process
-        return evaluate
-
-    yield start
-    for process in started:
-        process.kill()
-        process.communicate()
 
 
 def shared(data, device, **options):

@@ -19,6 +19,12 @@ def needs(*packages):
 
 
 @pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
+def test_a_hand_over_between_processes(run_script):
+    whole, cut_short = run_script(EXAMPLES / "hand_over.py").stdout.splitlines()
+    assert whole == "20 frames arrived on cuda:0"
+    assert cut_short.startswith("after 10 frames") and "was killed" in cut_short
+
+
 def test_native_with_ctypes(run_script):
     printed = run_script(EXAMPLES / "native_ctypes.py").stdout
     assert "[ 9. 18. 27. 36.]" in printed and "it returned 2" in printed

@@ -381,3 +381,27 @@ def test_a_dead_context_fails_what_was_issued(run_script):
         with pytest.raises(hl.SemaphoreError, match="ILLEGAL_ADDRESS"):
             line.wait(2)
     """)
+
+
+@pytest.mark.standin
+@pytest.mark.parametrize("queues", [None, "1", "32"])
+def test_copies_and_imported_events_keep_to_the_hardware_queues(run_script, queues):
+    script = f"""
+        import cuda_driver as cu, hostline as hl
+
+        cuda = hl.device("cuda")
+        stream, x = cuda.create_stream(), hl.zeros(1 << 16, "uint8", cuda)
+        parked, *lines = (cuda.create_semaphore() for _ in range(151))
+        copies = [hl.empty(x.shape, "uint8", cuda) for _ in lines]
+        with cu.Latch(stream):
+            stream.signal(parked, 1)
+            before = cu.standin.live()["streams"]
+            for line, y in zip(lines[:50], copies):
+                line.import_timepoint(1, parked.export_timepoint(1))
+                assert not line.export_timepoint(1).query()
+            for index in range(50, 150):
+                cuda.queue_copy(x, copies[index], (parked, index % 2), (lines[index], 1))
+        assert hl.Fence.join([(line, 1) for line in lines]).wait(60)
+        assert 1 <= cu.standin.live()["streams"] - before <= max({queues or 8}, 2)
+    """
+    run_script(script, env={"CUDA_DEVICE_MAX_CONNECTIONS": queues})

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <initializer_list>
 #include <memory>
+#include <string>
 #include <string_view>
 
 #include "hostline/device.hpp"
@@ -20,11 +21,19 @@ struct Semaphore;
 }  // namespace bridge
 
 /// A rising 64-bit counter that any device may use. When its last handle goes and no queued work
-/// will signal it, the work that waits for it fails.
+/// will signal it, the work that waits for it fails, unless the semaphore is shareable.
 class Semaphore : public detail::Handle<bridge::Semaphore> {
  public:
   using Handle::Handle;
   explicit Semaphore(const Device& device, std::uint64_t initial_value = 0);
+  /// One that other processes of the same user can open. A process holds it until it drops it or
+  /// calls `exit`. Any other end of a holder fails it, with that process's id in the message.
+  static Semaphore shareable(const Device& device, std::uint64_t initial_value = 0);
+
+  /// Bytes that `open` accepts, in C++ or Python, while any process holds this shareable semaphore.
+  std::string export_handle() const;
+  static Semaphore open(std::string_view handle);
+  static Semaphore open(std::string_view handle, const Device& device);
 
   std::uint64_t query() const;
   /// Raises the value from the host.

@@ -8,6 +8,8 @@ mod countdown;
 mod counter;
 #[path = "model/plain.rs"]
 mod plain;
+#[path = "../src/timeline/shared/state.rs"]
+mod state;
 #[path = "model/threads.rs"]
 mod threads;
 
@@ -16,6 +18,7 @@ use counter::{AdvanceError, Promise, Until, WaitEnd};
 use loom::sync::Arc;
 use loom::thread;
 use plain::Plain;
+use state::{Request, State};
 
 #[derive(Clone, Debug, PartialEq)]
 struct Unconditional(bool);
@@ -149,6 +152,56 @@ fn an_operation_is_let_go_once_after_all_its_waits_or_at_the_first_failure() {
                 (None, Some(_)) if second_fails => {}
                 (first, second) => assert_eq!((first.xor(second), second_fails), (Some(2), false)),
             }
+        });
+    }
+}
+
+#[test]
+fn another_process_sees_the_work_before_a_signal_and_the_signal_before_a_failure() {
+    loom::model(|| {
+        let (state, data) = (Arc::new(State::default()), Arc::new(Plain::default()));
+        let (other, written) = (state.clone(), data.clone());
+        let producer = thread::spawn(move || {
+            written.set(7);
+            other.advance(1).unwrap();
+            assert!(other.fail(5));
+        });
+        match state.read() {
+            (0, failure) => assert_eq!(failure, None),
+            _ => assert_eq!(data.get(), 7),
+        }
+        producer.join().unwrap();
+    });
+}
+
+#[test]
+fn of_two_processes_one_gives_a_value_and_one_the_failure() {
+    loom::model(|| {
+        let state = Arc::new(State::default());
+        let other = state.clone();
+        let theirs = thread::spawn(move || (other.advance(1).is_ok(), other.fail(5)));
+        let (ours, theirs) = ((state.advance(1).is_ok(), state.fail(6)), theirs.join().unwrap());
+        assert_eq!(ours, (!theirs.0, !theirs.1));
+        assert_eq!(state.read(), (1, Some(if ours.1 { 6 } else { 5 })));
+    });
+}
+
+#[test]
+fn a_sleeper_in_another_process_sees_the_change_or_is_woken() {
+    for fails in [false, true] {
+        loom::model(move || {
+            let shared = Arc::new((State::default(), Request::default()));
+            let (changer, other) = (shared.clone(), shared.clone());
+            let woken = thread::spawn(move || {
+                let (state, request) = &*changer;
+                assert!(if fails { state.fail(5) } else { state.advance(2).is_ok() });
+                request.take(if fails { u64::MAX } else { 2 })
+            });
+            let later = thread::spawn(move || other.1.ask(3));
+            shared.1.ask(2);
+            let seen = shared.0.read() != (0, None);
+            assert!(woken.join().unwrap() || seen);
+            later.join().unwrap();
         });
     }
 }

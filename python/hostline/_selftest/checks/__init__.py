@@ -30,6 +30,7 @@ _ALL = [
     Check(timelines.semaphores),
     Check(timelines.commands),
     Check(sharing.buffers),
+    Check(sharing.semaphores),
     Check(driver.timer, needs_gpu=True),
     Check(driver.pinned_memory, needs_gpu=True),
     Check(driver.shared_memory, needs_gpu=True),

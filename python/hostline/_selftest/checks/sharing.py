@@ -1,10 +1,14 @@
-"""Another process sees the same memory."""
+"""Another process sees the same memory, and the same semaphore."""
+
+import contextlib
+import os
+import signal
 
 import numpy as np
 
 import hostline as hl
 
-from ..target import Target, expect_equal, noise
+from ..target import Target, expect, expect_equal, noise
 
 SHAPE = (64, 64)
 
@@ -14,6 +18,10 @@ class Peer:
         view = hl.Buffer.open(handle).view(SHAPE, "uint32")
         hl.transpose(view, out=view)
         view.device.synchronize()
+
+    def relay(self, line: hl.Semaphore) -> None:
+        line.device.queue_execute([], wait=(line, 1), signal=(line, 2))
+        self.line = line
 
 
 def buffers(target: Target) -> None:
@@ -26,3 +34,17 @@ def buffers(target: Target) -> None:
             hl.copy(values, view)
             peer.transpose(buffer.export())
             expect_equal(view.numpy(), np.transpose(values), f"a buffer of {device.uri}")
+
+
+def semaphores(target: Target) -> None:
+    """A stream signals and waits for a second process, whose death fails their semaphore."""
+    line, stream = target.device.create_semaphore(shareable=True), target.device.create_stream()
+    with hl.Isolated(Peer) as peer:
+        peer.relay(line)
+        stream.signal(line, 1)
+        stream.wait(line, 2)
+        stream.synchronize()
+        os.kill(peer.pid, signal.SIGKILL)
+        with contextlib.suppress(hl.SemaphoreError):
+            line.wait(3, timeout=2)
+        expect(f"process {peer.pid} " in repr(line), f"a holder was killed, and left {line!r}")

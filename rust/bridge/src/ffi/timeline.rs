@@ -21,6 +21,13 @@ mod bridge {
     extern "Rust" {
         type Semaphore;
         fn create_semaphore(device: &Device, initial_value: u64) -> Box<Semaphore>;
+        fn create_shareable_semaphore(
+            device: &Device,
+            initial_value: u64,
+        ) -> Result<Box<Semaphore>>;
+        fn open_semaphore(handle: &[u8]) -> Result<Box<Semaphore>>;
+        fn open_semaphore_for(handle: &[u8], device: &Device) -> Result<Box<Semaphore>>;
+        fn export_handle(self: &Semaphore) -> Result<Vec<u8>>;
         fn query(self: &Semaphore) -> Result<u64>;
         fn signal(self: &Semaphore, value: u64) -> Result<()>;
         /// False at the timeout.
@@ -59,7 +66,23 @@ fn create_semaphore(device: &Device, initial_value: u64) -> Box<Semaphore> {
     Box::new(Semaphore(device.0.create_semaphore(initial_value)))
 }
 
+fn create_shareable_semaphore(device: &Device, value: u64) -> Result<Box<Semaphore>, Failure> {
+    make("Semaphore.shareable", || device.0.create_shareable_semaphore(value).map(Semaphore))
+}
+
+fn open_semaphore(handle: &[u8]) -> Result<Box<Semaphore>, Failure> {
+    make("Semaphore.open", || runtime::Semaphore::open(handle, None).map(Semaphore))
+}
+
+fn open_semaphore_for(handle: &[u8], device: &Device) -> Result<Box<Semaphore>, Failure> {
+    make("Semaphore.open", || runtime::Semaphore::open(handle, Some(&device.0)).map(Semaphore))
+}
+
 impl Semaphore {
+    fn export_handle(&self) -> Result<Vec<u8>, Failure> {
+        guard("Semaphore.export_handle", || self.0.export(false))
+    }
+
     fn query(&self) -> Result<u64, Failure> {
         guard("Semaphore.query", || self.0.query())
     }

@@ -25,10 +25,14 @@ fn stop() {
     // SAFETY: Python calls this.
     let gil = unsafe { Gil::assume() };
     crate::exit::begin();
-    const GRACE: Duration = Duration::from_secs(2);
-    gil::entered(gil, || gil::without_gil(gil, || hostline_runtime::calls::shut_down(GRACE)));
+    gil::entered(gil, || drain(gil));
     gil::without_gil(gil, hostline_runtime::remote::close_all);
     gil::entered(gil, || gil::close(gil, Duration::from_millis(500)));
+}
+
+/// Gives pending work its time, and then fails it.
+pub fn drain(gil: Gil) {
+    gil::without_gil(gil, || hostline_runtime::calls::shut_down(Duration::from_secs(2)));
 }
 
 fn version() -> &'static str {

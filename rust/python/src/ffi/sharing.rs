@@ -49,14 +49,17 @@ fn export_buffer(buffer: &Object) -> Result<Object, Raised> {
     guard("Buffer.export", |gil| gil.bytes(&memory_of(buffer)?.buffer().export(false)?))
 }
 
+pub fn handle_bytes(handle: &Object) -> Result<Vec<u8>> {
+    if !buffer_protocol::is_supported(handle) {
+        return Err(handle.wrong_type("handle", "the bytes that export() returned"));
+    }
+    let bytes = imported!(handle.gil(), c"builtins", c"memoryview")?.call(&[handle])?;
+    Ok(bytes.call_method(name!(c"tobytes"), &[])?.as_bytes()?.to_vec())
+}
+
 fn open_buffer(handle: &Object, device: &Object) -> Result<Object, Raised> {
     guard("Buffer.open", |gil| {
-        if !buffer_protocol::is_supported(handle) {
-            return Err(handle.wrong_type("handle", "the bytes that export() returned"));
-        }
-        let bytes = imported!(gil, c"builtins", c"memoryview")?.call(&[handle])?;
-        let bytes = bytes.call_method(name!(c"tobytes"), &[])?;
-        let handle = bytes.as_bytes()?;
+        let handle = &handle_bytes(handle)?;
         let device = device.optional().map(streams::device_of).transpose()?;
         buffer::wrap(gil, &without_gil(gil, || Buffer::open(handle, device.as_ref()))?, false)
     })

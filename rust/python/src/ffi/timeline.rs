@@ -1,14 +1,16 @@
 //! `Semaphore`, `Fence` and `Event`.
 
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use anyhow::Result;
 use hostline_runtime::cuda::Event;
 use hostline_runtime::threads::lock;
-use hostline_runtime::{Device, Fence, Semaphore, Subscription, fail};
+use hostline_runtime::{Device, Fence, Semaphore, Subscription, fail, require};
 use pyo3_ffi::{PyBool_Check, PyFloat_Check, PyList_Check, PyTuple_Check};
 
 use super::device::{unwrap_stream, wrap_device};
+use super::sharing;
 use crate::calls::wake;
 use crate::gil::Prompt;
 use crate::{Gil, Object, Raised, convert, guard, imported, name, streams, without_gil};
@@ -21,13 +23,24 @@ mod bridge {
 
         #[cxx_name = "unwrap"]
         fn unwrap_semaphore(object: &Object) -> *const PySemaphore;
+        #[cxx_name = "wrap"]
+        fn fence_to_object(fence: Box<PyFence>) -> Result<Object>;
         #[cxx_name = "unwrap"]
         fn unwrap_fence(object: &Object) -> *const PyFence;
     }
 
     extern "Rust" {
         type PySemaphore;
-        fn create_semaphore(device: &Object, initial_value: &Object) -> Result<Box<PySemaphore>>;
+        fn create_semaphore(
+            device: &Object,
+            initial_value: &Object,
+            shareable: bool,
+        ) -> Result<Box<PySemaphore>>;
+        fn semaphore_open(handle: &Object, device: &Object) -> Result<Box<PySemaphore>>;
+        fn semaphore_handle(semaphore: &PySemaphore) -> Result<Object>;
+        fn semaphore_reduce(semaphore: &PySemaphore, in_transit: bool) -> Result<Object>;
+        fn hold_inherited_semaphores();
+        fn release_semaphores(failure: &Object, drain: bool) -> Result<()>;
         fn semaphore_device(semaphore: &PySemaphore) -> Result<Object>;
         fn semaphore_query(semaphore: &PySemaphore) -> Result<u64>;
         fn semaphore_signal(semaphore: &PySemaphore, value: &Object) -> Result<()>;
@@ -37,7 +50,7 @@ mod bridge {
             timeout: &Object,
         ) -> Result<bool>;
         fn semaphore_wait_async(
-            semaphore: &Object,
+            semaphore: &PySemaphore,
             value: &Object,
             timeout: &Object,
         ) -> Result<Object>;
@@ -54,11 +67,6 @@ mod bridge {
         ) -> Result<()>;
 
         type PySubscription;
-        fn semaphore_when_reached(
-            semaphore: &PySemaphore,
-            value: u64,
-            callback: &Object,
-        ) -> Result<Box<PySubscription>>;
 
         type PyFence;
         fn fence_new() -> Result<Box<PyFence>>;
@@ -70,6 +78,8 @@ mod bridge {
         fn fence_signal(fence: &PyFence) -> Result<()>;
         fn fence_fail(fence: &PyFence, message: &Object) -> Result<()>;
         fn fence_wait(fence: &PyFence, timeout: &Object) -> Result<bool>;
+        fn fence_wait_async(fence: &PyFence, timeout: &Object) -> Result<Object>;
+        fn fence_when_reached(fence: &PyFence, callback: &Object) -> Result<Box<PySubscription>>;
         fn fence_repr(fence: &PyFence) -> String;
 
         type PyEvent;
@@ -83,7 +93,7 @@ mod bridge {
 
 pub struct PySemaphore(Prompt<Semaphore>);
 pub struct PySubscription(
-    #[expect(dead_code, reason = "dropping it cancels")] Prompt<Subscription>,
+    #[expect(dead_code, reason = "dropping it cancels")] Prompt<Vec<Subscription>>,
 );
 /// Its lock is never held while Python code runs or the GIL is let go.
 pub struct PyFence(Prompt<Mutex<Fence>>);
@@ -142,10 +152,68 @@ fn add_pair(fence: &mut Fence, items: &[Object]) -> Result<bool> {
     Ok(true)
 }
 
-fn create_semaphore(device: &Object, initial_value: &Object) -> Result<Box<PySemaphore>, Raised> {
+fn wrap_semaphore(gil: Gil, semaphore: Semaphore) -> Result<Box<PySemaphore>> {
+    if semaphore.is_shareable() {
+        opener(gil)?;
+    }
+    Ok(Box::new(PySemaphore(Prompt::new(gil, semaphore))))
+}
+
+/// Teaches multiprocessing about semaphores, and returns the function that unpickles one.
+fn opener(gil: Gil) -> Result<&'static Object> {
+    imported!(gil, c"hostline._shared_semaphores", c"open_semaphore")
+}
+
+fn create_semaphore(
+    device: &Object,
+    initial_value: &Object,
+    shareable: bool,
+) -> Result<Box<PySemaphore>, Raised> {
     guard("Device.create_semaphore", |gil| {
-        let semaphore = streams::device_of(device)?.create_semaphore(value_of(initial_value)?);
-        Ok(Box::new(PySemaphore(Prompt::new(gil, semaphore))))
+        let (device, value) = (streams::device_of(device)?, value_of(initial_value)?);
+        match shareable {
+            true => wrap_semaphore(gil, device.create_shareable_semaphore(value)?),
+            false => wrap_semaphore(gil, device.create_semaphore(value)),
+        }
+    })
+}
+
+fn semaphore_open(handle: &Object, device: &Object) -> Result<Box<PySemaphore>, Raised> {
+    guard("Semaphore.open", |gil| {
+        let (handle, device) = (sharing::handle_bytes(handle)?, device.optional());
+        let device = device.map(streams::device_of).transpose()?;
+        wrap_semaphore(gil, without_gil(gil, || Semaphore::open(&handle, device.as_ref()))?)
+    })
+}
+
+fn semaphore_handle(semaphore: &PySemaphore) -> Result<Object, Raised> {
+    guard("Semaphore.export", |gil| gil.bytes(&semaphore.0.export(false)?))
+}
+
+fn semaphore_reduce(semaphore: &PySemaphore, in_transit: bool) -> Result<Object, Raised> {
+    guard("pickle", |gil| {
+        require!(
+            semaphore.0.is_shareable(),
+            Type,
+            "the semaphore is not shareable; create it with shareable=True"
+        );
+        gil.tuple([opener(gil).cloned(), gil.tuple([gil.bytes(&semaphore.0.export(in_transit)?)])])
+    })
+}
+
+fn hold_inherited_semaphores() {
+    Semaphore::hold_inherited();
+}
+
+fn release_semaphores(failure: &Object, drain: bool) -> Result<(), Raised> {
+    guard("exit", |gil| {
+        if drain {
+            super::module::drain(gil);
+        }
+        Semaphore::release_all(
+            failure.optional().map(|it| convert::text(it, "failure")).transpose()?,
+        );
+        Ok(())
     })
 }
 
@@ -178,26 +246,21 @@ fn semaphore_wait(
 }
 
 fn semaphore_wait_async(
-    semaphore: &Object,
+    semaphore: &PySemaphore,
     value: &Object,
     timeout: &Object,
 ) -> Result<Object, Raised> {
-    guard("Semaphore.wait_async", |gil| {
-        convert::deadline(timeout)?;
-        let value = gil.uint(value_of(value)?)?;
-        imported!(gil, c"hostline._asyncio", c"await_value")?.call(&[semaphore, &value, timeout])
+    guard("Semaphore.wait_async", |_| {
+        await_fence(Fence::at(&semaphore.0, value_of(value)?), timeout)
     })
 }
 
-fn semaphore_when_reached(
-    semaphore: &PySemaphore,
-    value: u64,
-    callback: &Object,
-) -> Result<Box<PySubscription>, Raised> {
-    guard("Semaphore.wait_async", |gil| {
-        let subscription = semaphore.0.when_reached(value, wake::waker(callback))?;
-        Ok(Box::new(PySubscription(Prompt::new(gil, subscription))))
-    })
+fn await_fence(fence: Fence, timeout: &Object) -> Result<Object> {
+    let (gil, remaining) = (timeout.gil(), convert::deadline(timeout)?.remaining());
+    let timeout =
+        if remaining == Duration::MAX { gil.none() } else { gil.float(remaining.as_secs_f64())? };
+    let fence = bridge::fence_to_object(wrap_fence(gil, fence))?;
+    imported!(gil, c"hostline._asyncio", c"await_fence")?.call(&[&fence, &timeout])
 }
 
 fn semaphore_fail(semaphore: &PySemaphore, message: &Object) -> Result<(), Raised> {
@@ -318,6 +381,20 @@ fn fence_wait(fence: &PyFence, timeout: &Object) -> Result<bool, Raised> {
         let deadline = convert::deadline(timeout)?;
         let fence = lock(&fence.0).clone();
         Ok(fence.is_reached()? || without_gil(gil, || fence.wait(deadline))?)
+    })
+}
+
+fn fence_wait_async(fence: &PyFence, timeout: &Object) -> Result<Object, Raised> {
+    guard("Fence.wait_async", |_| {
+        let fence = lock(&fence.0).clone();
+        await_fence(fence, timeout)
+    })
+}
+
+fn fence_when_reached(fence: &PyFence, callback: &Object) -> Result<Box<PySubscription>, Raised> {
+    guard("Fence.wait_async", |gil| {
+        let subscriptions = lock(&fence.0).when_reached(wake::waker(callback))?;
+        Ok(Box::new(PySubscription(Prompt::new(gil, subscriptions))))
     })
 }
 

@@ -20,5 +20,6 @@ pub(crate) use cache::size_class;
 pub use flags::{BufferUsage, MemoryType, flag_names};
 pub(crate) use heap::Heap;
 pub use request::Request;
+pub(crate) use sharing::Exported;
 pub use statistics::{Statistics, Totals};
 pub use view::View;

@@ -1,6 +1,6 @@
 //! The primitives of the model-checked modules. The model checker puts its own in their place.
 
-pub use std::sync::atomic::{AtomicU64, Ordering};
+pub use std::sync::atomic::{AtomicU64, Ordering, fence};
 pub use std::sync::{Condvar, Mutex, MutexGuard};
 
 /// Locks a mutex whose data stays valid if a holder panics.

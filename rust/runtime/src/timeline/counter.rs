@@ -99,8 +99,8 @@ impl<W, P: Promise, F: Clone> Counter<W, P, F> {
         Ok(WaiterId(until, key))
     }
 
-    pub fn has_waiters(&self) -> bool {
-        lock(&self.state).waiters.iter().any(|waiters| !waiters.is_empty())
+    pub fn lowest_awaited(&self) -> Option<u64> {
+        lock(&self.state).waiters.iter().filter_map(|it| Some(it.first_key_value()?.0.0)).min()
     }
 
     pub fn cancel(&self, WaiterId(until, key): WaiterId) -> Option<W> {

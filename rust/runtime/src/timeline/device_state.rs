@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 
 use anyhow::Result;
 
-use super::stream_pool::StreamPool;
+use super::stream_pool::{StreamPool, streams_of_a_kind};
 use super::workers::Workers;
 use crate::backend::StreamBackend;
 use crate::threads::lock;
@@ -15,8 +15,6 @@ use crate::{Device, DeviceKind, Stream};
 /// A large copy has threads of its own, so these are only to let small ones pass it.
 const HOST_COPIES_AT_ONCE: usize = 2;
 const CPU_CALLS_AT_ONCE: usize = 64;
-/// Each parks a stream, and more parked streams than this hold up the others.
-const GPU_CALLS_AT_ONCE: usize = 4;
 
 /// A forked child finds it empty.
 #[derive(Default)]
@@ -38,7 +36,8 @@ impl Device {
             copiers: Workers::new(HOST_COPIES_AT_ONCE),
             callers: Workers::new(match self.kind() {
                 DeviceKind::Cpu => CPU_CALLS_AT_ONCE,
-                DeviceKind::Cuda => GPU_CALLS_AT_ONCE,
+                // Each parks a stream, and more would hold up the others.
+                DeviceKind::Cuda => streams_of_a_kind(),
             }),
             issuer: Workers::new(1),
             streams: Mutex::default(),

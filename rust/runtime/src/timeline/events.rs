@@ -11,9 +11,9 @@ use super::backlog::TOTALS;
 use super::counter::Promise;
 use super::failure::SemaphoreFailure;
 use super::propagation::Propagation;
-use crate::cuda::{self, Context, CudaStream, Enqueue, Event};
-use crate::threads::wait;
-use crate::{Deadline, Owner, fail};
+use crate::cuda::{self, Context, Enqueue, Event};
+use crate::threads::{lock, wait};
+use crate::{Deadline, Device, Owner, fail};
 
 /// A bound on the wait for another thread that is already passing a GPU's signal on.
 const CATCH_UP: Duration = Duration::from_secs(1);
@@ -43,11 +43,14 @@ impl Semaphore {
     pub unsafe fn import_timepoint(&self, value: u64, event: usize) -> Result<()> {
         self.check_rises("import_timepoint", value)?;
         self.check_not_failed()?;
-        let stream = Arc::new(CudaStream::create(self.context()?)?);
-        let mut enqueue = stream.enqueue()?;
+        let context = self.context()?;
+        let gpu = match self.device().cuda() {
+            Some(_) => self.device().clone(),
+            None => Device::gpu(context.index())?,
+        };
+        let mut streams = lock(&gpu.queue_state().streams);
         // SAFETY: the caller vouches for the event.
-        unsafe { enqueue.wait_for_handle(event)? };
-        self.signal_after(&mut enqueue, value, Box::new(stream.clone()))
+        unsafe { streams.import(context, event, (self.clone(), value)) }
     }
 
     /// An event that ends when `value` is reached. Its signal must have been issued to a GPU, or
@@ -56,7 +59,7 @@ impl Semaphore {
         let mut promise = None;
         wait::poll(Deadline::NEVER, || {
             let all_issued = TOTALS.get().unissued.load(Ordering::SeqCst) == 0;
-            self.check_process()?;
+            self.refresh()?;
             promise = self.counter().promise_for(value);
             Ok(promise.is_some() || self.is_reached(value)? || all_issued)
         })?;
@@ -76,7 +79,7 @@ impl Semaphore {
 
     /// Whether a signal is issued to a GPU, so that [`Semaphore::query`] asks the driver.
     pub fn awaits_gpu(&self) -> Result<bool> {
-        self.check_process().map(|()| self.counter().promise_for(0).is_some())
+        self.refresh().map(|()| self.counter().promise_for(0).is_some())
     }
 
     fn context(&self) -> Result<&'static Context> {

@@ -36,6 +36,10 @@ impl SemaphoreFailure {
         }
     }
 
+    pub fn message(&self) -> &str {
+        &self.0.0
+    }
+
     pub fn to_error(&self) -> anyhow::Error {
         let Details(message, cause) = &*self.0;
         let message = format!("the semaphore has failed: {message}");

@@ -2,14 +2,15 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use anyhow::Result;
 use smallvec::SmallVec;
 
-use super::Semaphore;
+use super::countdown::Countdown;
 use super::propagation::Propagation;
+use super::{Semaphore, Subscription};
 use crate::Deadline;
 use crate::threads::wait::{self, Notifier};
 
@@ -76,7 +77,7 @@ impl Fence {
     /// Signals every member, or none if one has failed or would not rise.
     pub fn signal(&self) -> Result<()> {
         for (semaphore, value) in &self.timepoints {
-            semaphore.check_process()?;
+            semaphore.refresh()?;
             semaphore.check_not_failed()?;
             semaphore.check_rises("signal", *value)?;
         }
@@ -98,6 +99,28 @@ impl Fence {
     pub fn wait(&self, deadline: Deadline) -> Result<bool> {
         Ok(self.is_reached()? || wait_for_all(&self.timepoints, deadline)?)
     }
+
+    /// Calls `wake` once all members are reached or one has failed. It runs on whichever thread ends
+    /// the wait, and must not block. Dropping the result cancels it.
+    pub fn when_reached(&self, wake: impl FnOnce() + Send + 'static) -> Result<Vec<Subscription>> {
+        self.timepoints.iter().try_for_each(|(semaphore, _)| semaphore.refresh())?;
+        Ok(subscribe(&self.timepoints, wake))
+    }
+}
+
+/// As [`Semaphore::subscribe`], for all timepoints or the first failure.
+fn subscribe(timepoints: &[Timepoint], wake: impl FnOnce() + Send + 'static) -> Vec<Subscription> {
+    // The extra wait is this function's own, and is all that an empty fence has.
+    let countdown = Arc::new(Countdown::new(wake, timepoints.len() + 1));
+    let pass = move |failed| countdown.pass(failed, |_| {}).into_iter().for_each(|wake| wake());
+    let subscribe = |(semaphore, value): &Timepoint| {
+        let (pass, member) = (pass.clone(), semaphore.downgrade());
+        let failed = move || member.upgrade().is_none_or(|it| it.check_not_failed().is_err());
+        semaphore.subscribe(*value, move || pass(failed()))
+    };
+    let subscriptions = timepoints.iter().map(subscribe).collect();
+    pass(false);
+    subscriptions
 }
 
 fn are_reached(timepoints: &[Timepoint]) -> Result<bool> {
@@ -125,20 +148,17 @@ pub(super) fn sleep_until_settled(timepoints: &[Timepoint], deadline: Deadline) 
     if wait::spin(SPIN.min(deadline.remaining()), is_settled) {
         return Ok(());
     }
-    let shared = Arc::new((AtomicUsize::new(timepoints.len()), Notifier::default()));
-    let subscribe = |(semaphore, value): &Timepoint| {
-        let (shared, member) = (shared.clone(), semaphore.clone());
-        semaphore.subscribe(*value, move || {
-            let failed = member.check_not_failed().is_err();
-            let count_down = |left: usize| Some(if failed { 0 } else { left.saturating_sub(1) });
-            _ = shared.0.fetch_update(Ordering::AcqRel, Ordering::Acquire, count_down);
-            shared.1.notify();
-        })
-    };
-    let _subscriptions: SmallVec<[_; 1]> = timepoints.iter().map(subscribe).collect();
-    let (left, changed) = &*shared;
     if let [(semaphore, value)] = timepoints {
         semaphore.poll_gpu(*value, deadline)?;
+        if let Some(share) = semaphore.share() {
+            return share.sleep(*value, deadline, is_settled);
+        }
     }
-    changed.wait(deadline, || left.load(Ordering::Acquire) == 0).map(drop)
+    let settled = Arc::new((AtomicBool::new(false), Notifier::default()));
+    let told = settled.clone();
+    let _subscriptions = subscribe(timepoints, move || {
+        told.0.store(true, Ordering::Release);
+        told.1.notify();
+    });
+    settled.1.wait(deadline, || settled.0.load(Ordering::Acquire)).map(drop)
 }

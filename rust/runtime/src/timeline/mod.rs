@@ -7,6 +7,8 @@
 mod backlog;
 mod countdown;
 mod counter;
+#[cfg(test)]
+mod counter_tests;
 mod device_state;
 mod events;
 mod failure;
@@ -16,6 +18,7 @@ mod operation;
 mod propagation;
 mod queues;
 mod semaphore;
+mod shared;
 mod stream_pool;
 mod work;
 mod workers;

@@ -2,6 +2,7 @@
 
 use smallvec::SmallVec;
 
+use super::Semaphore;
 use super::backlog::BacklogEntry;
 use super::events::SignalEvent;
 use super::failure::SemaphoreFailure;
@@ -20,6 +21,8 @@ pub(super) struct Operation {
     pub signals: Timepoints,
     /// The waits that were only promised when the operation was let go.
     pub promised: SmallVec<[(Timepoint, SignalEvent); 1]>,
+    /// Kept alive, since other processes can still signal them.
+    pub shareable_waits: Vec<Semaphore>,
     pub entry: BacklogEntry,
     /// If its device was being profiled when it was queued.
     pub label: Option<Box<Label>>,

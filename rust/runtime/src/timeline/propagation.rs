@@ -46,16 +46,20 @@ impl Propagation {
     }
 
     /// Lets `op` go once all `waits` are over, or as soon as one fails.
-    pub fn hold(&mut self, op: Box<Operation>, waits: &[Timepoint], until: Until) {
+    pub fn hold(&mut self, mut op: Box<Operation>, waits: &[Timepoint], until: Until) {
         if waits.is_empty() {
             return self.release(op, Ok(()));
         }
+        op.shareable_waits
+            .extend(waits.iter().map(|it| &it.0).filter(|it| it.is_shareable()).cloned());
         let countdown = Arc::new(Countdown::new(op, waits.len()));
         for (semaphore, value) in waits {
             semaphore.expect_work();
             let waiter = || Waiter::Operation(countdown.clone(), *value);
             if let Err(end) = semaphore.counter().watch(*value, until, waiter) {
                 self.tell(&countdown, Some(semaphore), *value, &end);
+            } else if let Some(share) = semaphore.share() {
+                share.expect(semaphore, *value);
             }
         }
     }
@@ -94,6 +98,18 @@ impl Propagation {
         semaphore: &Semaphore,
         value: u64,
     ) -> Result<(), AdvanceError<SemaphoreFailure>> {
+        let Some(share) = semaphore.share() else { return self.advance_here(semaphore, value) };
+        let advanced = share.advance(value);
+        share.pull(semaphore, self);
+        advanced.map_err(|error| semaphore.counter().failure().map_or(error, AdvanceError::Failed))
+    }
+
+    /// For this process alone.
+    pub fn advance_here(
+        &mut self,
+        semaphore: &Semaphore,
+        value: u64,
+    ) -> Result<(), AdvanceError<SemaphoreFailure>> {
         let mut woken = Woken::new();
         semaphore.counter().advance(value, &mut woken)?;
         self.wake(woken, None, &WaitEnd::Reached);
@@ -107,6 +123,14 @@ impl Propagation {
     }
 
     pub fn fail(&mut self, semaphore: &Semaphore, failure: &SemaphoreFailure) {
+        match semaphore.share() {
+            Some(share) => share.fail(semaphore, failure, self),
+            None => self.fail_here(semaphore, failure),
+        }
+    }
+
+    /// For this process alone.
+    pub fn fail_here(&mut self, semaphore: &Semaphore, failure: &SemaphoreFailure) {
         let mut woken = Woken::new();
         semaphore.counter().fail(failure.clone(), &mut woken);
         self.wake(woken, None, &WaitEnd::Failed(failure.clone()));

@@ -22,7 +22,7 @@ pub struct Order {
 
 impl Order {
     fn check(&self, operation: &str) -> Result<()> {
-        self.wait.timepoints().iter().try_for_each(|(semaphore, _)| semaphore.check_process())?;
+        self.wait.timepoints().iter().try_for_each(|(semaphore, _)| semaphore.refresh())?;
         for (semaphore, value) in self.signal.timepoints() {
             let awaited = self.wait.value_of(semaphore);
             require!(
@@ -123,7 +123,8 @@ impl Device {
             Box::new(label.ordered(order.wait.timepoints(), order.signal.timepoints()))
         });
         let (work, signals) = (Some(work), order.signal.into_timepoints());
-        let op = Box::new(Operation { work, signals, promised: Default::default(), entry, label });
+        let (promised, shareable_waits) = Default::default();
+        let op = Box::new(Operation { work, signals, promised, shareable_waits, entry, label });
         let ready = Propagation::run(|next| {
             next.hold(op, order.wait.timepoints(), until);
             is_brief.then(|| next.take_ready()).flatten()

@@ -1,9 +1,8 @@
 //! Timeline semaphores.
 
 use std::fmt;
-use std::mem::ManuallyDrop;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Once, Weak};
+use std::sync::{Arc, Weak};
 
 use anyhow::Result;
 
@@ -12,47 +11,67 @@ use super::events::SignalEvent;
 use super::failure::SemaphoreFailure;
 use super::fence::wait_for_all;
 use super::propagation::{Propagation, Waiter, Woken};
+use super::shared::Share;
 use crate::calls::{LetGo, let_go_at_exit};
 use crate::profile::{self, Label, Track};
-use crate::threads::pool;
-use crate::threads::process::generation;
+use crate::threads::process::{PerProcess, generation};
 use crate::{Deadline, Device, fail, require};
 
 /// A shared handle to a rising 64-bit counter. Any thread and any device may use it. When the last
-/// handle goes and no queued work will signal it, the work that waits for it fails.
+/// handle goes and no queued work will signal it, the work that waits for it fails, unless the
+/// semaphore is shareable.
 #[derive(Clone)]
 pub struct Semaphore(Arc<Shared>);
 
 struct Shared {
-    counter: ManuallyDrop<Counter<Waiter, SignalEvent, SemaphoreFailure>>,
+    /// A forked child leaks the waiters, which are its parent's work.
+    counter: PerProcess<Counter<Waiter, SignalEvent, SemaphoreFailure>>,
+    share: Option<Share>,
     device: Device,
     id: u64,
     born: u32,
-    has_held_work: Once,
+    has_held_work: PerProcess<()>,
+}
+
+#[derive(Clone)]
+pub(super) struct WeakSemaphore(Weak<Shared>);
+
+impl WeakSemaphore {
+    pub fn upgrade(&self) -> Option<Semaphore> {
+        self.0.upgrade().map(Semaphore)
+    }
+
+    pub fn is_live(&self) -> bool {
+        self.0.strong_count() > 0
+    }
 }
 
 impl LetGo for Shared {
+    /// Other processes go on with the semaphore.
     fn let_go(self: Arc<Self>) {
-        if self.counter.has_waiters() {
-            _ = Semaphore(self).fail("the process is exiting");
+        let (semaphore, failure) =
+            (Semaphore(self), SemaphoreFailure::new("the process is exiting"));
+        if semaphore.counter().lowest_awaited().is_some() {
+            Propagation::run(|next| next.fail_here(&semaphore, &failure));
         }
     }
 }
 
 impl Device {
     pub fn create_semaphore(&self, initial_value: u64) -> Semaphore {
-        static SERIAL: AtomicU64 = AtomicU64::new(0);
-        Semaphore(Arc::new(Shared {
-            counter: ManuallyDrop::new(Counter::new(initial_value)),
-            device: self.clone(),
-            id: SERIAL.fetch_add(1, Ordering::Relaxed),
-            born: generation(),
-            has_held_work: Once::new(),
-        }))
+        Semaphore::new(self, initial_value, None)
     }
 }
 
 impl Semaphore {
+    pub(super) fn new(device: &Device, value: u64, share: Option<Share>) -> Semaphore {
+        static SERIAL: AtomicU64 = AtomicU64::new(0);
+        let (device, id) = (device.clone(), SERIAL.fetch_add(1, Ordering::Relaxed));
+        let (counter, has_held_work, born) = (PerProcess::new(), PerProcess::new(), generation());
+        counter.get_or(|| Counter::new(value));
+        Semaphore(Arc::new(Shared { counter, share, device, id, born, has_held_work }))
+    }
+
     pub fn device(&self) -> &Device {
         &self.0.device
     }
@@ -64,7 +83,7 @@ impl Semaphore {
 
     /// The current value, or the failure.
     pub fn query(&self) -> Result<u64> {
-        self.check_process()?;
+        self.refresh()?;
         self.catch_up()?;
         self.check_not_failed()?;
         Ok(self.counter().value())
@@ -72,7 +91,7 @@ impl Semaphore {
 
     /// Raises the value from the host. The work that this releases runs on other threads.
     pub fn signal(&self, value: u64) -> Result<()> {
-        self.check_process()?;
+        self.refresh()?;
         self.trace_signal(value);
         match Propagation::run(|next| next.advance(self, value)) {
             Ok(()) => Ok(()),
@@ -83,14 +102,14 @@ impl Semaphore {
 
     /// Fails every present and later wait and query. Only the first message is kept.
     pub fn fail(&self, message: &str) -> Result<()> {
-        self.check_process()?;
+        self.refresh()?;
         Propagation::run(|next| next.fail(self, &SemaphoreFailure::new(message)));
         Ok(())
     }
 
     /// Whether `value` is reached, without a lock or a look at the GPU.
     pub fn is_reached(&self, value: u64) -> Result<bool> {
-        self.check_process()?;
+        self.refresh()?;
         let reached = self.counter().value() >= value;
         self.check_not_failed().map(|()| reached)
     }
@@ -98,21 +117,6 @@ impl Semaphore {
     /// Returns false at the deadline.
     pub fn wait(&self, value: u64, deadline: Deadline) -> Result<bool> {
         Ok(self.is_reached(value)? || wait_for_all(&[(self.clone(), value)], deadline)?)
-    }
-
-    /// Calls `wake` once `value` is reached or the semaphore has failed: now, or later on a worker.
-    /// Dropping the result cancels it.
-    pub fn when_reached(
-        &self,
-        value: u64,
-        wake: impl FnOnce() + Send + 'static,
-    ) -> Result<Subscription> {
-        if self.is_reached(value).unwrap_or(true) {
-            self.check_process()?;
-            wake();
-            return Ok(Subscription(None));
-        }
-        Ok(self.subscribe(value, || pool::spawn(wake)))
     }
 
     /// `wake` runs on whichever thread ends the wait, and must not block.
@@ -125,7 +129,10 @@ impl Semaphore {
         let waiter = || Waiter::Host(Box::new(wake.take().expect("it is taken once")));
         let id = self.counter().watch(value, Until::Reached, waiter).ok();
         wake.into_iter().for_each(|wake| wake());
-        Subscription(id.map(|id| (Arc::downgrade(&self.0), id)))
+        if let Some(share) = self.share().filter(|_| id.is_some()) {
+            share.expect(self, value);
+        }
+        Subscription(id.map(|id| (self.downgrade(), id, generation())))
     }
 
     /// Shows a signal that the host is about to give, for arrows to start from.
@@ -139,11 +146,19 @@ impl Semaphore {
 
     /// Has the work that it holds failed at exit, which frees what that work keeps alive.
     pub(super) fn expect_work(&self) {
-        self.0.has_held_work.call_once(|| let_go_at_exit(&self.0));
+        self.0.has_held_work.get_or(|| let_go_at_exit(&self.0));
     }
 
     pub(super) fn counter(&self) -> &Counter<Waiter, SignalEvent, SemaphoreFailure> {
-        &self.0.counter
+        self.0.counter.get_or(|| Counter::new(0))
+    }
+
+    pub(super) fn share(&self) -> Option<&Share> {
+        self.0.share.as_ref()
+    }
+
+    pub(super) fn downgrade(&self) -> WeakSemaphore {
+        WeakSemaphore(Arc::downgrade(&self.0))
     }
 
     pub(super) fn check_not_failed(&self) -> Result<()> {
@@ -152,17 +167,21 @@ impl Semaphore {
 
     /// Refuses a signal that could not raise the value even now.
     pub(super) fn check_rises(&self, operation: &str, value: u64) -> Result<()> {
-        self.check_process()?;
+        self.refresh()?;
         let current = self.counter().value();
         if value > current { Ok(()) } else { does_not_rise(operation, value, current) }
     }
 
-    pub(super) fn check_process(&self) -> Result<()> {
+    /// Takes in what other processes have done, or refuses a semaphore that is only the parent's.
+    pub(super) fn refresh(&self) -> Result<()> {
+        if let Some(share) = self.share() {
+            return share.refresh(self);
+        }
         require!(
             self.0.born == generation(),
             Runtime,
             "this semaphore was made before a fork and belongs to the parent; create one in the \
-             child"
+             child, or with shareable=True"
         );
         Ok(())
     }
@@ -178,19 +197,15 @@ fn does_not_rise(operation: &str, value: u64, current: u64) -> Result<()> {
 
 impl fmt::Display for Semaphore {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} on {} at {}", self.id(), self.device(), self.counter().value())?;
-        self.is_reached(0).map_or_else(|error| write!(f, ": {error}"), |_| Ok(()))
+        let (health, shareable) = (self.is_reached(0), self.share().map_or("", |_| ", shareable"));
+        write!(f, "{} on {} at {}{shareable}", self.id(), self.device(), self.counter().value())?;
+        health.map_or_else(|error| write!(f, ": {error}"), |_| Ok(()))
     }
 }
 
 impl Drop for Shared {
     fn drop(&mut self) {
-        // A forked child leaks the waiters, which are its parent's work.
-        if self.born != generation() {
-            return;
-        }
-        // SAFETY: nothing uses the field afterwards.
-        let counter = unsafe { ManuallyDrop::take(&mut self.counter) };
+        let Some(counter) = self.counter.existing() else { return };
         let failure = SemaphoreFailure::new(
             "a semaphore that this work waits for was dropped before its signal; keep it alive",
         );
@@ -200,15 +215,16 @@ impl Drop for Shared {
     }
 }
 
-/// A pending [`Semaphore::when_reached`]. It does not keep the semaphore alive.
-pub struct Subscription(Option<(Weak<Shared>, WaiterId)>);
+/// Part of a pending [`super::Fence::when_reached`]. It does not keep the semaphore alive.
+pub struct Subscription(Option<(WeakSemaphore, WaiterId, u32)>);
 
 impl Drop for Subscription {
     fn drop(&mut self) {
-        if let Some((shared, id)) = &self.0
-            && let Some(shared) = shared.upgrade().filter(|shared| shared.born == generation())
+        if let Some((semaphore, id, born)) = &self.0
+            && *born == generation()
+            && let Some(semaphore) = semaphore.upgrade()
         {
-            shared.counter.cancel(*id);
+            semaphore.counter().cancel(*id);
         }
     }
 }

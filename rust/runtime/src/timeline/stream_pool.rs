@@ -2,15 +2,17 @@
 //!
 //! An operation follows its dependency on that one's stream if it can, which needs no event wait.
 //! One that depends on an event from outside the queues never shares a stream with unrelated work,
-//! since that event may be behind a parked stream.
+//! since that event may be behind a parked stream. Each kind gets half of the hardware's queues.
 
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, LazyLock, Weak};
 
 use anyhow::Result;
 
 use super::backlog::TOTALS;
 use super::events::SignalEvent;
+use super::failure::SemaphoreFailure;
+use super::fence::Timepoint;
 use super::operation::Operation;
 use super::propagation::Propagation;
 use super::workers::Busy;
@@ -18,11 +20,17 @@ use crate::cuda::{Context, CudaStream, Event};
 use crate::profile;
 use crate::threads::lock;
 
-/// Enough to keep both copy engines and a kernel busy.
-const UNCONDITIONAL_STREAMS: usize = 4;
-const CONDITIONAL_STREAMS: usize = 16;
 /// A launch blocks once about a thousand wait in its stream.
 const ROOM: usize = 256;
+
+/// Half of the GPU's hardware queues. Streams past those only share them, and wait for each other.
+pub(super) fn streams_of_a_kind() -> usize {
+    static COUNT: LazyLock<usize> = LazyLock::new(|| {
+        let queues = std::env::var("CUDA_DEVICE_MAX_CONNECTIONS").ok();
+        queues.and_then(|queues| queues.trim().parse().ok()).unwrap_or(8).clamp(2, 32) / 2
+    });
+    *COUNT
+}
 
 #[derive(Default)]
 pub(super) struct StreamPool(Vec<PooledStream>);
@@ -52,6 +60,7 @@ impl PooledStream {
 struct Need {
     unconditional: bool,
     launches: usize,
+    /// Whether it cannot be held on the host, and so takes a stream even if all are busy or full.
     may_block: bool,
 }
 
@@ -72,7 +81,7 @@ impl StreamPool {
         let (name, launches) = (work.name(), work.launches().min(ROOM));
         let need = Need { unconditional, launches, may_block: unconditional && busy.is_some() };
         let context = device.cuda().expect("the placement is a GPU");
-        let unissued = match streams.choose(&op, need, context) {
+        let unissued = match streams.choose(&op.promised, need, context) {
             Ok(None) if busy.is_none() => return op.dispatch(),
             Ok(None) => {
                 let unissued = op.entry.take_unissued();
@@ -88,10 +97,36 @@ impl StreamPool {
         TOTALS.get().unissued.fetch_sub(unissued, Ordering::SeqCst);
     }
 
+    /// Signals a timepoint after the work that an event holds now.
+    ///
+    /// # Safety
+    /// `event` is a live `cudaEvent_t`.
+    pub unsafe fn import(
+        &mut self,
+        context: &'static Context,
+        event: usize,
+        timepoint: Timepoint,
+    ) -> Result<()> {
+        let need = Need { unconditional: false, launches: 1, may_block: true };
+        let pooled = self.choose(&[], need, context)?.expect("it may block");
+        let stream = pooled.stream.clone();
+        let mut enqueue = stream.enqueue()?;
+        // SAFETY: the caller vouches for the event.
+        unsafe { enqueue.wait_for_handle(event)? };
+        let (signal, load) = pooled.note(enqueue.mark()?, need);
+        Propagation::run(|next| next.promise(&timepoint, &signal));
+        enqueue.when_marked(signal.event, move |result| {
+            load.fetch_sub(need.launches, Ordering::Relaxed);
+            let outcome = result.map_err(|error| SemaphoreFailure::caused_by(&error));
+            Propagation::run(|next| next.signal(&[timepoint], &outcome));
+        });
+        Ok(())
+    }
+
     /// `None` if no stream has room.
     fn choose(
         &mut self,
-        op: &Operation,
+        promised: &[(Timepoint, SignalEvent)],
         need: Need,
         context: &'static Context,
     ) -> Result<Option<&mut PooledStream>> {
@@ -103,15 +138,13 @@ impl StreamPool {
             streams.iter().enumerate().filter(move |(_, pooled)| is_peer(pooled))
         };
         let follows =
-            |pooled: &PooledStream| op.promised.iter().any(|(_, signal)| pooled.ends_with(signal));
+            |pooled: &PooledStream| promised.iter().any(|(_, signal)| pooled.ends_with(signal));
         let chosen = match peers().find(|(_, pooled)| follows(pooled)) {
             Some((index, _)) => Some(index),
-            None if peers().count()
-                < if need.unconditional { UNCONDITIONAL_STREAMS } else { CONDITIONAL_STREAMS } =>
-            {
+            None if peers().count() < streams_of_a_kind() => {
                 streams.iter().position(|pooled| pooled.load() == 0).or(Some(streams.len()))
             }
-            None if need.unconditional => {
+            None if need.unconditional || need.may_block => {
                 peers().min_by_key(|(_, pooled)| pooled.load()).map(|it| it.0).or(
                     // They have all finished meanwhile.
                     streams.iter().position(|pooled| pooled.load() == 0),
@@ -134,6 +167,13 @@ impl StreamPool {
 }
 
 impl PooledStream {
+    /// Counts work that ends with `event`. The caller lowers the load at that end.
+    fn note(&mut self, event: Arc<Event>, need: Need) -> (SignalEvent, Arc<AtomicUsize>) {
+        (self.tail, self.unconditional) = (Arc::downgrade(&event), need.unconditional);
+        self.load.fetch_add(need.launches, Ordering::Relaxed);
+        (SignalEvent { event, unconditional: need.unconditional }, self.load.clone())
+    }
+
     /// Returns the operation's share of the count of unissued ones.
     fn issue(&mut self, mut op: Box<Operation>, need: Need) -> usize {
         let unissued = op.entry.take_unissued();
@@ -163,10 +203,7 @@ impl PooledStream {
                 return unissued;
             }
         };
-        (self.tail, self.unconditional) = (Arc::downgrade(&event), need.unconditional);
-        self.load.fetch_add(need.launches, Ordering::Relaxed);
-        let (load, signal) =
-            (self.load.clone(), SignalEvent { event, unconditional: need.unconditional });
+        let (signal, load) = self.note(event, need);
         Propagation::run(|next| {
             signals.iter().for_each(|timepoint| next.promise(timepoint, &signal))
         });

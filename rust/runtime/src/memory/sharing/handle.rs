@@ -5,10 +5,33 @@ use anyhow::Result;
 use crate::memory::BufferUsage;
 use crate::{fail, require};
 
-const MAGIC: &[u8; 7] = b"hlshare";
+const MAGIC_BYTES: usize = 7;
 /// Covers the description too.
 const VERSION: u8 = 1;
-const HANDLE_BYTES: usize = MAGIC.len() + 1 + 2 * size_of::<Name>();
+const HANDLE_BYTES: usize = MAGIC_BYTES + 1 + 2 * size_of::<Name>();
+
+/// What the memory of a handle is for.
+#[derive(Clone, Copy)]
+pub(crate) enum Exported {
+    Buffer,
+    Semaphore,
+}
+
+impl Exported {
+    fn magic(self) -> &'static [u8; MAGIC_BYTES] {
+        match self {
+            Exported::Buffer => b"hlshare",
+            Exported::Semaphore => b"hlsemap",
+        }
+    }
+
+    pub(super) fn noun(self) -> &'static str {
+        match self {
+            Exported::Buffer => "buffer",
+            Exported::Semaphore => "semaphore",
+        }
+    }
+}
 
 /// A random number that names a socket.
 pub(super) type Name = u128;
@@ -21,26 +44,27 @@ pub(super) struct Handle {
 }
 
 impl Handle {
-    pub fn to_bytes(&self) -> Vec<u8> {
+    pub fn to_bytes(&self, kind: Exported) -> Vec<u8> {
         let names = [self.name, self.courier.unwrap_or(0)].map(Name::to_le_bytes);
-        [MAGIC.as_slice(), &[VERSION], names.as_flattened()].concat()
+        [kind.magic().as_slice(), &[VERSION], names.as_flattened()].concat()
     }
 
-    pub fn parse(bytes: &[u8]) -> Result<Handle> {
+    pub fn parse(bytes: &[u8], kind: Exported) -> Result<Handle> {
         require!(
-            bytes.starts_with(MAGIC) || MAGIC.starts_with(bytes),
+            bytes.starts_with(kind.magic()) || kind.magic().starts_with(bytes),
             Value,
-            "these {} bytes are not a buffer's handle; pass the result of export()",
-            bytes.len()
+            "these {} bytes are not a {noun}'s handle; pass the result of a {noun}'s export()",
+            bytes.len(),
+            noun = kind.noun()
         );
-        if let Some(&version) = bytes.get(MAGIC.len()).filter(|&&version| version != VERSION) {
+        if let Some(&version) = bytes.get(MAGIC_BYTES).filter(|&&version| version != VERSION) {
             fail!(
                 Value,
                 "the handle has format {version}, and this hostline reads {VERSION}; use one \
                  release in both processes"
             );
         }
-        let ([name, courier], []) = bytes.get(MAGIC.len() + 1..).unwrap_or_default().as_chunks()
+        let ([name, courier], []) = bytes.get(MAGIC_BYTES + 1..).unwrap_or_default().as_chunks()
         else {
             fail!(
                 Value,

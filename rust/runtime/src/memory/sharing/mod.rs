@@ -21,6 +21,7 @@ use crate::backend::{Block, Supplier};
 use crate::threads::lock;
 use crate::threads::process::PerProcess;
 use crate::{Device, DeviceKind, cuda, fail, require};
+pub(crate) use handle::Exported;
 use handle::{Description, Handle, Name};
 use server::Listing;
 use socket::Parcel;
@@ -74,9 +75,20 @@ pub(super) fn adopt(
 }
 
 impl Buffer {
+    /// Zeroed, shareable host memory for the runtime's own use, which no allocator counts.
+    pub(crate) fn shared_pages(nbytes: usize) -> Result<Buffer> {
+        let request = Request::new(Device::cpu(), nbytes, false)?.shareable(true);
+        let (file, block) = create(HOST, &request)?;
+        Ok(adopt(Device::cpu().clone(), &request, file, block, None))
+    }
+
     /// A handle that [`Buffer::open`] accepts while any process holds the buffer. With `in_transit`,
     /// this process also keeps the memory until the handle has been opened once.
     pub fn export(&self, in_transit: bool) -> Result<Vec<u8>> {
+        self.export_as(Exported::Buffer, in_transit)
+    }
+
+    pub(crate) fn export_as(&self, kind: Exported, in_transit: bool) -> Result<Vec<u8>> {
         let Some(share) = self.owner().downcast_ref::<Share>() else {
             fail!(
                 Buffer,
@@ -101,14 +113,22 @@ impl Buffer {
             }
         };
         let courier = in_transit.then(|| listing.send_courier()).transpose()?;
-        Ok(Handle { name: listing.name, courier }.to_bytes())
+        Ok(Handle { name: listing.name, courier }.to_bytes(kind))
     }
 
     /// Maps an exported buffer. It waits for one of its holders, but for no GPU.
     ///
     /// Given a GPU as `device`, host memory is pinned, and a peer's memory is mapped for that GPU.
     pub fn open(handle: &[u8], device: Option<&Device>) -> Result<Buffer> {
-        let handle = Handle::parse(handle)?;
+        Buffer::open_as(Exported::Buffer, handle, device)
+    }
+
+    pub(crate) fn open_as(
+        kind: Exported,
+        handle: &[u8],
+        device: Option<&Device>,
+    ) -> Result<Buffer> {
+        let handle = Handle::parse(handle, kind)?;
         let delivered = handle.courier.map(socket::fetch).transpose()?.flatten();
         if let Some(buffer) = find_mapped(handle.name, device) {
             return Ok(buffer);
@@ -118,8 +138,9 @@ impl Buffer {
         else {
             fail!(
                 Value,
-                "the handle is stale, as no process on this host holds its buffer; keep the \
-                 buffer until it has been opened"
+                "the handle is stale or damaged, as no process on this host holds its {noun}; keep \
+                 the {noun} until it has been opened",
+                noun = kind.noun()
             );
         };
         let buffer = map(&parcel, device)?;

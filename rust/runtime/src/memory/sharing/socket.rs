@@ -79,13 +79,13 @@ pub(super) fn fetch(name: Name) -> Result<Option<Parcel>> {
         require!(
             is_same_user(&holder).map_err(os_error)?,
             Value,
-            "the buffer belongs to another user; run both processes as the same one"
+            "the handle belongs to another user; run both processes as the same one"
         );
         if let Some(parcel) = receive(&holder, deadline)? {
             return Ok(Some(parcel));
         }
     }
-    fail!(Value, "the buffer's holders refuse this process; run all as the same user")
+    fail!(Value, "the handle's holders refuse this process; run all as the same user")
 }
 
 /// `None` if the holder has hung up.
@@ -105,7 +105,7 @@ fn receive(holder: &UnixStream, deadline: Deadline) -> Result<Option<Parcel>> {
     require!(
         answered,
         Timeout,
-        "no holder of the buffer has answered in {} s; see whether they are stopped, or have too \
+        "no holder of the handle has answered in {} s; see whether they are stopped, or have too \
          many open files",
         PATIENCE.as_secs()
     );

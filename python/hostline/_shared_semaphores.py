@@ -1,0 +1,56 @@
+"""Pickling of shareable semaphores, and the ways in which Python ends a holder.
+
+It is imported with the first of them, as multiprocessing is slow to import.
+"""
+
+import multiprocessing
+import os
+import sys
+import threading
+from multiprocessing import util
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
+
+from hostline import _core
+from hostline._core import Semaphore
+
+
+def open_semaphore(handle: bytes) -> Semaphore:
+    return Semaphore.open(handle)
+
+
+def _reduce_in_transit(semaphore: Semaphore) -> tuple[Any, Any]:
+    # A queue or a pool drops what it has sent before the receiver opens it.
+    return semaphore._reduce(in_transit=True)
+
+
+def _release_semaphores() -> None:
+    is_worker = multiprocessing.parent_process() is not None
+    error = sys.exc_info()[1]
+    # A prompt and pytest both leave exceptions there that have ended nothing.
+    if not (is_worker or hasattr(sys, "ps1") or "pytest" in sys.modules):
+        error = getattr(sys, "last_value", None)
+    failure = None
+    if error is not None and not isinstance(error, SystemExit):
+        failure = f"the process {os.getpid()} that held it ended with {error!a}"
+    elif is_worker:
+        # A worker may end by os._exit. Its threads and queued work may have signals to give first.
+        threading._shutdown()  # type: ignore[attr-defined]
+    else:
+        return
+    _core._release_semaphores(failure, drain=failure is None)
+
+
+def _release_at_exit() -> None:
+    util.Finalize(None, _release_semaphores, exitpriority=-sys.maxsize)
+
+
+def _start_worker(_: object) -> None:
+    _core._hold_inherited_semaphores()
+    _release_at_exit()
+
+
+ForkingPickler.register(Semaphore, _reduce_in_transit)
+_release_at_exit()
+os.register_at_fork(after_in_child=_release_at_exit)
+util.register_after_fork(_start_worker, _start_worker)
