@@ -103,7 +103,8 @@ class Isolated(Remote):
     def __enter__(self) -> "Isolated":
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+    def __exit__(self, *exception: Any) -> None:
+        kind = exception[0] if exception else None
         if kind is None or issubclass(kind, Exception | SystemExit | GeneratorExit):
             self.close()
         else:

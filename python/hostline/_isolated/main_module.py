@@ -68,7 +68,9 @@ def shares(value: Any) -> bool:
     if value.__module__ != "__main__" or not (path := describe().path):
         return False
     names, guarded = value.__qualname__.split("."), _guarded_names(path)
-    found = functools.reduce(lambda it, name: getattr(it, name, None), names, sys.modules[NAMES[0]])
+    found: object = sys.modules[NAMES[0]]
+    for name in names:
+        found = getattr(found, name, None)
     return found is value and guarded is not None and names[0] not in guarded
 
 
