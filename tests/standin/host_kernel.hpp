@@ -3,6 +3,7 @@
 
 #include <cstring>
 
+#include "host_numbers.hpp"
 #include "kernels.hpp"
 
 // The compiler does not check what these two touch, so kernels get versions that do.
@@ -126,16 +127,9 @@ constexpr auto max(A a, B b) {
   return a < b ? b : a;
 }
 
-inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
-  uint64_t bytes = uint64_t(high) << 32 | low;
-  unsigned result = 0;
-  for (int i = 0; i < 4; ++i) result |= (bytes >> 8 * (selector >> 4 * i & 7) & 0xFF) << 8 * i;
-  return result;
-}
 inline unsigned __funnelshift_r(unsigned low, unsigned high, unsigned shift) {
   return (uint64_t(high) << 32 | low) >> shift % 32;
 }
-inline unsigned __umulhi(unsigned a, unsigned b) { return uint64_t(a) * b >> 32; }
 inline uint64_t __umul64hi(uint64_t a, uint64_t b) { return __uint128_t(a) * b >> 64; }
 inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
 inline int __ffs(int bits) { return __builtin_ffs(bits); }

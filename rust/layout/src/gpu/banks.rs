@@ -2,7 +2,7 @@
 
 use smallvec::SmallVec;
 
-use super::params::{SECTOR, TileParams, VECTOR};
+use super::params::{SECTOR, TilePlan, VECTOR};
 use super::problem::Problem;
 
 const WARP: u32 = 32;
@@ -15,14 +15,14 @@ const SHIFTS: [u32; 8] = [0, 3, 4, 5, 6, 7, 8, 9];
 type Request = SmallVec<[u16; WARP as usize]>;
 
 /// Sets the best swizzle, and returns how many extra passes its bank conflicts take.
-pub fn choose_swizzle(params: &mut TileParams, problem: &Problem) -> u32 {
-    let warps = params.inner_stores.div_ceil(WARP);
-    let length = (VECTOR / problem.word) as u32;
+pub fn choose_swizzle(plan: &mut TilePlan, problem: &Problem) -> u32 {
+    let warps = plan.inner_stores.div_ceil(WARP);
+    let length = (VECTOR / problem.dst.word) as u32;
     // Words wider than a bank are served for half or a quarter of a warp at a time.
-    let together = WARP / (problem.word / BANK_BYTES).max(1) as u32;
+    let together = WARP / (problem.src.word / BANK_BYTES).max(1) as u32;
     let requests =
         [(0, 0), (warps / 3, length / 2), (warps * 2 / 3, length - 1)].map(|(warp, element)| {
-            request(params, problem, warp * WARP..warp * WARP + together, element)
+            request(plan, problem, warp * WARP..warp * WARP + together, element)
         });
     let mut best = (u32::MAX, 0);
     for shift in SHIFTS {
@@ -31,34 +31,34 @@ pub fn choose_swizzle(params: &mut TileParams, problem: &Problem) -> u32 {
             break;
         }
     }
-    params.swizzle_shift = best.1;
+    plan.swizzle_shift = best.1;
     best.0
 }
 
 /// Where a tile's stores `items` find element `element` of their vectors.
 fn request(
-    params: &TileParams,
+    plan: &TilePlan,
     problem: &Problem,
     items: std::ops::Range<u32>,
     element: u32,
 ) -> Request {
-    let src = problem.src.wrapping_add_signed(params.src_run_begin as isize);
-    let origin = (src % VECTOR) as i32 - params.src_run_begin;
-    let boundary = if (params.halo_cut as usize) < params.cuts.len() { SECTOR } else { VECTOR };
-    let packed_rows = params.dst_rows.count / params.rows.value;
+    let src = problem.src.address.wrapping_add_signed(plan.src_run_begin as isize);
+    let origin = (src % VECTOR) as i32 - plan.src_run_begin;
+    let boundary = if (plan.halo_cut as usize) < plan.cuts.len() { SECTOR } else { VECTOR };
+    let packed_rows = plan.dst_rows.count / plan.rows.value;
     let mut places = Request::new();
     for mut item in items {
-        let lane = params.lanes.take(&mut item);
-        let (dst, row) = params.dst_rows.locate(params.rows.take(&mut item) * packed_rows);
-        let index = if params.elementwise != 0 {
+        let lane = plan.lanes.take(&mut item);
+        let (dst, row) = plan.dst_rows.locate(plan.rows.take(&mut item) * packed_rows);
+        let index = if plan.elementwise != 0 {
             lane
         } else {
-            let head = problem.dst.wrapping_add(dst as usize).wrapping_neg() % boundary;
-            let vector = (item * params.lanes.value + lane) as usize;
-            ((head + vector * VECTOR) >> problem.word.ilog2()) as u32 + element
+            let head = problem.dst.address.wrapping_add(dst as usize).wrapping_neg() % boundary;
+            let vector = (item * plan.lanes.value + lane) as usize;
+            ((head + vector * VECTOR) >> problem.dst.word.ilog2()) as u32 + element
         };
-        if index < params.dst_run.count {
-            let place = origin + row + params.dst_run.locate(index).1;
+        if index < plan.dst_run.count {
+            let place = origin + row + plan.dst_run.locate(index).1;
             places.push(place as u16 & !(BANK_BYTES as u16 - 1));
         }
     }

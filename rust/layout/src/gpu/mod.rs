@@ -1,98 +1,82 @@
-//! Plans copies for the kernels in `cpp/kernels/copy.cu`, which says how they work. A plan is the
-//! kernels' argument, so it needs no memory on the GPU.
+//! Plans copies and conversions for the kernels in `cpp/kernels`, which say how they work.
+//!
+//! A [`plan`] is for one slice. A [`job`] is a plan with the loop round it: the addresses, and the
+//! indices and counts that the kernel will read. One job is a kernel's argument, and needs no
+//! memory on the GPU. Many are a [`batch`]: a table, with one launch for each kernel in it.
 
 mod banks;
+mod batch;
+mod convert;
+mod job;
 mod params;
 mod pieces;
+mod plan;
 mod problem;
+mod status;
 mod tile;
 mod tiling;
 
-use std::sync::Arc;
+use anyhow::Result;
 
-use crate::{Layout, Mapping, PlanCache};
-use params::{Arrays, Digits, DirectParams, ELEMENTS_PER_THREAD, MAX_COUNT, SECTOR};
-pub use params::{Params, THREADS};
+use crate::{Pair, Typed};
+use job::Job;
+pub use params::THREADS;
 pub use pieces::{Piece, Route};
-use problem::Problem;
-use tiling::Tiling;
+pub use status::failure;
 
-/// Up to this many words, the direct kernel's few blocks end before a tile has crossed its barriers.
-const SMALL: usize = 4096;
+/// A stream of the GPU, on which each method queues its work after the one before.
+pub trait Queue {
+    /// A plain copy, between ranges that lie in one pair's arrays.
+    fn copy_bytes(&mut self, src: usize, dst: usize, nbytes: usize) -> Result<()>;
 
-/// How one GPU copies between two arrays that it reaches and that share no byte.
-#[derive(Debug)]
-pub enum Plan {
-    /// One plain copy. The offsets are from each array's first element.
-    Dense { src_offset: isize, dst_offset: isize, nbytes: usize },
-    /// Kernels to launch in any order. There is one unless the copy has 2^31 words or more.
-    Kernels(Vec<Launch>),
+    /// Returns where in the GPU the next launches will find these bytes, aligned to 8.
+    fn upload(&mut self, bytes: &[u8]) -> Result<usize>;
+
+    fn launch(&mut self, launch: Launch) -> Result<()>;
 }
 
 /// One kernel, in a one-dimensional grid of blocks of [`THREADS`] threads.
-#[derive(Debug)]
-pub struct Launch {
+pub struct Launch<'a> {
     pub kernel: &'static str,
     pub blocks: u32,
-    /// Its addresses are offsets from each array's first element.
-    params: Params,
+    /// What the blocks share. Any number of them will do all of it.
+    pub tasks: u32,
+    pub argument: &'a [u8],
 }
 
-impl Launch {
-    /// The kernel's argument, for arrays whose first elements are at these addresses.
-    pub fn params(&self, src: usize, dst: usize) -> Params {
-        let mut params = self.params;
-        let arrays = params.arrays();
-        arrays.src = arrays.src.wrapping_add(src as u64);
-        arrays.dst = arrays.dst.wrapping_add(dst as u64);
-        params
+#[derive(Clone, Copy, Default)]
+pub struct Options<'a> {
+    /// One aligned bool or integer. If it is zero when the work runs, nothing moves.
+    pub condition: Option<Typed<'a>>,
+    /// The address of eight aligned bytes, which a bad index or count sets; see [`failure`].
+    /// Needed only where one is read.
+    pub status: usize,
+    /// Whether an array is in the host's memory. A few blocks then fill the bus, and the rest of
+    /// the GPU is left to other work.
+    pub crosses_bus: bool,
+}
+
+/// Queues the pairs, in no particular order.
+///
+/// The GPU reaches all memory that they name. Indices are of int32 or int64, and factors of the
+/// arithmetic's type; those and counts are aligned. Two selections of a pair are along one axis.
+/// No destination overlaps itself, or what any pair reads or writes.
+pub fn queue_pairs(pairs: &[Pair], options: &Options, queue: &mut dyn Queue) -> Result<()> {
+    let mut jobs = job::Jobs::new();
+    pairs.iter().try_for_each(|pair| job::add(pair, options, &mut jobs))?;
+    if let [job] = &jobs[..]
+        && let Some((src, dst, nbytes)) = job.as_plain_copy()
+    {
+        return queue.copy_bytes(src, dst, nbytes);
     }
+    jobs.sort_by_key(Job::kernel);
+    let mut alike = jobs.chunk_by(|a, b| a.kernel() == b.kernel());
+    alike.try_for_each(|jobs| batch::queue(jobs, options, queue))
 }
 
-/// The cached plan for arrays whose first elements are at `src` and `dst`. The layouts have equal
-/// shapes and item sizes and are not empty, and `to` does not overlap itself.
-pub fn plan(src: usize, from: &Layout, dst: usize, to: &Layout) -> Arc<Plan> {
-    static PLANS: PlanCache<Plan> = PlanCache::new();
-    let (src, dst) = (src % SECTOR, dst % SECTOR);
-    PLANS.get(from, to, (src * SECTOR + dst) as u64, || Plan::new(src, from, dst, to))
-}
-
-impl Plan {
-    /// As [`plan`], without the cache.
-    pub fn new(src: usize, from: &Layout, dst: usize, to: &Layout) -> Plan {
-        let mapping = Mapping::new(from, to).with_runs_as_items();
-        if mapping.axes.is_empty() {
-            let Mapping { src_offset, dst_offset, itemsize: nbytes, .. } = mapping;
-            return Plan::Dense { src_offset, dst_offset, nbytes };
-        }
-        let problem = Problem::new(mapping, src, dst);
-        let tiled = (problem.count() > SMALL).then(|| Tiling::best(&problem)).flatten();
-        let tiled = tiled.filter(|tiling| tiling.cost < problem.direct_cost());
-        let mut launches = Vec::from_iter(tiled.and_then(|it| tile::launch(&problem, &it)));
-        if launches.is_empty() {
-            launch_directly(problem, &mut launches);
-        }
-        Plan::Kernels(launches)
-    }
-}
-
-/// Halves the outermost axis until each launch can number its words in 31 bits.
-fn launch_directly(problem: Problem, launches: &mut Vec<Launch>) {
-    if problem.count() > MAX_COUNT {
-        return problem.halves().into_iter().for_each(|half| launch_directly(half, launches));
-    }
-    let mut elements = Digits::new();
-    problem.axes.iter().for_each(|axis| elements.push(axis.extent, axis.src, axis.dst, 0));
-    let kernels = [
-        "hostline_copy_direct_1",
-        "hostline_copy_direct_2",
-        "hostline_copy_direct_4",
-        "hostline_copy_direct_8",
-        "hostline_copy_direct_16",
-    ];
-    launches.push(Launch {
-        kernel: kernels[problem.word.ilog2() as usize],
-        blocks: elements.count.div_ceil(THREADS * ELEMENTS_PER_THREAD),
-        params: Params::Direct(DirectParams { arrays: Arrays::of(&problem), elements }),
-    });
+pub(crate) fn tuned(name: &str, default: usize) -> usize {
+    static ON: std::sync::LazyLock<bool> =
+        std::sync::LazyLock::new(|| std::env::var_os("HOSTLINE_TUNE").is_some());
+    let value = ON.then(|| std::env::var(format!("HOSTLINE_TUNE_{name}")).ok()?.parse().ok());
+    value.flatten().unwrap_or(default)
 }

@@ -6,7 +6,7 @@
 use smallvec::{SmallVec, smallvec};
 
 use super::params::{MAX_PERIOD, MAX_ROWS, SECTOR, TILE_BYTES, VECTOR};
-use super::problem::{Problem, alignment, instruction_cost, read_end_cost, write_end_cost};
+use super::problem::{Operand, Problem, alignment, read_end_cost, write_end_cost};
 use crate::Axis;
 
 /// The run lengths worth trying, in bytes.
@@ -68,26 +68,26 @@ impl Tiling {
         let mut src_order = dst_order.clone();
         src_order.retain(|&mut axis| axes[axis].src != 0);
         src_order.sort_by_key(|&axis| axes[axis].src.unsigned_abs());
-        let most_bytes = (problem.count() * problem.word / FEWEST_TILES).max(SMALLEST_TILE);
+        let most_bytes = (problem.count() * problem.src.word / FEWEST_TILES).max(SMALLEST_TILE);
 
-        let dst_reaches = reaches(problem, &dst_order, problem.dst, |axis| axis.dst);
+        let dst_reaches = reaches(problem, &dst_order, &problem.dst, |axis| axis.dst);
         let mut best: Option<Tiling> = None;
-        for src_reach in reaches(problem, &src_order, problem.src, |axis| axis.src) {
+        for src_reach in reaches(problem, &src_order, &problem.src, |axis| axis.src) {
             let mut extents: PerAxis<usize> = smallvec![1; axes.len()];
             src_reach.widen(&mut extents, problem, &src_order);
-            let mut last_bytes = 0;
+            let mut last_words = 0;
             for dst_reach in &dst_reaches {
                 dst_reach.widen(&mut extents, problem, &dst_order);
-                let bytes = extents.iter().product::<usize>() * problem.word;
-                if bytes > most_bytes.min(TILE_BYTES) {
+                let words = extents.iter().product::<usize>();
+                if words * problem.src.word > most_bytes.min(TILE_BYTES) {
                     break;
                 }
                 let bar = best.as_ref().map_or(f32::INFINITY, |best| best.cost);
-                if bytes > last_bytes && 1.0 + BLOCK_COST / (bytes as f32) < bar {
+                if words > last_words && 1.0 + BLOCK_COST / problem.bytes(words) < bar {
                     let tiling = Tiling::new(problem, extents.clone(), &src_order);
                     best = tiling.filter(|tiling| tiling.cost < bar).or(best);
                 }
-                last_bytes = bytes;
+                last_words = words;
             }
         }
         best
@@ -95,7 +95,7 @@ impl Tiling {
 
     /// Returns nothing if the tile does not fit a block.
     fn new(problem: &Problem, mut extents: PerAxis<usize>, src_order: &[usize]) -> Option<Tiling> {
-        let bytes = extents.iter().product::<usize>() * problem.word;
+        let bytes = problem.bytes(extents.iter().product());
         let dst = DestinationRuns::new(problem, &extents);
         extents[dst.rank - 1] += dst.halo.unwrap_or(0);
         let src = SourceRuns::new(problem, &extents, &dst, src_order);
@@ -117,8 +117,8 @@ impl Tiling {
 
         let reads = src_rows as f32 * read_end_cost(src.alignment);
         let writes = dst_rows as f32 * dst.end_cost(problem);
-        let memory = 1.0 + (reads + writes + BLOCK_COST) / bytes as f32;
-        let instructions = if dst.elementwise { instruction_cost(30, problem.word) } else { 0.0 };
+        let memory = 1.0 + (reads + writes + BLOCK_COST) / bytes;
+        let instructions = if dst.elementwise { problem.instruction_cost(30) } else { 0.0 };
         tiling.cost = memory.max(instructions) * (1.0 + REPEAT_COST * (repeats - 1.0));
         Some(tiling)
     }
@@ -155,8 +155,8 @@ impl Tiling {
 
 impl SourceRuns {
     fn new(problem: &Problem, extents: &[usize], dst: &DestinationRuns, order: &[usize]) -> Self {
-        let mut runs = SourceRuns { axes: 0, begin: 0, bytes: problem.word, alignment: 0 };
-        let mut starts = 0;
+        let mut runs = SourceRuns { axes: 0, begin: 0, bytes: problem.src.word, alignment: 0 };
+        let mut starts = problem.src.step as isize;
         for &index in order {
             let (axis, extent) = (problem.axes[index], extents[index]);
             // A gap that is shorter than a sector is fetched from memory anyway.
@@ -172,7 +172,7 @@ impl SourceRuns {
                 starts |= (dst.step(extents, index) | (axis.extent - extent)) as isize * axis.src;
             }
         }
-        runs.alignment = alignment(problem.src.wrapping_add_signed(runs.begin) | starts as usize);
+        runs.alignment = alignment(problem.src.address.wrapping_add_signed(runs.begin) | starts as usize);
         runs
     }
 
@@ -194,11 +194,11 @@ impl DestinationRuns {
             count *= extents[rank];
             rank += 1;
         }
-        let bytes = count * problem.word;
-        let elementwise = bytes < SECTOR || axes[0].dst != problem.word as isize;
+        let bytes = count * problem.dst.word;
+        let elementwise = bytes < SECTOR || axes[0].dst != problem.dst.word as isize;
         let (last, extent) = (axes[rank - 1], extents[rank - 1]);
         let (stride, rest) = (last.dst as usize, last.extent - extent);
-        let starts = axes[rank..].iter().fold(problem.dst, |bits, axis| bits | axis.dst as usize);
+        let starts = axes[rank..].iter().fold(problem.dst.starts(), |bits, axis| bits | axis.dst as usize);
         let alignment = alignment(starts | if rest > 0 { bytes } else { 0 });
 
         let halo = (SECTOR - alignment).div_ceil(stride);
@@ -220,7 +220,7 @@ impl DestinationRuns {
                 write_end_cost(SECTOR) + REPEAT_COST / 2.0 * halo_bytes as f32
             }
             None if self.ragged && !self.elementwise => {
-                write_end_cost(self.alignment) + (4 * VECTOR / problem.word) as f32
+                write_end_cost(self.alignment) + (4 * VECTOR / problem.dst.word) as f32
             }
             None => write_end_cost(self.alignment),
         }
@@ -241,11 +241,11 @@ impl Reach {
 fn reaches(
     problem: &Problem,
     order: &[usize],
-    address: usize,
+    array: &Operand,
     stride: fn(&Axis) -> isize,
 ) -> SmallVec<[Reach; RUN_BYTES.len()]> {
     let mut reaches = SmallVec::new();
-    let (mut whole_axes, mut inner_bytes) = (0, problem.word);
+    let (mut whole_axes, mut inner_bytes) = (0, array.word);
     for bytes in RUN_BYTES {
         let extent_at = |depth: usize| order.get(depth).map(|&axis| problem.axes[axis].extent);
         while let Some(extent) = extent_at(whole_axes).filter(|it| it * inner_bytes <= bytes) {
@@ -256,7 +256,7 @@ fn reaches(
         let extent = extent_at(whole_axes).unwrap_or(1);
         let mut part = extent.div_ceil(extent.div_ceil(bytes / inner_bytes));
         let outer_axes = order.iter().skip(whole_axes + 1).map(|&axis| &problem.axes[axis]);
-        let starts = outer_axes.fold(address, |bits, axis| bits | stride(axis) as usize);
+        let starts = outer_axes.fold(array.starts(), |bits, axis| bits | stride(axis) as usize);
         let keeps_alignment = (alignment(starts) / alignment(inner_bytes)).max(1);
         if keeps_alignment <= part {
             part = part.next_multiple_of(keeps_alignment).min(extent);

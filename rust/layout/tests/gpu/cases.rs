@@ -1,10 +1,9 @@
 //! The copies to test: the benchmark's, and seeded random ones.
 
 use fastrand::Rng;
-use hostline_layout::Layout;
-use hostline_layout::gpu::Plan;
+use hostline_layout::{Layout, Pair};
 
-use crate::runner::first_element;
+use crate::runner::array;
 
 #[derive(Debug)]
 pub struct Case {
@@ -22,9 +21,9 @@ impl Case {
         Case { to: from.to_dense(), from, src_skew: 0, dst_skew: 0 }
     }
 
-    pub fn plan(&self) -> Plan {
-        let src = self.src_skew + first_element(&self.from);
-        Plan::new(src, &self.from, self.dst_skew + first_element(&self.to), &self.to)
+    /// Between spans that begin at these addresses.
+    pub fn pair(&self, src: usize, dst: usize) -> Pair<'_> {
+        Pair { src: array(src, &self.from).into(), dst: array(dst, &self.to).into(), convert: None }
     }
 
     /// The transposes of the benchmark.
@@ -82,14 +81,14 @@ impl Case {
     }
 }
 
-fn shape(random: &mut Rng, rank: usize, count: f64) -> Vec<usize> {
+pub fn shape(random: &mut Rng, rank: usize, count: f64) -> Vec<usize> {
     let weights: Vec<f64> = (0..rank).map(|_| 0.05 + random.f64()).collect();
     let total: f64 = weights.iter().sum();
     weights.iter().map(|weight| (count.powf(weight / total).round() as usize).max(2)).collect()
 }
 
 /// Axes in any order. In half of the layouts some are reversed, sliced, padded or repeated.
-fn layout(
+pub fn layout(
     random: &mut Rng,
     shape: &[usize],
     itemsize: usize,

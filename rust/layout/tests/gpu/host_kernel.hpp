@@ -4,26 +4,20 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "../../../../tests/standin/host_numbers.hpp"
+
 struct alignas(16) uint4 {
   uint32_t x, y, z, w;
 };
 
 inline struct {
   uint32_t x;
-} threadIdx, blockIdx;
-
-inline uint32_t __umulhi(uint32_t a, uint32_t b) { return uint64_t{a} * b >> 32; }
-
-inline uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t selector) {
-  const auto byte = [&](int i) {
-    return (uint64_t{high} << 32 | low) >> 8 * (selector >> 4 * i & 7) & 0xff;
-  };
-  return byte(0) | byte(1) << 8 | byte(2) << 16 | byte(3) << 24;
-}
+} threadIdx, blockIdx, gridDim;
 
 // The sanitizer cannot follow a switch of stacks, so no thread waits at a barrier. It ends there,
 // and runs again from the start, one barrier further, once all have come. The copy kernels allow
-// that: their barriers stand in the outermost function, and each phase can be repeated.
+// that where a block has one task: their barriers stand in one function, and each phase can be
+// repeated.
 inline int barriers_to_pass;
 #define __syncthreads() \
   if (barriers_to_pass-- == 0) return

@@ -1,6 +1,7 @@
 //! The GPU planner, with the kernels' source compiled for the host under AddressSanitizer.
 
 mod cases;
+mod pairs;
 mod runner;
 
 use std::collections::BTreeSet;
@@ -9,31 +10,19 @@ use std::time::{Duration, Instant};
 use cases::Case;
 use fastrand::Rng;
 use hostline_layout::Layout;
-use hostline_layout::gpu::{Plan, Route};
+use hostline_layout::gpu::{Launch, Options, Queue, Route, queue_pairs};
 use runner::{Runner, Traffic, first_element, offsets};
 
 /// Checks random copies while `goes_on`, and returns the kernels that they used.
 fn fuzz(seed: u64, mut goes_on: impl FnMut(usize) -> bool) -> BTreeSet<&'static str> {
     let (mut random, mut runner) = (Rng::with_seed(seed), Runner::start());
-    let mut kernels = BTreeSet::new();
     for round in (0..).take_while(|&round| goes_on(round)) {
         // Only large arrays get tiles that fill shared memory.
         let bytes = if round % 200 == 199 { 7e6 } else { 2f64.powf(9.0 + 8.0 * random.f64()) };
         let generate = if round % 4 == 0 { Case::nearly_aligned } else { Case::strided };
-        let case = generate(&mut random, bytes);
-        match case.plan() {
-            Plan::Kernels(launches) => {
-                runner.check_whole(&case, &launches);
-                kernels.extend(launches.iter().map(|launch| launch.kernel));
-            }
-            Plan::Dense { src_offset, dst_offset, nbytes } => {
-                let starts = (case.from.span().start, case.to.span().start, case.to.nbytes());
-                assert_eq!((src_offset, dst_offset, nbytes), starts);
-                assert_eq!(offsets(&case.from), offsets(&case.to));
-            }
-        }
+        runner.check_whole(&generate(&mut random, bytes));
     }
-    kernels
+    std::mem::take(&mut runner.kernels)
 }
 
 #[test]
@@ -123,6 +112,22 @@ fn generated_transposes_use_wide_stores_most_of_each_sector_and_few_passes() {
     }
 }
 
+struct Discard;
+
+impl Queue for Discard {
+    fn copy_bytes(&mut self, _: usize, _: usize, _: usize) -> anyhow::Result<()> {
+        Ok(())
+    }
+
+    fn upload(&mut self, _: &[u8]) -> anyhow::Result<usize> {
+        Ok(0)
+    }
+
+    fn launch(&mut self, _: Launch) -> anyhow::Result<()> {
+        Ok(())
+    }
+}
+
 #[test]
 #[ignore = "a benchmark, for a release build"]
 fn time_to_plan() {
@@ -130,7 +135,7 @@ fn time_to_plan() {
     let generated = (0..1000).map(|_| Case::large(&mut random));
     let time = |case: Case| {
         let start = Instant::now();
-        std::hint::black_box(case.plan());
+        queue_pairs(&[case.pair(0, 1 << 40)], &Options::default(), &mut Discard).unwrap();
         start.elapsed()
     };
     let mut times = Vec::from_iter(generated.chain(Case::listed()).map(time));

@@ -1,8 +1,8 @@
-// Runs the copy kernels' source for runner.rs, which sends jobs on stdin and checks the answers.
+// Runs the copy kernels' source for runner.rs, which sends requests on stdin and checks the answers.
 //
-// A whole job runs every block between allocations of the arrays' exact sizes, and answers with
-// the destination. A sampled job runs a few blocks of a copy of any size, and answers with what
-// they asked of the memory system and with the bytes that they stored.
+// A launch runs every block, between allocations of the arrays' exact sizes. A sample runs a few
+// blocks of a copy of any size, and answers with what they asked of the memory system and with the
+// bytes that they stored.
 
 #include <sanitizer/asan_interface.h>
 #include <sys/mman.h>
@@ -10,20 +10,20 @@
 #include <algorithm>
 #include <cstdio>
 #include <cstdlib>
+#include <list>
 #include <map>
 #include <set>
 #include <string>
 #include <vector>
 
+#include "convert.cu"
 #include "copy.cu"
 
 namespace {
 
-using hostline::copy::Arrays;
 using hostline::copy::kSector;
 using hostline::copy::kThreads;
 
-constexpr uint8_t kUntouched = 0xA5;
 constexpr uint32_t kWarp = 32, kBanks = 32, kBankBytes = 4;
 
 uint8_t source_byte(uint64_t offset) {
@@ -51,7 +51,7 @@ void send_number(uint64_t number) { fwrite(&number, sizeof number, 1, stdout); }
 
 // An array's span, `skew` bytes into a sector.
 struct Memory {
-  bool sampled;
+  bool sampled = receive_number();
   size_t skew = receive_number(), size = receive_number();
   uint8_t* base = allocate();
   uint8_t* begin = base + skew;
@@ -109,53 +109,63 @@ std::map<std::string, Kernel>& kernels() {
   return by_name;
 }
 
-void run_block(const std::string& name, const void* params, uint32_t block) {
-  const Kernel kernel = kernels().at(name);
-  const int barriers = name.find("direct") == std::string::npos ? 2 : 0;
-  blockIdx.x = block;
-  for (int round = 0; round <= barriers; ++round) {
-    for (threadIdx.x = 0; threadIdx.x < kThreads; ++threadIdx.x) {
-      barriers_to_pass = round;
-      kernel(params);
+struct Launch {
+  uint32_t blocks = receive_number();
+  std::string name = receive_bytes(), params = receive_bytes();
+
+  void run_block(uint32_t block) const {
+    const Kernel kernel = kernels().at(name);
+    const bool is_tiled = name.find("tiled") != name.npos || name.find("packed") != name.npos;
+    blockIdx.x = block, gridDim.x = blocks;
+    for (int round = 0; round <= (is_tiled ? 2 : 0); ++round) {
+      for (threadIdx.x = 0; threadIdx.x < kThreads; ++threadIdx.x) {
+        barriers_to_pass = round;
+        kernel(params.data());
+      }
     }
   }
-}
+};
 
-void serve_job() {
+void serve_sample(const Memory& src, const Memory& dst) {
   const uint64_t samples = receive_number();
-  const Memory src{samples > 0}, dst{samples > 0};
-  if (samples == 0) {
-    src.fill_as_source(0, src.size);
-    std::fill_n(dst.begin, dst.size, kUntouched);
-  }
+  const Launch launch;
   Traffic traffic{};
   std::vector<const uint8_t*> stored;
-  for (uint64_t launches = receive_number(); launches > 0; --launches) {
-    const std::string name = receive_bytes();
-    std::string params = receive_bytes();
-    const uint64_t blocks = receive_number();
-    auto& arrays = *reinterpret_cast<Arrays*>(params.data());
-    arrays.src = src.begin + reinterpret_cast<uintptr_t>(arrays.src);
-    arrays.dst = dst.begin + reinterpret_cast<uintptr_t>(arrays.dst);
-    for (uint64_t block = 0; samples == 0 && block < blocks; ++block) {
-      run_block(name, params.data(), block);
-    }
-    for (uint64_t i = 0; i < samples; ++i) {
-      Sample block{src, traffic};
-      sample = &block;
-      run_block(name, params.data(), blocks - 1 - i * 0x9E3779B97F4A7C15 % blocks);
-      sample = nullptr;
-      block.count();
-      stored.insert(stored.end(), block.stored.begin(), block.stored.end());
-    }
+  for (uint64_t i = 0; i < samples; ++i) {
+    Sample block{src, traffic};
+    sample = &block;
+    launch.run_block(launch.blocks - 1 - i * 0x9E3779B97F4A7C15 % launch.blocks);
+    sample = nullptr;
+    block.count();
+    stored.insert(stored.end(), block.stored.begin(), block.stored.end());
   }
-  if (samples == 0) {
-    fwrite(dst.begin, 1, dst.size, stdout);
-  } else {
-    fwrite(&traffic, sizeof traffic, 1, stdout);
-    for (const uint8_t* byte : stored) send_number((byte - dst.begin) << 8 | *byte);
+  fwrite(&traffic, sizeof traffic, 1, stdout);
+  for (const uint8_t* byte : stored) send_number((byte - dst.begin) << 8 | *byte);
+}
+
+// In the order of runner.rs's `Request`.
+enum Request { kAllocate, kFreeAll, kWrite, kRead, kLaunch, kSample };
+
+void serve(std::list<Memory>& memories) {
+  switch (const uint64_t request = receive_number()) {
+    case kAllocate:
+      return send_number(reinterpret_cast<uintptr_t>(memories.emplace_back().begin));
+    case kFreeAll:
+      return memories.clear();
+    case kWrite:
+    case kRead: {
+      void* address = reinterpret_cast<void*>(receive_number());
+      const size_t bytes = receive_number();
+      return request == kWrite ? receive(address, bytes) : void(fwrite(address, 1, bytes, stdout));
+    }
+    case kLaunch: {
+      const Launch launch;
+      for (uint32_t block = 0; block < launch.blocks; ++block) launch.run_block(block);
+      return;
+    }
+    case kSample:
+      return serve_sample(memories.front(), *++memories.begin());
   }
-  fflush(stdout);
 }
 
 }  // namespace
@@ -185,5 +195,5 @@ void observe(Access access, uint32_t item, uint32_t part, const void* address, s
 }
 
 int main() {
-  for (;;) serve_job();
+  for (std::list<Memory> memories;; fflush(stdout)) serve(memories);
 }

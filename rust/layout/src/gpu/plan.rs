@@ -1,0 +1,175 @@
+//! Chooses the kernels for one slice of a copy. A plan holds no address, so it serves every slice
+//! of every pair that has the same layouts and alignments.
+
+use std::sync::Arc;
+
+use super::params::{Argument, DirectPlan, GROUP, MAX_COUNT, SECTOR, TilePlan};
+use super::problem::{Position, Problem, alignment};
+use super::tiling::Tiling;
+use super::{tile, tuned};
+use crate::{Layout, Mapping, PlanCache};
+
+/// Up to this many words, a direct kernel's few blocks end before a tile has crossed its barriers.
+const SMALL: usize = 4096;
+/// A tile's elements are gathered one by one, which costs a conversion more than the model says.
+const TILED_CONVERSION_COST: f32 = 1.25;
+
+/// A kernel's name, and that of its twin for batches. Conversions have no twin.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Kernel {
+    pub single: &'static str,
+    pub batch: Option<&'static str>,
+}
+
+macro_rules! copy_kernels {
+    ($($name:literal),*) => {
+        [$(Kernel {
+            single: concat!("hostline_copy_", $name),
+            batch: Some(concat!("hostline_copy_", $name, "_batch")),
+        }),*]
+    };
+}
+
+macro_rules! convert_kernel {
+    ($name:literal) => {
+        Kernel { single: concat!("hostline_convert_", $name), batch: None }
+    };
+}
+
+/// Each list goes by the logarithm of the word.
+const DIRECT: [Kernel; 5] =
+    copy_kernels!["direct_1", "direct_2", "direct_4", "direct_8", "direct_16"];
+const TILED: [Kernel; 5] = copy_kernels!["tiled_1", "tiled_2", "tiled_4", "tiled_8", "tiled_16"];
+const PACKED: [Kernel; 2] = copy_kernels!["packed_1", "packed_2"];
+const CONVERT_TILED: [Kernel; 3] =
+    [convert_kernel!("tiled_1"), convert_kernel!("tiled_2"), convert_kernel!("tiled_4")];
+
+/// What a copy does to its elements, as far as that decides the kernel.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Operation {
+    Copy,
+    Convert,
+    /// With a scale or a bias that varies within a slice, of which there are fewer than 2^31.
+    ConvertVarying,
+    /// In float64.
+    ConvertWide,
+}
+
+#[derive(Debug)]
+pub struct Plan {
+    /// The bytes, if the slice is one plain copy from its first part's offsets.
+    pub dense: Option<usize>,
+    /// To launch in any order. There is more than one only for 2^31 words, or a group's remainder.
+    pub parts: Vec<Part>,
+}
+
+#[derive(Debug)]
+pub struct Part {
+    pub kernel: Kernel,
+    pub problem: Problem,
+    /// The number of its first element in the destination's order, where factors vary.
+    pub first: usize,
+    pub loops: Loops,
+}
+
+#[derive(Debug)]
+#[expect(clippy::large_enum_variant, reason = "it is made once, and lives on the heap")]
+pub enum Loops {
+    Direct(DirectPlan),
+    Tiled(TilePlan),
+}
+
+impl Loops {
+    pub fn as_bytes(&self) -> &[u8] {
+        match self {
+            Loops::Direct(plan) => plan.as_bytes(),
+            Loops::Tiled(plan) => plan.as_bytes(),
+        }
+    }
+}
+
+/// The cached plan. The layouts have equal shapes and are not empty, and `to` does not overlap
+/// itself.
+pub fn plan(
+    (src, from): (Position, &Layout),
+    (dst, to): (Position, &Layout),
+    operation: Operation,
+) -> Arc<Plan> {
+    static PLANS: PlanCache<Plan> = PlanCache::new();
+    let [src, dst] =
+        [src, dst].map(|it| Position { address: it.address % SECTOR, step: alignment(it.step) });
+    let variant = [src.address, src.step, dst.address, dst.step, operation as usize, tuned("TILED", 0)];
+    let variant = variant.into_iter().fold(0, |variant, part| variant << 8 | part as u64);
+    PLANS.get(from, to, variant, || Plan::new(Mapping::new(from, to), src, dst, operation))
+}
+
+impl Plan {
+    fn new(mapping: Mapping, src: Position, dst: Position, operation: Operation) -> Plan {
+        let mut plan = Plan { dense: None, parts: Vec::new() };
+        if operation == Operation::Copy {
+            let mapping = mapping.with_runs_as_items();
+            plan.dense = mapping.axes.is_empty().then_some(mapping.itemsize);
+            plan.copy(Problem::copying(mapping, src, dst));
+        } else {
+            plan.convert(Problem::converting(mapping, src, dst), operation);
+        }
+        plan
+    }
+
+    fn copy(&mut self, problem: Problem) {
+        let word = problem.dst.word.ilog2() as usize;
+        match tile(&problem, || problem.direct_cost()) {
+            Some((loops, packed)) => {
+                let kernel = if packed { PACKED[word] } else { TILED[word] };
+                self.parts.push(Part { kernel, problem, first: 0, loops: Loops::Tiled(loops) });
+            }
+            None => self.directly(DIRECT[word], problem, 0),
+        }
+    }
+
+    fn convert(&mut self, problem: Problem, operation: Operation) {
+        const GROUPS: Kernel = convert_kernel!("groups");
+        const ELEMENTS: Kernel = convert_kernel!("elements");
+        if operation == Operation::ConvertWide {
+            return self.directly(convert_kernel!("wide"), problem, 0);
+        }
+        let count = problem.count();
+        if problem.axes.len() == 1 && count > SMALL && !count.is_multiple_of(GROUP) {
+            let [most, rest] = problem.split(count - count % GROUP);
+            if let Some(groups) = most.in_groups() {
+                self.directly(GROUPS, groups, 0);
+                return self.directly(ELEMENTS, rest, most.count());
+            }
+        }
+        let groups = problem.in_groups();
+        let dst_span: isize = problem.axes.iter().map(|it| (it.extent as isize - 1) * it.dst).sum();
+        let has_gaps = dst_span as usize != (count - 1) * problem.dst.word;
+        let may_tile = problem.is_aligned() && !(operation == Operation::ConvertVarying && has_gaps);
+        let to_beat = || groups.as_ref().unwrap_or(&problem).direct_cost() / TILED_CONVERSION_COST;
+        match (may_tile.then(|| tile(&problem, to_beat)).flatten(), groups) {
+            (Some((loops, _)), _) => {
+                let kernel = CONVERT_TILED[problem.dst.word.ilog2() as usize];
+                self.parts.push(Part { kernel, problem, first: 0, loops: Loops::Tiled(loops) });
+            }
+            (None, Some(groups)) => self.directly(GROUPS, groups, 0),
+            (None, None) => self.directly(ELEMENTS, problem, 0),
+        }
+    }
+
+    /// Halves the outermost axis until each part can number its words in 31 bits.
+    fn directly(&mut self, kernel: Kernel, problem: Problem, first: usize) {
+        if problem.count() > MAX_COUNT {
+            let halves = problem.split(problem.outermost().extent / 2);
+            return halves.into_iter().for_each(|half| self.directly(kernel, half, 0));
+        }
+        let loops = problem.axes.iter().map(|axis| (axis.extent, axis.src, axis.dst, 0)).collect();
+        self.parts.push(Part { kernel, problem, first, loops: Loops::Direct(loops) });
+    }
+}
+
+/// The best tiles, if they cost less than `to_beat`.
+fn tile(problem: &Problem, to_beat: impl FnOnce() -> f32) -> Option<(TilePlan, bool)> {
+    let tiling = (problem.count() > SMALL).then(|| Tiling::best(problem))??;
+    let wins = [tiling.cost < to_beat(), false, true][tuned("TILED", 0)];
+    wins.then(|| tile::plan(problem, &tiling))?
+}
