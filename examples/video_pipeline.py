@@ -1,11 +1,12 @@
 """A video pipeline with three frames in flight, ordered by timelines alone.
 
-A producer process draws frames into shareable buffers. This process uploads each, turns HWC into
-CHW, runs a torch model and hands the scores to a Python function.
+A producer process draws frames into shareable buffers. This process uploads each, turns HWC bytes
+into normalised CHW floats in one pass, runs a torch model and hands the scores to a function.
 """
 
 import argparse
 import contextlib
+import functools
 import multiprocessing
 import time
 from collections.abc import Callable
@@ -20,6 +21,9 @@ import hostline as hl
 
 HEIGHT, WIDTH, CLASSES = 720, 1280, 10
 IN_FLIGHT = 3
+# ImageNet's statistics, for values from 0 to 1.
+MEAN = np.array([0.485, 0.456, 0.406], np.float32).reshape(3, 1, 1)
+DEVIATION = np.array([0.229, 0.224, 0.225], np.float32).reshape(3, 1, 1)
 
 
 def draw(number: int, frame: NDArray[np.uint8]) -> None:
@@ -37,7 +41,7 @@ def produce(frames: list[hl.BufferView], requests: Connection) -> None:
 
 
 def build_model(device: hl.Device) -> Callable[[Any], Any]:
-    """A function from a CHW frame to its scores. Only this process pays for importing torch."""
+    """A function from a normalised CHW frame to its scores. Only this process imports torch."""
     import torch
     from torch import nn
 
@@ -45,7 +49,7 @@ def build_model(device: hl.Device) -> Callable[[Any], Any]:
     torch.set_num_threads(1)  # Leaves cores for the other stages.
     layers = nn.Conv2d(3, 16, 8, stride=8), nn.ReLU(), nn.Conv2d(16, CLASSES, 3, stride=2)
     network = nn.Sequential(*layers).requires_grad_(False).to(device.uri)
-    return lambda frame: network(torch.from_dlpack(frame).to(device.uri) / 255).mean((1, 2))
+    return lambda frame: network(torch.from_dlpack(frame).to(device.uri)).mean((1, 2))
 
 
 class Pipeline:
@@ -57,8 +61,11 @@ class Pipeline:
         shared = [hl.Buffer(HEIGHT * WIDTH * 3, device, pinned=True, shareable=True) for _ in slots]
         self.frames = [buffer.view(hwc, "uint8") for buffer in shared]
         self.uploads = [hl.empty(hwc, "uint8", device) for _ in slots]
-        self.planes = [hl.empty(chw, "uint8", device) for _ in slots]
+        self.planes = [hl.empty(chw, "float32", device) for _ in slots]
         self.scores = [hl.empty(CLASSES, "float32", device) for _ in slots]
+        factors = {"scale": 1 / (255 * DEVIATION), "bias": -MEAN / DEVIATION}
+        upload = device.allocator.allocate_buffer_copy
+        self.factors: dict[str, Any] = {name: upload(value) for name, value in factors.items()}
         self.results: list[NDArray[np.float32]] = []
 
         spawn = multiprocessing.get_context("spawn")
@@ -88,7 +95,7 @@ class Pipeline:
             slot = number % IN_FLIGHT
             self.capture(number)
             hl.copy(self.frames[slot], self.uploads[slot])
-            hl.transpose(self.uploads[slot], (2, 0, 1), out=self.planes[slot])
+            hl.convert(self.uploads[slot].transpose((2, 0, 1)), self.planes[slot], **self.factors)
             self.infer(slot)
             hl.call(self.collect, self.scores[slot]).result()
 
@@ -96,6 +103,7 @@ class Pipeline:
         """Queues every stage of every frame, and then waits once."""
         # A function that launches GPU work, or waits for long, belongs on the CPU's queue.
         host, device = hl.device("cpu"), self.device
+        normalise = functools.partial(device.queue_convert, **self.factors)
         # Each semaphore counts the frames that its stage has finished.
         done = [device.create_semaphore() for _ in range(5)]
         for number in range(count):
@@ -103,7 +111,7 @@ class Pipeline:
             stages: list[tuple[Callable[..., None], tuple[Any, ...]]] = [
                 (host.queue_call, (self.capture, number)),
                 (device.queue_copy, (self.frames[slot], self.uploads[slot])),
-                (device.queue_copy, (self.uploads[slot].transpose((2, 0, 1)), self.planes[slot])),
+                (normalise, (self.uploads[slot].transpose((2, 0, 1)), self.planes[slot])),
                 (host.queue_call, (self.infer, slot)),
                 (device.queue_call, (self.collect, self.scores[slot])),
             ]
@@ -121,7 +129,8 @@ def expected_scores(model: Callable[[Any], Any], count: int) -> NDArray[np.float
     frame, scores = np.empty((HEIGHT, WIDTH, 3), np.uint8), []
     for number in range(count):
         draw(number, frame)
-        scores.append(model(frame.transpose(2, 0, 1).copy()).tolist())
+        planes = (frame.transpose(2, 0, 1).astype(np.float32, order="C") / 255 - MEAN) / DEVIATION
+        scores.append(model(planes).tolist())
     return np.array(scores, np.float32)
 
 

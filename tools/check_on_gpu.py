@@ -31,15 +31,17 @@ GRACE = 10.0
 PYTEST = "{python} -m pytest -q -o pythonpath=tests -p no:cacheprovider --timeout 120"
 # compute-sanitizer can make a launch wait for its kernel, so tests that hold a stream are left out.
 SANITIZE = (
-    "compute-sanitizer --kernel-name kns=hostline_copy --error-exitcode 1 --report-api-errors no "
-    f"--tool {{tool}} {PYTEST} tests/copies/test_gpu_copies.py -k 'not waits_for_its_stream'"
+    "compute-sanitizer --kernel-name kns=hostline_co --error-exitcode 1 --report-api-errors no "
+    f"--tool {{tool}} {PYTEST} tests/copies/test_gpu_copies.py tests/copies/test_selections.py "
+    "tests/copies/test_conversions.py -k 'not waits_for_its_stream'"
 )
 # The self-test, the headline benchmarks, the other benchmarks, the suite, then NVIDIA's tools.
 PARTS = {
     "selftest": "{python} -m hostline selftest --device cuda --json {out}/selftest.json",
     "calls": "{python} benchmarks/calls_gpu.py",
     "torch-calls": "{python} benchmarks/torch_callback.py --device cuda",
-    "copies": "{python} benchmarks/layout_gpu.py",
+    "layouts": "{python} benchmarks/layout_gpu.py",
+    "transfers": "{python} benchmarks/transfers_gpu.py",
     "decoding": "{python} examples/guided_decoding.py --random-weights --isolated",
     "timelines": "{python} benchmarks/timelines_gpu.py",
     "harness": "{python} benchmarks/harness.py",
@@ -53,6 +55,7 @@ PARTS = {
 GROUPS = {
     "all": [part for part in PARTS if part != "gpu-tests"],  # The suite includes those.
     "calls": ["calls", "torch-calls"],
+    "copies": ["layouts", "transfers"],
     "sanitizer": ["memcheck", "racecheck"],
 }
 

@@ -20,11 +20,17 @@ HOSTLINE_TOPIC(queue, module) {
                          "Work that is recorded once and run in order by `Device.queue_execute`."
                          "\n\nOn a GPU it is a CUDA graph. It keeps alive all that it records.")
       .def_prop_ro("device", typed<py::Device()>(&commands_device), "The device that runs it.")
-      .def("copy", typed<void(py::Array, py::Array)>(&commands_copy), "src"_a.none(),
-           "dst"_a.none(),
-           "Records a copy of arrays or buffers, as `Device.queue_copy` takes them.")
-      .def("fill", typed<void(py::Array, py::Any)>(&commands_fill), "dst"_a.none(),
-           "value"_a.none(),
+      .def("copy", typed<void(py::Operands, py::Operands, py::Str)>(&commands_copy), "src"_a.none(),
+           "dst"_a.none(), nb::kw_only(), "name"_a = nb::none(),
+           "Records a copy of arrays or buffers, as `Device.queue_copy` takes them.\n\n"
+           "A selection's bad index or count fails as a recorded call does.")
+      .def("convert",
+           typed<void(py::Operands, py::Operands, py::Factor, py::Factor, py::Str)>(
+               &commands_convert),
+           "src"_a.none(), "dst"_a.none(), nb::kw_only(), "scale"_a = nb::none(),
+           "bias"_a = nb::none(), "name"_a = nb::none(), "Records what `hostline.convert` does.")
+      .def("fill", typed<void(py::Array, py::Any, py::Str)>(&commands_fill), "dst"_a.none(),
+           "value"_a.none(), nb::kw_only(), "name"_a = nb::none(),
            "Records writing a number to every element of an array.\n\n"
            "A `Buffer` is filled with bytes, or with elements of the type of a NumPy scalar.")
       .def(
@@ -50,14 +56,24 @@ HOSTLINE_TOPIC(queue, module) {
   nb::borrow<Class<PyDevice>>(module.attr("Device"))
       .def(
           "queue_copy",
-          [](const Object& self, const py::Array& src, const py::Array& dst,
+          [](const Object& self, const py::Operands& src, const py::Operands& dst,
              const py::Timepoints& wait,
              const py::Timepoints& signal) { queue_copy(self, src, dst, {wait, signal}); },
           "src"_a.none(), "dst"_a.none(), ORDER_ARGUMENTS,
           "Copies once `wait` is reached, then gives `signal`. Nothing else orders it.\n\n"
           "It takes arrays as `hostline.copy` does, or two buffers: all of `src` goes to the\n"
           "start of `dst`. It never blocks, and keeps both alive. If a wait fails, the work is\n"
-          "skipped and the signals fail.")
+          "skipped and the signals fail; so they do for a selection's bad index or count.")
+      .def(
+          "queue_convert",
+          [](const Object& self, const py::Operands& src, const py::Operands& dst,
+             const py::Factor& scale, const py::Factor& bias, const py::Timepoints& wait,
+             const py::Timepoints& signal) {
+            queue_convert(self, src, dst, scale, bias, {wait, signal});
+          },
+          "src"_a.none(), "dst"_a.none(), nb::kw_only(), "scale"_a = nb::none(),
+          "bias"_a = nb::none(), ORDER_ARGUMENTS,
+          "Does what `hostline.convert` does, ordered as `queue_copy` is.")
       .def(
           "queue_call",
           [](const Object& self, const py::Function& fn, const nb::args& args, const py::Array& out,

@@ -1,7 +1,6 @@
 // Types, views, buffers and copies.
 #include "glue.hpp"
 #include "hostline/bridge/buffer.rs.h"
-#include "hostline/bridge/copy.rs.h"
 #include "hostline/buffer.hpp"
 #include "hostline/copy.hpp"
 
@@ -158,30 +157,6 @@ Device Buffer::device() const { return Device(share(raw().device())); }
 View Buffer::view(const Dims& shape, DType dtype, const Dims& strides, std::size_t offset) const {
   return View(made(
       [&] { return raw().view(borrowed(shape), to_bridge(dtype), borrowed(strides), offset); }));
-}
-
-void copy(const View& src, const View& dst, const std::optional<Stream>& stream) {
-  checked([&] {
-    stream ? bridge::copy(src.raw(), dst.raw(), stream->raw())
-           : bridge::copy_now(src.raw(), dst.raw());
-  });
-}
-
-void fill(const View& dst, const Scalar& value, const std::optional<Stream>& stream) {
-  checked([&] {
-    stream ? bridge::fill(dst.raw(), to_bridge(value), stream->raw())
-           : bridge::fill_now(dst.raw(), to_bridge(value));
-  });
-}
-
-View contiguous(const View& x, const std::optional<Stream>& stream) {
-  View dense(made([&] { return bridge::empty_like(x.raw()); }));
-  copy(x, dense, stream);
-  return dense;
-}
-
-View transpose(const View& x, const Dims& axes, const std::optional<Stream>& stream) {
-  return contiguous(x.transposed(axes), stream);
 }
 
 }  // namespace hostline

@@ -105,11 +105,15 @@ CommandBuffer::CommandBuffer(const Device& device)
     : Handle(share(bridge::create_command_buffer(device.raw()))) {}
 
 void CommandBuffer::copy(const View& src, const View& dst) const {
-  checked([&] { raw().copy(src.raw(), dst.raw()); });
+  transfer(Transfer::copy({src}, {dst}));
 }
 
 void CommandBuffer::fill(const View& dst, const Scalar& value) const {
-  checked([&] { raw().fill(dst.raw(), to_bridge(value)); });
+  transfer(Transfer::fill(dst, value));
+}
+
+void CommandBuffer::transfer(const Transfer& work) const {
+  checked([&] { raw().transfer(work.raw()); });
 }
 
 void CommandBuffer::call(const std::vector<View>& args, const std::vector<Output>& outs,
@@ -122,8 +126,11 @@ void CommandBuffer::end() const {
 }
 
 void Queue::copy(const View& src, const View& dst, const Fence& wait, const Fence& signal) const {
-  checked(
-      [&] { bridge::queue_copy(device_.raw(), src.raw(), dst.raw(), wait.raw(), signal.raw()); });
+  transfer(Transfer::copy({src}, {dst}), wait, signal);
+}
+
+void Queue::transfer(const Transfer& work, const Fence& wait, const Fence& signal) const {
+  checked([&] { bridge::queue_transfer(device_.raw(), work.raw(), wait.raw(), signal.raw()); });
 }
 
 void Queue::call(const std::vector<View>& args, const std::vector<Output>& outs, Function function,

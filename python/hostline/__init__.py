@@ -19,6 +19,7 @@ from hostline._core import (
     asview,
     check,
     contiguous,
+    convert,
     copy,
     current_run,
     current_stream,
@@ -26,6 +27,7 @@ from hostline._core import (
     driver,
     drivers,
     empty,
+    fill,
     is_nvls_supported,
     transpose,
     zeros,
@@ -37,6 +39,7 @@ from hostline._flags import BufferUsage, MemoryType
 from hostline._hostfunc import free_hostfunc_user_data, launch_hostfunc
 from hostline._isolated import Isolated, restart
 from hostline._native import Native
+from hostline._selection import Selection, select
 
 __all__ = [
     # Devices and streams
@@ -70,8 +73,12 @@ __all__ = [
     "is_nvls_supported",
     "zeros",
     # Layout copies
+    "Selection",
     "contiguous",
+    "convert",
     "copy",
+    "fill",
+    "select",
     "transpose",
     # Timelines and queues
     "CommandBuffer",

@@ -99,14 +99,41 @@ def current_run() -> int:
 def check() -> None:
     """Raises the oldest failure that nobody has seen. Never waits."""
 
-def copy(src: Array, dst: Array, *, stream: StreamLike | None = None) -> None:
+def copy(src: Operands, dst: Operands, *, stream: StreamLike | None = None, name: str | None = None) -> None:
     """
     Copies between arrays of equal shape and dtype, in any strides, on any devices.
 
-    Overlap gives the result of copying through a temporary. The copy is queued, and
-    keeps both arrays alive; with an ordinary host array and no `stream` it is done on
-    return.
+    Either side may be a `select`. Overlap gives the result of copying through a
+    temporary. The copy is queued, and keeps its arrays alive; with an ordinary host
+    array and no `stream` it is done on return. `name` shows in traces and errors.
+
+    Two lists, of up to 1,048,576 items, are copied pair by pair as one piece of work.
+    All pairs are checked before any is written. None may write what another reads or
+    writes.
     """
+
+def convert(src: Operands, dst: Operands, *, scale: Factor | None = None, bias: Factor | None = None, stream: StreamLike | None = None, name: str | None = None) -> None:
+    """
+    `dst = src * scale + bias` in one pass, between any two real dtypes.
+
+    It takes what `copy` takes, and is queued as that is. `scale` and `bias` are
+    numbers, or arrays that broadcast to the shape and are read when the work runs.
+
+    Arithmetic is float32, or float64 where either side has more than 24 bits of
+    precision: a multiply and then an add, so all devices give the same bits, a NaN's
+    aside. With neither, integer to integer is exact. Rounding is to nearest even.
+    Integers and fp8 saturate at their largest finite values, infinities too, and NaN
+    becomes 0 in an integer. Complex types and fp4 are refused.
+    """
+
+def fill(dst: Array, value: Any, *, stream: StreamLike | None = None, name: str | None = None) -> None:
+    """
+    Writes a number to every element of an array or a `select`, queued as `copy` is.
+
+    A `Buffer` is filled with bytes, or with elements of the type of a NumPy scalar.
+    """
+
+def _describe_selection(selection: Any) -> tuple[tuple[int, ...], Any]: ...
 
 def transpose(x: Array, axes: Integers | None = None, *, out: Array | None = None, stream: StreamLike | None = None) -> Array:
     """
@@ -194,14 +221,17 @@ class Device:
     def end_external_capture(self) -> None:
         """Ends the capture. Call it on the thread that began it."""
 
-    def queue_copy(self, src: Array, dst: Array, wait: Timepoints | None = None, signal: Timepoints | None = None) -> None:
+    def queue_copy(self, src: Operands, dst: Operands, wait: Timepoints | None = None, signal: Timepoints | None = None) -> None:
         """
         Copies once `wait` is reached, then gives `signal`. Nothing else orders it.
 
         It takes arrays as `hostline.copy` does, or two buffers: all of `src` goes to the
         start of `dst`. It never blocks, and keeps both alive. If a wait fails, the work is
-        skipped and the signals fail.
+        skipped and the signals fail; so they do for a selection's bad index or count.
         """
+
+    def queue_convert(self, src: Operands, dst: Operands, *, scale: Factor | None = None, bias: Factor | None = None, wait: Timepoints | None = None, signal: Timepoints | None = None) -> None:
+        """Does what `hostline.convert` does, ordered as `queue_copy` is."""
 
     def queue_call(self, fn: Function, *args: Any, out: Array | None = None, in_place: bool = False, on_error: Any = 0, max_stall: float = 30.0, wait: Timepoints | None = None, signal: Timepoints | None = None) -> None:
         """
@@ -643,12 +673,17 @@ class CommandBuffer:
     def device(self) -> Device:
         """The device that runs it."""
 
-    def copy(self, src: Array, dst: Array) -> None:
+    def copy(self, src: Operands, dst: Operands, *, name: str | None = None) -> None:
         """
         Records a copy of arrays or buffers, as `Device.queue_copy` takes them.
+
+        A selection's bad index or count fails as a recorded call does.
         """
 
-    def fill(self, dst: Array, value: Any) -> None:
+    def convert(self, src: Operands, dst: Operands, *, scale: Factor | None = None, bias: Factor | None = None, name: str | None = None) -> None:
+        """Records what `hostline.convert` does."""
+
+    def fill(self, dst: Array, value: Any, *, name: str | None = None) -> None:
         """
         Records writing a number to every element of an array.
 

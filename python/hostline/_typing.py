@@ -11,6 +11,12 @@ NumPyArray: TypeAlias = numpy.ndarray[Any, Any]
 Array: TypeAlias = Any
 """Anything with `__dlpack__`, `__cuda_array_interface__` or the buffer protocol."""
 
+Operands: TypeAlias = Any
+"""An array or a `Selection`, or a list of them."""
+
+Factor: TypeAlias = Any
+"""A number, an array, or lists of numbers."""
+
 DeviceLike: TypeAlias = Any
 """A `Device`, a URI such as `"cuda:1"`, or a `torch.device`."""
 

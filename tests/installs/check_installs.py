@@ -79,7 +79,9 @@ def install_wheel(run, python, folder, *others):
 
 def run_tests(run, folder, names):
     tests = [f"tests/{name}" for name in names]
-    return run(folder / "bin/python", "-m", "pytest", "-q", "-o", "pythonpath=tests", *tests, cwd=ROOT)
+    return run(
+        folder / "bin/python", "-m", "pytest", "-q", "-o", "pythonpath=tests", *tests, cwd=ROOT
+    )
 
 
 @pytest.mark.parametrize("python", PYTHONS)

@@ -1,4 +1,4 @@
-"""The examples of guided decoding, of training and of `Native`."""
+"""The examples of guided decoding, of training, of `Native` and of a KV cache."""
 
 import collections
 import contextlib
@@ -28,6 +28,12 @@ def test_a_hand_over_between_processes(run_script):
 def test_native_with_ctypes(run_script):
     printed = run_script(EXAMPLES / "native_ctypes.py").stdout
     assert "[ 9. 18. 27. 36.]" in printed and "it returned 2" in printed
+
+
+@pytest.mark.parametrize("where", ["cpu", "cuda"])
+def test_pages_are_offloaded_and_restored(run_script, where):
+    printed = run_script(EXAMPLES / "kv_offload.py", f"--device={where}", "--pages=4", "--steps=2")
+    assert printed.stdout.count("all correct") == 2
 
 
 @needs("numba")

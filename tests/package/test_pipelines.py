@@ -32,5 +32,5 @@ def test_the_video_pipeline(run_script, tmp_path):
     result = run_script(EXAMPLES / "video_pipeline.py", "--frames=7", f"--trace={trace}")
     assert result.stdout.count("all correct") == 2
     events = json.loads(trace.read_text())["traceEvents"]
-    copies = [event for event in events if event["ph"] == "X" and "copy" in event["name"]]
-    assert len(copies) >= 2 * 7
+    names = [event["name"] for event in events if event["ph"] == "X"]
+    assert min(sum(step in name for name in names) for step in ("copy", "convert")) >= 7

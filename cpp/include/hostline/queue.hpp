@@ -6,6 +6,7 @@
 
 #include "hostline/buffer.hpp"
 #include "hostline/call.hpp"
+#include "hostline/copy.hpp"
 #include "hostline/timeline.hpp"
 
 namespace hostline {
@@ -23,6 +24,8 @@ class CommandBuffer : public detail::Handle<bridge::CommandBuffer> {
 
   void copy(const View& src, const View& dst) const;
   void fill(const View& dst, const Scalar& value) const;
+  /// Any copy, conversion or fill. A bad index or count fails as a call does.
+  void transfer(const Transfer& work) const;
   /// If it fails, the rest of the buffer still runs, and then the signals fail.
   void call(const std::vector<View>& args, const std::vector<Output>& outs, Function function,
             Seconds max_stall = kMaxStall) const;
@@ -37,6 +40,8 @@ class Queue {
   explicit Queue(const Device& device) : device_(device) {}
 
   void copy(const View& src, const View& dst, const Fence& wait, const Fence& signal) const;
+  /// Any copy, conversion or fill. A bad index or count fails as a call does.
+  void transfer(const Transfer& work, const Fence& wait, const Fence& signal) const;
   /// A failure goes to the signals, or with none to `check`.
   void call(const std::vector<View>& args, const std::vector<Output>& outs, Function function,
             const Fence& wait, const Fence& signal, Seconds max_stall = kMaxStall) const;

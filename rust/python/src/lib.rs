@@ -15,6 +15,7 @@ pub mod gil;
 pub mod numbers;
 pub mod numpy;
 pub mod object;
+pub mod operands;
 pub mod streams;
 pub mod xla;
 

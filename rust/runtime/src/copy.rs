@@ -1,133 +1,133 @@
-//! Copies and fills: their checks, and when they are done.
+//! Running a [`Transfer`] on a stream, and when it is done.
+
+use std::sync::{Arc, Mutex};
 
 use anyhow::Result;
 
-use crate::backend::cpu::{copy_on_host, fill_on_host};
+use crate::backend::OnFailure;
+use crate::backend::cpu::run_pairs;
 use crate::profile::{self, Label, Track};
-use crate::{Deadline, DeviceKind, Layout, Stream, Tuple, View, calls, require};
+use crate::threads::lock;
+use crate::{Deadline, Device, DeviceKind, Stream, Transfer, calls, require};
 
-/// Queues a copy between arrays of equal shape and type, in any strides and on any devices.
-/// Overlap gives the result of copying through a temporary. Any thread may call it, and the queued
-/// work keeps both arrays alive. On a GPU's stream it can block while the launch queue is full.
-pub fn copy(src: &View, dst: &View, stream: &Stream) -> Result<()> {
-    check_copy(src, dst)?;
-    check_reach("copy", stream, [src, dst])?;
-    if src.layout().is_empty() {
-        return Ok(());
+/// A transfer of this size takes microseconds.
+const BRIEF_BYTES: usize = 64 << 10;
+
+/// Keeps the first failure of some transfers, for whoever waits for them.
+#[derive(Clone, Default)]
+pub(crate) struct FirstFailure(Arc<Mutex<Option<anyhow::Error>>>);
+
+impl FirstFailure {
+    pub fn keeper(&self) -> OnFailure {
+        let first = self.0.clone();
+        Arc::new(move |error| _ = lock(&first).get_or_insert(error))
     }
-    let (backend, label) = (stream.backend(), || Label::new("copy", "copy").moving(dst.nbytes()));
-    profile::on_stream(backend, label, || backend.copy(&*src.resolved()?, &*dst.resolved()?))
+
+    pub fn take(&self) -> Result<()> {
+        lock(&self.0).take().map_or(Ok(()), Err)
+    }
 }
 
-/// As [`copy`], but done on return, after the stream's earlier work. Between host arrays it runs
-/// on this thread.
-pub fn copy_now(src: &View, dst: &View, stream: &Stream) -> Result<()> {
-    if stream.device().kind() == DeviceKind::Cpu && src.is_host() && dst.is_host() {
-        check_copy(src, dst)?;
-        if !calls::in_callback() {
-            stream.backend().wait(Deadline::NEVER)?;
+/// Any thread may call these.
+impl Stream {
+    /// Queues it, keeping its arrays alive. What goes wrong when it runs is reported as a call's
+    /// failure is. On a GPU's stream it can block while the launch queue is full.
+    pub fn transfer(&self, transfer: &Transfer) -> Result<()> {
+        self.transfer_telling(transfer, &|| self.reporter(transfer))
+    }
+
+    pub(crate) fn reporter(&self, transfer: &Transfer) -> OnFailure {
+        let (name, lane) = (transfer.name().to_owned(), self.backend().lane().clone());
+        let captured = self.is_capturing().unwrap_or(false);
+        Arc::new(move |error| calls::report_transfer(&name, &lane, captured, error))
+    }
+
+    /// As [`Stream::transfer`], but its failure goes to `first`.
+    pub(crate) fn transfer_keeping(&self, transfer: &Transfer, first: &FirstFailure) -> Result<()> {
+        self.transfer_telling(transfer, &|| {
+            let (name, lane) = (transfer.name().to_owned(), self.backend().lane().clone());
+            let keep = first.keeper();
+            Arc::new(move |error| keep(calls::transfer_error(&name, &lane, error)))
+        })
+    }
+
+    /// As [`Stream::transfer`], with another to tell of a failure, who is asked for only if needed.
+    fn transfer_telling(
+        &self,
+        transfer: &Transfer,
+        on_failure: &dyn Fn() -> OnFailure,
+    ) -> Result<()> {
+        transfer.check_reach(self.device())?;
+        if transfer.is_empty() {
+            return Ok(());
         }
-        return copy_here(src, dst, stream, stream.device().backend().host_threads());
+        let queue = || self.backend().transfer(&*transfer.resolved()?, on_failure);
+        profile::on_stream(self.backend(), || label(transfer), queue)
     }
-    require!(
-        !stream.is_capturing()?,
-        Value,
-        "copy: with an ordinary host array and no stream it is done on return, which cannot be \
-         captured; use pinned memory or pass stream="
-    );
-    stream.device().check_may_wait("a copy that is done on return")?;
-    copy(src, dst, stream)?;
-    stream.backend().wait(Deadline::NEVER).map(drop)
-}
 
-/// Does what [`copy_now`] would if that needs no wait and takes microseconds, and says whether it
-/// did. The caller need not give up a lock for it.
-pub fn copy_if_brief(src: &View, dst: &View, stream: &Stream) -> Result<bool> {
-    const BRIEF_BYTES: usize = 64 << 10;
-    let is_idle = stream.host_queue().is_some_and(|queue| queue.backlog() == 0);
-    if !(is_idle && src.is_host() && dst.is_host() && dst.nbytes() <= BRIEF_BYTES) {
-        return Ok(false);
-    }
-    check_copy(src, dst)?;
-    copy_here(src, dst, stream, Some(1)).map(|()| true)
-}
-
-/// Copies on this thread, in place of an idle stream of the CPU device.
-fn copy_here(src: &View, dst: &View, stream: &Stream, threads: Option<usize>) -> Result<()> {
-    let track = || Track::Stream(stream.backend().lane().clone());
-    let label = || (track(), Label::new("copy", "copy").moving(dst.nbytes()));
-    let copy = || copy_on_host(&*src.resolved()?, &*dst.resolved()?, threads);
-    profile::on_host(stream.device(), label, copy)
-}
-
-/// The first `nbytes` of a buffer's bytes, as the destination for all of a smaller buffer.
-pub fn start_of(bytes: &View, nbytes: usize) -> Result<View> {
-    require!(
-        nbytes <= bytes.nbytes(),
-        Value,
-        "the source has {nbytes} bytes and the destination only {}; pass a larger destination, or \
-         views",
-        bytes.nbytes()
-    );
-    bytes.with_layout(0, Layout::dense(&[nbytes], 1)?)
-}
-
-/// Queues writing `element`, the bytes of one element, all over `dst`. Otherwise as [`copy`].
-pub fn fill(dst: &View, element: &[u8], stream: &Stream) -> Result<()> {
-    assert_eq!(element.len(), dst.dtype().size());
-    dst.check_destination("fill")?;
-    check_reach("fill", stream, [dst])?;
-    if dst.layout().is_empty() {
-        return Ok(());
-    }
-    let (backend, label) = (stream.backend(), || Label::new("fill", "fill").moving(dst.nbytes()));
-    profile::on_stream(backend, label, || backend.fill(&*dst.resolved()?, element))
-}
-
-/// As [`fill`], but done on return, after the stream's earlier work.
-pub fn fill_now(dst: &View, element: &[u8], stream: &Stream) -> Result<()> {
-    if dst.is_host() && calls::in_callback() {
-        dst.check_destination("fill")?;
-        return fill_on_host(dst, element, None);
-    }
-    stream.device().check_may_wait("a fill that is done on return")?;
-    fill(dst, element, stream)?;
-    stream.backend().wait(Deadline::NEVER).map(drop)
-}
-
-pub(crate) fn check_copy(src: &View, dst: &View) -> Result<()> {
-    require!(
-        src.dtype() == dst.dtype(),
-        Type,
-        "copy: the source has dtype {} and the destination {}; a copy does not convert, so cast \
-         the source first",
-        src.dtype(),
-        dst.dtype()
-    );
-    require!(
-        src.shape() == dst.shape(),
-        Value,
-        "copy: the source has shape {} and the destination {}; reshape or broadcast the source",
-        Tuple(src.shape()),
-        Tuple(dst.shape())
-    );
-    src.check_transfer("copy")?;
-    dst.check_destination("copy")
-}
-
-/// Refuses a GPU's arrays on a stream of the CPU device.
-pub(crate) fn check_reach<'a>(
-    operation: &str,
-    stream: &Stream,
-    views: impl IntoIterator<Item = &'a View>,
-) -> Result<()> {
-    for view in views {
+    /// As [`Stream::transfer`], but done on return, after the stream's earlier work, and with its
+    /// failure as the result. On the CPU device it runs on this thread, and can be interrupted.
+    pub fn transfer_now(&self, transfer: &Transfer) -> Result<()> {
+        let in_callback = calls::in_callback();
+        if transfer.is_on_host() && (in_callback || self.device().kind() == DeviceKind::Cpu) {
+            if !in_callback {
+                self.backend().wait(Deadline::NEVER)?;
+            }
+            return self.transfer_here(transfer, self.device().backend().host_threads());
+        }
+        let operation = transfer.operation();
         require!(
-            view.is_host() || stream.device().kind() != DeviceKind::Cpu,
+            !self.is_capturing()?,
             Value,
-            "{operation}: a stream of the CPU device cannot reach {view}; pass a stream of {}",
-            view.device()
+            "{operation}: with an ordinary host array and no stream it is done on return, which \
+             cannot be captured; use pinned memory or pass stream="
         );
+        self.device().check_may_wait(&format!("a {operation} that is done on return"))?;
+        let failure = FirstFailure::default();
+        self.transfer_telling(transfer, &|| failure.keeper())?;
+        self.backend().wait(Deadline::NEVER)?;
+        failure.take().map_err(|error| transfer.explain(error))
     }
-    Ok(())
+
+    /// Does what [`Stream::transfer_now`] would if that needs no wait and takes microseconds, and
+    /// says whether it did. The caller need not give up a lock for it.
+    #[inline]
+    pub fn transfer_if_brief(&self, transfer: &Transfer) -> Result<bool> {
+        let is_idle = self.host_queue().is_some_and(|queue| queue.backlog() == 0);
+        if !(is_idle && transfer.nbytes() <= BRIEF_BYTES && transfer.is_on_host()) {
+            return Ok(false);
+        }
+        self.transfer_here(transfer, Some(1)).map(|()| true)
+    }
+
+    /// On this thread, in place of an idle stream.
+    #[inline]
+    fn transfer_here(&self, transfer: &Transfer, threads: Option<usize>) -> Result<()> {
+        let label = || (Track::Stream(self.backend().lane().clone()), label(transfer));
+        profile::on_host(self.device(), label, || {
+            let resolved = transfer.resolved()?;
+            run_pairs(resolved.pairs(), resolved.condition(), threads, true)
+                .map_err(|error| transfer.explain(error))
+        })
+    }
+}
+
+impl Transfer {
+    /// Runs it for `device`'s queue, from one of its workers, and waits for it.
+    pub(crate) fn run_on_worker(&self, device: &Device) -> Result<()> {
+        if !self.is_on_host() {
+            let first = FirstFailure::default();
+            return device.with_idle_stream(|stream| {
+                stream.transfer_keeping(self, &first)?;
+                stream.backend().wait(Deadline::NEVER).and_then(|_| first.take())
+            });
+        }
+        let (resolved, threads) = (self.resolved()?, device.backend().host_threads());
+        run_pairs(resolved.pairs(), resolved.condition(), threads, false)
+            .map_err(|it| calls::transfer_error(self.name(), device.stream().backend().lane(), it))
+    }
+}
+
+fn label(transfer: &Transfer) -> Label {
+    Label::new(transfer.operation(), transfer.name()).moving(transfer.nbytes())
 }

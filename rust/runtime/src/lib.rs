@@ -17,11 +17,11 @@ mod settings;
 mod stream;
 pub mod threads;
 mod timeline;
+mod transfer;
 mod uri;
 
 pub use backend::cuda;
 pub use commands::CommandBuffer;
-pub use copy::{copy, copy_if_brief, copy_now, fill, fill_now, start_of};
 pub use device::{DebugSink, Device, DeviceKind};
 pub use driver::{DeviceInfo, Driver};
 pub use host_work::HostWork;
@@ -36,3 +36,4 @@ pub use settings::{Settings, settings};
 pub use stream::Stream;
 pub use threads::wait::Deadline;
 pub use timeline::{Fence, Order, Semaphore, Subscription};
+pub use transfer::{Count, Factor, Operand, Selection, Transfer};

@@ -1,13 +1,15 @@
-//! Copies and fills.
+//! Selections, and copies, conversions and fills.
 
+use anyhow::Result;
 use hostline_runtime as runtime;
-use hostline_runtime::Place;
+use hostline_runtime::{Count, Place};
 
 use super::cause::{guard, make, submit};
 use super::device::Stream;
 use super::dtype::Scalar;
 use super::view::View;
 use crate::Failure;
+use crate::foreign::share;
 
 #[cxx::bridge(namespace = "hostline::bridge")]
 mod bridge {
@@ -18,32 +20,127 @@ mod bridge {
         type View = super::View;
     }
 
+    /// An array if that is not null, else a number if there is one, else nothing.
+    struct Factor {
+        array: *const View,
+        has_number: bool,
+        number: f64,
+    }
+
     extern "Rust" {
-        fn copy(src: &View, dst: &View, stream: &Stream) -> Result<()>;
+        type Operand;
+        fn whole(view: &View) -> Box<Operand>;
+        /// `index`, `count` and `fixed_count` are null or valid.
+        unsafe fn take(
+            view: &View,
+            index: *const View,
+            count: *const View,
+            fixed_count: *const i64,
+            axis: i64,
+        ) -> Result<Box<Operand>>;
+        /// Another handle of the same operand.
+        fn share(self: &Operand) -> Box<Operand>;
+        fn shape(self: &Operand) -> Vec<usize>;
+    }
+
+    extern "Rust" {
+        type Transfer;
+        fn copy(src: &[Box<Operand>], dst: &[Box<Operand>]) -> Result<Box<Transfer>>;
+        /// The factors' arrays are null or valid.
+        unsafe fn convert(
+            src: &[Box<Operand>],
+            dst: &[Box<Operand>],
+            scale: Factor,
+            bias: Factor,
+        ) -> Result<Box<Transfer>>;
+        fn fill(dst: &Operand, value: &Scalar) -> Result<Box<Transfer>>;
+        fn named(self: &Transfer, name: &str) -> Box<Transfer>;
+        fn queue(self: &Transfer, stream: &Stream) -> Result<()>;
         /// Done on return, on the default stream of the arrays' GPU, else of the CPU.
-        fn copy_now(src: &View, dst: &View) -> Result<()>;
-        fn fill(dst: &View, value: &Scalar, stream: &Stream) -> Result<()>;
-        fn fill_now(dst: &View, value: &Scalar) -> Result<()>;
+        fn run_now(self: &Transfer) -> Result<()>;
         /// A new dense array of the same shape and type, in the same kind of memory.
         fn empty_like(view: &View) -> Result<Box<View>>;
     }
 }
 
-fn copy(src: &View, dst: &View, stream: &Stream) -> Result<(), Failure> {
-    submit("copy", || runtime::copy(&src.0, &dst.0, &stream.0))
+pub struct Operand(runtime::Operand);
+
+pub struct Transfer(pub runtime::Transfer);
+share!(Opaque Transfer = "hostline::bridge::Transfer");
+
+fn whole(view: &View) -> Box<Operand> {
+    Box::new(Operand(view.0.clone().into()))
 }
 
-fn copy_now(src: &View, dst: &View) -> Result<(), Failure> {
-    let device = if src.0.is_host() { dst.0.device() } else { src.0.device() };
-    guard("copy", || runtime::copy_now(&src.0, &dst.0, &device.stream()))
+unsafe fn take(
+    view: &View,
+    index: *const View,
+    count: *const View,
+    fixed_count: *const i64,
+    axis: i64,
+) -> Result<Box<Operand>, Failure> {
+    // SAFETY: the caller's condition.
+    let (index, count, fixed) = unsafe { (index.as_ref(), count.as_ref(), fixed_count.as_ref()) };
+    let count = count.map(|it| Count::Read(it.0.clone())).or(fixed.copied().map(Count::Fixed));
+    let (view, index) = (view.0.clone(), index.map(|index| index.0.clone()));
+    make("take", || runtime::Operand::select(view, index, count, axis as isize).map(Operand))
 }
 
-fn fill(dst: &View, value: &Scalar, stream: &Stream) -> Result<(), Failure> {
-    submit("fill", || runtime::fill(&dst.0, &value.element_of(&dst.0)?, &stream.0))
+impl Operand {
+    fn share(&self) -> Box<Operand> {
+        Box::new(Operand(self.0.clone()))
+    }
+
+    fn shape(&self) -> Vec<usize> {
+        self.0.shape().into()
+    }
 }
 
-fn fill_now(View(dst): &View, value: &Scalar) -> Result<(), Failure> {
-    guard("fill", || runtime::fill_now(dst, &value.element_of(dst)?, &dst.device().stream()))
+fn operands(list: &[Box<Operand>]) -> Vec<runtime::Operand> {
+    list.iter().map(|operand| operand.0.clone()).collect()
+}
+
+fn copy(src: &[Box<Operand>], dst: &[Box<Operand>]) -> Result<Box<Transfer>, Failure> {
+    make("copy", || runtime::Transfer::copy_all(operands(src), operands(dst)).map(Transfer))
+}
+
+unsafe fn convert(
+    src: &[Box<Operand>],
+    dst: &[Box<Operand>],
+    scale: bridge::Factor,
+    bias: bridge::Factor,
+) -> Result<Box<Transfer>, Failure> {
+    // SAFETY: the caller's condition.
+    let factors = [scale, bias].map(|factor| match unsafe { factor.array.as_ref() } {
+        Some(array) => Some(runtime::Factor::Array(array.0.clone())),
+        None => factor.has_number.then_some(runtime::Factor::Number(factor.number)),
+    });
+    make("convert", || {
+        runtime::Transfer::convert(operands(src), operands(dst), factors).map(Transfer)
+    })
+}
+
+fn fill(Operand(dst): &Operand, value: &Scalar) -> Result<Box<Transfer>, Failure> {
+    make("fill", || {
+        runtime::Transfer::fill(dst.clone(), &value.element_of(&dst.view)?).map(Transfer)
+    })
+}
+
+impl Transfer {
+    fn named(&self, name: &str) -> Box<Transfer> {
+        Box::new(Transfer(self.0.clone().named(Some(name.into()))))
+    }
+
+    fn queue(&self, stream: &Stream) -> Result<(), Failure> {
+        submit(self.0.operation(), || stream.0.transfer(&self.0))
+    }
+
+    fn run_now(&self) -> Result<(), Failure> {
+        let on_gpu = self.0.views().find(|view| !view.is_host());
+        let view = on_gpu.or(self.0.destinations().next());
+        let stream = view.map_or(runtime::Device::cpu(), runtime::View::device).stream();
+        guard(self.0.operation(), || stream.transfer_now(&self.0))
+    }
 }
 
 fn empty_like(View(view): &View) -> Result<Box<View>, Failure> {

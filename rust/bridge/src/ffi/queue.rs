@@ -8,10 +8,9 @@ use hostline_runtime::Order;
 use super::buffer::Buffer;
 use super::call::Call;
 use super::cause::{guard, submit};
+use super::copy::Transfer;
 use super::device::Device;
-use super::dtype::Scalar;
 use super::timeline::Fence;
-use super::view::View;
 use crate::Failure;
 
 #[cxx::bridge(namespace = "hostline::bridge")]
@@ -19,20 +18,19 @@ mod bridge {
     unsafe extern "C++" {
         include!("hostline/bridge/buffer.rs.h");
         include!("hostline/bridge/call.rs.h");
+        include!("hostline/bridge/copy.rs.h");
         include!("hostline/bridge/timeline.rs.h");
         type Buffer = super::Buffer;
         type Call = super::Call;
         type Device = super::Device;
         type Fence = super::Fence;
-        type Scalar = super::Scalar;
-        type View = super::View;
+        type Transfer = super::Transfer;
     }
 
     extern "Rust" {
-        fn queue_copy(
+        fn queue_transfer(
             device: &Device,
-            src: &View,
-            dst: &View,
+            transfer: &Transfer,
             wait: &Fence,
             signal: &Fence,
         ) -> Result<()>;
@@ -63,8 +61,7 @@ mod bridge {
         fn create_command_buffer(device: &Device) -> Box<CommandBuffer>;
         /// Another handle of the same buffer.
         fn share(self: &CommandBuffer) -> Box<CommandBuffer>;
-        fn copy(self: &CommandBuffer, src: &View, dst: &View) -> Result<()>;
-        fn fill(self: &CommandBuffer, dst: &View, value: &Scalar) -> Result<()>;
+        fn transfer(self: &CommandBuffer, transfer: &Transfer) -> Result<()>;
         fn call(self: &CommandBuffer, call: Box<Call>) -> Result<()>;
         fn end(self: &CommandBuffer) -> Result<()>;
     }
@@ -74,14 +71,13 @@ fn order(wait: &Fence, signal: &Fence) -> Order {
     Order { wait: wait.0.clone(), signal: signal.0.clone() }
 }
 
-fn queue_copy(
+fn queue_transfer(
     device: &Device,
-    src: &View,
-    dst: &View,
+    transfer: &Transfer,
     wait: &Fence,
     signal: &Fence,
 ) -> Result<(), Failure> {
-    submit("queue_copy", || device.0.queue_copy(&src.0, &dst.0, order(wait, signal)))
+    submit("queue_transfer", || device.0.queue_transfer(transfer.0.clone(), order(wait, signal)))
 }
 
 fn queue_call(
@@ -134,12 +130,8 @@ impl CommandBuffer {
         Box::new(CommandBuffer(self.0.clone()))
     }
 
-    fn copy(&self, src: &View, dst: &View) -> Result<(), Failure> {
-        guard("CommandBuffer.copy", || self.0.copy(&src.0, &dst.0))
-    }
-
-    fn fill(&self, dst: &View, value: &Scalar) -> Result<(), Failure> {
-        guard("CommandBuffer.fill", || self.0.fill(&dst.0, &value.element_of(&dst.0)?))
+    fn transfer(&self, transfer: &Transfer) -> Result<(), Failure> {
+        guard("CommandBuffer.transfer", || self.0.transfer(transfer.0.clone()))
     }
 
     fn call(&self, call: Box<Call>) -> Result<(), Failure> {

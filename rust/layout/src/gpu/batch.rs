@@ -8,7 +8,7 @@ use smallvec::SmallVec;
 use super::job::Job;
 use super::params::{self, Argument, BatchParams, MAX_COUNT};
 use super::plan::Loops;
-use super::{Launch, Options, Queue, tuned};
+use super::{Launch, Options, Queue};
 
 /// A table costs an upload, so fewer jobs than this are launched one by one.
 const FEWEST_IN_TABLE: usize = 3;
@@ -28,7 +28,7 @@ pub fn queue(mut jobs: &[Job], options: &Options, queue: &mut dyn Queue) -> Resu
         let count = jobs.iter().take_while(fits).count();
         let (taken, rest);
         match job.kernel().batch {
-            Some(kernel) if count >= tuned("TABLE", FEWEST_IN_TABLE) => {
+            Some(kernel) if count >= FEWEST_IN_TABLE => {
                 (taken, rest) = jobs.split_at(count);
                 let (table, tasks) = table(taken);
                 let jobs = queue.upload(&table)? as u64;
@@ -39,7 +39,8 @@ pub fn queue(mut jobs: &[Job], options: &Options, queue: &mut dyn Queue) -> Resu
                 (taken, rest) = jobs.split_at(1);
                 let mut argument = SmallVec::<[u8; 4096]>::from_slice(job.slices.as_bytes());
                 argument.extend_from_slice(job.part().loops.as_bytes());
-                argument.extend_from_slice(job.conversion.as_deref().map_or(&[], Argument::as_bytes));
+                argument
+                    .extend_from_slice(job.conversion.as_deref().map_or(&[], Argument::as_bytes));
                 queue.launch(launch(job.kernel().single, taken, options, &argument))?;
             }
         }
@@ -48,13 +49,18 @@ pub fn queue(mut jobs: &[Job], options: &Options, queue: &mut dyn Queue) -> Resu
     Ok(())
 }
 
-fn launch<'a>(kernel: &'static str, jobs: &[Job], options: &Options, argument: &'a [u8]) -> Launch<'a> {
+fn launch<'a>(
+    kernel: &'static str,
+    jobs: &[Job],
+    options: &Options,
+    argument: &'a [u8],
+) -> Launch<'a> {
     let tasks: usize = jobs.iter().map(Job::tasks).sum();
     let most = if options.crosses_bus {
         let task_bytes = jobs.iter().map(Job::nbytes).sum::<f32>() / tasks as f32;
-        ((tuned("BUS_BYTES", BUS_BYTES) as f32 / task_bytes).ceil() as usize).min(MOST_BLOCKS_ON_BUS)
+        ((BUS_BYTES as f32 / task_bytes).ceil() as usize).min(MOST_BLOCKS_ON_BUS)
     } else {
-        tuned("BLOCKS", MOST_BLOCKS)
+        MOST_BLOCKS
     };
     Launch { kernel, blocks: tasks.min(most) as u32, tasks: tasks as u32, argument }
 }

@@ -24,7 +24,12 @@ enum Term {
 
 impl Factors {
     /// For `limit` slices of `shape` along `axis`.
-    pub fn new(convert: &Convert, shape: &[usize], axis: Option<usize>, limit: usize) -> Result<Factors> {
+    pub fn new(
+        convert: &Convert,
+        shape: &[usize],
+        axis: Option<usize>,
+        limit: usize,
+    ) -> Result<Factors> {
         let mut whole = Shape::from_slice(shape);
         axis.inspect(|&axis| whole.insert(axis, limit));
         let term = |factor| {
@@ -38,7 +43,10 @@ impl Factors {
             let layout = axis.map(|axis| layout.without_axis(axis)).unwrap_or(layout);
             Ok(Term::Array((Position { address: array.address.addr(), step }, layout)))
         };
-        Ok(Factors { conversion: convert.conversion, each: [term(convert.scale)?, term(convert.bias)?] })
+        Ok(Factors {
+            conversion: convert.conversion,
+            each: [term(convert.scale)?, term(convert.bias)?],
+        })
     }
 
     pub fn arrays(&mut self) -> impl Iterator<Item = &mut (Position, Layout)> {
@@ -81,7 +89,8 @@ impl Factors {
             }
         };
         let integers = [self.conversion.from, self.conversion.to].map(Real::integer_range);
-        let exact = matches!((&self.each, integers), ([Term::Omitted, Term::Omitted], [Some(_), Some(_)]));
+        let exact =
+            matches!((&self.each, integers), ([Term::Omitted, Term::Omitted], [Some(_), Some(_)]));
         params::Conversion {
             from: format(self.conversion.from),
             to: format(self.conversion.to),

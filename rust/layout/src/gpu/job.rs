@@ -5,11 +5,11 @@ use std::sync::Arc;
 use anyhow::Result;
 use smallvec::SmallVec;
 
+use super::Options;
 use super::convert::Factors;
 use super::params::{self, Divisor, Integers, MAX_COUNT, Slices, TASK_WORDS};
 use super::plan::{Kernel, Loops, Operation, Part, Plan, plan};
 use super::problem::Position;
-use super::Options;
 use crate::{Count, Layout, Pair, Real, Side, Typed};
 
 /// Where the destination has less than this between slices, neighbouring threads take
@@ -68,7 +68,8 @@ pub struct Slice {
 pub fn add(pair: &Pair, options: &Options, jobs: &mut Jobs) -> Result<()> {
     let selection = pair.src.selection.or(pair.dst.selection);
     let (axis, limit) = (selection.map(|it| it.axis), selection.map_or(1, |it| it.limit));
-    let is_fixed = |side: &Side| matches!(side.selection.and_then(|it| it.count), Some(Count::Fixed(_)));
+    let is_fixed =
+        |side: &Side| matches!(side.selection.and_then(|it| it.count), Some(Count::Fixed(_)));
     let slices = Slices {
         src: side(&pair.src, axis),
         dst: side(&pair.dst, axis),
@@ -90,7 +91,8 @@ pub fn add(pair: &Pair, options: &Options, jobs: &mut Jobs) -> Result<()> {
     if dst.1.is_empty() {
         return Ok(());
     }
-    let factors = pair.convert.map(|it| Factors::new(&it, dst.1.shape(), axis, limit)).transpose()?;
+    let factors =
+        pair.convert.map(|it| Factors::new(&it, dst.1.shape(), axis, limit)).transpose()?;
     add_slice(&Slice { src, dst, factors }, &slices, jobs)
 }
 
@@ -150,7 +152,9 @@ fn add_slice(slice: &Slice, slices: &Slices, jobs: &mut Jobs) -> Result<()> {
 fn inner_words(part: &Part, step: isize) -> usize {
     let within = |axis: &&crate::Axis| (axis.dst as usize) < step.unsigned_abs();
     match step.unsigned_abs() {
-        1..INTERLEAVED_BYTES => part.problem.axes.iter().take_while(within).map(|it| it.extent).product(),
+        1..INTERLEAVED_BYTES => {
+            part.problem.axes.iter().take_while(within).map(|it| it.extent).product()
+        }
         _ => part.problem.count(),
     }
 }

@@ -73,10 +73,3 @@ pub fn queue_pairs(pairs: &[Pair], options: &Options, queue: &mut dyn Queue) -> 
     let mut alike = jobs.chunk_by(|a, b| a.kernel() == b.kernel());
     alike.try_for_each(|jobs| batch::queue(jobs, options, queue))
 }
-
-pub(crate) fn tuned(name: &str, default: usize) -> usize {
-    static ON: std::sync::LazyLock<bool> =
-        std::sync::LazyLock::new(|| std::env::var_os("HOSTLINE_TUNE").is_some());
-    let value = ON.then(|| std::env::var(format!("HOSTLINE_TUNE_{name}")).ok()?.parse().ok());
-    value.flatten().unwrap_or(default)
-}

@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use super::params::{Argument, DirectPlan, GROUP, MAX_COUNT, SECTOR, TilePlan};
 use super::problem::{Position, Problem, alignment};
+use super::tile;
 use super::tiling::Tiling;
-use super::{tile, tuned};
 use crate::{Layout, Mapping, PlanCache};
 
 /// Up to this many words, a direct kernel's few blocks end before a tile has crossed its barriers.
@@ -98,7 +98,7 @@ pub fn plan(
     static PLANS: PlanCache<Plan> = PlanCache::new();
     let [src, dst] =
         [src, dst].map(|it| Position { address: it.address % SECTOR, step: alignment(it.step) });
-    let variant = [src.address, src.step, dst.address, dst.step, operation as usize, tuned("TILED", 0)];
+    let variant = [src.address, src.step, dst.address, dst.step, operation as usize];
     let variant = variant.into_iter().fold(0, |variant, part| variant << 8 | part as u64);
     PLANS.get(from, to, variant, || Plan::new(Mapping::new(from, to), src, dst, operation))
 }
@@ -144,7 +144,8 @@ impl Plan {
         let groups = problem.in_groups();
         let dst_span: isize = problem.axes.iter().map(|it| (it.extent as isize - 1) * it.dst).sum();
         let has_gaps = dst_span as usize != (count - 1) * problem.dst.word;
-        let may_tile = problem.is_aligned() && !(operation == Operation::ConvertVarying && has_gaps);
+        let may_tile =
+            problem.is_aligned() && !(operation == Operation::ConvertVarying && has_gaps);
         let to_beat = || groups.as_ref().unwrap_or(&problem).direct_cost() / TILED_CONVERSION_COST;
         match (may_tile.then(|| tile(&problem, to_beat)).flatten(), groups) {
             (Some((loops, _)), _) => {
@@ -170,6 +171,5 @@ impl Plan {
 /// The best tiles, if they cost less than `to_beat`.
 fn tile(problem: &Problem, to_beat: impl FnOnce() -> f32) -> Option<(TilePlan, bool)> {
     let tiling = (problem.count() > SMALL).then(|| Tiling::best(problem))??;
-    let wins = [tiling.cost < to_beat(), false, true][tuned("TILED", 0)];
-    wins.then(|| tile::plan(problem, &tiling))?
+    (tiling.cost < to_beat()).then(|| tile::plan(problem, &tiling))?
 }

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::banks;
 use super::params::{
-    Cut, Loop, LoopNest, Divisor, MAX_COUNT, MAX_GRID_RANK, SECTOR, TilePlan, VECTOR,
+    Cut, Divisor, Loop, LoopNest, MAX_COUNT, MAX_GRID_RANK, SECTOR, TilePlan, VECTOR,
 };
 use super::problem::Problem;
 use super::tiling::{PerAxis, Tiling};
@@ -57,11 +57,7 @@ fn packed_rows(problem: &Problem, Tiling { extents, src, dst, .. }: &Tiling) -> 
 }
 
 /// Fills in all that does not depend on the pitches.
-fn lay_out_grid(
-    problem: &Problem,
-    tiling: &Tiling,
-    packed_rows: usize,
-) -> Option<TilePlan> {
+fn lay_out_grid(problem: &Problem, tiling: &Tiling, packed_rows: usize) -> Option<TilePlan> {
     let (axes, Tiling { extents, src, dst, .. }) = (&problem.axes, tiling);
     let tiles = |axis| tiling.tiles(problem, axis);
     let source = source_span(problem, axes.iter().map(|axis| axis.extent));

@@ -172,7 +172,8 @@ impl SourceRuns {
                 starts |= (dst.step(extents, index) | (axis.extent - extent)) as isize * axis.src;
             }
         }
-        runs.alignment = alignment(problem.src.address.wrapping_add_signed(runs.begin) | starts as usize);
+        runs.alignment =
+            alignment(problem.src.address.wrapping_add_signed(runs.begin) | starts as usize);
         runs
     }
 
@@ -198,7 +199,8 @@ impl DestinationRuns {
         let elementwise = bytes < SECTOR || axes[0].dst != problem.dst.word as isize;
         let (last, extent) = (axes[rank - 1], extents[rank - 1]);
         let (stride, rest) = (last.dst as usize, last.extent - extent);
-        let starts = axes[rank..].iter().fold(problem.dst.starts(), |bits, axis| bits | axis.dst as usize);
+        let starts =
+            axes[rank..].iter().fold(problem.dst.starts(), |bits, axis| bits | axis.dst as usize);
         let alignment = alignment(starts | if rest > 0 { bytes } else { 0 });
 
         let halo = (SECTOR - alignment).div_ceil(stride);

@@ -19,7 +19,13 @@ struct Placed {
 }
 
 impl Placed {
-    fn new(runner: &mut Runner, skew: usize, layout: Layout, dtype: DType, bytes: Vec<u8>) -> Placed {
+    fn new(
+        runner: &mut Runner,
+        skew: usize,
+        layout: Layout,
+        dtype: DType,
+        bytes: Vec<u8>,
+    ) -> Placed {
         Placed { start: runner.place(skew, &bytes), layout, dtype, bytes }
     }
 
@@ -115,7 +121,8 @@ impl Check {
             _ => {
                 let extents = self.shape.iter().map(|&it| if random.u8(..3) == 0 { it } else { 1 });
                 let shape = Vec::from_iter(extents);
-                let values = Vec::from_iter((0..shape.iter().product()).map(|_: usize| random.f64() * 3.0));
+                let values =
+                    Vec::from_iter((0..shape.iter().product()).map(|_: usize| random.f64() * 3.0));
                 Some(Term::Array(Placed::of_numbers(runner, &shape, dtype, &values)))
             }
         }));
@@ -171,9 +178,13 @@ impl Check {
                 offsets.into_iter().map(|offset| Some(values.number(offset))).collect()
             }
         };
-        let factors = self.factors.as_ref().map(|it| (self.conversion(), it.each_ref().map(values)));
-        for (number, to) in self.offsets(&dst.layout, self.dst.index.as_ref()).into_iter().enumerate() {
-            let (element, to) = (&src.bytes[from[number]..][..src.dtype.size()], to..to + dst.dtype.size());
+        let factors =
+            self.factors.as_ref().map(|it| (self.conversion(), it.each_ref().map(values)));
+        for (number, to) in
+            self.offsets(&dst.layout, self.dst.index.as_ref()).into_iter().enumerate()
+        {
+            let (element, to) =
+                (&src.bytes[from[number]..][..src.dtype.size()], to..to + dst.dtype.size());
             let Some((conversion, [scale, bias])) = &factors else {
                 expected[to].copy_from_slice(element);
                 continue;
@@ -181,7 +192,11 @@ impl Check {
             let right = conversion.apply(bits(element), scale[number], bias[number]);
             let given = bits(&found[to.clone()]);
             let are_nans = [right, given].iter().all(|&bits| conversion.to.decode(bits).is_nan());
-            assert!(right == given || are_nans, "{element:x?} became {given:x}, not {right:x}, in {}", runner.doing);
+            assert!(
+                right == given || are_nans,
+                "{element:x?} became {given:x}, not {right:x}, in {}",
+                runner.doing
+            );
             expected[to.clone()].copy_from_slice(&found[to]);
         }
         assert!(found == expected, "wrong bytes in {}", runner.doing);
@@ -228,7 +243,8 @@ fn a_batch_takes_one_launch_for_each_kernel() {
     let mut runner = Runner::start();
     for size in [1, 2, 4, 8, 16] {
         runner.begin(format!("elements of {size} bytes"));
-        let shapes = (0..3).flat_map(|more| [[65 + 2 * more, 67], [96 + 32 * more, 64], [3 + 2 * more, 5]]);
+        let shapes =
+            (0..3).flat_map(|more| [[65 + 2 * more, 67], [96 + 32 * more, 64], [3 + 2 * more, 5]]);
         let checks = Vec::from_iter(shapes.map(|shape| {
             let case = Case::transpose(&shape, &[1, 0], size);
             let source = (0..case.from.nbytes()).map(crate::runner::source_byte).collect();
@@ -258,9 +274,13 @@ fn random_conversions_give_the_bits_of_the_definition() {
 fn convert_all(runner: &mut Runner, dtypes: [DType; 2], codes: &[u64]) {
     runner.begin(format!("{dtypes:?}"));
     let [from, to] = dtypes.map(|dtype| Layout::dense(&[codes.len()], dtype.size()).unwrap());
-    let source = codes.iter().flat_map(|code| code.to_le_bytes().into_iter().take(dtypes[0].size()));
+    let source =
+        codes.iter().flat_map(|code| code.to_le_bytes().into_iter().take(dtypes[0].size()));
     let case = Case { from, to, src_skew: 0, dst_skew: 0 };
-    let one = Check { factors: Some([None, None]), ..Check::whole(runner, case, dtypes, source.collect()) };
+    let one = Check {
+        factors: Some([None, None]),
+        ..Check::whole(runner, case, dtypes, source.collect())
+    };
     check(runner, &[one], false);
 }
 
@@ -273,9 +293,13 @@ fn every_value_of_a_small_type_is_read_and_every_rounding_is_right() {
         convert_all(&mut runner, [dtype, single], &Vec::from_iter(codes.clone()));
         // Each value, and the tie with the next and that tie's neighbours.
         let codes = codes.filter(|code| dtype.size() == 1 || (code + 2) % 128 < 4);
-        let ties = codes.map(|code| (real.decode(code), real.decode(code ^ 1), real.decode(code.saturating_sub(1))));
-        let values = ties.flat_map(|(it, next, last)| [it, (it + next) / 2.0, (it + last) / 2.0, it * 1.01]);
-        let values = Vec::from_iter(values.chain([f64::INFINITY, -1e300, 1e-300, 65520.0, f64::NAN]));
+        let ties = codes.map(|code| {
+            (real.decode(code), real.decode(code ^ 1), real.decode(code.saturating_sub(1)))
+        });
+        let values =
+            ties.flat_map(|(it, next, last)| [it, (it + next) / 2.0, (it + last) / 2.0, it * 1.01]);
+        let values =
+            Vec::from_iter(values.chain([f64::INFINITY, -1e300, 1e-300, 65520.0, f64::NAN]));
         for wide in [single, double] {
             let codes = values.iter().map(|&value| Real::of(wide).unwrap().encode(value));
             let around = codes.flat_map(|code| [code.wrapping_sub(1), code, code.wrapping_add(1)]);
@@ -289,7 +313,9 @@ fn every_pair_of_types_saturates_at_the_ends_of_its_range() {
     let mut runner = Runner::start();
     let near_powers = (0..64).flat_map(|bit| [(1u64 << bit) - 1, 1 << bit, (1 << bit) + 1]);
     let codes = Vec::from_iter(near_powers.flat_map(|code| [code, !code]));
-    for (from, to) in reals().into_iter().flat_map(|from| reals().into_iter().map(move |to| (from, to))) {
+    for (from, to) in
+        reals().into_iter().flat_map(|from| reals().into_iter().map(move |to| (from, to)))
+    {
         convert_all(&mut runner, [from, to], &codes);
     }
 }
@@ -305,17 +331,25 @@ fn a_bad_index_or_count_is_told_and_a_zero_condition_moves_nothing() {
             ([2f64.powi(32), 0.0, 1.0], [1.0; 2], 1.0, Some((Kind::Index, "index 4294967296 "))),
             ([0.0, 1.0, 2.0], [4.0; 2], 1.0, Some((Kind::Index, "is 4;"))),
             ([0.0, 1.0, 2.0], [1.0, -2.0], 1.0, Some((Kind::Index, "is -2;"))),
-            ([0.0, 1.0, 2.0], [2.0, 1.0], 1.0, Some((Kind::Value, "2 slices and its destination 1"))),
+            (
+                [0.0, 1.0, 2.0],
+                [2.0, 1.0],
+                1.0,
+                Some((Kind::Value, "2 slices and its destination 1")),
+            ),
             ([9.0, 9.0, 9.0], [0.0; 2], 1.0, None),
             ([0.0, 9.0, 2.0], [7.0; 2], 0.0, None),
         ];
-        for ((index, counts, flag, expected), swapped) in cases.into_iter().flat_map(|it| [(it, false), (it, true)]) {
+        for ((index, counts, flag, expected), swapped) in
+            cases.into_iter().flat_map(|it| [(it, false), (it, true)])
+        {
             runner.begin(format!("{index:?} {counts:?}"));
             let case = Case::transpose(&shape, &[0, 2, 1], 4);
             let source = vec![1; case.from.nbytes()];
             let one = Check::whole(&mut runner, case, [opaque(4); 2], source);
             let index = Placed::of_numbers(&mut runner, &[3], "int64", &index);
-            let counts = counts.map(|count| Placed::of_numbers(&mut runner, &[], "int16", &[count]));
+            let counts =
+                counts.map(|count| Placed::of_numbers(&mut runner, &[], "int16", &[count]));
             let flag = Placed::of_numbers(&mut runner, &[], "bool", &[flag]);
             let mut pair = one.pair();
             for (number, side) in [&mut pair.src, &mut pair.dst].into_iter().enumerate() {

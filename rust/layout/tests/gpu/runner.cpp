@@ -1,4 +1,5 @@
-// Runs the copy kernels' source for runner.rs, which sends requests on stdin and checks the answers.
+// Runs the copy kernels' source for runner.rs, which sends requests on stdin and checks the
+// answers.
 //
 // A launch runs every block, between allocations of the arrays' exact sizes. A sample runs a few
 // blocks of a copy of any size, and answers with what they asked of the memory system and with the

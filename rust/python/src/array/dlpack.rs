@@ -254,8 +254,9 @@ pub fn duplicate(gil: Gil, view: &View, device: &Device, consumer: Option<Stream
     }
     without_gil(gil, || {
         let result = View::allocate(device, view.shape(), view.dtype(), false, false)?;
-        let copy = if can_queue { hostline_runtime::copy } else { hostline_runtime::copy_now };
-        copy(view, &result, &stream).map(|()| result)
+        let run = if can_queue { Stream::transfer } else { Stream::transfer_now };
+        run(&stream, &hostline_runtime::Transfer::copy(view.clone(), result.clone())?)
+            .map(|()| result)
     })
 }
 

@@ -1,7 +1,9 @@
 //! `Buffer`.
 
 use anyhow::Result;
-use hostline_runtime::{Buffer, BufferUsage, DType, Layout, Request, View, dlpack, require};
+use hostline_runtime::{
+    Buffer, BufferUsage, DType, Layout, Request, Stream, Transfer, View, dlpack, require,
+};
 
 use super::device::wrap_device;
 use super::{allocator, sharing, view};
@@ -178,12 +180,12 @@ fn buffer_fill_zero(
         // Pinned bytes are read through a mapping, which does not wait.
         let is_mapped_next =
             range.is_host() && stream.is_none() && !target.stream.is_capturing()?;
-        let fill = if target.done_on_return || is_mapped_next {
-            hostline_runtime::fill_now
-        } else {
-            hostline_runtime::fill
-        };
-        without_gil(gil, || fill(&range, &[0], &target.stream))
+        let is_now = target.done_on_return || is_mapped_next;
+        let (run, fill) = (
+            if is_now { Stream::transfer_now } else { Stream::transfer },
+            Transfer::fill(range, &[0])?,
+        );
+        without_gil(gil, || run(&target.stream, &fill))
     })
 }
 

@@ -1,12 +1,13 @@
-//! `copy`, `transpose` and `contiguous`.
+//! `copy`, `convert`, `fill`, `transpose` and `contiguous`, and the checks of `select`.
 
 use anyhow::Result;
-use hostline_runtime::{Place, View, copy_if_brief, copy_now};
+use hostline_runtime::{Place, Transfer};
 
 use crate::array::{self, Array, Hold};
 use crate::frameworks::{self, Origin};
+use crate::operands::{self, Imports};
 use crate::streams::{self, Target};
-use crate::{Gil, Object, Raised, convert, guard, without_gil};
+use crate::{Gil, Object, Raised, convert, dtype, guard, without_gil};
 
 #[cxx::bridge(namespace = "hostline::python")]
 mod bridge {
@@ -16,32 +17,73 @@ mod bridge {
     }
 
     extern "Rust" {
-        fn copy(src: &Object, dst: &Object, stream: &Object) -> Result<()>;
+        fn copy(src: &Object, dst: &Object, stream: &Object, name: &Object) -> Result<()>;
+        fn convert_elements(
+            src: &Object,
+            dst: &Object,
+            scale: &Object,
+            bias: &Object,
+            stream: &Object,
+            name: &Object,
+        ) -> Result<()>;
+        fn fill(dst: &Object, value: &Object, stream: &Object, name: &Object) -> Result<()>;
         fn transpose(x: &Object, axes: &Object, out: &Object, stream: &Object) -> Result<Object>;
         fn contiguous(x: &Object, stream: &Object) -> Result<Object>;
+        fn describe_selection(selection: &Object) -> Result<Object>;
     }
 }
 
-fn run(gil: Gil, src: &View, dst: &View, target: &Target) -> Result<()> {
-    if !target.done_on_return {
-        without_gil(gil, || hostline_runtime::copy(src, dst, &target.stream))
-    } else if copy_if_brief(src, dst, &target.stream)? {
-        Ok(())
-    } else {
-        without_gil(gil, || copy_now(src, dst, &target.stream))
+#[inline]
+fn run(gil: Gil, transfer: &Transfer, Target { stream, done_on_return }: &Target) -> Result<()> {
+    if !done_on_return {
+        without_gil(gil, || stream.transfer(transfer))?;
+    } else if !stream.transfer_if_brief(transfer)? {
+        without_gil(gil, || stream.transfer_now(transfer))?;
     }
+    operands::note_writes(gil, transfer)
 }
 
-fn copy_arrays(src: &Array, dst: &Array, stream: &Object) -> Result<()> {
-    run(stream.gil(), &src.view, &dst.view, &streams::resolve(stream, &[src, dst])?)?;
-    array::note_write(stream.gil(), &dst.view)
+/// Runs what `describe` makes of its arguments.
+fn run_described(
+    stream: &Object,
+    name: &Object,
+    describe: impl FnOnce(&mut Imports) -> Result<Transfer>,
+) -> Result<()> {
+    let mut imports = Imports::new(Hold::of(stream));
+    let transfer = describe(&mut imports)?.named(operands::name_of(name)?);
+    run(stream.gil(), &transfer, &streams::resolve(stream, &imports.arrays())?)
 }
 
-fn copy(src: &Object, dst: &Object, stream: &Object) -> Result<(), Raised> {
+/// The usual case, with none of the cost of lists and selections.
+#[inline]
+fn copy_arrays(src: Array, dst: Array, stream: &Object) -> Result<()> {
+    let target = streams::resolve(stream, &[&src, &dst])?;
+    run(stream.gil(), &Transfer::copy(src.view, dst.view)?, &target)
+}
+
+fn copy(src: &Object, dst: &Object, stream: &Object, name: &Object) -> Result<(), Raised> {
     guard("copy", |_| {
+        if !(name.is_none() && operands::is_single(src)? && operands::is_single(dst)?) {
+            return run_described(stream, name, |imports| imports.copy(src, dst));
+        }
         let import = |array, what| array::require_for(array, what, Hold::of(stream));
-        copy_arrays(&import(src, "src")?, &import(dst, "dst")?, stream)
+        copy_arrays(import(src, "src")?, import(dst, "dst")?, stream)
     })
+}
+
+fn convert_elements(
+    src: &Object,
+    dst: &Object,
+    scale: &Object,
+    bias: &Object,
+    stream: &Object,
+    name: &Object,
+) -> Result<(), Raised> {
+    guard("convert", |_| run_described(stream, name, |it| it.convert(src, dst, scale, bias)))
+}
+
+fn fill(dst: &Object, value: &Object, stream: &Object, name: &Object) -> Result<(), Raised> {
+    guard("fill", |_| run_described(stream, name, |imports| imports.fill(dst, value)))
 }
 
 fn transpose(x: &Object, axes: &Object, out: &Object, stream: &Object) -> Result<Object, Raised> {
@@ -51,32 +93,42 @@ fn transpose(x: &Object, axes: &Object, out: &Object, stream: &Object) -> Result
         src.view = src.view.transposed(axes.as_deref())?;
         match out.optional() {
             Some(out) => {
-                copy_arrays(&src, &array::require_for(out, "out", Hold::of(stream))?, stream)
+                copy_arrays(src, array::require_for(out, "out", Hold::of(stream))?, stream)
                     .map(|()| out.clone())
             }
-            None => copy_to_new(x, &src, stream),
+            None => copy_to_new(x, src, stream),
         }
     })
 }
 
 fn contiguous(x: &Object, stream: &Object) -> Result<Object, Raised> {
-    guard("contiguous", |_| copy_to_new(x, &array::require_for(x, "x", Hold::of(stream))?, stream))
+    guard("contiguous", |_| copy_to_new(x, array::require_for(x, "x", Hold::of(stream))?, stream))
 }
 
 /// A dense copy of `src`, of the same kind as `original` and on its device.
-fn copy_to_new(original: &Object, src: &Array, stream: &Object) -> Result<Object> {
-    let gil = original.gil();
-    let from = &src.view;
-    if let Some(result) = frameworks::empty_on_gpu(original, src.origin, from)? {
-        return copy_arrays(src, &array::require(&result, "the result")?, stream).map(|()| result);
+fn copy_to_new(original: &Object, src: Array, stream: &Object) -> Result<Object> {
+    let (gil, from, origin) = (original.gil(), &src.view, src.origin);
+    if let Some(result) = frameworks::empty_on_gpu(original, origin, from)? {
+        return copy_arrays(src, array::require(&result, "the result")?, stream).map(|()| result);
     }
     let pinned = from.buffer().place() == Place::Pinned;
     let view =
         super::view::allocate(gil, from.device(), from.shape(), from.dtype(), pinned, false)?;
-    let dst = Array::new(view, src.origin);
-    let mut target = streams::resolve(stream, &[src, &dst])?;
+    let dst = Array::new(view, origin);
+    let mut target = streams::resolve(stream, &[&src, &dst])?;
     // JAX takes a host array for ready, and may copy it at once.
-    target.done_on_return |= src.origin == Origin::Jax && from.is_host();
-    run(gil, from, &dst.view, &target)?;
-    frameworks::adopt(dst.view, original, src.origin)
+    target.done_on_return |= origin == Origin::Jax && from.is_host();
+    run(gil, &Transfer::copy(src.view, dst.view.clone())?, &target)?;
+    frameworks::adopt(dst.view, original, origin)
+}
+
+/// Its shape and its dtype.
+fn describe_selection(selection: &Object) -> Result<Object, Raised> {
+    guard("select", |gil| {
+        let operand = Imports::new(Hold::UntilReturn).operand(selection, "array")?;
+        gil.tuple([
+            convert::tuple_of(gil, &operand.shape()),
+            dtype::to_public(gil, operand.dtype()),
+        ])
+    })
 }

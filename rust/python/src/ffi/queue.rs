@@ -5,18 +5,20 @@ use std::sync::{Arc, Mutex};
 use anyhow::Result;
 use hostline_runtime::calls::{Call, Mode};
 use hostline_runtime::threads::lock;
-use hostline_runtime::{CommandBuffer, Order, View, start_of};
+use hostline_runtime::{CommandBuffer, Order, Transfer, View};
 use pyo3_ffi::{PyList_Check, PyTuple_Check};
 use smallvec::SmallVec;
 
 use super::device::wrap_device;
 use super::timeline::{fence_of, queue_on};
 use super::{buffer, call};
+use crate::array::Hold;
 use crate::array::Writes;
 use crate::calls::{Options, Prepared, prepare};
 use crate::gil::Prompt;
+use crate::operands::{self, Imports};
 use crate::streams::device_of;
-use crate::{Gil, Held, Object, Raised, array, convert, guard, imported, numbers, without_gil};
+use crate::{Gil, Held, Object, Raised, array, convert, guard, imported, without_gil};
 
 #[cxx::bridge(namespace = "hostline::python")]
 mod bridge {
@@ -51,6 +53,14 @@ mod bridge {
             dst: &Object,
             order: OrderKeywords,
         ) -> Result<()>;
+        fn queue_convert(
+            device: &Object,
+            src: &Object,
+            dst: &Object,
+            scale: &Object,
+            bias: &Object,
+            order: OrderKeywords,
+        ) -> Result<()>;
         fn queue_call(device: &Object, call: BlockingCall, order: OrderKeywords) -> Result<()>;
         fn queue_execute(device: &Object, commands: &Object, order: OrderKeywords) -> Result<()>;
         fn queue_alloca(device: &Object, nbytes: &Object, order: OrderKeywords) -> Result<Object>;
@@ -59,8 +69,26 @@ mod bridge {
         type PyCommandBuffer;
         fn create_command_buffer(device: &Object) -> Result<Box<PyCommandBuffer>>;
         fn commands_device(commands: &PyCommandBuffer) -> Result<Object>;
-        fn commands_copy(commands: &PyCommandBuffer, src: &Object, dst: &Object) -> Result<()>;
-        fn commands_fill(commands: &PyCommandBuffer, dst: &Object, value: &Object) -> Result<()>;
+        fn commands_copy(
+            commands: &PyCommandBuffer,
+            src: &Object,
+            dst: &Object,
+            name: &Object,
+        ) -> Result<()>;
+        fn commands_convert(
+            commands: &PyCommandBuffer,
+            src: &Object,
+            dst: &Object,
+            scale: &Object,
+            bias: &Object,
+            name: &Object,
+        ) -> Result<()>;
+        fn commands_fill(
+            commands: &PyCommandBuffer,
+            dst: &Object,
+            value: &Object,
+            name: &Object,
+        ) -> Result<()>;
         fn commands_call(commands: &PyCommandBuffer, call: BlockingCall) -> Result<()>;
         fn commands_trace(commands: &PyCommandBuffer, key: &Object, arrays: &Object) -> Result<()>;
         fn commands_end(commands: &PyCommandBuffer) -> Result<()>;
@@ -116,12 +144,17 @@ impl BlockingCall<'_> {
     }
 }
 
-/// Two arrays, or two buffers of which the destination may be the larger.
-fn copy_operands(src: &Object, dst: &Object) -> Result<(View, View)> {
-    match (buffer::unwrap(src), buffer::unwrap(dst)) {
-        (Some(src), Some(dst)) => Ok((src.clone(), start_of(dst, src.nbytes())?)),
-        _ => Ok((array::require(src, "src")?.view, array::require(dst, "dst")?.view)),
-    }
+fn queue_transfer(
+    device: &Object,
+    order: OrderKeywords,
+    describe: impl FnOnce(&mut Imports) -> Result<Transfer>,
+) -> Result<()> {
+    let (gil, device, order) = (device.gil(), device_of(device)?, order.parse()?);
+    let transfer = describe(&mut Imports::new(Hold::Long))?;
+    let mut writes = Writes::default();
+    transfer.destinations().for_each(|view| writes.add(gil, view));
+    queue_on(gil, &device, || device.queue_transfer(transfer, order))?;
+    writes.note()
 }
 
 fn queue_copy(
@@ -130,11 +163,19 @@ fn queue_copy(
     dst: &Object,
     order: OrderKeywords,
 ) -> Result<(), Raised> {
-    guard("Device.queue_copy", |gil| {
-        let (device, order) = (device_of(device)?, order.parse()?);
-        let (src, dst) = copy_operands(src, dst)?;
-        queue_on(gil, &device, || device.queue_copy(&src, &dst, order))?;
-        array::note_write(gil, &dst)
+    guard("Device.queue_copy", |_| queue_transfer(device, order, |it| it.copy_or_prefix(src, dst)))
+}
+
+fn queue_convert(
+    device: &Object,
+    src: &Object,
+    dst: &Object,
+    scale: &Object,
+    bias: &Object,
+    order: OrderKeywords,
+) -> Result<(), Raised> {
+    guard("Device.queue_convert", |_| {
+        queue_transfer(device, order, |it| it.convert(src, dst, scale, bias))
     })
 }
 
@@ -192,18 +233,49 @@ fn commands_device(commands: &PyCommandBuffer) -> Result<Object, Raised> {
     guard("CommandBuffer.device", |gil| wrap_device(gil, commands.0.device()))
 }
 
-fn commands_copy(commands: &PyCommandBuffer, src: &Object, dst: &Object) -> Result<(), Raised> {
-    guard("CommandBuffer.copy", |gil| {
-        let (src, dst) = copy_operands(src, dst)?;
-        commands.0.copy(&src, &dst).map(|()| commands.will_write(gil, [&dst]))
+fn record_transfer(
+    commands: &PyCommandBuffer,
+    name: &Object,
+    describe: impl FnOnce(&mut Imports) -> Result<Transfer>,
+) -> Result<()> {
+    let transfer = describe(&mut Imports::new(Hold::Long))?.named(operands::name_of(name)?);
+    commands
+        .0
+        .transfer(transfer.clone())
+        .map(|()| commands.will_write(name.gil(), transfer.destinations()))
+}
+
+fn commands_copy(
+    commands: &PyCommandBuffer,
+    src: &Object,
+    dst: &Object,
+    name: &Object,
+) -> Result<(), Raised> {
+    guard("CommandBuffer.copy", |_| {
+        record_transfer(commands, name, |it| it.copy_or_prefix(src, dst))
     })
 }
 
-fn commands_fill(commands: &PyCommandBuffer, dst: &Object, value: &Object) -> Result<(), Raised> {
-    guard("CommandBuffer.fill", |gil| {
-        let (dst, element) = numbers::fill(dst, &array::require(dst, "dst")?.view, value)?;
-        commands.0.fill(&dst, &element).map(|()| commands.will_write(gil, [&dst]))
+fn commands_convert(
+    commands: &PyCommandBuffer,
+    src: &Object,
+    dst: &Object,
+    scale: &Object,
+    bias: &Object,
+    name: &Object,
+) -> Result<(), Raised> {
+    guard("CommandBuffer.convert", |_| {
+        record_transfer(commands, name, |it| it.convert(src, dst, scale, bias))
     })
+}
+
+fn commands_fill(
+    commands: &PyCommandBuffer,
+    dst: &Object,
+    value: &Object,
+    name: &Object,
+) -> Result<(), Raised> {
+    guard("CommandBuffer.fill", |_| record_transfer(commands, name, |it| it.fill(dst, value)))
 }
 
 fn commands_call(commands: &PyCommandBuffer, call: BlockingCall) -> Result<(), Raised> {

@@ -11,11 +11,14 @@ use std::sync::Arc;
 use anyhow::Result;
 
 use crate::calls::{Call, Join, Lane, Progress};
-use crate::{Deadline, View};
+use crate::{Deadline, Transfer};
 pub(crate) use memory::{Block, Supplier, os_error};
 
 /// A queued call, and its second half if it is deferred.
 pub(crate) type Queued = (Arc<Progress>, Option<Box<dyn Join>>);
+
+/// Is told why queued work failed, on any thread and perhaps under a lock. It must not block.
+pub(crate) type OnFailure = Arc<dyn Fn(anyhow::Error) + Send + Sync>;
 
 pub(crate) trait DeviceBackend: Any + Send + Sync {
     fn name(&self) -> String;
@@ -37,9 +40,8 @@ pub(crate) trait DeviceBackend: Any + Send + Sync {
 
 /// What these methods queue runs after all earlier work, and keeps its views alive until it ends.
 pub(crate) trait StreamBackend: Any + Send + Sync {
-    fn copy(&self, src: &View, dst: &View) -> Result<()>;
-
-    fn fill(&self, dst: &View, element: &[u8]) -> Result<()>;
+    /// It is not empty. `on_failure` gives whom to tell if it fails when it runs.
+    fn transfer(&self, transfer: &Transfer, on_failure: &dyn Fn() -> OnFailure) -> Result<()>;
 
     fn call(&self, call: Call) -> Result<Queued>;
 

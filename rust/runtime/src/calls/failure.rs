@@ -22,6 +22,8 @@ const PRINT_PERIOD: Duration = Duration::from_secs(10);
 #[derive(Debug)]
 pub(crate) enum Reason {
     Raised(anyhow::Error),
+    /// Not a call, but a copy, a conversion or a fill.
+    Transfer(anyhow::Error),
     Slow {
         waited: Duration,
         had_gil: bool,
@@ -39,7 +41,7 @@ pub(crate) enum Reason {
 impl fmt::Display for Reason {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Reason::Raised(error) => write!(f, "{error:#}"),
+            Reason::Raised(error) | Reason::Transfer(error) => write!(f, "{error:#}"),
             Reason::Slow { waited, had_gil } => write!(
                 f,
                 "it {} but had not finished after max_stall, {waited:?}, so its result is \
@@ -91,18 +93,23 @@ impl std::error::Error for OwnError {}
 /// Lists and prints the error of queued work that has nobody else to tell. It never blocks.
 pub(crate) fn report(operation: &str, stream: &Stream, error: anyhow::Error) {
     let failure = error.downcast_ref::<Failure>().cloned().unwrap_or_else(|| {
-        Failure(Arc::new(Record {
-            name: operation.into(),
-            run: 0,
-            reason: Reason::Raised(OwnError(error).into()),
-            lane: stream.backend().lane().clone(),
-            captured: None,
-            later_failures: AtomicU64::new(0),
-            printed: AtomicBool::new(false),
-        }))
+        let reason = Reason::Raised(OwnError(error).into());
+        Failure::without_task(operation, stream.backend().lane(), false, reason)
     });
     failure.list_as_unseen();
     failure.print(false);
+}
+
+/// As [`report`], for a transfer, which fails as a call does: with `error` as the cause.
+pub(crate) fn report_transfer(name: &str, lane: &Arc<Lane>, captured: bool, error: anyhow::Error) {
+    let failure = Failure::without_task(name, lane, captured, Reason::Transfer(error));
+    failure.list_as_unseen();
+    failure.print(false);
+}
+
+/// The same failure as an error, for work that has somebody to tell.
+pub(crate) fn transfer_error(name: &str, lane: &Arc<Lane>, error: anyhow::Error) -> anyhow::Error {
+    Failure::without_task(name, lane, false, Reason::Transfer(error)).to_error()
 }
 
 /// The failure of one run. An error of kind `Callback` or `CallbackTimeout` downcasts to it.
@@ -134,6 +141,18 @@ impl Failure {
         }))
     }
 
+    fn without_task(name: &str, lane: &Arc<Lane>, captured: bool, reason: Reason) -> Failure {
+        Failure(Arc::new(Record {
+            name: name.into(),
+            run: 0,
+            reason,
+            lane: lane.clone(),
+            captured: captured.then_some(u64::MAX),
+            later_failures: AtomicU64::new(0),
+            printed: AtomicBool::new(false),
+        }))
+    }
+
     /// Which replay failed, from 0.
     pub fn run(&self) -> u64 {
         self.0.run
@@ -141,7 +160,7 @@ impl Failure {
 
     /// The function's own error.
     pub fn cause(&self) -> Option<&anyhow::Error> {
-        let Reason::Raised(error) = &self.0.reason else { return None };
+        let (Reason::Raised(error) | Reason::Transfer(error)) = &self.0.reason else { return None };
         Some(error.downcast_ref::<Report>().map_or(error, |report| &report.error))
     }
 
@@ -156,12 +175,15 @@ impl Failure {
             return Kind::of(error).error(format_args!("{} failed: {self}", self.0.name));
         }
         let kind = match self.0.reason {
-            Reason::Raised(_) | Reason::NeverJoined | Reason::Closed | Reason::Exiting => {
-                Kind::Callback
-            }
+            Reason::Raised(_)
+            | Reason::Transfer(_)
+            | Reason::NeverJoined
+            | Reason::Closed
+            | Reason::Exiting => Kind::Callback,
             _ => Kind::CallbackTimeout,
         };
         let message = match self.0.captured {
+            _ if matches!(self.0.reason, Reason::Transfer(_)) => format!("{} failed", self.0.name),
             Some(_) => format!("the call of {} failed in replay {}", self.0.name, self.0.run),
             None => format!("the call of {} failed", self.0.name),
         };
@@ -258,6 +280,7 @@ fn raise(failure: Option<Failure>) -> Result<()> {
 
 /// Returns the oldest failure that nobody has seen. It never waits.
 pub fn check() -> Result<()> {
+    crate::cuda::collect_failures();
     raise(take_unseen(|_| true))
 }
 

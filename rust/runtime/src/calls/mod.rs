@@ -19,7 +19,7 @@ use std::sync::Arc;
 use anyhow::Result;
 
 pub use failure::{Failure, check};
-pub(crate) use failure::{OwnError, Reason, raise_unseen, report};
+pub(crate) use failure::{OwnError, Reason, raise_unseen, report, report_transfer, transfer_error};
 pub use function::{Function, Report};
 pub(crate) use lane::Lane;
 pub use run::{Run, Views, current_run};
@@ -31,10 +31,10 @@ pub(crate) use site::{Setting, Site, check_results};
 pub use task::Task;
 pub(crate) use task::{Join, Progress};
 
-use crate::copy::check_reach;
 use crate::profile::{self, Label};
 use crate::threads::process::PerProcess;
 use crate::threads::queue::Queue;
+use crate::transfer::check_reach;
 use crate::{Deadline, Device, Stream, View, require};
 
 pub const DEFAULT_MAX_STALL: f64 = 30.0;
@@ -148,10 +148,9 @@ impl Call {
     pub fn run_here(self) -> Result<()> {
         static LANE: PerProcess<Arc<Lane>> = PerProcess::new();
         self.validate()?;
-        let stream = Device::cpu().stream();
         check_reach(
             "call",
-            &stream,
+            Device::cpu(),
             self.args.iter().chain(self.outs.iter().map(|out| &out.view)),
         )?;
         let site =
@@ -162,7 +161,11 @@ impl Call {
 
     fn queue_task(mut self, stream: &Stream, done_on_return: bool) -> Result<Task> {
         self.validate()?;
-        check_reach("call", stream, self.args.iter().chain(self.outs.iter().map(|out| &out.view)))?;
+        check_reach(
+            "call",
+            stream.device(),
+            self.args.iter().chain(self.outs.iter().map(|out| &out.view)),
+        )?;
         for view in self.args.iter_mut().chain(self.outs.iter_mut().map(|out| &mut out.view)) {
             if let Cow::Owned(resolved) = view.resolved()? {
                 *view = resolved;

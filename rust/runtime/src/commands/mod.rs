@@ -7,10 +7,9 @@ use std::sync::{Arc, Mutex};
 use anyhow::Result;
 
 use crate::calls::{Call, LetGo, Mode, let_go_at_exit};
-use crate::copy::check_copy;
 use crate::threads::lock;
 use crate::timeline::{Executable, Work};
-use crate::{Device, Order, View, fail, require};
+use crate::{Device, Order, Transfer, fail, require};
 use program::{Command, Program};
 
 /// The most commands in one buffer.
@@ -43,7 +42,7 @@ impl Device {
     }
 
     /// Runs ended command buffers of this device, one after another. With none it is a barrier.
-    /// Otherwise as [`Device::queue_copy`].
+    /// Otherwise as [`Device::queue_transfer`].
     pub fn queue_execute(&self, commands: &[CommandBuffer], order: Order) -> Result<()> {
         let programs = commands.iter().map(|buffer| buffer.program_for(self));
         self.submit(Work::Execute(programs.collect::<Result<_>>()?), order)
@@ -55,25 +54,10 @@ impl CommandBuffer {
         &self.0.device
     }
 
-    /// Records what [`crate::copy`] does.
-    pub fn copy(&self, src: &View, dst: &View) -> Result<()> {
-        check_copy(src, dst)?;
-        self.device().check_reach("copy", [src, dst])?;
-        self.record("copy", Command::Copy(src.clone(), dst.clone()))
-    }
-
-    /// Records what [`crate::fill`] does.
-    pub fn fill(&self, dst: &View, element: &[u8]) -> Result<()> {
-        require!(
-            element.len() == dst.dtype().size(),
-            Value,
-            "fill: the value has {} bytes and an element of {dst} has {}; pass one element",
-            element.len(),
-            dst.dtype().size()
-        );
-        dst.check_destination("fill")?;
-        self.device().check_reach("fill", [dst])?;
-        self.record("fill", Command::Fill(dst.clone(), element.to_vec()))
+    /// If it fails when it runs, the rest of the buffer still runs, and then the signals fail.
+    pub fn transfer(&self, transfer: Transfer) -> Result<()> {
+        transfer.check_reach(self.device())?;
+        self.record(transfer.operation(), Command::Transfer(transfer))
     }
 
     /// Records a blocking call or a notification. If it fails, the rest of the buffer still runs,

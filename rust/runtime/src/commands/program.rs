@@ -5,36 +5,40 @@ use std::sync::{Arc, Mutex};
 
 use anyhow::Result;
 
-use crate::backend::cpu::{copy_on_host, fill_on_host};
 use crate::calls::{Call, Failure, Mode, Task};
+use crate::copy::FirstFailure;
 use crate::cuda::{CudaStream, Graph};
 use crate::threads::lock;
 use crate::timeline::Executable;
-use crate::{Deadline, Device, Stream, View, copy, fill};
+use crate::{Deadline, Device, Stream, Transfer, View};
 
 #[allow(
     clippy::large_enum_variant,
     reason = "copies are the common case, and a box would cost them"
 )]
 pub(super) enum Command {
-    Copy(View, View),
-    Fill(View, Vec<u8>),
+    Transfer(Transfer),
     Call(Call),
 }
 
 impl Command {
-    fn queue(&self, stream: &Stream, run_index: u64) -> Result<Option<Task>> {
+    fn queue(
+        &self,
+        stream: &Stream,
+        run_index: u64,
+        failure: &FirstFailure,
+    ) -> Result<Option<Task>> {
         match self {
-            Command::Copy(src, dst) => copy(src, dst, stream).map(|()| None),
-            Command::Fill(dst, element) => fill(dst, element, stream).map(|()| None),
+            Command::Transfer(transfer) => {
+                stream.transfer_keeping(transfer, failure).map(|()| None)
+            }
             Command::Call(call) => Call { run_index, ..call.clone() }.queue(stream).map(Some),
         }
     }
 
     fn views(&self) -> Vec<&View> {
         match self {
-            Command::Copy(src, dst) => vec![src, dst],
-            Command::Fill(dst, _) => vec![dst],
+            Command::Transfer(transfer) => transfer.views().collect(),
             Command::Call(call) => {
                 call.args.iter().chain(call.outs.iter().map(|it| &it.view)).collect()
             }
@@ -43,7 +47,7 @@ impl Command {
 
     fn nbytes(&self) -> usize {
         match self {
-            Command::Copy(_, dst) | Command::Fill(dst, _) => dst.nbytes(),
+            Command::Transfer(transfer) => transfer.nbytes(),
             Command::Call(call) => call.args.iter().map(View::nbytes).sum(),
         }
     }
@@ -59,7 +63,7 @@ pub(super) struct Program {
     /// The arrays that `queue_dealloca` can release.
     transient: Vec<View>,
     nbytes: usize,
-    has_calls: bool,
+    can_fail: bool,
     has_notifications: bool,
     graph: Option<Captured>,
     /// Runs started. Held while one is launched, so that it is the index that its calls see.
@@ -70,6 +74,10 @@ struct Captured {
     graph: Graph,
     /// The first failure of each run, until that run collects it.
     failures: Arc<Mutex<HashMap<u64, Failure>>>,
+    transfer_failure: FirstFailure,
+    /// Held for the whole of a run if a transfer can fail, since a kernel's word names no run.
+    /// A graph's launches follow one another in any case.
+    turn: Option<Mutex<()>>,
     /// The calls belong to the stream of their capture.
     _stream: Stream,
 }
@@ -77,15 +85,20 @@ struct Captured {
 impl Captured {
     fn new(device: &Device, commands: &[Command]) -> Result<Captured> {
         let (stream, failures) = (device.create_stream()?, Arc::new(Mutex::new(HashMap::new())));
+        let transfer_failure = FirstFailure::default();
         let record = |command: &Command| {
             let failures = failures.clone();
             let keep = move |it: Failure| _ = lock(&failures).entry(it.run()).or_insert(it);
-            command.queue(&stream, 0)?.inspect(|task| task.divert_failures(keep));
+            command
+                .queue(&stream, 0, &transfer_failure)?
+                .inspect(|task| task.divert_failures(keep));
             Ok(())
         };
         let on_gpu = stream.cuda().expect("the device is a GPU");
         let graph = Graph::capture(on_gpu, || commands.iter().try_for_each(record))?;
-        Ok(Captured { graph, failures, _stream: stream })
+        let can_fail = |it: &Command| matches!(it, Command::Transfer(it) if it.can_fail());
+        let turn = commands.iter().any(can_fail).then(Mutex::default);
+        Ok(Captured { graph, failures, transfer_failure, turn, _stream: stream })
     }
 }
 
@@ -97,7 +110,10 @@ impl Program {
             transient: views.filter(|view| view.buffer().address() == 0).cloned().collect(),
             graph: device.cuda().map(|_| Captured::new(device, commands)).transpose()?,
             nbytes: commands.iter().map(Command::nbytes).fold(0, usize::saturating_add),
-            has_calls: commands.iter().any(|command| command.mode().is_some()),
+            can_fail: commands.iter().any(|command| match command {
+                Command::Transfer(transfer) => device.cuda().is_some() && transfer.can_fail(),
+                Command::Call(_) => true,
+            }),
             has_notifications: commands.iter().any(|it| it.mode() == Some(Mode::Notify)),
             commands: std::mem::take(commands),
             runs: Mutex::new(0),
@@ -119,15 +135,19 @@ impl Program {
 
     fn run_on_cpu(&self, stream: &Stream) -> Result<()> {
         let (run, mut tasks) = (self.start(|| Ok(()))?, Vec::new());
+        let transfer_failure = FirstFailure::default();
         let queue = |command: &Command| {
-            let task = command.queue(stream, run)?;
+            let task = command.queue(stream, run, &transfer_failure)?;
             // Nobody else is to see a failure while the rest of the buffer runs.
             tasks.extend(task.inspect(|task| task.divert_failures(drop)));
             anyhow::Ok(())
         };
         let queued = self.commands.iter().try_for_each(queue);
         self.wait(stream)?;
-        tasks.iter().map(|task| task.result(Deadline::NEVER)).fold(queued, Result::and)
+        tasks
+            .iter()
+            .map(|task| task.result(Deadline::NEVER))
+            .fold(queued.and(transfer_failure.take()), Result::and)
     }
 
     fn wait(&self, stream: &Stream) -> Result<()> {
@@ -148,18 +168,17 @@ impl Executable for Program {
         self.nbytes
     }
 
-    fn has_calls(&self) -> bool {
-        self.has_calls
+    fn can_fail(&self) -> bool {
+        self.can_fail
     }
 
     fn run_here(&self, device: &Device) -> Result<()> {
         self.check()?;
-        let threads = device.backend().host_threads();
-        self.commands.iter().try_for_each(|command| match command {
-            Command::Copy(src, dst) => copy_on_host(&*src.resolved()?, &*dst.resolved()?, threads),
-            Command::Fill(dst, element) => fill_on_host(&*dst.resolved()?, element, threads),
+        let outcomes = self.commands.iter().map(|command| match command {
+            Command::Transfer(transfer) => transfer.run_on_worker(device),
             Command::Call(_) => unreachable!("it has no calls"),
-        })
+        });
+        outcomes.fold(Ok(()), Result::and)
     }
 
     fn launch(&self, stream: &CudaStream) -> Result<u64> {
@@ -171,8 +190,10 @@ impl Executable for Program {
         let (Some(captured), Some(on_gpu)) = (&self.graph, stream.cuda()) else {
             return self.run_on_cpu(stream);
         };
+        let _turn = captured.turn.as_ref().map(lock);
         let run = self.launch(on_gpu)?;
         self.wait(stream)?;
-        lock(&captured.failures).remove(&run).map_or(Ok(()), |failure| Err(failure.to_error()))
+        let failure = lock(&captured.failures).remove(&run);
+        captured.transfer_failure.take().and(failure.map_or(Ok(()), |it| Err(it.to_error())))
     }
 }

@@ -8,7 +8,7 @@ use super::heap::{Heap, Lease};
 use super::{Buffer, BufferUsage, Place, Request, Statistics, View, sharing};
 use crate::backend::Supplier;
 use crate::backend::cpu::HOST;
-use crate::{DType, Device, DeviceKind, Stream, copy_now};
+use crate::{DType, Device, DeviceKind, Stream, Transfer};
 
 /// Up to this size, host memory is allocated and written in microseconds.
 const BRIEF_BYTES: usize = 1 << 20;
@@ -66,11 +66,8 @@ impl Allocator<'_> {
         let layout = src.layout().to_dense().reinterpreted(dtype.size())?;
         let usage = request.usage | BufferUsage::TRANSFER;
         let buffer = self.allocate(&Request { usage, ..*request })?;
-        copy_now(
-            src,
-            &View::new(buffer.clone(), 0, src.layout().to_dense(), src.dtype())?,
-            stream,
-        )?;
+        let dense = View::new(buffer.clone(), 0, src.layout().to_dense(), src.dtype())?;
+        stream.transfer_now(&Transfer::copy(src.clone(), dense)?)?;
         buffer.restrict(request.usage);
         View::new(buffer, 0, layout, dtype)
     }

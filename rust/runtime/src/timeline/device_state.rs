@@ -46,7 +46,7 @@ impl Device {
     }
 
     /// Lends `body` a stream that nothing else is using.
-    pub(super) fn with_idle_stream(&self, body: impl FnOnce(&Stream) -> Result<()>) -> Result<()> {
+    pub(crate) fn with_idle_stream(&self, body: impl FnOnce(&Stream) -> Result<()>) -> Result<()> {
         let idle = &self.queue_state().idle_streams;
         let backend = lock(idle).pop();
         let stream = match backend {

@@ -9,9 +9,9 @@ use super::operation::Operation;
 use super::propagation::Propagation;
 use super::work::{Placement, Work};
 use crate::calls::{Call, Mode};
-use crate::copy::check_copy;
 use crate::profile::{self, Label};
-use crate::{Buffer, Device, DeviceKind, View, require};
+use crate::transfer::check_reach;
+use crate::{Buffer, Device, Transfer, require};
 
 /// All that orders a queue operation.
 #[derive(Clone, Default)]
@@ -41,11 +41,10 @@ impl Order {
 /// Any thread may call these. None waits for other work, and each keeps alive all that it uses. An
 /// error means that nothing was queued; what goes wrong later fails the signals.
 impl Device {
-    /// As [`crate::copy`].
-    pub fn queue_copy(&self, src: &View, dst: &View, order: Order) -> Result<()> {
-        check_copy(src, dst)?;
-        self.check_reach("queue_copy", [src, dst])?;
-        self.submit(Work::Copy(src.clone(), dst.clone()), order)
+    /// As [`crate::Stream::transfer`]. With no signal, its failure goes to [`crate::calls::check`].
+    pub fn queue_transfer(&self, transfer: Transfer, order: Order) -> Result<()> {
+        transfer.check_reach(self)?;
+        self.submit(Work::Transfer(transfer), order)
     }
 
     /// Runs a blocking call. Its failure goes to its signals, or with none to [`crate::calls::check`].
@@ -74,27 +73,10 @@ impl Device {
         self.submit(Work::Release(buffer.clone()), order).inspect_err(|_| buffer.unclaim_release())
     }
 
-    /// Refuses a GPU's arrays on the CPU device.
-    pub(crate) fn check_reach<'a>(
-        &self,
-        operation: &str,
-        views: impl IntoIterator<Item = &'a View>,
-    ) -> Result<()> {
-        for view in views {
-            require!(
-                view.is_host() || self.kind() != DeviceKind::Cpu,
-                Value,
-                "{operation}: the CPU device cannot reach {view}; use the device {}",
-                view.device()
-            );
-        }
-        Ok(())
-    }
-
     /// Finds now what queuing the call on a stream of this device would refuse.
     pub(crate) fn check_call(&self, operation: &str, call: &Call) -> Result<()> {
         call.validate()?;
-        self.check_reach(operation, &call.args)?;
+        check_reach(operation, self, &call.args)?;
         for out in call.outs.iter().map(|out| &out.view) {
             require!(
                 out.is_host() || out.device().same_hardware(self),

@@ -5,10 +5,9 @@ use std::sync::Arc;
 
 use anyhow::Result;
 
-use crate::backend::cpu::copy_on_host;
 use crate::calls::{self, Call};
 use crate::cuda::{CudaStream, Enqueue};
-use crate::{Buffer, Deadline, Device, DeviceKind, Kind, Stream, View, require};
+use crate::{Buffer, Deadline, Device, DeviceKind, Kind, Stream, Transfer, View, require};
 
 /// A copy of this size takes about as long as handing it to a worker.
 const BRIEF_BYTES: usize = 64 << 10;
@@ -25,7 +24,8 @@ pub(crate) trait Executable: Send + Sync {
 
     fn nbytes(&self) -> usize;
 
-    fn has_calls(&self) -> bool;
+    /// Whether it has calls, or on a GPU transfers that read an index or a count.
+    fn can_fail(&self) -> bool;
 
     /// For the CPU device and no calls: runs it on this thread.
     fn run_here(&self, device: &Device) -> Result<()>;
@@ -42,7 +42,7 @@ pub(crate) trait Executable: Send + Sync {
     reason = "copies are the common case, and a box would cost them"
 )]
 pub(crate) enum Work {
-    Copy(View, View),
+    Transfer(Transfer),
     Call(Call),
     Execute(Vec<Arc<dyn Executable>>),
     Allocate(Buffer),
@@ -62,7 +62,8 @@ pub(super) enum Placement {
 impl Work {
     pub fn name(&self) -> &'static str {
         match self {
-            Work::Copy(..) => "queue_copy",
+            Work::Transfer(transfer) if transfer.operation() == "convert" => "queue_convert",
+            Work::Transfer(_) => "queue_copy",
             Work::Call(_) => "queue_call",
             Work::Execute(_) => "queue_execute",
             Work::Allocate(_) => "queue_alloca",
@@ -72,10 +73,11 @@ impl Work {
 
     pub(super) fn placement(&self, device: &Device) -> Placement {
         match self {
-            Work::Copy(src, dst) if src.is_host() && dst.is_host() => Placement::Host,
+            Work::Transfer(transfer) if transfer.is_on_host() => Placement::Host,
+            Work::Transfer(transfer) if transfer.can_fail() => Placement::OwnStream,
             Work::Allocate(_) | Work::Release(_) => Placement::Host,
             Work::Call(_) => Placement::OwnStream,
-            Work::Execute(programs) if programs.iter().any(|it| it.has_calls()) => {
+            Work::Execute(programs) if programs.iter().any(|it| it.can_fail()) => {
                 Placement::OwnStream
             }
             _ if device.kind() == DeviceKind::Cpu => Placement::Host,
@@ -87,7 +89,7 @@ impl Work {
     pub(super) fn is_brief(&self, placement: Placement) -> bool {
         match (self, placement) {
             (_, Placement::OwnStream) => false,
-            (Work::Copy(..), Placement::SharedStream) => !self.is_staged(),
+            (Work::Transfer(_), Placement::SharedStream) => !self.is_staged(),
             (_, Placement::SharedStream) | (Work::Release(_), _) => true,
             // A GPU that is short of memory waits for its frees.
             (Work::Allocate(buffer), _) => buffer.is_host(),
@@ -100,12 +102,12 @@ impl Work {
 
     fn is_staged(&self) -> bool {
         let is_pageable = |view: &View| view.buffer().is_pageable();
-        matches!(self, Work::Copy(src, dst) if is_pageable(src) || is_pageable(dst))
+        matches!(self, Work::Transfer(transfer) if transfer.views().any(is_pageable))
     }
 
     pub fn nbytes(&self) -> usize {
         match self {
-            Work::Copy(src, _) => src.nbytes(),
+            Work::Transfer(transfer) => transfer.nbytes(),
             Work::Call(call) => call.args.iter().map(View::nbytes).sum(),
             Work::Execute(programs) => programs.iter().map(|program| program.nbytes()).sum(),
             Work::Allocate(buffer) | Work::Release(buffer) => buffer.nbytes(),
@@ -125,9 +127,7 @@ impl Work {
     /// Does the work of [`Placement::Host`] or [`Placement::OwnStream`], and waits for it.
     pub fn run(&self, device: &Device) -> Result<()> {
         self.attempt(|| match self {
-            Work::Copy(src, dst) => {
-                copy_on_host(&*src.resolved()?, &*dst.resolved()?, device.backend().host_threads())
-            }
+            Work::Transfer(transfer) => transfer.run_on_worker(device),
             // Its release may have come first, if nothing orders the two.
             Work::Allocate(buffer) => buffer.commit().or_else(|error| match Kind::of(&error) {
                 Kind::Value => Ok(()),
@@ -151,8 +151,11 @@ impl Work {
     /// Queues the work of [`Placement::SharedStream`].
     pub fn issue(&self, work: &mut Enqueue) -> Result<()> {
         self.attempt(|| match self {
-            Work::Copy(src, _) if src.layout().is_empty() => Ok(()),
-            Work::Copy(src, dst) => work.copy(&*src.resolved()?, &*dst.resolved()?),
+            // It reads no index, so only the host's part of it can fail, for want of memory.
+            Work::Transfer(transfer) => {
+                let stream = Device::gpu(work.context().index())?.stream();
+                work.transfer(&*transfer.resolved()?, &|| stream.reporter(transfer))
+            }
             Work::Execute(programs) => {
                 programs.iter().try_for_each(|program| program.launch(work.stream()).map(drop))
             }

@@ -7,12 +7,15 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use hostline_layout::cpu;
+use smallvec::SmallVec;
 
-use super::{DeviceBackend, Queued, StreamBackend, Supplier};
+use super::{DeviceBackend, OnFailure, Queued, StreamBackend, Supplier};
 use crate::calls::{Call, Lane};
 use crate::threads::process::PerProcess;
 use crate::threads::queue::{Queue, QueueSet};
-use crate::{Deadline, View};
+use crate::threads::wait::check_interrupt;
+use crate::transfer::Pair;
+use crate::{Deadline, Transfer, View};
 pub(crate) use memory::{HOST, check_shareable};
 
 pub(crate) struct CpuDevice {
@@ -66,29 +69,18 @@ impl CpuStream {
     pub fn queue(&self) -> &Arc<Queue> {
         self.queue.get_or(|| self.device.queues.add())
     }
-
-    fn push(&self, work: impl FnOnce(Option<usize>) -> Result<()> + Send + 'static) -> Result<()> {
-        cpu::settings()?;
-        self.queue().check_room()?;
-        let threads = self.device.threads;
-        self.queue().push(move |_hold| {
-            if let Err(error) = work(threads) {
-                eprintln!("hostline: {error:#}");
-            }
-        });
-        Ok(())
-    }
 }
 
 impl StreamBackend for CpuStream {
-    fn copy(&self, src: &View, dst: &View) -> Result<()> {
-        let (src, dst) = (src.clone(), dst.clone());
-        self.push(move |threads| copy_on_host(&src, &dst, threads))
-    }
-
-    fn fill(&self, dst: &View, element: &[u8]) -> Result<()> {
-        let (dst, element) = (dst.clone(), element.to_vec());
-        self.push(move |threads| fill_on_host(&dst, &element, threads))
+    fn transfer(&self, transfer: &Transfer, on_failure: &dyn Fn() -> OnFailure) -> Result<()> {
+        cpu::settings()?;
+        self.queue().check_room()?;
+        let (transfer, threads, on_failure) = (transfer.clone(), self.device.threads, on_failure());
+        self.queue().push(move |_hold| {
+            run_pairs(transfer.pairs(), transfer.condition(), threads, false)
+                .unwrap_or_else(&*on_failure);
+        });
+        Ok(())
     }
 
     fn wait(&self, deadline: Deadline) -> Result<bool> {
@@ -102,6 +94,27 @@ impl StreamBackend for CpuStream {
     fn lane(&self) -> &Arc<Lane> {
         self.lane.get_or(|| Lane::new(self.device.lanes.add(), Arc::as_ptr(&self.device) as usize))
     }
+}
+
+/// Runs a transfer's pairs, which lie in the host, now: on this thread and at most `threads` in all.
+/// If `interruptible`, it asks the embedder whether to go on, as a wait does.
+#[inline]
+pub(crate) fn run_pairs(
+    pairs: &[Pair],
+    condition: Option<&View>,
+    threads: Option<usize>,
+    interruptible: bool,
+) -> Result<()> {
+    assert!(pairs.iter().flat_map(Pair::views).chain(condition).all(View::is_host));
+    // SAFETY: a host view is valid over its span, and a condition has one element.
+    let byte = |flag: &View, at| unsafe { (flag.address() as *const u8).add(at).read_volatile() };
+    if condition.is_some_and(|flag| (0..flag.nbytes()).all(|at| byte(flag, at) == 0)) {
+        return Ok(());
+    }
+    let pairs = SmallVec::<[_; 1]>::from_iter(pairs.iter().map(Pair::borrowed));
+    let check = || if interruptible { check_interrupt() } else { Ok(()) };
+    // SAFETY: host views are valid over their spans, and a transfer's pairs have been checked.
+    unsafe { cpu::copy_pairs(&pairs, threads.unwrap_or(usize::MAX), &check) }
 }
 
 /// Copies now, on this thread and at most `threads` in all, between checked host arrays.

@@ -132,6 +132,7 @@ impl Context {
     /// Waits until the host has acted on all that the GPU has finished so far.
     pub(super) fn catch_up(&'static self, deadline: Deadline) -> Result<bool> {
         self.run_completions();
+        super::collect_failures();
         self.bell.get().map_or(Ok(true), |bell| bell.catch_up(deadline))
     }
 

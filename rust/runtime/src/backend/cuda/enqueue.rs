@@ -163,14 +163,9 @@ impl<'a> Enqueue<'a> {
         }
     }
 
-    /// Queues a checked copy of at least one element.
-    pub(crate) fn copy(&mut self, src: &View, dst: &View) -> Result<()> {
-        super::copy::copy(self, src, dst)
-    }
-
     /// # Safety
     /// `Params` is the kernel's argument type, and all that it points to is kept alive.
-    pub unsafe fn launch<Params>(
+    pub unsafe fn launch<Params: ?Sized>(
         &self,
         kernel: Kernel,
         grid: [u32; 3],

@@ -19,6 +19,7 @@ mod uses;
 mod virtual_memory;
 
 pub use context::{Context, Entered, Kernel};
+pub(crate) use copy::collect_failures;
 pub use cudarc::driver::sys;
 pub(crate) use device::{CudaDevice, close_calls, wait_for_calls};
 pub use driver::{

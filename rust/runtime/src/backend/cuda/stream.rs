@@ -8,12 +8,12 @@ use std::time::Duration;
 use anyhow::{Context as _, Result};
 use cudarc::driver::sys;
 
-use super::{Context, Enqueue, Entered, bell, copy, driver};
-use crate::backend::{Queued, StreamBackend};
+use super::{Context, Enqueue, Entered, bell, driver};
+use crate::backend::{OnFailure, Queued, StreamBackend};
 use crate::calls::{Call, Lane};
 use crate::threads::lock;
 use crate::threads::queue::QueueSet;
-use crate::{Deadline, Kind, Owner, View, require};
+use crate::{Deadline, Kind, Owner, Transfer, require};
 
 const LEGACY: usize = 1;
 const PER_THREAD: usize = 2;
@@ -139,12 +139,8 @@ pub(super) fn is_mapped(address: usize) -> bool {
 }
 
 impl StreamBackend for CudaStream {
-    fn copy(&self, src: &View, dst: &View) -> Result<()> {
-        copy::copy(&mut self.enqueue()?, src, dst)
-    }
-
-    fn fill(&self, dst: &View, element: &[u8]) -> Result<()> {
-        copy::fill(&mut self.enqueue()?, dst, element)
+    fn transfer(&self, transfer: &Transfer, on_failure: &dyn Fn() -> OnFailure) -> Result<()> {
+        self.enqueue()?.transfer(transfer, on_failure)
     }
 
     fn wait(&self, deadline: Deadline) -> Result<bool> {

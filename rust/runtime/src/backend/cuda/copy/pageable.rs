@@ -10,8 +10,8 @@ use anyhow::Result;
 use hostline_layout::cpu;
 use hostline_layout::gpu::Route;
 
+use super::crossing::{Crossing, PIECE_BYTES};
 use super::scratch::{self, Purpose};
-use super::transfer::{PIECE_BYTES, Transfer};
 use crate::backend::cpu::copy_on_host;
 use crate::cuda::Enqueue;
 use crate::threads::{lock, pool};
@@ -21,7 +21,6 @@ use crate::{Buffer, View};
 const PIECES: usize = 8;
 /// Below this, a piece costs more in waiting for the host than it hides.
 const SMALLEST_PIECE: usize = 1 << 20;
-const SLOT_ALIGNMENT: usize = 256;
 
 struct Pipeline {
     host: View,
@@ -32,13 +31,13 @@ struct Pipeline {
     background: Mutex<Option<Receiver<Result<()>>>>,
 }
 
-pub(super) fn queue(work: &mut Enqueue, transfer: Transfer) -> Result<()> {
+pub(super) fn queue(work: &mut Enqueue, crossing: Crossing) -> Result<()> {
     cpu::settings()?;
-    let Transfer { far, near, inward } = transfer;
+    let Crossing { far, near, inward } = crossing;
     let piece_bytes = (far.nbytes() / PIECES).clamp(SMALLEST_PIECE, PIECE_BYTES);
     let route = Route::new(far.layout(), near.layout(), piece_bytes);
     let count = route.piece_count();
-    let slot_bytes = route.piece(0).far.nbytes().next_multiple_of(SLOT_ALIGNMENT);
+    let slot_bytes = route.piece(0).far.nbytes().next_multiple_of(scratch::ALIGNMENT);
     let slots = scratch::take(work, Purpose::Pinned, slot_bytes * count.min(2))?;
     let (host, background) = (far.clone(), Mutex::default());
     let pipeline = Arc::new(Pipeline { host, route, inward, slots, slot_bytes, background });
@@ -47,9 +46,9 @@ pub(super) fn queue(work: &mut Enqueue, transfer: Transfer) -> Result<()> {
         let pipeline = pipeline.clone();
         if inward {
             work.on_host(move || pipeline.before_upload(index))?;
-            transfer.queue_piece(work, &piece, &slot, None)?;
+            crossing.queue_piece(work, &piece, &slot, None)?;
         } else {
-            transfer.queue_piece(work, &piece, &slot, None)?;
+            crossing.queue_piece(work, &piece, &slot, None)?;
             work.on_host(move || pipeline.after_download(index))?;
         }
     }

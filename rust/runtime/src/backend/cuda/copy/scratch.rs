@@ -11,12 +11,20 @@ use crate::backend::StreamBackend;
 use crate::calls::Lane;
 use crate::cuda::Enqueue;
 
+/// Of all staging, and so a good one for its parts.
+pub const ALIGNMENT: usize = 256;
+
 /// One copy can need one buffer of each.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Purpose {
     Device,
     Pinned,
     Overlap,
+    /// Between the halves of a pair that is split.
+    Split,
+    PinnedSplit,
+    /// A batch's jobs.
+    Table,
 }
 
 /// Returns to the staging pool once the last work that uses it has ended.
@@ -32,6 +40,14 @@ struct Scratch {
 thread_local! {
     /// Each thread has its own, since two threads' copies on one stream can interleave.
     static IN_USE: RefCell<Vec<Weak<Scratch>>> = const { RefCell::new(Vec::new()) };
+}
+
+/// A pinned copy of `bytes` that is shared with nothing, kept for the work queued through `work`.
+pub fn pin(work: &mut Enqueue, bytes: &[u8]) -> Result<Buffer> {
+    let pinned = work.context().staging(bytes.len(), true)?;
+    // SAFETY: the staging is host memory of that size, and nobody else has it yet.
+    unsafe { (pinned.address() as *mut u8).copy_from(bytes.as_ptr(), bytes.len()) };
+    work.keep_buffer(&pinned).map(|()| pinned)
 }
 
 /// At least `nbytes`, kept for the work queued through `work`. Whatever this thread queues on the
@@ -50,7 +66,9 @@ pub fn take(work: &mut Enqueue, purpose: Purpose, nbytes: usize) -> Result<Buffe
     let scratch = match found {
         Some(scratch) => scratch,
         None => {
-            let buffer = work.context().staging(nbytes, purpose == Purpose::Pinned)?;
+            let buffer = work
+                .context()
+                .staging(nbytes, matches!(purpose, Purpose::Pinned | Purpose::PinnedSplit))?;
             let scratch = Arc::new(Scratch { buffer, purpose, lane: lane.clone(), capture });
             IN_USE.with_borrow_mut(|in_use| in_use.push(Arc::downgrade(&scratch)));
             scratch

@@ -5,7 +5,7 @@ use anyhow::Result;
 use hostline_layout::gpu::{Piece, Route};
 
 use super::scratch::{self, Purpose};
-use super::{Helper, copy_in_reach, pageable};
+use super::{Helper, kernels, pageable};
 use crate::cuda::Enqueue;
 use crate::{Layout, View};
 
@@ -16,14 +16,14 @@ const UNSTAGED_BYTES: usize = 64 << 10;
 
 /// Both arrays are kept.
 #[derive(Clone, Copy)]
-pub(super) struct Transfer<'a> {
+pub(super) struct Crossing<'a> {
     pub far: &'a View,
     pub near: &'a View,
     /// Whether the far array is the source.
     pub inward: bool,
 }
 
-impl Transfer<'_> {
+impl Crossing<'_> {
     pub(super) fn queue(self, work: &mut Enqueue) -> Result<()> {
         let (far, near) = (self.far, self.near);
         if far.buffer().is_pageable() {
@@ -56,25 +56,25 @@ impl Transfer<'_> {
         helper: Option<&Helper>,
     ) -> Result<()> {
         let near = &self.near.with_layout(piece.near_shift, piece.near.clone())?;
-        let whole = Transfer { far, near, ..self };
+        let whole = Crossing { far, near, ..self };
         if !piece.repeats() && whole.is_direct() {
             return whole.queue_directly(work);
         }
         let staging = scratch::take(work, Purpose::Device, far.nbytes())?;
         let staged = |layout: Layout| View::new(staging.clone(), 0, layout, far.dtype());
         let (packed, spread) = (&staged(piece.far.to_dense())?, &staged(piece.staged())?);
-        let cross = |work: &Enqueue| match helper {
-            None => Transfer { far, near: packed, ..self }.queue_directly(work),
+        let cross = |work: &mut Enqueue| match helper {
+            None => Crossing { far, near: packed, ..self }.queue_directly(work),
             Some(helper) => {
-                let seen_from_afar = Transfer { far: packed, near: far, inward: !self.inward };
+                let seen_from_afar = Crossing { far: packed, near: far, inward: !self.inward };
                 helper.run(work, |work| seen_from_afar.queue(work))
             }
         };
         if self.inward {
             cross(work)?;
-            copy_in_reach(work, spread, near)
+            kernels::copy(work, spread, near)
         } else {
-            copy_in_reach(work, near, spread)?;
+            kernels::copy(work, near, spread)?;
             cross(work)
         }
     }
@@ -84,8 +84,8 @@ impl Transfer<'_> {
         is_dense || self.far.is_host() && self.near.nbytes() <= UNSTAGED_BYTES
     }
 
-    fn queue_directly(self, work: &Enqueue) -> Result<()> {
+    fn queue_directly(self, work: &mut Enqueue) -> Result<()> {
         let (src, dst) = if self.inward { (self.far, self.near) } else { (self.near, self.far) };
-        copy_in_reach(work, src, dst)
+        kernels::copy(work, src, dst)
     }
 }

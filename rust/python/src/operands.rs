@@ -1,0 +1,189 @@
+//! Arrays, selections and lists of them, as the operands of a transfer.
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use hostline_runtime::{Count, DType, Factor, Operand, Transfer, View, require};
+use pyo3_ffi::{
+    PyBool_Check, PyFloat_Check, PyList_Check, PyLong_Check, PyRange_Check, PyTuple_Check,
+};
+use smallvec::{SmallVec, smallvec};
+
+use crate::array::{self, Array, Hold};
+use crate::{Gil, Object, convert, ffi, imported, name, numbers};
+
+/// The arrays of one operation, which [`crate::streams::resolve`] must see.
+pub struct Imports {
+    hold: Hold,
+    arrays: SmallVec<[Array; 2]>,
+    /// The latest indices and counts. The selections of a list tend to share theirs.
+    controls: SmallVec<[(Object, View); SHARED_CONTROLS]>,
+}
+
+const SHARED_CONTROLS: usize = 4;
+
+fn is_list(object: &Object) -> bool {
+    object.passes(PyList_Check) || object.passes(PyTuple_Check)
+}
+
+pub fn is_selection(object: &Object) -> Result<bool> {
+    let class = imported!(object.gil(), c"hostline._selection", c"Selection")?;
+    Ok(object.type_ptr().cast() == class.as_ptr())
+}
+
+/// Whether it is neither a list nor a selection.
+pub fn is_single(object: &Object) -> Result<bool> {
+    Ok(!is_list(object) && !is_selection(object)?)
+}
+
+/// A `name=` argument.
+pub fn name_of(name: &Object) -> Result<Option<Arc<str>>> {
+    name.optional().map(|name| convert::text(name, "name").map(Arc::from)).transpose()
+}
+
+/// Does [`array::note_write`] for each destination.
+#[inline]
+pub fn note_writes(gil: Gil, transfer: &Transfer) -> Result<()> {
+    transfer.destinations().try_for_each(|view| array::note_write(gil, view))
+}
+
+impl Imports {
+    pub fn new(hold: Hold) -> Imports {
+        Imports { hold, arrays: SmallVec::new(), controls: SmallVec::new() }
+    }
+
+    pub fn arrays(&self) -> SmallVec<[&Array; 4]> {
+        self.arrays.iter().collect()
+    }
+
+    fn array(&mut self, object: &Object, what: &'static str) -> Result<View> {
+        self.arrays.push(array::require_for(object, what, self.hold)?);
+        Ok(self.arrays[self.arrays.len() - 1].view.clone())
+    }
+
+    /// An array, or a `Selection`. A selection's arrays are imported afresh on each use, so that
+    /// they are what their objects hold now, and their producers are waited for.
+    pub fn operand(&mut self, object: &Object, what: &'static str) -> Result<Operand> {
+        if !is_selection(object)? {
+            return self.array(object, what).map(Operand::from);
+        }
+        let [array, index, count, axis] =
+            [name!(c"array"), name!(c"index"), name!(c"count"), name!(c"axis")];
+        let (index, count) = (object.getattr(index)?, object.getattr(count)?);
+        let view = self.array(&object.getattr(array)?, "array")?;
+        let index = index.optional().map(|index| self.index(index)).transpose()?;
+        let count = count.optional().map(|count| self.count(count)).transpose()?;
+        Operand::select(view, index, count, object.getattr(axis)?.to_int("axis")?)
+    }
+
+    fn index(&mut self, index: &Object) -> Result<View> {
+        if !is_list(index) && !index.passes(PyRange_Check) {
+            return self.control(index, "index");
+        }
+        require!(
+            !(is_list(index) && index.items()?.iter().any(|item| item.passes(PyBool_Check))),
+            Type,
+            "the index holds bools; give positions, and not a mask"
+        );
+        let values = convert::integers::<i64>(index, "index")?;
+        let bytes = Vec::from_iter(values.iter().flat_map(|value| value.to_ne_bytes()));
+        View::constant(&bytes, &[values.len()], DType::parse("int64")?)
+    }
+
+    fn count(&mut self, count: &Object) -> Result<Count> {
+        match is_number(count)? {
+            true => count.to_int("count").map(Count::Fixed),
+            false => self.control(count, "count").map(Count::Read),
+        }
+    }
+
+    fn control(&mut self, object: &Object, what: &'static str) -> Result<View> {
+        if let Some((_, view)) = self.controls.iter().find(|(known, _)| known.is(object)) {
+            return Ok(view.clone());
+        }
+        let view = self.array(object, what)?;
+        self.controls.truncate(SHARED_CONTROLS - 1);
+        self.controls.insert(0, (object.clone(), view.clone()));
+        Ok(view)
+    }
+
+    fn factor(&mut self, object: &Object, what: &'static str) -> Result<Option<Factor>> {
+        Ok(Some(if object.is_none() {
+            return Ok(None);
+        } else if is_number(object)? {
+            Factor::Number(object.to_float(what)?)
+        } else if is_list(object) {
+            let float64 = DType::parse("float64")?;
+            let values =
+                array::require(&numbers::convert(object, float64).context(what)?, what)?.view;
+            // SAFETY: `convert` makes a dense array in host memory, and nobody else has it.
+            let bytes =
+                unsafe { std::slice::from_raw_parts(values.address() as _, values.nbytes()) };
+            Factor::Array(View::constant(bytes, values.shape(), float64)?)
+        } else {
+            Factor::Array(self.array(object, what)?)
+        }))
+    }
+
+    /// An operand, or a list of them.
+    fn list(&mut self, object: &Object, what: &'static str) -> Result<SmallVec<[Operand; 1]>> {
+        if !is_list(object) {
+            return Ok(smallvec![self.operand(object, what)?]);
+        }
+        let operand = |(position, item)| {
+            self.operand(item, what).with_context(|| format!("item {position} of a list"))
+        };
+        object.items()?.iter().enumerate().map(operand).collect()
+    }
+
+    fn sides(&mut self, src: &Object, dst: &Object) -> Result<[SmallVec<[Operand; 1]>; 2]> {
+        require!(
+            is_list(src) == is_list(dst),
+            Type,
+            "src is a {} and dst is a {}; give two arrays or selections, or two lists of them",
+            src.type_name(),
+            dst.type_name()
+        );
+        Ok([self.list(src, "src")?, self.list(dst, "dst")?])
+    }
+
+    pub fn copy(&mut self, src: &Object, dst: &Object) -> Result<Transfer> {
+        let [sources, destinations] = self.sides(src, dst)?;
+        Transfer::copy_all(sources, destinations)
+    }
+
+    /// As [`Imports::copy`], but of two buffers the destination may be the larger.
+    pub fn copy_or_prefix(&mut self, src: &Object, dst: &Object) -> Result<Transfer> {
+        match (ffi::buffer::unwrap(src), ffi::buffer::unwrap(dst)) {
+            (Some(src), Some(dst)) => Transfer::copy_to_start(src, dst),
+            _ => self.copy(src, dst),
+        }
+    }
+
+    pub fn convert(
+        &mut self,
+        src: &Object,
+        dst: &Object,
+        scale: &Object,
+        bias: &Object,
+    ) -> Result<Transfer> {
+        let [sources, destinations] = self.sides(src, dst)?;
+        Transfer::convert(
+            sources,
+            destinations,
+            [self.factor(scale, "scale")?, self.factor(bias, "bias")?],
+        )
+    }
+
+    pub fn fill(&mut self, dst: &Object, value: &Object) -> Result<Transfer> {
+        let operand = self.operand(dst, "dst")?;
+        let (view, element) = numbers::fill(dst, &operand.view, value)?;
+        Transfer::fill(Operand { view, ..operand }, &element)
+    }
+}
+
+fn is_number(object: &Object) -> Result<bool> {
+    Ok(object.passes(PyFloat_Check)
+        || object.passes(PyLong_Check)
+        || array::is_numpy_scalar(object)?)
+}

@@ -1,0 +1,342 @@
+//! Copies, conversions and fills as one value, which is checked here and nowhere else. Streams,
+//! queues, command buffers and calls all pass it on as it is.
+
+mod borrowed;
+mod operand;
+mod overlap;
+
+use std::borrow::Cow;
+use std::sync::Arc;
+
+use anyhow::{Context as _, Result};
+use hostline_layout::{Conversion, Real};
+use smallvec::SmallVec;
+
+use crate::{Device, DeviceKind, Layout, Tuple, View, require};
+pub(crate) use borrowed::typed;
+pub use operand::{Count, Operand, Selection};
+
+/// The most pairs in one transfer.
+pub const MAX_PAIRS: usize = 1 << 20;
+
+/// The sources or the destinations of some pairs.
+pub trait Operands: IntoIterator<Item = Operand, IntoIter: ExactSizeIterator> {}
+impl<List: IntoIterator<Item = Operand, IntoIter: ExactSizeIterator>> Operands for List {}
+
+/// Valid work on arrays, which it keeps alive. Nothing is read until it runs.
+#[derive(Clone)]
+pub struct Transfer {
+    operation: &'static str,
+    name: Option<Arc<str>>,
+    /// None is empty.
+    pairs: SmallVec<[Pair; 1]>,
+    condition: Option<Box<View>>,
+}
+
+/// Its sides have one shape, and one dtype unless it converts.
+#[derive(Clone)]
+pub(crate) struct Pair {
+    pub src: Operand,
+    pub dst: Operand,
+    pub convert: Option<Arc<Convert>>,
+}
+
+#[derive(Clone)]
+pub(crate) struct Convert {
+    pub conversion: Conversion,
+    /// The scale and the bias.
+    pub factors: [Option<Factor>; 2],
+}
+
+/// A scale or a bias.
+#[derive(Clone)]
+pub enum Factor {
+    Number(f64),
+    /// Of any real type. It broadcasts to the shape.
+    Array(View),
+}
+
+impl Transfer {
+    /// Between operands of equal shape and type, in any strides and on any devices. Overlap gives
+    /// the result of copying through a temporary.
+    #[inline]
+    pub fn copy(src: impl Into<Operand>, dst: impl Into<Operand>) -> Result<Transfer> {
+        Transfer::copy_all([src.into()], [dst.into()])
+    }
+
+    /// Many copies as one piece of work. No pair may write what another reads or writes.
+    #[inline]
+    pub fn copy_all<List: Operands>(sources: List, destinations: List) -> Result<Transfer> {
+        Transfer::new("copy", sources, destinations, |src, dst| {
+            require!(
+                src.dtype() == dst.dtype(),
+                Type,
+                "copy: the source has dtype {} and the destination {}; a copy does not convert, \
+                 so use convert",
+                src.dtype(),
+                dst.dtype()
+            );
+            Ok(None)
+        })
+    }
+
+    /// `dst = src * scale + bias` for each pair, as [`Conversion::apply`] defines it.
+    /// `factors` are the scale and the bias.
+    pub fn convert<List: Operands>(
+        sources: List,
+        destinations: List,
+        factors: [Option<Factor>; 2],
+    ) -> Result<Transfer> {
+        Transfer::new("convert", sources, destinations, |src, dst| {
+            let conversion = Conversion::new(src.dtype(), dst.dtype()).context("convert")?;
+            for (factor, what) in factors.iter().zip(["convert: the scale", "convert: the bias"]) {
+                if let Some(Factor::Array(view)) = factor {
+                    Real::of(view.dtype()).context(what)?;
+                    view.layout().broadcast_to(&dst.shape()).context(what)?;
+                }
+            }
+            let is_copy = conversion.is_identity() && matches!(factors, [None, None]);
+            Ok((!is_copy).then(|| Arc::new(Convert { conversion, factors: factors.clone() })))
+        })
+    }
+
+    /// Writes `element`, the bytes of one element, all over `dst`.
+    pub fn fill(dst: impl Into<Operand>, element: &[u8]) -> Result<Transfer> {
+        let dst: Operand = dst.into();
+        require!(
+            element.len() == dst.dtype().size(),
+            Value,
+            "fill: the value has {} bytes and an element of {} has {}; pass one element",
+            element.len(),
+            dst.view,
+            dst.dtype().size()
+        );
+        let value = View::constant(element, &[], dst.dtype())?;
+        let src = value.with_layout(0, value.layout().broadcast_to(&dst.shape())?)?;
+        Transfer::new("fill", [src.into()], [dst], |_, _| Ok(None))
+    }
+
+    /// All the bytes of one buffer to the start of another's.
+    pub fn copy_to_start(src: &View, dst: &View) -> Result<Transfer> {
+        require!(
+            src.nbytes() <= dst.nbytes(),
+            Value,
+            "the source has {} bytes and the destination only {}; pass a larger destination, or \
+             views",
+            src.nbytes(),
+            dst.nbytes()
+        );
+        Transfer::copy(src.clone(), dst.with_layout(0, Layout::dense(&[src.nbytes()], 1)?)?)
+    }
+
+    #[inline]
+    fn new<List: Operands>(
+        operation: &'static str,
+        sources: List,
+        destinations: List,
+        convert: impl Fn(&Operand, &Operand) -> Result<Option<Arc<Convert>>>,
+    ) -> Result<Transfer> {
+        let (sources, destinations) = (sources.into_iter(), destinations.into_iter());
+        let count = sources.len();
+        require!(
+            count == destinations.len(),
+            Value,
+            "{operation}: there are {count} sources and {} destinations; give one of each for \
+             every pair",
+            destinations.len()
+        );
+        require!(
+            count <= MAX_PAIRS,
+            Value,
+            "{operation}: {count} pairs are more than {MAX_PAIRS}; split the lists, or use select"
+        );
+        let mut pairs = SmallVec::with_capacity(count);
+        for (position, (src, dst)) in sources.zip(destinations).enumerate() {
+            match convert(&src, &dst).and_then(|it| Pair::checked(operation, src, dst, it)) {
+                Err(error) if count > 1 => return Err(error.context(format!("pair {position}"))),
+                pair => pairs.push(pair?),
+            }
+        }
+        overlap::check(operation, &pairs)?;
+        pairs.retain(|pair: &mut Pair| !pair.dst.shape().contains(&0));
+        Ok(Transfer { operation, name: None, pairs, condition: None })
+    }
+
+    /// With the user's own name for traces and errors.
+    pub fn named(self, name: Option<Arc<str>>) -> Transfer {
+        Transfer { name, ..self }
+    }
+
+    /// Moves nothing if `flag`, one bool or integer, is zero when the work runs. Between a GPU and
+    /// its own or pinned memory, that is left to kernels.
+    pub fn when(self, flag: View) -> Result<Transfer> {
+        operand::check_integer("when", &flag, true)?;
+        flag.check_transfer(self.operation)?;
+        Ok(Transfer { condition: Some(Box::new(flag)), ..self })
+    }
+
+    pub fn operation(&self) -> &'static str {
+        self.operation
+    }
+
+    /// The user's, or else the operation's.
+    pub fn name(&self) -> &str {
+        self.name.as_deref().unwrap_or(self.operation)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.pairs.is_empty()
+    }
+
+    /// The most that it writes.
+    pub fn nbytes(&self) -> usize {
+        self.pairs.iter().map(|pair| pair.dst.nbytes()).fold(0, usize::saturating_add)
+    }
+
+    /// Every array that it reads or writes.
+    pub fn views(&self) -> impl Iterator<Item = &View> {
+        self.pairs.iter().flat_map(Pair::views).chain(self.condition())
+    }
+
+    pub fn destinations(&self) -> impl Iterator<Item = &View> {
+        self.pairs.iter().map(|pair| &pair.dst.view)
+    }
+
+    pub fn is_on_host(&self) -> bool {
+        self.views().all(View::is_host)
+    }
+
+    /// Whether it reads an index or a count, which may turn out to be out of range.
+    pub fn can_fail(&self) -> bool {
+        self.pairs.iter().any(Pair::can_fail)
+    }
+
+    /// Refuses a GPU's arrays for the CPU device.
+    pub fn check_reach(&self, device: &Device) -> Result<()> {
+        check_reach(self.operation, device, self.views())
+    }
+
+    /// Puts the user's name in an error from running it.
+    pub(crate) fn explain(&self, error: anyhow::Error) -> anyhow::Error {
+        match &self.name {
+            Some(name) => error.context(name.clone()),
+            None => error,
+        }
+    }
+
+    pub(crate) fn pairs(&self) -> &[Pair] {
+        &self.pairs
+    }
+
+    pub(crate) fn condition(&self) -> Option<&View> {
+        self.condition.as_deref()
+    }
+
+    /// What work must use; see [`View::resolved`].
+    #[inline]
+    pub(crate) fn resolved(&self) -> Result<Cow<'_, Transfer>> {
+        if self.views().all(|view| view.buffer().address() != 0) {
+            return Ok(Cow::Borrowed(self));
+        }
+        let mut resolve = |view: &View| view.resolved().map(Cow::into_owned);
+        let mut resolved = self.clone();
+        for pair in &mut resolved.pairs {
+            *pair = pair.map_controls(&mut resolve)?.map_factors(&mut resolve)?;
+            (pair.src.view, pair.dst.view) = (resolve(&pair.src.view)?, resolve(&pair.dst.view)?);
+        }
+        resolved.condition = self.condition().map(resolve).transpose()?.map(Box::new);
+        Ok(Cow::Owned(resolved))
+    }
+}
+
+impl Pair {
+    /// Of views that are known to suit each other.
+    pub fn plain(src: &View, dst: &View) -> Pair {
+        Pair { src: src.clone().into(), dst: dst.clone().into(), convert: None }
+    }
+
+    #[inline]
+    fn checked(
+        operation: &str,
+        src: Operand,
+        dst: Operand,
+        convert: Option<Arc<Convert>>,
+    ) -> Result<Pair> {
+        require!(
+            src.shape() == dst.shape(),
+            Value,
+            "{operation}: the source has shape {} and the destination {}; reshape or broadcast the \
+             source",
+            Tuple(&src.shape()),
+            Tuple(&dst.shape())
+        );
+        let mut pair = Pair { src, dst, convert };
+        if pair.is_selected() && !pair.can_fail() {
+            (pair.src, pair.dst) = (pair.src.sliced()?, pair.dst.sliced()?);
+        }
+        pair.inputs().try_for_each(|view| view.check_transfer(operation))?;
+        pair.dst.view.check_destination(operation).map(|()| pair)
+    }
+
+    pub fn is_selected(&self) -> bool {
+        self.src.selection.is_some() || self.dst.selection.is_some()
+    }
+
+    pub fn is_plain(&self) -> bool {
+        !self.is_selected() && self.convert.is_none()
+    }
+
+    pub fn can_fail(&self) -> bool {
+        self.controls().next().is_some()
+    }
+
+    fn controls(&self) -> impl Iterator<Item = &View> {
+        self.src.controls().chain(self.dst.controls())
+    }
+
+    fn factors(&self) -> impl Iterator<Item = &View> {
+        let factors = self.convert.iter().flat_map(|convert| &convert.factors);
+        factors.filter_map(|it| if let Some(Factor::Array(view)) = it { Some(view) } else { None })
+    }
+
+    fn inputs(&self) -> impl Iterator<Item = &View> {
+        std::iter::once(&self.src.view).chain(self.controls()).chain(self.factors())
+    }
+
+    pub fn views(&self) -> impl Iterator<Item = &View> {
+        self.inputs().chain([&self.dst.view])
+    }
+
+    /// The same with another array for each index and count.
+    pub fn map_controls(&self, map: &mut dyn FnMut(&View) -> Result<View>) -> Result<Pair> {
+        let (src, dst) = (self.src.map_controls(map)?, self.dst.map_controls(map)?);
+        Ok(Pair { src, dst, convert: self.convert.clone() })
+    }
+
+    /// The same with another array for a scale or a bias that is one.
+    pub fn map_factors(mut self, map: &mut dyn FnMut(&View) -> Result<View>) -> Result<Pair> {
+        for factor in self.convert.iter_mut().flat_map(|it| &mut Arc::make_mut(it).factors) {
+            if let Some(Factor::Array(view)) = factor {
+                *view = map(view)?;
+            }
+        }
+        Ok(self)
+    }
+}
+
+/// Refuses a GPU's arrays for the CPU device.
+pub(crate) fn check_reach<'a>(
+    operation: &str,
+    device: &Device,
+    views: impl IntoIterator<Item = &'a View>,
+) -> Result<()> {
+    for view in views {
+        require!(
+            view.is_host() || device.kind() != DeviceKind::Cpu,
+            Value,
+            "{operation}: the CPU device cannot reach {view}; use {} or one of its streams",
+            view.device()
+        );
+    }
+    Ok(())
+}

@@ -1,0 +1,79 @@
+//! Refuses a list in which one pair writes what another reads or writes.
+//!
+//! Arrays are swept in the order of their addresses, and each is compared with three earlier ones,
+//! so the time grows with the list and not with its square. That finds any overlap of dense arrays.
+//! Which slices a selection takes is not known yet, so selections are the caller's to keep apart.
+
+use std::ops::Range;
+
+use anyhow::Result;
+use hostline_layout::may_share_bytes;
+
+use super::Pair;
+use crate::{View, require};
+
+struct Access<'a> {
+    /// Tells apart buffers that have no memory yet, and so no address.
+    space: usize,
+    span: Range<usize>,
+    view: &'a View,
+    pair: usize,
+    writes: bool,
+}
+
+impl Access<'_> {
+    fn conflicts_with(&self, other: &Access) -> bool {
+        let (a, b) = (self.view, other.view);
+        (self.writes || other.writes)
+            && self.pair != other.pair
+            && self.space == other.space
+            && may_share_bytes(a.address(), a.layout(), b.address(), b.layout())
+    }
+}
+
+#[inline]
+pub(super) fn check(operation: &str, pairs: &[Pair]) -> Result<()> {
+    if pairs.len() < 2 { Ok(()) } else { sweep(operation, pairs) }
+}
+
+fn sweep(operation: &str, pairs: &[Pair]) -> Result<()> {
+    let mut accesses = Vec::new();
+    for (pair, Pair { src, dst, .. }) in pairs.iter().enumerate() {
+        for (operand, writes) in [(src, false), (dst, true)] {
+            let (view, span) = (&operand.view, operand.view.layout().span());
+            if !pairs[pair].is_selected() {
+                let space = if view.buffer().address() == 0 { view.buffer().id() } else { 0 };
+                let start = view.address().wrapping_add_signed(span.start);
+                accesses.push(Access {
+                    space,
+                    span: start..start + span.len(),
+                    view,
+                    pair,
+                    writes,
+                });
+            }
+        }
+    }
+    accesses.sort_unstable_by_key(|access| (access.space, access.span.start));
+    // The read and the write that reach furthest, and the last of either.
+    let mut earlier: [Option<&Access>; 3] = [None; 3];
+    for access in &accesses {
+        for other in earlier.into_iter().flatten() {
+            let (writer, user) = if access.writes { (access, other) } else { (other, access) };
+            require!(
+                !access.conflicts_with(other),
+                Value,
+                "{operation}: pair {} writes what pair {} {}; keep them apart, or use two calls",
+                writer.pair,
+                user.pair,
+                if user.writes { "writes" } else { "reads" }
+            );
+        }
+        let furthest = &mut earlier[usize::from(access.writes)];
+        if furthest.is_none_or(|it| (it.space, it.span.end) < (access.space, access.span.end)) {
+            *furthest = Some(access);
+        }
+        earlier[2] = Some(access);
+    }
+    Ok(())
+}
