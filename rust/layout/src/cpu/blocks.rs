@@ -11,7 +11,7 @@ use std::ops::Range;
 
 use smallvec::SmallVec;
 
-use super::extents::BlockSizer;
+use super::extents::{BlockGoal, BlockSizer};
 use super::simd::LINE;
 use crate::{Axes, Axis, Mapping, Offsets};
 
@@ -122,6 +122,7 @@ impl Blocks {
     pub fn new(
         mapping: &Mapping,
         converted: Option<usize>,
+        goal: BlockGoal,
         budget: usize,
         misalignment: [usize; 2],
     ) -> Blocks {
@@ -134,7 +135,7 @@ impl Blocks {
         }
         let sizer = BlockSizer::new(&whole, sizes, converted.unwrap_or(sizes[1]));
         // A long run needs no cache, and is cut only to share it between threads.
-        let extents = if is_long { sizer.piece(8 * budget) } else { sizer.block(budget) };
+        let extents = if is_long { sizer.piece(8 * budget) } else { sizer.block(goal, budget) };
         let mut axes: Axes =
             whole.iter().zip(&extents).map(|(&axis, &extent)| Axis { extent, ..axis }).collect();
         axes.retain(|axis| axis.extent > 1);
@@ -154,6 +155,16 @@ impl Blocks {
         let longest = (PANEL_ROWS / rows).clamp(1, 128);
         let panel_length = along_source.count().div_ceil(along_source.count().div_ceil(longest));
         Blocks { axes, itemsize, along_source, panel_length, across }
+    }
+
+    /// Whether all but a few blocks start on a cache line of a destination with this misalignment.
+    pub fn are_aligned(&self, misalignment: usize) -> bool {
+        let mut grid = self.across.axes.iter().chain(&self.along_source.axes);
+        // Of those that are shifted, the first and the last are not aligned.
+        let shifted = self.across.axes.first().filter(|first| first.count >= 24);
+        let shift = shifted.map_or(0, |first| first.shift * first.whole.dst as usize);
+        shift % LINE == misalignment
+            && grid.all(|axis| (axis.step * axis.whole.dst as usize).is_multiple_of(LINE))
     }
 
     pub fn panels(&self) -> usize {

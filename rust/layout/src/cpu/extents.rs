@@ -6,13 +6,17 @@ use super::blocks::{Order, source_order};
 use super::simd::{LANE, LINE};
 use crate::Axis;
 
-/// The runs that a block aims for. The source's can be short, as the next block goes on with them.
-const SOURCE_RUN: usize = 2 * LINE;
-const DESTINATION_RUN: usize = 8 * LINE;
-/// Below this, the work between blocks starts to count.
-const SMALLEST_BLOCK: usize = 8 << 10;
 /// Reading longer stretches of the source than this gains nothing.
 const LONG_STRETCH: usize = 4096;
+
+/// What a block aims for, in bytes.
+#[derive(Clone, Copy)]
+pub struct BlockGoal {
+    /// Enough, once it has both runs.
+    pub smallest: usize,
+    pub source_run: usize,
+    pub destination_run: usize,
+}
 
 /// One side of a growing box.
 #[derive(Clone, Copy)]
@@ -80,7 +84,8 @@ impl BlockSizer<'_> {
     }
 
     /// Doubles the block along whichever side has the shorter run, until it is large enough.
-    pub fn block(&self, budget: usize) -> Order {
+    pub fn block(&self, goal: BlockGoal, budget: usize) -> Order {
+        let BlockGoal { smallest, source_run, destination_run } = goal;
         // An item of a sparse source takes up more cache than its size.
         let spacing =
             self.by_source.first().map_or(0, |&index| self.axes[index].src.unsigned_abs());
@@ -95,14 +100,14 @@ impl BlockSizer<'_> {
             // A run that repeats one item is best written whole, and reads nothing more.
             let repeats = self.axes[destination.frontier].src == 0 && destination.frontier == 0;
             let source = self.source(&extents).filter(|source| !source.broken && !repeats);
-            let has_long_runs = source.is_none_or(|source| nearly(source.run, SOURCE_RUN))
-                && nearly(destination.run, DESTINATION_RUN);
-            let enough = if has_long_runs { budget.min(SMALLEST_BLOCK) } else { budget };
+            let has_long_runs = source.is_none_or(|source| nearly(source.run, source_run))
+                && nearly(destination.run, destination_run);
+            let enough = if has_long_runs { budget.min(smallest) } else { budget };
             if nearly(bytes(&extents), enough) {
                 break;
             }
             let shorter = source.filter(|source| {
-                destination.broken || source.run * DESTINATION_RUN < destination.run * SOURCE_RUN
+                destination.broken || source.run * destination_run < destination.run * source_run
             });
             let axis = shorter.unwrap_or(destination).frontier;
             extents[axis] = self.axes[axis].extent.min(2 * extents[axis]);
@@ -123,11 +128,11 @@ impl BlockSizer<'_> {
             if extents.get(next).is_some_and(|&extent| extent > 1)
                 || self.onward(&extents).contains(&next)
             {
-                take_whole(&mut extents, side, 2 * DESTINATION_RUN);
+                take_whole(&mut extents, side, 2 * destination_run);
             }
         }
         if let Some(side) = self.source(&extents) {
-            take_whole(&mut extents, side, 2 * SOURCE_RUN);
+            take_whole(&mut extents, side, 2 * source_run);
         }
         for side in [self.source(&extents), self.destination(&extents)].into_iter().flatten() {
             let Side { frontier, inner, .. } = side;

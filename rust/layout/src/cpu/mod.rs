@@ -2,9 +2,10 @@
 //!
 //! A [`job`] reads each pair's indices ([`select`]) and makes a [`task`] of it: a loop over slices
 //! round one slice's [`plan`]. The plan cuts the slice into [`blocks`] with long runs on both sides.
-//! One of the [`kernels`] puts each block into the destination's order in the thread's scratch
-//! memory, where it may be [`convert`]ed. From there whole cache lines are written out, while the
-//! next block is prefetched. Threads take ranges of panels, whichever slices and pairs they are in.
+//! One of the [`kernels`] puts each block into the destination's order while later ones are
+//! prefetched. It writes the destination itself, unless the block is to be [`convert`]ed or to be
+//! streamed in lines that it does not align with: then it goes through the thread's scratch memory.
+//! Threads take ranges of panels, whichever slices and pairs they are in.
 
 mod blocks;
 mod convert;

@@ -5,13 +5,14 @@ use smallvec::{SmallVec, smallvec};
 use super::Settings;
 use super::blocks::{Blocks, PANEL_ROWS, destination_run, source_order};
 use super::convert::{BlockConverter, STAGES};
-use super::kernels::{Flush, Items, Kernel, Prefetch};
+use super::extents::BlockGoal;
+use super::kernels::{Flush, Items, Kernel, Prefetch, Target};
 use super::simd::{InstructionSet, LINE};
 use crate::{Layout, Mapping, Offsets};
 
 /// Scratch memory that each thread has.
-pub const SCRATCH_BYTES: usize = (2 + STAGES) * STAGED_BYTES + PANEL_ROWS * LINE;
-/// It has two such parts for blocks that take turns, those of a conversion, and then a panel's
+pub const SCRATCH_BYTES: usize = (1 + STAGES) * STAGED_BYTES + PANEL_ROWS * LINE;
+/// It has one such part for a block, those of a conversion, and then a panel's
 /// unfinished lines. The odd lines keep the parts out of each other's cache sets.
 pub const STAGED_BYTES: usize = (96 << 10) + 33 * LINE;
 // A staged row takes more than a line, so no block that fits has more rows than a panel may.
@@ -19,14 +20,23 @@ const _: () = assert!(STAGED_BYTES / LINE <= PANEL_ROWS);
 
 /// From here on, a destination would not stay in a core's caches, so it is written past them.
 const STREAMED_BYTES: usize = 3 << 20;
-/// The hardware foresees long runs, which therefore gain from the shared cache up to here.
+/// The hardware foresees runs of a line or more, which gain from the shared cache up to here.
 const STREAMED_LONG_RUN_BYTES: usize = 8 << 20;
-/// From here on, a source is unlikely to be in the core's own caches.
-const PREFETCHED_BYTES: usize = 512 << 10;
+/// Runs that are contiguous on both sides go straight to the destination from this length on.
+const LONG_RUN: usize = 4096;
+/// With longer runs than this, the hardware prefetches better alone.
+const PREFETCHED_RUN: usize = 256 << 10;
 /// Shorter runs of the destination have too few whole lines to stream.
 const STREAMED_RUN: usize = 256;
 /// A block may come out twice as large as it was meant to be, and a conversion's must fit a stage.
 const CONVERTED_BLOCK: usize = STAGED_BYTES / 3;
+
+/// A staged block shares the first-level cache with its source. That can have short runs, as the
+/// next block goes on with them, while each row of the destination has a line to carry.
+const STAGED: BlockGoal =
+    BlockGoal { smallest: 8 << 10, source_run: LINE, destination_run: 8 * LINE };
+/// Without a stage, it pays to read few rows at once.
+const DIRECT: BlockGoal = BlockGoal { source_run: 4 * LINE, destination_run: 2 * LINE, ..STAGED };
 
 /// What a plan is made for. The tests set it to reach every path with small arrays.
 #[derive(Clone, Copy)]
@@ -35,9 +45,8 @@ pub struct Policy {
     pub block_bytes: usize,
     /// Whether the destination is too large to be worth keeping in the caches.
     pub streams: bool,
-    /// Whether runs longer than a block are kept in the caches all the same.
+    /// Whether runs of a line or more are kept in the caches all the same.
     pub caches_long_runs: bool,
-    pub prefetches: bool,
     /// How far into a cache line each array's first element lies.
     pub misalignment: [usize; 2],
     /// Picks a kernel by number, in place of the cheapest.
@@ -54,7 +63,6 @@ impl Policy {
             block_bytes,
             streams,
             caches_long_runs: streams && nbytes < STREAMED_LONG_RUN_BYTES,
-            prefetches: nbytes >= PREFETCHED_BYTES,
             misalignment: [0; 2],
             choice: None,
         }
@@ -62,7 +70,7 @@ impl Policy {
 
     /// Tells apart the policies of a process, for the cache. A test's own choices have none.
     pub fn key(&self) -> Option<u64> {
-        let flags = [self.streams, self.caches_long_runs, self.prefetches].map(usize::from);
+        let flags = [self.streams, self.caches_long_runs].map(usize::from);
         let bytes = flags.into_iter().chain(self.misalignment).chain([self.set.lanes]);
         self.choice
             .is_none()
@@ -143,28 +151,39 @@ impl Plan {
         let offsets = [mapping.src_offset, mapping.dst_offset];
         let misalignment =
             [0, 1].map(|side| policy.misalignment[side].wrapping_add_signed(offsets[side]) % LINE);
-        let blocks = Blocks::new(&mapping, widest, budget, misalignment);
-        let has_long_runs = mapping.itemsize > budget;
+        let has_long_runs = mapping.itemsize >= LONG_RUN.min(budget + 1);
         let streams = policy.streams
-            && !(has_long_runs && policy.caches_long_runs)
+            && !(mapping.itemsize >= LINE && policy.caches_long_runs)
             && destination_run(&mapping.axes, mapping.itemsize).1 >= STREAMED_RUN;
-
-        let (work, flush, src_size) = match problem.factor_size {
-            Some(size) => {
-                let sizes = [mapping.src_itemsize, size, mapping.itemsize];
-                let (converter, flush) =
-                    BlockConverter::new(&blocks.axes, sizes, arrays, streams, policy);
-                (BlockWork::Convert(Box::new(converter)), flush, mapping.src_itemsize)
-            }
-            None => {
-                let (kernel, flush) = choose_kernel(&blocks, streams, has_long_runs, policy);
-                (BlockWork::Move(kernel), flush, blocks.itemsize)
-            }
-        };
-        // The hardware foresees reads in order, and needs help only beside staging and streaming.
         let is_in_order = source_order(&mapping.axes).is_sorted();
-        let is_foreseen = has_long_runs || is_in_order && !(streams && flush.is_some());
-        let prefetches = policy.prefetches && !is_foreseen;
+        let cut = |goal| Blocks::new(&mapping, widest, goal, budget, misalignment);
+        let direct = if is_in_order { BlockGoal { smallest: budget, ..DIRECT } } else { DIRECT };
+
+        let (blocks, work, flush) = if let Some(size) = problem.factor_size {
+            let (blocks, sizes) = (cut(STAGED), [mapping.src_itemsize, size, mapping.itemsize]);
+            let (converter, flush) =
+                BlockConverter::new(&blocks.axes, sizes, arrays, streams, policy);
+            (blocks, BlockWork::Convert(Box::new(converter)), flush)
+        } else if has_long_runs {
+            let blocks = cut(direct);
+            let items = Items::new(&blocks.axes, blocks.itemsize, streams);
+            (blocks, BlockWork::Move(Kernel::Items(items)), None)
+        } else if streams
+            && let Some((blocks, kernel)) = streaming(cut(direct), policy, misalignment[1])
+        {
+            (blocks, BlockWork::Move(kernel), None)
+        } else {
+            let blocks = cut(if streams { STAGED } else { direct });
+            let (kernel, flush) = choose_kernel(&blocks, streams, policy);
+            (blocks, BlockWork::Move(kernel), flush)
+        };
+        let src_size = if widest.is_some() { mapping.src_itemsize } else { blocks.itemsize };
+        // Within the caches, prefetching costs more than it saves.
+        let prefetches = match streams {
+            true => mapping.itemsize <= PREFETCHED_RUN,
+            false => policy.streams && !is_in_order && mapping.itemsize < LINE,
+        };
+        let prefetch = prefetches.then(|| Prefetch::new(&blocks.axes, [src_size, blocks.itemsize]));
         Plan {
             set: policy.set,
             origin: mapping.origin(),
@@ -172,7 +191,7 @@ impl Plan {
             work,
             flush,
             streams,
-            prefetch: prefetches.then(|| Prefetch::new(&blocks.axes, [src_size, blocks.itemsize])),
+            prefetch,
             blocks,
         }
     }
@@ -182,22 +201,26 @@ impl Plan {
     }
 }
 
-/// A copy's blocks are staged and flushed, unless moving their items directly costs less.
-fn choose_kernel(
-    blocks: &Blocks,
-    streams: bool,
-    has_long_runs: bool,
-    policy: Policy,
-) -> (Kernel, Option<Flush>) {
+/// A kernel that streams straight from its registers, where the blocks are whole lines.
+fn streaming(blocks: Blocks, policy: Policy, misalignment: usize) -> Option<(Blocks, Kernel)> {
+    if !blocks.are_aligned(misalignment) {
+        return None;
+    }
+    let kernel = Kernel::cheapest(&blocks.axes, blocks.itemsize, Target::Stream, policy).1();
+    kernel.streams().then_some((blocks, kernel))
+}
+
+/// A copy's blocks are staged and flushed to stream them, or where that costs less.
+fn choose_kernel(blocks: &Blocks, streams: bool, policy: Policy) -> (Kernel, Option<Flush>) {
     let (axes, itemsize) = (&blocks.axes[..], blocks.itemsize);
+    let (direct_cost, direct) = Kernel::cheapest(axes, itemsize, Target::Destination, policy);
     let (staged, scratch_bytes) = Flush::staged_axes(axes, itemsize);
     if scratch_bytes + LINE <= STAGED_BYTES {
-        let (cost, kernel) = Kernel::staging(&staged, itemsize, policy);
-        let is_cheaper = cost + Flush::cost(axes, itemsize) < Items::cost(axes, itemsize);
-        let is_better = is_cheaper || streams && !has_long_runs;
-        if policy.choice.map_or(is_better, |choice| choice % 7 > 0) {
+        let (cost, kernel) = Kernel::cheapest(&staged, itemsize, Target::Stage, policy);
+        let is_better = streams || cost + Flush::cost(axes, itemsize) < direct_cost;
+        if policy.choice.map_or(is_better, |choice| choice % 7 > 2) {
             return (kernel(), Some(Flush::new(axes, itemsize, streams)));
         }
     }
-    (Kernel::Items(Items::new(axes, itemsize, streams && has_long_runs)), None)
+    (direct(), None)
 }

@@ -6,7 +6,7 @@ use std::{mem, ptr};
 
 use super::blocks::Place;
 use super::convert::{STAGES, Stages};
-use super::kernels::{Lines, Pipeline, RowEnds};
+use super::kernels::{Lines, Prefetcher, RowEnds};
 use super::plan::{BlockWork, Plan, STAGED_BYTES};
 use super::simd::{LINE, Vector};
 use super::task::Task;
@@ -29,39 +29,37 @@ pub unsafe fn run_blocks<V: Vector>(task: &Task, panels: Range<usize>, scratch: 
 #[inline(always)]
 unsafe fn run_enabled<V: Vector>(task: &Task, panels: Range<usize>, scratch: *mut u8) {
     let plan = &*task.plan;
-    let mut stages = [0, STAGED_BYTES].map(|start| (scratch.wrapping_add(start + LINE), None));
+    // What the stage holds is known by the place of its inputs.
+    let (stage, mut staged) = (scratch.wrapping_add(LINE), None);
     let mut operands =
-        Stages { start: scratch.wrapping_add(2 * STAGED_BYTES), holds: [ptr::null(); 3] };
-    let carry = scratch.wrapping_add((2 + STAGES) * STAGED_BYTES);
+        Stages { start: scratch.wrapping_add(STAGED_BYTES), holds: [ptr::null(); 3] };
+    let carry = scratch.wrapping_add((1 + STAGES) * STAGED_BYTES);
     let walk = Walk::new(task, panels);
     let mut lead = plan.prefetch.as_ref().map(|prefetch| {
         let lines = |block: Block| prefetch.lines(task.src.at(block.at.src).start, block.slot > 0);
         let mut coming = walk.clone().skip(prefetch.blocks).map(lines);
         (coming.next().unwrap_or_default()[1], coming)
     });
-    let pace = plan.prefetch.as_ref().map_or(0, |prefetch| prefetch.pace);
-    let mut pipeline = Pipeline { pace, ..Pipeline::default() };
+    let mut prefetcher = Prefetcher::new(plan.prefetch.as_ref());
     for Block { at, slot, ends } in walk {
         if let Some((begun, coming)) = &mut lead {
             let [early, late]: [Lines; 2] = coming.next().unwrap_or_default();
-            pipeline.coming = [mem::replace(begun, late), early];
+            prefetcher.coming = [mem::replace(begun, late), early];
         }
-        pipeline.progress = 0;
         let (source, to) = (task.src.at(at.src), task.dst.wrapping_offset(at.dst));
         let (mut target, mut is_staged) = (to, false);
         if let Some(flush) = &plan.flush {
-            stages.swap(0, 1);
             flush.prefetch_ends::<V>(to, ends);
             // The blocks along an axis on which all inputs are broadcast are alike.
             let inputs = Offsets { dst: 0, ..at };
-            (target, is_staged) = (stages[0].0, stages[0].1.replace(inputs) == Some(inputs));
+            (target, is_staged) = (stage, staged.replace(inputs) == Some(inputs));
         }
-        // SAFETY: this is a block of the plan, which fits a stage if it is staged. The other stage,
-        // and the carried lines, are left alone until the pipeline has finished with them.
+        // SAFETY: this is a block of the plan, which fits a stage if it is staged.
+        // Scratch memory has a carried line for each row of a panel.
         unsafe {
             match (&plan.work, &task.converter) {
                 _ if is_staged => {}
-                (BlockWork::Move(kernel), _) => kernel.run::<V>(source, target, &mut pipeline),
+                (BlockWork::Move(kernel), _) => kernel.run::<V>(source, target, &mut prefetcher),
                 (BlockWork::Convert(block), Some(converter)) => {
                     let factors = [task.factors[0].at(at.scale), task.factors[1].at(at.bias)];
                     block.run::<V>(
@@ -69,20 +67,18 @@ unsafe fn run_enabled<V: Vector>(task: &Task, panels: Range<usize>, scratch: *mu
                         (source, factors),
                         target,
                         &mut operands,
-                        &mut pipeline,
+                        &mut prefetcher,
                     )
                 }
                 (BlockWork::Convert(_), None) => unreachable!("the plan is for its task"),
             }
-            pipeline.drain::<V>();
+            prefetcher.drain::<V>();
             if let Some(flush) = &plan.flush {
                 let carry = carry.add(slot * flush.carry_bytes());
-                pipeline.flushing = Some(flush.start(target, carry, to, ends));
+                flush.run::<V>(stage, carry, to, ends);
             }
         }
     }
-    // SAFETY: the CPU has `V`.
-    unsafe { pipeline.drain::<V>() };
     if plan.streams {
         // SAFETY: the CPU has `V`.
         unsafe { V::fence() };

@@ -9,7 +9,7 @@ mod codecs;
 mod row;
 
 use super::blocks::{count, destination_run, offsets};
-use super::kernels::{CHUNK, Flush, Items, Kernel, Pipeline, Source};
+use super::kernels::{Flush, Items, Kernel, Prefetcher, Source, Target};
 use super::plan::{Policy, STAGED_BYTES};
 use super::simd::{LINE, Vector};
 use crate::{Axes, Axis, Mapping, Offsets};
@@ -21,6 +21,8 @@ use row::{ROW_LIMIT, RowFactor};
 pub const STAGES: usize = 4;
 /// With fewer elements in a row, staging an operand costs less than starting so many rows.
 const LONG_ROW: usize = 48;
+/// Of the wider side, between two reports to the prefetcher.
+const GROUP_BYTES: usize = 2048;
 
 /// How a row's scale or bias lies.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -40,7 +42,7 @@ pub struct BlockConverter {
     spreads: [Spread; 2],
     row_length: usize,
     rows: Vec<Offsets>,
-    /// Elements between two reports to the pipeline.
+    /// Elements between two reports to the prefetcher.
     group: usize,
 }
 
@@ -81,7 +83,7 @@ fn gather(
     let moving = axes.iter().zip(staged).filter(|(_, dst)| **dst != 0);
     let axes = moving.map(|(axis, &dst)| Axis::new(axis.extent, stride(axis), dst)).collect();
     let Mapping { axes, itemsize, .. } = Mapping::of_axes(axes, size).with_runs_as_items();
-    Kernel::staging(&axes, itemsize, policy).1()
+    Kernel::cheapest(&axes, itemsize, Target::Stage, policy).1()
 }
 
 impl BlockConverter {
@@ -149,7 +151,7 @@ impl BlockConverter {
             }
         }
         let (row_length, rows) = (count(&axes[..in_row]), offsets(&axes[in_row..]));
-        let group = (CHUNK / src_size.max(dst_size)).min(ROW_LIMIT);
+        let group = (GROUP_BYTES / src_size.max(dst_size)).min(ROW_LIMIT);
         (BlockConverter { sizes, gathers, scatter, spreads, row_length, rows, group }, flush)
     }
 
@@ -163,7 +165,7 @@ impl BlockConverter {
         (source, factors): (Source, [Source; 2]),
         to: *mut u8,
         stages: &mut Stages,
-        pipeline: &mut Pipeline,
+        prefetcher: &mut Prefetcher,
     ) {
         let mut operands = [source, factors[0], factors[1]];
         let stage = |number: usize| stages.start.wrapping_add(number * STAGED_BYTES + LINE);
@@ -173,7 +175,7 @@ impl BlockConverter {
                 let (Some(gather), operand) = (gather, &mut operands[number]) else { continue };
                 // Along an axis that it is broadcast on, an operand stays as it was gathered.
                 if std::mem::replace(&mut stages.holds[number], operand.start) != operand.start {
-                    gather.run::<V>(*operand, stage(number), &mut Pipeline::default());
+                    gather.run::<V>(*operand, stage(number), prefetcher);
                 }
                 operand.start = stage(number);
             }
@@ -182,15 +184,15 @@ impl BlockConverter {
             match self.sizes[1] {
                 4 => V::enabled(
                     #[inline(always)]
-                    || self.run_rows::<V, f32>(converter, operands, results, pipeline),
+                    || self.run_rows::<V, f32>(converter, operands, results, prefetcher),
                 ),
                 _ => V::enabled(
                     #[inline(always)]
-                    || self.run_rows::<V, f64>(converter, operands, results, pipeline),
+                    || self.run_rows::<V, f64>(converter, operands, results, prefetcher),
                 ),
             }
             if let Some(scatter) = &self.scatter {
-                scatter.run::<V>(results, to, &mut Pipeline::default());
+                scatter.run::<V>(results, to, &mut Prefetcher::default());
             }
         }
     }
@@ -201,7 +203,7 @@ impl BlockConverter {
         converter: &Converter,
         [src, scale, bias]: [*const u8; 3],
         dst: *mut u8,
-        pipeline: &mut Pipeline,
+        prefetcher: &mut Prefetcher,
     ) {
         let [src_size, factor_size, dst_size] = self.sizes;
         for row in &self.rows {
@@ -226,7 +228,7 @@ impl BlockConverter {
                         count,
                         factors,
                     );
-                    pipeline.advance::<V>(count * dst_size);
+                    prefetcher.advance::<V>(count * dst_size);
                 }
                 done += count;
             }

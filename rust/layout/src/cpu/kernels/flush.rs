@@ -3,7 +3,6 @@
 //! Streaming stores are fast only for whole, aligned lines. So a row that the next panel goes on
 //! with keeps its last bytes back, in a line of its own in scratch memory.
 
-use super::CHUNK;
 use crate::cpu::blocks::{copy_offsets, count, destination_run};
 use crate::cpu::simd::{LINE, Vector, move_short};
 use crate::{Axes, Axis};
@@ -16,9 +15,6 @@ pub struct Flush {
     pitch: usize,
     /// Where each row goes.
     rows: Vec<isize>,
-    rows_in_chunk: usize,
-    /// Whether all rows start equally far into a line.
-    rows_are_alike: bool,
     pub streams: bool,
 }
 
@@ -63,8 +59,6 @@ impl Flush {
             row_bytes,
             pitch: pitch(row_bytes),
             rows: copy_offsets(&axes[in_row..]).iter().map(|row| row.1).collect(),
-            rows_in_chunk: CHUNK.div_ceil(row_bytes),
-            rows_are_alike: axes[in_row..].iter().all(|axis| axis.dst % LINE as isize == 0),
             streams: streams && row_bytes >= LINE,
         }
     }
@@ -90,144 +84,43 @@ impl Flush {
     }
 
     /// # Safety
-    /// `staged` is the first row of a block in scratch memory, `to` is that block's place, `carry`
-    /// is `carry_bytes` that this block of every panel uses, and `ends` is true of the panels
-    /// before and after it. All of them stay so until the block is written.
+    /// The CPU has `V`. `staged` is the first row of a block in scratch memory, `to` is that
+    /// block's place, `carry` is `carry_bytes` that this block of every panel uses, and `ends` is
+    /// true of the panels before and after it.
     #[inline(always)]
-    pub unsafe fn start(
+    pub unsafe fn run<V: Vector>(
         &self,
-        staged: *const u8,
-        carry: *mut u8,
+        mut staged: *const u8,
+        mut carry: *mut u8,
         to: *mut u8,
         ends: RowEnds,
-    ) -> PendingFlush<'_> {
-        let is_plain = self.streams
-            && ends.repeated == 0
-            && self.row_bytes <= CHUNK
-            && self.row_bytes.is_multiple_of(LINE);
-        let mode = if is_plain && self.rows_are_alike && to.addr().is_multiple_of(LINE) {
-            FlushMode::Aligned
-        } else if is_plain && ends.continues && ends.is_continued {
-            FlushMode::Joined
-        } else {
-            FlushMode::Any
-        };
-        PendingFlush {
-            flush: self,
-            mode,
-            staged,
-            carry,
-            to,
-            ends,
-            row: 0,
-            done: ends.repeated,
-            credit: 0,
-        }
-    }
-}
-
-#[derive(Clone, Copy)]
-enum FlushMode {
-    Aligned,
-    Joined,
-    Any,
-}
-
-/// A block on its way out.
-#[derive(Clone, Copy)]
-pub struct PendingFlush<'a> {
-    flush: &'a Flush,
-    mode: FlushMode,
-    staged: *const u8,
-    carry: *mut u8,
-    to: *mut u8,
-    ends: RowEnds,
-    row: usize,
-    /// Bytes of that row which are written.
-    done: usize,
-    /// Bytes that are due, or if negative were written early.
-    credit: isize,
-}
-
-impl PendingFlush<'_> {
-    /// Writes about a chunk more, and returns whether the block is done.
-    ///
-    /// # Safety
-    /// The CPU has `V`.
-    #[inline(always)]
-    pub unsafe fn write<V: Vector>(&mut self) -> bool {
-        // SAFETY: the caller's condition, and `start` chose the mode.
+    ) {
+        let Flush { row_bytes, pitch, ref rows, streams } = *self;
+        let is_joined =
+            ends.continues && ends.is_continued && ends.repeated == 0 && row_bytes % LINE == 0;
+        let count = row_bytes - ends.repeated;
+        // SAFETY: both rows hold `row_bytes`, and the staged one has a line on either side.
         unsafe {
-            match self.mode {
-                FlushMode::Aligned => self.write_rows::<V, false>(),
-                FlushMode::Joined => self.write_rows::<V, true>(),
-                FlushMode::Any => self.write_any::<V>(),
-            }
-        }
-        self.row == self.flush.rows.len()
-    }
-
-    /// Short rows of whole lines, with no branch on their alignment. Most blocks of a large
-    /// transpose are such.
-    #[inline(always)]
-    unsafe fn write_rows<V: Vector, const JOINED: bool>(&mut self) {
-        let Flush { row_bytes, pitch, ref rows, rows_in_chunk, .. } = *self.flush;
-        let (first, base) = (self.row, self.to);
-        self.row = rows.len().min(first + rows_in_chunk);
-        // SAFETY: as in `stream_run`, for rows that are aligned or else joined at both ends.
-        unsafe {
-            let (mut row, mut carry) =
-                (self.staged.add(first * pitch), self.carry.add(first * LINE));
-            for &offset in &rows[first..self.row] {
-                let misalignment = if JOINED { base.offset(offset).addr() % LINE } else { 0 };
-                let (from, to) = (row.sub(misalignment), base.offset(offset).sub(misalignment));
-                let mut done = 0;
-                if JOINED {
-                    for at in parts::<V>() {
-                        join::<V>(carry, from, misalignment, at).stream(to.add(at));
-                        V::load(from.add(row_bytes + at)).store(carry.add(at));
+            V::enabled(
+                #[inline(always)]
+                move || {
+                    for &row in rows {
+                        let (from, to) =
+                            (staged.add(ends.repeated), to.offset(row).add(ends.repeated));
+                        if is_joined {
+                            stream_joined::<V>(from, to, count, carry);
+                        } else if streams {
+                            stream_run::<V>(from, to, count, ends, carry);
+                        } else if count < LINE {
+                            move_short(from, to, count);
+                        } else {
+                            move_long::<V>(from, to, count);
+                        }
+                        (staged, carry) = (staged.add(pitch), carry.add(LINE));
                     }
-                    done = LINE;
-                }
-                while done + 3 * LINE <= row_bytes {
-                    stream_lines::<V, 3>(from.add(done), to.add(done));
-                    done += 3 * LINE;
-                }
-                while done < row_bytes {
-                    stream_lines::<V, 1>(from.add(done), to.add(done));
-                    done += LINE;
-                }
-                (row, carry) = (row.add(pitch), carry.add(LINE));
-            }
+                },
+            )
         }
-    }
-
-    #[inline(always)]
-    unsafe fn write_any<V: Vector>(&mut self) {
-        let PendingFlush { flush, staged, carry, to, ends, mut row, mut done, mut credit, .. } =
-            *self;
-        let Flush { row_bytes, pitch, ref rows, streams, .. } = *flush;
-        let rows = &rows[..];
-        credit += CHUNK as isize;
-        while credit > 0 && row < rows.len() {
-            // SAFETY: both rows hold `row_bytes`, and the staged one has a line on either side.
-            unsafe {
-                let (from, to) = (staged.add(row * pitch + done), to.offset(rows[row]).add(done));
-                // A long row is cut between lines, so that none is written in part.
-                let is_long = row_bytes - done > CHUNK + LINE;
-                let count = if is_long { CHUNK - to.addr() % LINE } else { row_bytes - done };
-                if streams {
-                    stream_run::<V>(from, to, count, ends, carry.add(row * LINE));
-                } else if count < LINE {
-                    move_short(from, to, count);
-                } else {
-                    move_long::<V>(from, to, count);
-                }
-                credit -= count as isize;
-                (row, done) = if is_long { (row, done + count) } else { (row + 1, ends.repeated) };
-            }
-        }
-        (self.row, self.done, self.credit) = (row, done, credit);
     }
 }
 
@@ -263,12 +156,14 @@ fn parts<V: Vector>() -> impl Iterator<Item = usize> {
     (0..LINE / V::BYTES).map(|part| part * V::BYTES)
 }
 
+/// # Safety
+/// The CPU has `V`, the pointers are valid for a line, and `to` is aligned to one.
 #[inline(always)]
-unsafe fn stream_lines<V: Vector, const COUNT: usize>(from: *const u8, to: *mut u8) {
+pub unsafe fn stream_line<V: Vector>(from: *const u8, to: *mut u8) {
     keep_loop();
-    for part in 0..COUNT * LINE / V::BYTES {
-        // SAFETY: the caller's pointers are valid for the lines, and `to` is aligned.
-        unsafe { V::load(from.add(part * V::BYTES)).stream(to.add(part * V::BYTES)) };
+    for at in parts::<V>() {
+        // SAFETY: the caller's conditions.
+        unsafe { V::load(from.add(at)).stream(to.add(at)) };
     }
 }
 
@@ -283,13 +178,31 @@ unsafe fn join<V: Vector>(carry: *const u8, from: *const u8, count: usize, at: u
     }
 }
 
+/// [`stream_run`] for whole lines' worth of bytes that are joined at both ends, with no branch on
+/// their alignment. Most rows of a large transpose are such.
+#[inline(always)]
+unsafe fn stream_joined<V: Vector>(from: *const u8, to: *mut u8, count: usize, carry: *mut u8) {
+    let misalignment = to.addr() % LINE;
+    // SAFETY: as in `stream_run`.
+    unsafe {
+        let (from, to) = (from.sub(misalignment), to.sub(misalignment));
+        for at in parts::<V>() {
+            join::<V>(carry, from, misalignment, at).stream(to.add(at));
+            V::load(from.add(count + at)).store(carry.add(at));
+        }
+        for line in 1..count / LINE {
+            stream_line::<V>(from.add(line * LINE), to.add(line * LINE));
+        }
+    }
+}
+
 /// Copies the whole lines of a run with streaming stores, and its ends as `ends` says.
 ///
 /// # Safety
 /// As for [`move_long`]. Where `ends` joins it to another run, `from` can be read a line further
 /// on that side, and `carry` is the line that they hand over.
 #[inline(always)]
-pub unsafe fn stream_run<V: Vector>(
+unsafe fn stream_run<V: Vector>(
     mut from: *const u8,
     mut to: *mut u8,
     count: usize,
@@ -320,7 +233,7 @@ pub unsafe fn stream_run<V: Vector>(
             (from, to) = (from.add(head), to.add(head));
         }
         while to.wrapping_add(LINE) <= end {
-            stream_lines::<V, 1>(from, to);
+            stream_line::<V>(from, to);
             (from, to) = (from.add(LINE), to.add(LINE));
         }
         if to < end && ends.is_continued {

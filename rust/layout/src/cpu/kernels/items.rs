@@ -1,11 +1,9 @@
 //! Moves one item at a time and touches nothing else, so it suits any strides and any item size.
 
-use std::ptr;
-
-use super::flush::{RowEnds, move_long, stream_run};
-use super::{CHUNK, Pipeline};
+use super::flush::{move_long, stream_line};
+use super::{CHUNK, Prefetcher};
 use crate::cpu::blocks::{copy_offsets, count};
-use crate::cpu::simd::{LINE, Vector, move_ends};
+use crate::cpu::simd::{LINE, Vector, move_ends, move_short};
 use crate::{Axes, Axis};
 
 const SINGLE: Axis = Axis::new(1, 0, 0);
@@ -15,7 +13,7 @@ pub struct Items {
     itemsize: usize,
     inner: Axis,
     outer: Vec<(isize, isize)>,
-    /// Items between two reports to the pipeline.
+    /// Items between two reports to the prefetcher.
     group: usize,
     streams: bool,
 }
@@ -32,6 +30,34 @@ fn inner_axis(axes: &[Axis], itemsize: usize) -> Option<usize> {
 /// Whether the inner loop repeats one item along a gapless run, which vector stores can do.
 fn is_fill(inner: Axis, itemsize: usize) -> bool {
     (inner.src, inner.dst) == (0, itemsize as isize) && matches!(itemsize, 1 | 2 | 4 | 8 | 16)
+}
+
+/// Streams the whole lines of an item of several. Its ends come last, when their lines have arrived:
+/// a store that waits for one holds up all stores behind it.
+#[inline(always)]
+unsafe fn stream_item<V: Vector>(
+    from: *const u8,
+    to: *mut u8,
+    size: usize,
+    prefetcher: &mut Prefetcher,
+) {
+    let (head, tail) = (to.addr().wrapping_neg() % LINE, (to.addr() + size) % LINE);
+    let ends = [(0, head), (size - tail, tail)].into_iter().filter(|end| end.1 > 0);
+    // SAFETY: the caller's pointers are valid for `size` bytes, and lines start after the head.
+    unsafe {
+        for (start, _) in ends.clone() {
+            V::prefetch(to.add(start));
+        }
+        for chunk in (head..size - tail).step_by(CHUNK) {
+            prefetcher.advance::<V>(CHUNK);
+            for line in (chunk..(size - tail).min(chunk + CHUNK)).step_by(LINE) {
+                stream_line::<V>(from.add(line), to.add(line));
+            }
+        }
+        for (start, count) in ends {
+            move_short(from.add(start), to.add(start), count);
+        }
+    }
 }
 
 impl Items {
@@ -65,27 +91,27 @@ impl Items {
     /// # Safety
     /// As for [`super::Kernel::run`].
     #[inline(always)]
-    pub unsafe fn run<V: Vector>(&self, from: *const u8, to: *mut u8, pipeline: &mut Pipeline) {
+    pub unsafe fn run<V: Vector>(&self, from: *const u8, to: *mut u8, prefetcher: &mut Prefetcher) {
         let (size, fills) = (self.itemsize, is_fill(self.inner, self.itemsize));
         macro_rules! each {
-            ($unrolled:literal, |$from:ident, $to:ident, $pipeline:pat_param| $body:expr) => {
+            ($unrolled:literal, |$from:ident, $to:ident, $prefetcher:pat_param| $body:expr) => {
                 self.each::<V, $unrolled>(
                     from,
                     to,
-                    pipeline,
+                    prefetcher,
                     #[inline(always)]
-                    |$from, $to, $pipeline| $body,
+                    |$from, $to, $prefetcher| $body,
                 )
             };
         }
         // SAFETY: each arm moves exactly `size` bytes between the places of one item.
         unsafe {
             match size {
-                1 if fills => self.fill::<V, 1>(from, to, pipeline),
-                2 if fills => self.fill::<V, 2>(from, to, pipeline),
-                4 if fills => self.fill::<V, 4>(from, to, pipeline),
-                8 if fills => self.fill::<V, 8>(from, to, pipeline),
-                16 if fills => self.fill::<V, 16>(from, to, pipeline),
+                1 if fills => self.fill::<V, 1>(from, to, prefetcher),
+                2 if fills => self.fill::<V, 2>(from, to, prefetcher),
+                4 if fills => self.fill::<V, 4>(from, to, prefetcher),
+                8 if fills => self.fill::<V, 8>(from, to, prefetcher),
+                16 if fills => self.fill::<V, 16>(from, to, prefetcher),
                 1 => each!(true, |from, to, _| from.copy_to_nonoverlapping(to, 1)),
                 2 => each!(true, |from, to, _| from.copy_to_nonoverlapping(to, 2)),
                 4 => each!(true, |from, to, _| from.copy_to_nonoverlapping(to, 4)),
@@ -98,19 +124,19 @@ impl Items {
                 17..32 => each!(false, |from, to, _| move_ends::<16>(from, to, size)),
                 33..LINE => each!(false, |from, to, _| move_ends::<32>(from, to, size)),
                 LINE..=CHUNK => each!(false, |from, to, _| move_long::<V>(from, to, size)),
-                _ if self.streams => each!(false, |from, to, _| {
-                    stream_run::<V>(from, to, size, RowEnds::default(), ptr::null_mut())
+                _ if self.streams => each!(false, |from, to, prefetcher| {
+                    stream_item::<V>(from, to, size, prefetcher)
                 }),
                 // Not the C library's copy: at these sizes it can be several times slower on AMD CPUs.
-                _ if pipeline.is_idle() => {
+                _ if prefetcher.is_idle() => {
                     each!(false, |from, to, _| move_long::<V>(from, to, size))
                 }
-                _ => each!(false, |from, to, pipeline| {
+                _ => each!(false, |from, to, prefetcher| {
                     for start in (0..size).step_by(CHUNK) {
                         let start = start.min(size - LINE);
                         let count = CHUNK.min(size - start);
                         move_long::<V>(from.add(start), to.add(start), count);
-                        pipeline.advance::<V>(count);
+                        prefetcher.advance::<V>(count);
                     }
                 }),
             }
@@ -122,7 +148,7 @@ impl Items {
         &self,
         from: *const u8,
         to: *mut u8,
-        pipeline: &mut Pipeline,
+        prefetcher: &mut Prefetcher,
     ) {
         let bytes = self.inner.extent * SIZE;
         // SAFETY: the CPU has `V`. Each run holds `bytes`, and a vector starts at one of its items.
@@ -144,21 +170,21 @@ impl Items {
                             }
                             vector.store(to.add(bytes - V::BYTES));
                         }
-                        pipeline.advance::<V>(bytes);
+                        prefetcher.advance::<V>(bytes);
                     }
                 },
             )
         }
     }
 
-    /// Leaves the pipeline to `move_item` where an item is longer than a chunk.
+    /// Leaves the prefetcher to `move_item` where an item is longer than a chunk.
     #[inline(always)]
     unsafe fn each<V: Vector, const UNROLLED: bool>(
         &self,
         from: *const u8,
         to: *mut u8,
-        pipeline: &mut Pipeline,
-        move_item: impl Fn(*const u8, *mut u8, &mut Pipeline),
+        prefetcher: &mut Prefetcher,
+        move_item: impl Fn(*const u8, *mut u8, &mut Prefetcher),
     ) {
         // SAFETY: the CPU has `V`, and the closure only calls `move_item` on the block's items.
         unsafe {
@@ -166,7 +192,7 @@ impl Items {
                 #[inline(always)]
                 move || {
                     let Axis { extent, src, dst, .. } = self.inner;
-                    let group = if pipeline.is_idle() { extent } else { self.group };
+                    let group = if prefetcher.is_idle() { extent } else { self.group };
                     let size = if self.itemsize > CHUNK { 0 } else { self.itemsize };
                     for &(src_offset, dst_offset) in &self.outer {
                         let (mut from, mut to) = (from.offset(src_offset), to.offset(dst_offset));
@@ -179,17 +205,17 @@ impl Items {
                                     move_item(
                                         from.offset(index * src),
                                         to.offset(index * dst),
-                                        pipeline,
+                                        prefetcher,
                                     );
                                 }
                                 (from, to) =
                                     (from.wrapping_offset(4 * src), to.wrapping_offset(4 * dst));
                             }
                             for _ in 4 * fours..count {
-                                move_item(from, to, pipeline);
+                                move_item(from, to, prefetcher);
                                 (from, to) = (from.wrapping_offset(src), to.wrapping_offset(dst));
                             }
-                            pipeline.advance::<V>(count * size);
+                            prefetcher.advance::<V>(count * size);
                             left -= count;
                         }
                     }

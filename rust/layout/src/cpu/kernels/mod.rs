@@ -1,13 +1,11 @@
 //! The loops that move one block, each with the tables that it needs and an estimate of its cost.
 //!
 //! A kernel is planned for the axes of a block, whose destination strides describe either the
-//! thread's scratch memory or, for [`Items`] alone, the destination itself. The vector kernels may
-//! read past a run, though never past the source's end, and may write up to a line of garbage past
-//! a row of the scratch memory.
+//! thread's scratch memory or the destination itself. The vector kernels may read past a run, though
+//! never past the source's end.
 
 mod flush;
 mod items;
-mod pipeline;
 mod prefetch;
 mod shuffle;
 mod tiles;
@@ -15,9 +13,7 @@ mod tiling;
 
 pub use flush::{Flush, RowEnds};
 pub use items::Items;
-pub use pipeline::CHUNK;
-pub use pipeline::Pipeline;
-pub use prefetch::{Lines, Prefetch};
+pub use prefetch::{Lines, Prefetch, Prefetcher};
 use shuffle::Shuffle;
 use tiles::Tiles;
 use tiling::Tiling;
@@ -25,6 +21,9 @@ use tiling::Tiling;
 use super::plan::Policy;
 use super::simd::{LINE, Vector};
 use crate::{Array, Axis};
+
+/// The most bytes that a loop moves between two reports to the [`Prefetcher`].
+pub const CHUNK: usize = 1024;
 
 /// The source of one block.
 #[derive(Clone, Copy, Default)]
@@ -68,6 +67,17 @@ impl Source {
     }
 }
 
+/// Where a kernel writes.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Target {
+    /// Scratch memory, in which up to a line of garbage may follow each row.
+    Stage,
+    /// Nothing but the block's own bytes.
+    Destination,
+    /// The same, and whole lines go past the caches.
+    Stream,
+}
+
 #[derive(Debug)]
 pub enum Kernel {
     Items(Items),
@@ -82,18 +92,18 @@ enum Candidate {
 }
 
 impl Kernel {
-    /// The best kernel that writes a block to scratch memory: rough cycles for a block, and a
-    /// function that makes its tables.
-    pub fn staging(
+    /// The best kernel for a block: its rough cycles, and a function that makes its tables.
+    pub fn cheapest(
         axes: &[Axis],
         itemsize: usize,
+        target: Target,
         policy: Policy,
     ) -> (f32, impl FnOnce() -> Kernel) {
         let mut candidates = vec![(Candidate::Items, Items::cost(axes, itemsize))];
-        if let Some((shuffle, cost)) = Shuffle::sketch(axes, itemsize, policy.set) {
+        if let Some((shuffle, cost)) = Shuffle::sketch(axes, itemsize, target, policy.set) {
             candidates.push((Candidate::Shuffle(Box::new(shuffle)), cost));
         }
-        for (tiling, cost) in Tiling::all(axes, itemsize, policy.set) {
+        for (tiling, cost) in Tiling::all(axes, itemsize, target, policy.set) {
             candidates.push((Candidate::Tiles(Box::new(tiling)), cost));
         }
         candidates.sort_by(|a, b| a.1.total_cmp(&b.1));
@@ -107,17 +117,26 @@ impl Kernel {
         })
     }
 
+    /// Whether a block that starts on a cache line is streamed, all of it.
+    pub fn streams(&self) -> bool {
+        match self {
+            Kernel::Items(_) => false,
+            Kernel::Shuffle(shuffle) => shuffle.streams,
+            Kernel::Tiles(tiles) => tiles.streams,
+        }
+    }
+
     /// # Safety
     /// The CPU has `V`, the kernel was planned for it, and both pointers start a block of the
     /// planned shape.
     #[inline(always)]
-    pub unsafe fn run<V: Vector>(&self, source: Source, to: *mut u8, pipeline: &mut Pipeline) {
+    pub unsafe fn run<V: Vector>(&self, source: Source, to: *mut u8, prefetcher: &mut Prefetcher) {
         // SAFETY: the caller's conditions are those of every kernel.
         unsafe {
             match self {
-                Kernel::Items(items) => items.run::<V>(source.start, to, pipeline),
-                Kernel::Shuffle(shuffle) => shuffle.run::<V>(source, to, pipeline),
-                Kernel::Tiles(tiles) => tiles.run::<V>(source, to, pipeline),
+                Kernel::Items(items) => items.run::<V>(source.start, to, prefetcher),
+                Kernel::Shuffle(shuffle) => shuffle.run::<V>(source, to, prefetcher),
+                Kernel::Tiles(tiles) => tiles.run::<V>(source, to, prefetcher),
             }
         }
     }

@@ -1,15 +1,15 @@
 //! Which lines of the source to ask for, and when. The hardware cannot guess them: a block is many
 //! short runs.
 
-use super::CHUNK;
 use crate::cpu::blocks::{copy_offsets, count, source_order};
-use crate::cpu::simd::LINE;
+use crate::cpu::simd::{LINE, Vector};
 use crate::{Axes, Axis};
 
 /// How many lines the prefetches run ahead of the kernel.
 const LEAD: usize = 256;
 /// Memory answers faster when a few runs take turns.
 const RUNS_AT_ONCE: usize = 4;
+const PACE_BYTES: usize = 4096;
 
 /// Lines of one block, as offsets from its source.
 #[derive(Clone, Copy, Default)]
@@ -27,8 +27,8 @@ pub struct Prefetch {
     /// The lead over the kernel is so many whole blocks, and `fraction` 256ths of another.
     pub blocks: usize,
     fraction: usize,
-    /// Lines to ask for in each chunk.
-    pub pace: usize,
+    /// Lines to ask for in every `PACE_BYTES` that are moved.
+    pace: usize,
 }
 
 impl Prefetch {
@@ -54,7 +54,7 @@ impl Prefetch {
             }
         }
         let lead = LEAD * 256 / onward.len();
-        let pace = (onward.len() * CHUNK).div_ceil(count(axes) * dst_size);
+        let pace = (onward.len() * PACE_BYTES).div_ceil(count(axes) * dst_size);
         Prefetch { all, onward, blocks: lead / 256, fraction: lead % 256, pace }
     }
 
@@ -64,5 +64,56 @@ impl Prefetch {
         let offsets = if goes_on { &self.onward } else { &self.all };
         let (early, late) = offsets.split_at(offsets.len() * self.fraction / 256);
         [early, late].map(|offsets| Lines { source, offsets })
+    }
+}
+
+/// Asks for lines in step with a kernel's progress, so that reading overlaps the work.
+#[derive(Default)]
+pub struct Prefetcher<'a> {
+    /// Lines of coming blocks that have not been asked for, in order.
+    pub coming: [Lines<'a>; 2],
+    pace: usize,
+}
+
+impl<'a> Prefetcher<'a> {
+    #[inline(always)]
+    pub fn new(prefetch: Option<&Prefetch>) -> Prefetcher<'a> {
+        Prefetcher { coming: Default::default(), pace: prefetch.map_or(0, |it| it.pace) }
+    }
+
+    #[inline(always)]
+    pub fn is_idle(&self) -> bool {
+        self.pace == 0
+    }
+
+    /// # Safety
+    /// The CPU has `V`.
+    #[inline(always)]
+    pub unsafe fn advance<V: Vector>(&mut self, moved: usize) {
+        if !self.is_idle() {
+            // SAFETY: the caller's condition.
+            unsafe { self.issue::<V>((moved * self.pace).div_ceil(PACE_BYTES)) }
+        }
+    }
+
+    /// # Safety
+    /// The CPU has `V`.
+    #[inline(always)]
+    pub unsafe fn drain<V: Vector>(&mut self) {
+        for _ in 0..self.coming.len() {
+            // SAFETY: the caller's condition.
+            unsafe { self.issue::<V>(usize::MAX) }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn issue<V: Vector>(&mut self, count: usize) {
+        let lines = &mut self.coming[usize::from(self.coming[0].offsets.is_empty())];
+        let (now, later) = lines.offsets.split_at(count.min(lines.offsets.len()));
+        for &offset in now {
+            // SAFETY: the CPU has `V`, and a prefetch takes any address.
+            unsafe { V::prefetch(lines.source.wrapping_offset(offset)) };
+        }
+        lines.offsets = later;
     }
 }

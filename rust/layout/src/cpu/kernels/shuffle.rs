@@ -3,7 +3,7 @@
 //! This is the kernel for narrow axes: three planes of an image are three windows, and so is every
 //! third byte of its pixels. Reversed, stepped and broadcast axes are patterns of the same kind.
 
-use super::{CHUNK, Pipeline, Source};
+use super::{CHUNK, Prefetcher, Source, Target};
 use crate::cpu::blocks::{copy_offsets, count, destination_run};
 use crate::cpu::simd::{InstructionSet, LINE, SKIP, Vector, Window};
 use crate::{Axes, Axis};
@@ -18,17 +18,29 @@ pub struct Shuffle {
     /// The axis along which the pattern repeats, and how many of its indices one vector covers.
     along: Axis,
     step: usize,
-    /// The axes outside it. They rise in scratch memory, so garbage is always overwritten.
+    /// The axes outside it. They rise in a stage, so garbage is always overwritten.
     outer: Axes,
     outer_offsets: Vec<(isize, isize)>,
+    /// The bytes of a vector to store, unless all may be.
+    mask: Option<u64>,
+    /// Whether it is to stream, and its stores are whole lines that lie whole lines apart.
+    pub streams: bool,
 }
 
 impl Shuffle {
     /// The kernel without its largest table, and rough cycles for a block. `None` where a vector
     /// would need too many windows.
-    pub fn sketch(axes: &[Axis], itemsize: usize, set: &InstructionSet) -> Option<(Shuffle, f32)> {
-        let (in_row, _) = destination_run(axes, itemsize);
-        let position = axes[..in_row].iter().rposition(|axis| axis.dst as usize <= set.window)?;
+    pub fn sketch(
+        axes: &[Axis],
+        itemsize: usize,
+        target: Target,
+        set: &InstructionSet,
+    ) -> Option<(Shuffle, f32)> {
+        let usable = match target {
+            Target::Stage => &axes[..destination_run(axes, itemsize).0],
+            _ => axes,
+        };
+        let position = usable.iter().rposition(|axis| axis.dst as usize <= set.window)?;
         let along = axes[position];
         let step = along.extent.min(set.window / along.dst as usize);
         let mut pattern = Axes::from_slice(&axes[..=position]);
@@ -37,13 +49,18 @@ impl Shuffle {
         let mut items = copy_offsets(&pattern);
         items.sort_unstable();
         let mut windows: Vec<(isize, [u8; LINE])> = Vec::new();
+        let mut mask = 0;
         for (src, dst) in items {
+            if dst as usize + itemsize > set.window {
+                return None;
+            }
             if windows.last().is_none_or(|last| (src - last.0) as usize + itemsize > set.window) {
                 windows.push((src, [SKIP; LINE]));
             }
             let (start, indices) = windows.last_mut()?;
             for byte in 0..itemsize {
                 indices[dst as usize + byte] = ((src - *start) as usize + byte) as u8;
+                mask |= 1u64 << (dst as usize + byte);
             }
         }
         let rounded = WINDOW_COUNTS.into_iter().find(|&count| count >= windows.len())?;
@@ -51,9 +68,20 @@ impl Shuffle {
 
         let outer = Axes::from_slice(&axes[position + 1..]);
         let lanes = set.window as f32 / 16.0;
-        let vector = 0.4 + 0.6 * lanes + rounded as f32 * set.shuffle_cost.max(0.5 * lanes);
+        let mask =
+            (target != Target::Stage && mask.count_ones() < set.window as u32).then_some(mask);
+        let store = 0.4 + 0.6 * lanes + mask.map_or(0.0, |_| set.masked_store_cost);
+        let vector = store + rounded as f32 * set.shuffle_cost.max(0.5 * lanes);
         let cost = count(&outer) as f32 * (6.0 + along.extent.div_ceil(step) as f32 * vector);
-        Some((Shuffle { windows, along, step, outer, outer_offsets: Vec::new() }, cost))
+        let streams = target == Target::Stream
+            && mask.is_none()
+            && step * along.dst as usize == LINE
+            && along.extent.is_multiple_of(step)
+            && outer.iter().all(|axis| axis.dst % LINE as isize == 0);
+        Some((
+            Shuffle { windows, along, step, outer, outer_offsets: Vec::new(), mask, streams },
+            cost,
+        ))
     }
 
     pub fn with_tables(self) -> Shuffle {
@@ -63,12 +91,12 @@ impl Shuffle {
     /// # Safety
     /// As for [`super::Kernel::run`].
     #[inline(always)]
-    pub unsafe fn run<V: Vector>(&self, source: Source, to: *mut u8, pipeline: &mut Pipeline) {
+    pub unsafe fn run<V: Vector>(&self, source: Source, to: *mut u8, prefetcher: &mut Prefetcher) {
         macro_rules! dispatch {
             ($($count:literal)+) => {
                 match self.windows.len() {
                     $($count => V::enabled(#[inline(always)] move || {
-                        self.run_with::<V, V::Window, $count>(source, to, pipeline)
+                        self.run_with::<V, V::Window, $count>(source, to, prefetcher)
                     }),)+
                     _ => unreachable!("the count of windows was rounded"),
                 }
@@ -83,18 +111,19 @@ impl Shuffle {
         &self,
         source: Source,
         to: *mut u8,
-        pipeline: &mut Pipeline,
+        prefetcher: &mut Prefetcher,
     ) {
         let (Axis { extent, src, dst, .. }, step) = (self.along, self.step as isize);
         // The last vector is moved back, so that every window starts at an item of the block.
         let (leading, last) = ((extent - 1) / self.step, extent as isize - step);
         // SAFETY: a window starts in the array, and is read in place only if it ends there too.
-        // A vector starts in a row of scratch memory, which has room for it after its end.
+        // A vector covers items of the block alone, or is masked, or has room in a stage.
         unsafe {
             let mut windows = [(0, W::load(self.windows[0].1.as_ptr())); COUNT];
             for (window, (start, indices)) in windows.iter_mut().zip(&self.windows[..COUNT]) {
                 *window = (*start, W::load(indices.as_ptr()));
             }
+            let (mask, streams) = (self.mask, self.streams && to.addr().is_multiple_of(LINE));
             let highest = windows[COUNT - 1].0;
             for &(src_offset, dst_offset) in &self.outer_offsets {
                 let (from, to) = (source.start.offset(src_offset), to.offset(dst_offset));
@@ -106,14 +135,24 @@ impl Shuffle {
                 while left > 0 {
                     let count = left.min(CHUNK / W::BYTES);
                     for _ in 0..count {
-                        build(from.offset(index * src), &windows).store(to.offset(index * dst));
+                        store(
+                            build(from.offset(index * src), &windows),
+                            to.offset(index * dst),
+                            mask,
+                            streams,
+                        );
                         index += step;
                     }
-                    pipeline.advance::<V>(count * (step * dst) as usize);
+                    prefetcher.advance::<V>(count * (step * dst) as usize);
                     left -= count;
                 }
-                pipeline.advance::<V>((extent - index as usize) * dst as usize);
-                build(from.offset(last * src), &windows).store(to.offset(last * dst));
+                prefetcher.advance::<V>((extent - index as usize) * dst as usize);
+                store(
+                    build(from.offset(last * src), &windows),
+                    to.offset(last * dst),
+                    mask,
+                    streams,
+                );
             }
         }
     }
@@ -138,10 +177,22 @@ impl Shuffle {
                             };
                             vector = vector.merge(window, W::load(indices.as_ptr()));
                         }
-                        vector.store(to.offset(index * dst));
+                        store(vector, to.offset(index * dst), self.mask, false);
                     }
                 },
             )
+        }
+    }
+}
+
+#[inline(always)]
+unsafe fn store<W: Window>(vector: W, to: *mut u8, mask: Option<u64>, streams: bool) {
+    // SAFETY: the caller's pointer is valid for the bytes that are stored, and aligned to stream.
+    unsafe {
+        match mask {
+            Some(mask) => vector.store_masked(to, mask),
+            None if streams => vector.stream(to),
+            None => vector.store(to),
         }
     }
 }

@@ -5,7 +5,8 @@ use std::array;
 use std::mem::MaybeUninit;
 
 use super::tiling::{Step, Tiling};
-use super::{Pipeline, Source};
+use super::{Prefetcher, Source, Target};
+use crate::Axis;
 use crate::cpu::blocks::copy_offsets;
 use crate::cpu::simd::{LANE, LINE, Vector};
 
@@ -29,10 +30,12 @@ pub struct Tiles {
     rows: Vec<isize>,
     /// The highest of them in each band, which is a step high.
     highest: Vec<isize>,
-    /// Offsets in scratch memory.
+    /// Offsets in the target.
     columns: Vec<isize>,
     matrices: Vec<(isize, isize)>,
     column_bytes: usize,
+    /// Whether it is to stream, and its stores are whole lines that lie whole lines apart.
+    pub streams: bool,
     /// Byte indices for padded items.
     spread: [u8; LINE],
     pack: [u8; LINE],
@@ -51,7 +54,13 @@ impl Tiles {
         let respace = |from: usize, to: usize| {
             array::from_fn(|byte| ((byte % window / to * from + byte % window % to) % window) as u8)
         };
+        let is_aligned = |axis: &Axis| axis.dst % LINE as isize == 0;
         Tiles {
+            streams: tiling.target == Target::Stream
+                && !tiling.is_padded()
+                && height * itemsize == LINE
+                && column_bytes.is_multiple_of(LINE)
+                && tiling.columns.iter().chain(&tiling.matrices).all(is_aligned),
             highest: rows.chunks(height).filter_map(|band| band.iter().copied().max()).collect(),
             columns: copy_offsets(&tiling.columns)
                 .iter()
@@ -69,7 +78,7 @@ impl Tiles {
     /// # Safety
     /// As for [`super::Kernel::run`].
     #[inline(always)]
-    pub unsafe fn run<V: Vector>(&self, source: Source, to: *mut u8, pipeline: &mut Pipeline) {
+    pub unsafe fn run<V: Vector>(&self, source: Source, to: *mut u8, prefetcher: &mut Prefetcher) {
         let wanted = (self.tiling.step, self.tiling.is_padded(), self.tiling.slot());
         macro_rules! dispatch {
             ($step:ident, $padded:literal: $($slot:literal)+) => {
@@ -78,14 +87,14 @@ impl Tiles {
                 {
                     const STEP: usize = Step::$step as usize;
                     return V::enabled(#[inline(always)] move || {
-                        self.run_with::<V, { LANE / $slot }, STEP, $padded>(source, to, pipeline)
+                        self.run_with::<V, { LANE / $slot }, STEP, $padded>(source, to, prefetcher)
                     });
                 })+
             };
         }
         // SAFETY: the caller's conditions, with constants that match the tiling.
         unsafe {
-            dispatch!(Square, false: 1 2 4 8);
+            dispatch!(Square, false: 1 2 4 8 16);
             dispatch!(Wide, false: 1 2 4 8);
             dispatch!(Tall, false: 1 2 4 8);
             dispatch!(Square, true: 2 4 8);
@@ -100,12 +109,14 @@ impl Tiles {
         &self,
         source: Source,
         to: *mut u8,
-        pipeline: &mut Pipeline,
+        prefetcher: &mut Prefetcher,
     ) {
         let (down, across) = const { Step::ALL[STEP].tiles(V::LANES) };
         let (height, width) = (SIDE * down, SIDE * across);
         let itemsize = if PADDED { self.tiling.itemsize } else { LANE / SIDE };
         let spacing = if PADDED { self.tiling.spacing } else { LANE / SIDE };
+        let streams =
+            !PADDED && down * LANE == LINE && self.streams && to.addr().is_multiple_of(LINE);
         let mut spare = MaybeUninit::<[[u8; LINE]; LINE]>::uninit();
         // SAFETY: a load starts at an item, and reads the array in place only if the step's highest
         // load ends inside it. A store starts at an item, and passes its column's end only where
@@ -119,7 +130,7 @@ impl Tiles {
                     let (to, left) = (to.offset(dst_offset).add(done), self.column_bytes - done);
                     let is_tight = left < down * LANE && !self.tiling.has_room;
                     for (step, columns) in self.columns.chunks(width).enumerate() {
-                        pipeline.advance::<V>(left.min(height * itemsize) * columns.len());
+                        prefetcher.advance::<V>(left.min(height * itemsize) * columns.len());
                         let offset = src_offset + (step * width * spacing) as isize;
                         let (from, rows) = match source.holds(offset + highest, across * LANE) {
                             true => (source.start.wrapping_offset(offset), rows),
@@ -127,11 +138,19 @@ impl Tiles {
                         };
                         let tiles = load::<V, SIDE, STEP>(from, rows, spread);
                         if is_tight {
-                            store::<V, SIDE, STEP>(&tiles, to, columns, pack, Some(left));
+                            store::<V, SIDE, STEP>(&tiles, to, columns, pack, Store::Start(left));
+                        } else if streams {
+                            store::<V, SIDE, STEP>(&tiles, to, columns, pack, Store::Stream);
                         } else if STEP == Step::Square as usize && columns.len() == width {
-                            store::<V, SIDE, STEP>(&tiles, to, &columns[..width], pack, None);
+                            store::<V, SIDE, STEP>(
+                                &tiles,
+                                to,
+                                &columns[..width],
+                                pack,
+                                Store::Whole,
+                            );
                         } else {
-                            store::<V, SIDE, STEP>(&tiles, to, columns, pack, None);
+                            store::<V, SIDE, STEP>(&tiles, to, columns, pack, Store::Whole);
                         }
                     }
                 }
@@ -218,17 +237,25 @@ unsafe fn transpose<V: Vector, const SIDE: usize, const MOST: usize>(
     }
 }
 
-/// Stores as many columns as there are, whole or only their first `bytes`.
+#[derive(Clone, Copy)]
+enum Store {
+    Whole,
+    Stream,
+    /// So many bytes.
+    Start(usize),
+}
+
+/// Stores as many columns as there are.
 #[inline(always)]
 unsafe fn store<V: Vector, const SIDE: usize, const STEP: usize>(
     tiles: &Registers<V, SIDE>,
     to: *mut u8,
     columns: &[isize],
     pack: Option<V>,
-    bytes: Option<usize>,
+    how: Store,
 ) {
     let (down, across) = const { Step::ALL[STEP].tiles(V::LANES) };
-    // SAFETY: the caller has checked the room in every column.
+    // SAFETY: the caller has checked the room in every column, and the alignment to stream.
     unsafe {
         unrolled!(index < SIDE, of 0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 => {
             let mut vectors = [tiles[0][index], tiles[1][index], tiles[2][index], tiles[3][index]];
@@ -239,11 +266,12 @@ unsafe fn store<V: Vector, const SIDE: usize, const STEP: usize>(
                     if let Some(indices) = pack {
                         vector = vector.pick(indices);
                     }
-                    match (down > 1, bytes) {
-                        (true, None) => vector.store(to),
-                        (true, Some(bytes)) => vector.store_start(to, bytes),
-                        (false, None) => vector.store_lane(lane, to),
-                        (false, Some(bytes)) => vector.store_lane_start(lane, to, bytes),
+                    match (down > 1, how) {
+                        (true, Store::Whole) => vector.store(to),
+                        (true, Store::Stream) => vector.stream(to),
+                        (true, Store::Start(bytes)) => vector.store_start(to, bytes),
+                        (false, Store::Start(bytes)) => vector.store_lane_start(lane, to, bytes),
+                        (false, _) => vector.store_lane(lane, to),
                     }
                 }
             });

@@ -1,8 +1,9 @@
 //! The ways to see a block as matrices for [`super::Tiles`], and what each costs.
 //!
-//! The rows are the destination's leading axes, so a column is contiguous in scratch memory. The
-//! columns are the source's leading axes, so a row is contiguous there.
+//! The rows are the destination's leading axes, so a column is contiguous there. The
+//! columns are the source's leading axes, so a row is contiguous in the source.
 
+use super::Target;
 use crate::cpu::blocks::{count, destination_run, source_order};
 use crate::cpu::simd::{InstructionSet, LANE};
 use crate::{Axes, Axis};
@@ -62,16 +63,22 @@ pub struct Tiling {
     pub spacing: usize,
     /// Whether garbage may be written past a column's end.
     pub has_room: bool,
+    pub target: Target,
     pub step: Step,
 }
 
 impl Tiling {
     /// Every way, each with rough cycles for a block.
-    pub fn all(axes: &[Axis], itemsize: usize, set: &InstructionSet) -> Vec<(Tiling, f32)> {
+    pub fn all(
+        axes: &[Axis],
+        itemsize: usize,
+        target: Target,
+        set: &InstructionSet,
+    ) -> Vec<(Tiling, f32)> {
         let (order, mut all) = (source_order(axes), Vec::new());
         let Some(&first) = order.first() else { return all };
         let spacing = axes[first].src.unsigned_abs();
-        if !(itemsize..=LANE / 2).contains(&spacing) {
+        if !(itemsize..=LANE / 2).contains(&spacing) && [itemsize, spacing] != [LANE; 2] {
             return all;
         }
         let (in_row, _) = destination_run(axes, itemsize);
@@ -83,14 +90,17 @@ impl Tiling {
                 origin: (0, 0),
                 itemsize,
                 spacing,
-                has_room: split == in_row,
+                has_room: split == in_row && target == Target::Stage,
+                target,
                 step: Step::Square,
             };
             for &index in order.iter().filter(|&&index| index >= split) {
                 tiling.add(axes[index]);
             }
             for step in Step::ALL {
-                if step.exists(set.lanes, set.window, tiling.is_padded()) {
+                if step.exists(set.lanes, set.window, tiling.is_padded())
+                    && (spacing < LANE || step == Step::Square)
+                {
                     tiling.step = step;
                     all.push((tiling.clone(), tiling.cost(set)));
                 }

@@ -75,6 +75,18 @@ pub trait Vector: Copy {
         move_short_outlined(bytes.as_ptr(), to, count)
     }
 
+    /// Stores the bytes whose bits are set in `mask`, and touches no others.
+    #[inline(always)]
+    unsafe fn store_masked(self, to: *mut u8, mut mask: u64) {
+        let mut bytes = [0; LINE];
+        self.store(bytes.as_mut_ptr());
+        while mask != 0 {
+            let byte = mask.trailing_zeros() as usize;
+            to.add(byte).write(bytes[byte]);
+            mask &= mask - 1;
+        }
+    }
+
     /// In each lane, alternates the `SIZE`-byte items of both: of their low halves, then of their
     /// high halves.
     unsafe fn zip<const SIZE: usize>(self, other: Self) -> (Self, Self);
@@ -150,13 +162,15 @@ pub struct InstructionSet {
     pub shuffle_cost: f32,
     /// And for storing a part of a vector rather than all of it.
     pub partial_store_cost: f32,
+    /// And for storing any of its bytes.
+    pub masked_store_cost: f32,
     pub run_blocks: unsafe fn(&Task, std::ops::Range<usize>, *mut u8),
 }
 
 impl InstructionSet {
     const fn of<V: Vector>(
         name: &'static str,
-        [shuffle_cost, partial_store_cost]: [f32; 2],
+        [shuffle_cost, partial_store_cost, masked_store_cost]: [f32; 3],
         is_available: fn() -> bool,
     ) -> Self {
         let (lanes, window) = (V::LANES, V::Window::BYTES);
@@ -167,6 +181,7 @@ impl InstructionSet {
             window,
             shuffle_cost,
             partial_store_cost,
+            masked_store_cost,
             run_blocks: run_blocks::<V>,
         }
     }
@@ -175,10 +190,10 @@ impl InstructionSet {
 /// Those of this architecture, fastest first.
 pub static INSTRUCTION_SETS: &[InstructionSet] = &[
     #[cfg(target_arch = "x86_64")]
-    InstructionSet::of::<x86::Avx512>("avx512", [1.0, 1.5], x86::has_avx512),
+    InstructionSet::of::<x86::Avx512>("avx512", [1.0, 1.5, 1.0], x86::has_avx512),
     #[cfg(target_arch = "x86_64")]
-    InstructionSet::of::<x86::Avx2>("avx2", [0.5, 8.0], x86::has_avx2),
+    InstructionSet::of::<x86::Avx2>("avx2", [0.5, 8.0, 40.0], x86::has_avx2),
     #[cfg(target_arch = "aarch64")]
-    InstructionSet::of::<neon::Neon>("neon", [0.5, 8.0], || true),
-    InstructionSet::of::<portable::Portable>("portable", [24.0, 8.0], || true),
+    InstructionSet::of::<neon::Neon>("neon", [0.5, 8.0, 40.0], || true),
+    InstructionSet::of::<portable::Portable>("portable", [24.0, 8.0, 40.0], || true),
 ];

@@ -259,7 +259,12 @@ impl Vector for Avx512 {
 
     #[inline(always)]
     unsafe fn store_start(self, to: *mut u8, count: usize) {
-        _mm512_mask_storeu_epi8(to.cast(), first_bytes(count), self.0)
+        self.store_masked(to, first_bytes(count))
+    }
+
+    #[inline(always)]
+    unsafe fn store_masked(self, to: *mut u8, mask: u64) {
+        _mm512_mask_storeu_epi8(to.cast(), mask, self.0)
     }
 }
 

@@ -40,8 +40,8 @@ struct Checker {
     src: Guarded,
     dst: Guarded,
     scratch: Guarded,
-    /// Copies checked: direct, then staged by items, by shuffles and by tiles.
-    counts: [usize; 4],
+    /// Copies checked, by items, by shuffles and by tiles: direct, staged, and streamed directly.
+    counts: [[usize; 3]; 3],
 }
 
 impl Checker {
@@ -49,7 +49,7 @@ impl Checker {
         let [mut src, dst, scratch] = [ARENA_BYTES, ARENA_BYTES, SCRATCH_BYTES].map(Guarded::new);
         let mut rng = Rng::with_seed(seed);
         rng.fill(src.bytes());
-        Checker { rng, src, dst, scratch, counts: [0; 4] }
+        Checker { rng, src, dst, scratch, counts: Default::default() }
     }
 
     /// Copies with every instruction set under random policies, and checks the gaps and the bytes
@@ -72,12 +72,13 @@ impl Checker {
             unsafe { job.prepare(&[Pair { src, dst, convert: None }], |_| policy).unwrap() };
             let task = &job.phases().next().unwrap()[0];
             let plan = &task.plan;
-            self.counts[match (&plan.flush, &plan.work) {
-                (None, _) => 0,
-                (_, BlockWork::Move(Kernel::Shuffle(_))) => 2,
-                (_, BlockWork::Move(Kernel::Tiles(_))) => 3,
-                _ => 1,
-            }] += 1;
+            let BlockWork::Move(kernel) = &plan.work else { unreachable!("this is a copy") };
+            let counts = &mut self.counts[match kernel {
+                Kernel::Items(_) => 0,
+                Kernel::Shuffle(_) => 1,
+                Kernel::Tiles(_) => 2,
+            }];
+            counts[if kernel.streams() { 2 } else { plan.flush.is_some().into() }] += 1;
             self.dst.bytes()[around.clone()].fill(0xa5);
             let cut = rng.usize(0..task.panels());
             for panels in [cut..task.panels(), 0..cut] {
@@ -124,11 +125,11 @@ fn fuzz() {
     for case in fuzzing.cases(4000) {
         checker.check_random(if case % 50 == 0 { 1 << 20 } else { 1 << 15 });
     }
-    println!("copies direct, by items, by shuffles, by tiles: {:?}", checker.counts);
-    assert!(checker.counts.iter().all(|&count| count > 1000));
+    println!("copies by items, by shuffles, by tiles: {:?}", checker.counts);
+    assert!(checker.counts.iter().all(|&[direct, staged, _]| direct.min(staged) > 300));
 }
 
-/// Only such layouts have their blocks shifted onto cache lines.
+/// Only such layouts have their blocks shifted onto cache lines, or streamed with no stage.
 #[test]
 fn rows_of_whole_lines_are_right_at_every_alignment() {
     let mut checker = Checker::new(6);
@@ -138,6 +139,13 @@ fn rows_of_whole_lines_are_right_at_every_alignment() {
             let (from, to) = transposed_pair(&shape, itemsize);
             (0..6).for_each(|_| checker.check(&from, &to));
         }
+        for shape in [[2, 8192], [4096, 3]] {
+            let (from, to) = transposed_pair(&shape, itemsize);
+            (0..12).for_each(|_| checker.check(&from, &to));
+        }
+    }
+    if available_sets().any(|set| set.window == 64) {
+        assert!(checker.counts[1..].iter().all(|&[.., streamed]| streamed > 0));
     }
 }
 
