@@ -51,5 +51,5 @@ TEST(queues_and_command_buffers_take_any_transfer) {
   CHECK(done.wait(2, kPatience) && download(values) == Ints{20, 10});
   hl::fill(index, -1);
   queue.execute({commands}, {}, {{done, 3}});
-  THROWS(hl::SemaphoreError, "index -1", done.wait(3, kPatience));
+  THROWS(hl::SemaphoreError, "index -1", done.wait(3));
 }
