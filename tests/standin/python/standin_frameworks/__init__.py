@@ -13,7 +13,12 @@ def library(name):
 
 def _connect_torch(path):
     import ctypes
+    import runpy
 
+    # The runtime's structures differ between major versions. Any other torch finds no GPU.
+    cuda = runpy.run_path(os.path.join(os.path.dirname(path), "version.py"))["cuda"]
+    if not str(cuda).startswith("13."):
+        return
     # Loaded before torch's own runtime, it is the first place where torch finds each call.
     ctypes.CDLL(library("libstandin_runtime.so")._name, os.RTLD_GLOBAL)
     # Triton links its launcher to the driver that it finds here.
