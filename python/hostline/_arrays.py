@@ -62,8 +62,10 @@ def explain_tensor(tensor: Any) -> str | None:
 
 def exportable_tensor(tensor: Any) -> Any:
     """The tensor's bytes, in a form that the `__dlpack__` of every torch takes."""
-    if tensor.is_conj() or tensor.is_neg():
-        raise BufferError("it is a lazy view; pass tensor.resolve_conj().resolve_neg()")
+    if tensor.is_conj():
+        raise BufferError("it has its conjugate bit set; pass tensor.resolve_conj()")
+    if tensor.is_neg():
+        raise BufferError("it has its negative bit set; pass tensor.resolve_neg()")
     tensor = tensor.detach()
     return tensor.view(modules["torch"].uint8) if tensor.element_size() == 1 else tensor
 

@@ -61,9 +61,12 @@ def test_every_torch_type_makes_a_round_trip(torch, where):
         tensor = (bits & 1 if name == "bool" else bits).view(getattr(torch, name))
         view = hl.asview(tensor)
         assert str(view.dtype) == str(hl.empty(1, tensor.dtype, tensor.device).dtype) == name
-        back, twice = torch.from_dlpack(view), hl.transpose(hl.transpose(tensor))
-        assert (back.dtype, back.data_ptr()) == (tensor.dtype, tensor.data_ptr())
-        assert (type(twice), twice.dtype, twice.device) == (torch.Tensor, back.dtype, back.device)
+        # torch 2.8 has these types, but not in its DLPack.
+        if torch.__version__ >= (2, 9) or not name.startswith(("float8", "float4")):
+            back = torch.from_dlpack(view)
+            assert (back.dtype, back.data_ptr()) == (tensor.dtype, tensor.data_ptr())
+        twice = hl.transpose(hl.transpose(tensor))
+        assert (type(twice), twice.dtype, twice.device) == (torch.Tensor, tensor.dtype, bits.device)
         assert torch.equal(twice.view(torch.uint8), tensor.view(torch.uint8))
 
 

@@ -1,5 +1,6 @@
 """Installs hostline in clean environments, away from the checkout. `make test-installs` runs it."""
 
+import json
 import os
 import re
 import subprocess
@@ -23,6 +24,13 @@ CORE_TESTS = [
     "package/test_exit.py",
     "package/test_selftest.py",
 ]
+TENSOR_TESTS = [
+    "arrays/test_frameworks.py",
+    "arrays/test_meaning.py",
+    "arrays/test_storage.py",
+    "package/test_examples.py",
+]
+EXTRA_TESTS = ["frameworks", "arrays/test_stream_choice.py", "bench/test_commands.py"]
 
 pytestmark = pytest.mark.timeout(3600)
 
@@ -70,18 +78,17 @@ def oldest(*packages):
 
 def install_wheel(run, python, folder, *others):
     run(python, "-m", "venv", folder)
-    pip = [folder / "bin/pip", "install", "--only-binary=:all:"]
-    run(*pip, "--no-index", "--no-deps", "--find-links", DIST, "hostline")
-    run(*pip, "hostline", *others)
+    run(folder / "bin/pip", "install", "--no-index", "--no-deps", "--find-links", DIST, "hostline")
+    # uv links the frameworks' gigabytes from its cache, where pip would copy them.
+    uv = [sys.executable, "-m", "uv", "pip", "install", "--python", folder, "--only-binary=:all:"]
+    run(*uv, "hostline", *others, UV_SYSTEM_CERTS="1")
     check_installed(run, folder)
-    run(*pip, "hypothesis", "pytest", "pytest-timeout")
+    run(*uv, "hypothesis", "pytest", "pytest-timeout", UV_SYSTEM_CERTS="1")
 
 
-def run_tests(run, folder, names):
-    tests = [f"tests/{name}" for name in names]
-    return run(
-        folder / "bin/python", "-m", "pytest", "-q", "-o", "pythonpath=tests", *tests, cwd=ROOT
-    )
+def run_tests(run, folder, names, *options):
+    pytest = [folder / "bin/python", "-m", "pytest", "-q", "-o", "pythonpath=tests", *options]
+    return run(*pytest, *(f"tests/{name}" for name in names), cwd=ROOT)
 
 
 @pytest.mark.parametrize("python", PYTHONS)
@@ -89,6 +96,28 @@ def test_a_wheel_passes_the_core_tests(run, tmp_path, python):
     pins = oldest("cloudpickle", "ml_dtypes", "numpy") if python == PYTHONS[0] else []
     install_wheel(run, python, tmp_path, *pins)
     run_tests(run, tmp_path, CORE_TESTS)
+
+
+def demo_needs():
+    (group,) = re.findall(r"^demo = (.*)", (ROOT / "pyproject.toml").read_text(), re.MULTILINE)
+    return json.loads(group)
+
+
+def test_the_oldest_extras_work(run, tmp_path):
+    install_wheel(run, PYTHONS[-1], tmp_path, *oldest("torch", "jax", "matplotlib"))
+    run_tests(run, tmp_path, EXTRA_TESTS)
+
+
+def test_tensors_and_the_demo_work_with_the_oldest_torch(run, tmp_path):
+    """It is older than the extra's, which is for torch.compile, and too old for the stand-in."""
+    pins = [need.replace(">=", "==") for need in demo_needs()]
+    install_wheel(run, PYTHONS[-1], tmp_path, *pins, *oldest("jax"))
+    run_tests(run, tmp_path, TENSOR_TESTS, "-k", "not cuda and not gpu and not streams_and_graphs")
+
+
+def test_the_newest_frameworks_work(run, tmp_path):
+    install_wheel(run, PYTHONS[-1], tmp_path, "hostline[jax,plot,torch]", *demo_needs())
+    run_tests(run, tmp_path, EXTRA_TESTS + TENSOR_TESTS)
 
 
 @pytest.mark.parametrize("source", [["{}"], ["git+file://{}"], ["--editable", "{}"]], ids=" ".join)
