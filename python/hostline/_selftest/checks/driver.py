@@ -23,6 +23,8 @@ Action = Callable[[], object]
 
 PATIENCE = 2.0
 ROUNDS = 100
+CU_MEM_ALLOCATION_TYPE_PINNED = CU_MEM_LOCATION_TYPE_DEVICE = 1
+CU_MEMPOOL_ATTR_RESERVED = 5
 CU_MEMHOSTREGISTER_PORTABLE, CU_MEMHOSTREGISTER_DEVICEMAP = 1, 2
 CU_USER_OBJECT_NO_DESTRUCTOR_SYNC = CU_GRAPH_USER_OBJECT_MOVE = 1
 
@@ -133,6 +135,26 @@ def loaded_kernels(target: Target) -> None:
     expect_equal(y, 1, "the kernel beside the parked one")
 
 
+def _new_pool(index: int) -> int:
+    """A memory pool like the runtime's own. CUmemPoolProps has 22 words."""
+    properties = [CU_MEM_ALLOCATION_TYPE_PINNED, 0, CU_MEM_LOCATION_TYPE_DEVICE, index, *[0] * 18]
+    with cu.context(index):
+        return cu.create("cuMemPoolCreate", np.array(properties, np.int32).tobytes())
+
+
+def _allocate_and_free(pool: int, stream: cu.Stream, nbytes: int) -> None:
+    address = cu.create("cuMemAllocFromPoolAsync", nbytes, pool, stream.handle)
+    cu.call("cuMemFreeAsync", address, stream.handle)
+
+
+def _trim(pool: int, stream: cu.Stream) -> None:
+    stream.synchronize()
+    cu.call("cuMemPoolTrimTo", pool, 0)
+    reserved = ctypes.c_uint64()
+    cu.call("cuMemPoolGetAttribute", pool, CU_MEMPOOL_ATTR_RESERVED, ctypes.byref(reserved))
+    expect(reserved.value == 0, f"a trimmed pool has kept {reserved.value} bytes")
+
+
 def parked_stream(target: Target) -> None:
     """Pools, events, launches and pinned copies work while a stream is parked."""
     index = target.index
@@ -142,9 +164,8 @@ def parked_stream(target: Target) -> None:
     with cu.capture(other) as graph:
         cu.add(other, x, 1)
 
-    def allocate_and_free(stream: cu.Stream, nbytes: int) -> None:
-        address = cu.create("cuMemAllocAsync", nbytes, stream.handle)
-        cu.call("cuMemFreeAsync", address, stream.handle)
+    pool = _new_pool(index)
+    allocate_and_free = functools.partial(_allocate_and_free, pool)
 
     def use_events() -> None:
         behind = parked.record(cu.Event(index, timing=False))
@@ -158,7 +179,8 @@ def parked_stream(target: Target) -> None:
     actions = {
         "a pool's first allocation and free": on_other(lambda: allocate_and_free(other, 1 << 20)),
         "an allocation that grows the pool": on_other(lambda: allocate_and_free(other, 64 << 20)),
-        "an allocation and a free on that stream": lambda: allocate_and_free(parked, 1 << 20),
+        "giving a pool's memory back": lambda: _trim(pool, other),
+        "allocating pinned memory": lambda: cu.create("cuMemHostAlloc", 4 << 20, 0),
         "creating, recording, querying and destroying events": use_events,
         "a launch on another stream": on_other(lambda: cu.add(other, x, 1)),
         "a graph's first launch on another stream": on_other(graph.replay),
@@ -207,7 +229,7 @@ def user_objects(target: Target) -> None:
 
 
 def capture(target: Target) -> None:
-    """Asking for a stream's context, and allocating in relaxed mode, leave a capture valid."""
+    """Asking for a stream's context, and the allocators' work in relaxed mode, spare a capture."""
     stream, x = cu.Stream(target.index), cu.zeros(8, np.int32, target.index)
     other = cu.Stream(target.index)
     cu.spin(stream, 0)
@@ -217,16 +239,27 @@ def capture(target: Target) -> None:
         cu.call("cuStreamGetCtx", stream.handle, ctypes.byref(found))
         expect(found.value == cu.create("cuCtxGetCurrent"), "cuStreamGetCtx gave another context")
 
-    def allocate(function: str, *arguments: int) -> None:
-        with cu.capture_mode("relaxed"):
-            cu.create(function, 1 << 20, *arguments)
+    def use_a_pool() -> None:
+        pool = _new_pool(target.index)
+        _allocate_and_free(pool, other, 1 << 20)
+        _finish(other)
+        _trim(pool, other)
 
-    actions: dict[str, Action] = {
-        "cuStreamGetCtx": ask_for_the_context,
-        "cuMemAlloc": lambda: allocate("cuMemAlloc_v2"),
-        "cuMemHostAlloc": lambda: allocate("cuMemHostAlloc", 0),
-        "cuMemAllocAsync on another stream": lambda: allocate("cuMemAllocAsync", other.handle),
+    def mark_the_legacy_stream() -> None:
+        event = cu.Stream(target.index, handle=1).record()
+        poll(event.query, 5 * PATIENCE, "an event never ended")
+
+    def relaxed(action: Action) -> None:
+        with cu.capture_mode("relaxed"):
+            action()
+
+    in_relaxed_mode: dict[str, Action] = {
+        "cuMemHostAlloc": lambda: cu.create("cuMemHostAlloc", 1 << 20, 0),
+        "making, using and trimming a pool": use_a_pool,
+        "an event on the legacy stream": mark_the_legacy_stream,
     }
+    actions: dict[str, Action] = {"cuStreamGetCtx": ask_for_the_context}
+    actions |= {name: functools.partial(relaxed, it) for name, it in in_relaxed_mode.items()}
     for name, action in actions.items():
         try:
             with cu.capture(stream) as graph, cu.context(target.index):
