@@ -146,7 +146,7 @@ def test_a_wheel_holds_the_package_alone(run, tmp_path, path):
         names = wheel.namelist()
         (library,) = (wheel.extract(name, tmp_path) for name in names if name.endswith(".so"))
     assert "manylinux" in path.name
-    assert all(name.startswith(("hostline/", "hostline-")) for name in names)
+    assert all(name.startswith(("hostline/", "hostline-", "pytest_hostline/")) for name in names)
     for needed in ("/LICENSE", "/py.typed", "/_core.pyi"):
         assert any(name.endswith(needed) for name in names)
     assert "cuda" not in run("readelf", "--dynamic", library).replace(str(tmp_path), "")
