@@ -145,14 +145,17 @@ pub(super) fn wait_for_all(timepoints: &[Timepoint], deadline: Deadline) -> Resu
 /// Returns when all are reached, when one has failed, or at the deadline.
 pub(super) fn sleep_until_settled(timepoints: &[Timepoint], deadline: Deadline) -> Result<()> {
     let is_settled = || are_reached(timepoints).unwrap_or(true);
+    if let [(semaphore, value)] = timepoints
+        && let Some(share) = semaphore.share()
+    {
+        semaphore.poll_gpu(*value, deadline)?;
+        return share.wait(*value, deadline, is_settled);
+    }
     if wait::spin(SPIN.min(deadline.remaining()), is_settled) {
         return Ok(());
     }
     if let [(semaphore, value)] = timepoints {
         semaphore.poll_gpu(*value, deadline)?;
-        if let Some(share) = semaphore.share() {
-            return share.sleep(*value, deadline, is_settled);
-        }
     }
     let settled = Arc::new((AtomicBool::new(false), Notifier::default()));
     let told = settled.clone();

@@ -28,7 +28,7 @@ use page::{Page, Slot};
 use watcher::Watcher;
 
 /// About what it costs to sleep and be woken.
-const SPIN: Duration = Duration::from_micros(60);
+const SPIN: Duration = Duration::from_micros(80);
 
 /// The shareable semaphores that this process uses, by the id of their page.
 static IN_USE: PerProcess<Mutex<HashMap<u64, Vec<WeakSemaphore>>>> = PerProcess::new();
@@ -162,13 +162,17 @@ impl Share {
     }
 
     /// Waits until `is_settled`, which looks for `value`. The signal itself wakes this thread.
-    pub fn sleep(
+    pub fn wait(
         &self,
         value: u64,
         deadline: Deadline,
         is_settled: impl Fn() -> bool,
     ) -> Result<()> {
-        wait::spin(SPIN.min(deadline.remaining()), &is_settled);
+        // It yields at every look, since the kernel often gives two such processes one core.
+        let spin = Deadline::after(SPIN.min(deadline.remaining()));
+        while self.page().is_short_of(value) && !spin.remaining().is_zero() {
+            std::thread::yield_now();
+        }
         let mut next_check = Deadline::after(INTERRUPT_PERIOD);
         while !is_settled() && !deadline.remaining().is_zero() {
             if next_check.remaining().is_zero() {

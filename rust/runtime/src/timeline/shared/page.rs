@@ -71,11 +71,15 @@ impl Page {
         String::from_utf8_lossy(&Vec::from_iter(cells.map(|cell| cell.load(Relaxed)))).into()
     }
 
+    pub fn is_short_of(&self, value: u64) -> bool {
+        matches!(self.state.read(), (current, None) if current < value)
+    }
+
     /// Sleeps for at most `time`, until the semaphore may have reached `value` or failed.
     pub fn sleep(&self, value: u64, time: Duration) {
         let wakes = self.wakes.load(Acquire);
         self.sleepers.ask(value);
-        if matches!(self.state.read(), (current, None) if current < value) {
+        if self.is_short_of(value) {
             _ = futex::wait(
                 &self.wakes,
                 futex::Flags::empty(),
