@@ -131,6 +131,7 @@ lint-sources: compilers $(TEST_TOOLS)
 	$(VENV)/bin/ruff format --check
 	@$(VENV)/bin/clang-format --dry-run --Werror $(CXX_FILES)
 	$(VENV)/bin/mypy
+	$(VENV)/bin/python tools/check_module_order.py
 
 lint-rust: compilers $(BUILD_TOOLS)
 	$(call need,cargo clippy --version,clippy is missing: run 'rustup component add clippy')

@@ -47,15 +47,17 @@ HOSTLINE_TOPIC(call, module) {
       "_call",
       [](const py::Function& fn, const py::Tuple<py::Any, py::Etc>& args, const py::Array& out,
          const py::StreamLike& stream, const py::Bool& in_place, const py::Bool& join,
-         const py::Any& on_error, const py::Float& max_stall) {
-        return call(fn, args, {out, stream, in_place, join, on_error, max_stall});
+         const py::Any& on_error, const py::Float& max_stall, const py::Optional<py::Array>& when,
+         const py::Optional<py::Str>& name) {
+        return call(fn, args, stream, {out, in_place, join, on_error, max_stall, when, name});
       },
-      any, any, any, any, any, any, any, any);
+      any, any, any, any, any, any, any, any, any, any);
   module.def(
       "_notify",
-      typed<py::Task(py::Function, py::Tuple<py::Any, py::Etc>, py::Optional<py::StreamLike>)>(
-          &notify),
-      any, any, any);
+      [](const py::Function& fn, const py::Tuple<py::Any, py::Etc>& args,
+         const py::Optional<py::StreamLike>& stream, const py::Optional<py::Array>& when,
+         const py::Optional<py::Str>& name) { return notify(fn, args, stream, {when, name}); },
+      any, any, any, any, any);
   module.def("current_run", &current_run,
              "Inside a callback: which replay this is, from 0, counting failed ones too.");
   module.def("check", &check, "Raises the oldest failure that nobody has seen. Never waits.");

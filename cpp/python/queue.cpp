@@ -6,7 +6,8 @@
 #define ORDER_ARGUMENTS "wait"_a = nb::none(), "signal"_a = nb::none()
 #define CALL_ARGUMENTS                                                                          \
   "fn"_a.none(), "args"_a, "out"_a = nb::none(), "in_place"_a = false, "on_error"_a.none() = 0, \
-                           "max_stall"_a.none() = 30.0
+                           "max_stall"_a.none() = 30.0, "when"_a = nb::none(),                  \
+                           "name"_a = nb::none()
 
 namespace hostline::python {
 namespace {
@@ -37,8 +38,9 @@ HOSTLINE_TOPIC(queue, module) {
           "call",
           [](const PyCommandBuffer& self, const py::Function& fn, const nb::args& args,
              const py::Array& out, const py::Bool& in_place, const py::Any& on_error,
-             const py::Float& max_stall) {
-            commands_call(self, {fn, args, out, in_place, on_error, max_stall});
+             const py::Float& max_stall, const py::Array& when, const py::Str& name) {
+            commands_call(self, fn, args,
+                          {out, in_place, nb::bool_(true), on_error, max_stall, when, name});
           },
           CALL_ARGUMENTS,
           "Records what `hostline.call` does.\n\n"
@@ -78,8 +80,11 @@ HOSTLINE_TOPIC(queue, module) {
           "queue_call",
           [](const Object& self, const py::Function& fn, const nb::args& args, const py::Array& out,
              const py::Bool& in_place, const py::Any& on_error, const py::Float& max_stall,
-             const py::Timepoints& wait, const py::Timepoints& signal) {
-            queue_call(self, {fn, args, out, in_place, on_error, max_stall}, {wait, signal});
+             const py::Array& when, const py::Str& name, const py::Timepoints& wait,
+             const py::Timepoints& signal) {
+            queue_call(self, fn, args,
+                       {out, in_place, nb::bool_(true), on_error, max_stall, when, name},
+                       {wait, signal});
           },
           CALL_ARGUMENTS, ORDER_ARGUMENTS,
           "Does what `hostline.call` does, ordered as `queue_copy` is.\n\n"

@@ -21,6 +21,8 @@ def call(
     join: bool = True,
     on_error: Any = 0,
     max_stall: float = 30.0,
+    when: Array | None = None,
+    name: str | None = None,
 ) -> Task:
     """Queues `fn(*args)` after the stream's earlier work; later work waits for it.
 
@@ -46,11 +48,19 @@ def call(
             join=join,
             on_error=on_error,
             max_stall=max_stall,
+            when=when,
+            name=name,
         )
-    return _call(fn, args, out, stream, in_place, join, on_error, max_stall)
+    return _call(fn, args, out, stream, in_place, join, on_error, max_stall, when, name)
 
 
-def notify(fn: Function, *args: Any, stream: StreamLike | None = None) -> Task:
+def notify(
+    fn: Function,
+    *args: Any,
+    stream: StreamLike | None = None,
+    when: Array | None = None,
+    name: str | None = None,
+) -> Task:
     """Queues `fn` on snapshots of its arrays, and lets the stream go on without it.
 
     Functions run in order. With 65,536 of them or 256 MiB of snapshots waiting, the stream
@@ -60,5 +70,5 @@ def notify(fn: Function, *args: Any, stream: StreamLike | None = None) -> Task:
     if is_traced():
         from hostline import _torch
 
-        return _torch.notify(fn, args, stream=stream)
-    return _notify(fn, args, stream)
+        return _torch.notify(fn, args, stream=stream, when=when, name=name)
+    return _notify(fn, args, stream, when, name)

@@ -55,6 +55,15 @@ inline uint64_t load_acquire(const uint64_t* word) {
 inline void store_release(uint64_t* word, uint64_t value) {
   __atomic_store_n(word, value, __ATOMIC_RELEASE);
 }
+inline void store_relaxed(uint64_t* word, uint64_t value) {
+  __atomic_store_n(word, value, __ATOMIC_RELAXED);
+}
+inline uint64_t add_acquire(unsigned long long* word, uint64_t value) {
+  return __atomic_fetch_add(word, value, __ATOMIC_ACQUIRE);
+}
+inline void add_release(unsigned long long* word, uint64_t value) {
+  __atomic_fetch_add(word, value, __ATOMIC_RELEASE);
+}
 inline void relax() { standin::yield_thread(); }
 inline unsigned sm_id() { return blockIdx.x % standin::kMultiprocessors; }
 inline void* dynamic_shared() { return standin::dynamic_shared_memory(); }
@@ -97,6 +106,14 @@ template <class T, class Expected, class Value>
 T atomicCAS(T* word, Expected expected, Value value) {
   T found = expected;
   __atomic_compare_exchange_n(word, &found, value, false, __ATOMIC_SEQ_CST, __ATOMIC_SEQ_CST);
+  return found;
+}
+template <class T>
+T atomicMax(T* word, T value) {
+  T found = 0;
+  while (found < value && !__atomic_compare_exchange_n(word, &found, value, false, __ATOMIC_SEQ_CST,
+                                                       __ATOMIC_SEQ_CST)) {
+  }
   return found;
 }
 #define atomicAdd_system atomicAdd

@@ -3,7 +3,7 @@
 use std::sync::Once;
 use std::time::Duration;
 
-use hostline_runtime::{calls, cuda};
+use hostline_runtime::{Deadline, gpu, shut_down};
 
 use crate::foreign::retire_reaper;
 
@@ -17,14 +17,16 @@ pub fn prepare() {
     static BEFORE_AND_AFTER_CUDA: [Once; 2] = [const { Once::new() }; 2];
     // SAFETY: the C library runs the handler at the exit, or before this code is unloaded.
     let register = || _ = unsafe { libc::atexit(end) };
-    BEFORE_AND_AFTER_CUDA[usize::from(cuda::is_open())].call_once(register);
+    BEFORE_AND_AFTER_CUDA[usize::from(gpu::is_open())].call_once(register);
 }
 
 extern "C" fn end() {
     static ENDED: Once = Once::new();
     ENDED.call_once(|| {
         _ = std::panic::catch_unwind(|| {
-            calls::shut_down(FOR_WORK);
+            // The driver may have shut itself down already. Calls still get their answers.
+            gpu::close(Deadline::after(FOR_DESTRUCTORS));
+            shut_down(FOR_WORK);
             retire_reaper(FOR_DESTRUCTORS);
         });
     });

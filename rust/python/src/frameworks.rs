@@ -1,7 +1,7 @@
 //! What hostline knows of torch, CuPy and JAX. It imports none of them.
 
 use anyhow::Result;
-use hostline_runtime::{DType, Device, View, cuda, fail};
+use hostline_runtime::{DType, Device, View, fail, gpu};
 
 use crate::array::exchange::Exchange;
 use crate::cached::{Cached, Key, Name};
@@ -68,9 +68,9 @@ fn torch_uses_gpu(gil: Gil) -> Result<bool> {
 
 /// Whether hostline or a framework has started to use a GPU. Asking starts nothing.
 pub fn gpu_in_use(gil: Gil) -> Result<bool> {
-    Ok(cuda::is_open()
+    Ok(gpu::is_open()
         || torch_uses_gpu(gil)?
-        || (loaded!(gil, c"cupy", c"ndarray")?.is_some() && cuda::has_context()))
+        || (loaded!(gil, c"cupy", c"ndarray")?.is_some() && gpu::has_context()))
 }
 
 /// The handle of torch's current stream on a GPU, if torch uses GPUs. torch never destroys one.

@@ -137,6 +137,15 @@ pub fn with_gil<T>(body: impl FnOnce(Gil) -> T) -> Option<T> {
     Some(entered(gil, || body(gil)))
 }
 
+/// For a worker that is about to end.
+pub(crate) fn free_thread_state() {
+    if KEEPS_STATE.get() {
+        // SAFETY: this matches the `PyGILState_Ensure` that has kept the state, which the release at
+        // the end of `with_gil` then frees.
+        with_gil(|_| unsafe { PyGILState_Release(PyGILState_STATE::PyGILState_LOCKED) });
+    }
+}
+
 /// For a thread of another library's pool: [`with_gil`] makes its Python state once, as a worker's.
 pub fn keep_thread_state() {
     IS_LONG_LIVED.set(true);

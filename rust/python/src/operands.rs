@@ -76,6 +76,26 @@ impl Imports {
         Operand::select(view, index, count, object.getattr(axis)?.to_int("axis")?)
     }
 
+    /// As [`Imports::operand`], but `None` for what is neither.
+    pub fn find_operand(&mut self, object: &Object) -> Result<Option<Operand>> {
+        if is_selection(object)? {
+            return self.operand(object, "array").map(Some);
+        }
+        let array = array::import(object)?;
+        let operand = array.as_ref().map(|array| array.view.clone().into());
+        self.arrays.extend(array);
+        Ok(operand)
+    }
+
+    /// A `when=` argument.
+    pub fn flag(&mut self, flag: &Object) -> Result<View> {
+        if is_number(flag)? {
+            let expected = "an array of one element, which is read when the call runs";
+            return Err(flag.wrong_type("when", expected));
+        }
+        self.array(flag, "when")
+    }
+
     fn index(&mut self, index: &Object) -> Result<View> {
         if !is_list(index) && !index.passes(PyRange_Check) {
             return self.control(index, "index");

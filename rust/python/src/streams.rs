@@ -5,7 +5,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::Result;
-use hostline_runtime::{Device, DeviceKind, Owner, Stream, cuda, fail};
+use hostline_runtime::{Device, DeviceKind, Owner, Stream, fail, gpu};
 use pyo3_ffi::{PyBool_Check, PyUnicode_Check};
 
 use crate::array::Array;
@@ -57,12 +57,12 @@ fn gpu_in_use(gil: Gil) -> Result<Option<Device>> {
     if !frameworks::gpu_in_use(gil)? || start_driver(gil).is_err() {
         return Ok(None);
     }
-    cuda::gpu_in_use().map(|index| gpu(gil, index)).transpose()
+    gpu::gpu_in_use().map(|index| gpu(gil, index)).transpose()
 }
 
 /// Starts the driver without the GIL, as that can take seconds.
 pub fn start_driver(gil: Gil) -> Result<()> {
-    if cuda::is_open() { Ok(()) } else { without_gil(gil, cuda::gpus).map(drop) }
+    if gpu::is_open() { Ok(()) } else { without_gil(gil, gpu::gpus).map(drop) }
 }
 
 fn is_torch_device(object: &Object) -> Result<bool> {
@@ -129,7 +129,7 @@ pub fn wrap_handle(
 ) -> Result<Stream> {
     thread_local!(static LAST: Cell<usize> = const { Cell::new(0) });
     // SAFETY: by every stream protocol, whoever gives a handle keeps its stream alive.
-    let wrap = || unsafe { Stream::from_cuda(handle, gpu, owner) };
+    let wrap = || unsafe { Stream::from_handle(handle, gpu, owner) };
     match (handle, gpu) {
         (0 | 1, Some(gpu)) => Ok(gpu.stream()),
         (3.., _) if LAST.replace(handle) == handle => wrap(),
@@ -146,7 +146,7 @@ pub fn wrap_current(handle: usize, gpu: &Device) -> Result<Stream> {
         _ if handle <= 1 => Ok(last.insert((handle, gpu.stream())).1.clone()),
         _ => {
             // SAFETY: a framework keeps its current stream alive.
-            let stream = unsafe { Stream::from_cuda(handle, Some(gpu), None)? };
+            let stream = unsafe { Stream::from_handle(handle, Some(gpu), None)? };
             Ok(last.insert((handle, stream)).1.clone())
         }
     })

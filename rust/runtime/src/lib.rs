@@ -1,35 +1,39 @@
-//! Devices, streams, memory and host calls, on the CPU and on CUDA. Knows nothing of Python.
+//! Devices, streams, memory and host calls, on the CPU and on GPUs. Knows nothing of Python.
 //!
 //! Input is validated here, above the back ends. Every type may be used and dropped on any thread,
-//! and whatever is queued keeps alive all that it needs.
+//! and whatever is queued keeps alive all that it needs. Each module uses only those before it:
+//!
+//! settings ← threads ← failure ← profile ← memory ← transfer ← backend ← stream ← sharing ← allocator
+//! ← calls ← remote ← timeline ← commands ← host_work ← profiler ← exit
 
+mod allocator;
 mod backend;
 pub mod calls;
 mod commands;
-mod copy;
-mod device;
-mod driver;
+mod exit;
+mod failure;
 mod host_work;
 mod memory;
 mod profile;
+mod profiler;
 pub mod remote;
 mod settings;
+mod sharing;
 mod stream;
 pub mod threads;
 mod timeline;
 mod transfer;
-mod uri;
 
-pub use backend::cuda;
-pub use commands::CommandBuffer;
-pub use device::{DebugSink, Device, DeviceKind};
-pub use driver::{DeviceInfo, Driver};
+pub use allocator::Allocator;
+pub use backend::{DeviceInfo, Driver, gpu};
+pub use commands::{CommandBuffer, Launch};
+pub use exit::shut_down;
 pub use host_work::HostWork;
 pub use hostline_layout::error::{Fault, Kind};
 pub use hostline_layout::{DType, Layout, Tuple, fail, require};
 pub use memory::{
-    Allocator, Buffer, BufferUsage, MemoryType, Owner, Place, Request, Statistics, Totals, View,
-    dlpack, flag_names,
+    Buffer, BufferUsage, DebugSink, Device, DeviceKind, MemoryType, Owner, Place, Request,
+    Statistics, Totals, View, dlpack, flag_names,
 };
 pub use profile::ProfileMode;
 pub use settings::{Settings, settings};

@@ -13,6 +13,8 @@ pub struct Settings {
     pub spin: Duration,
     /// The pinned staging that one GPU's queued work may hold.
     pub staging_limit: usize,
+    /// The idle pinned memory that is kept for one GPU.
+    pub pinned_pool: usize,
 }
 
 pub fn settings() -> Result<&'static Settings> {
@@ -22,6 +24,7 @@ pub fn settings() -> Result<&'static Settings> {
         Ok(Settings {
             spin: variable("HOSTLINE_SPIN", "seconds from 0 up, such as 0.1", 0.1, seconds)?,
             staging_limit: variable("HOSTLINE_STAGING_LIMIT", "a count of bytes", 2 << 30, Some)?,
+            pinned_pool: variable("HOSTLINE_PINNED_POOL", "a count of bytes", 1 << 30, Some)?,
         })
     });
     Ok(read.as_ref().map_err(Fault::clone)?)

@@ -1,7 +1,7 @@
 //! Transfers on a GPU's stream. It needs a driver: `make test` supplies the stand-in.
 
 use anyhow::Result;
-use hostline_runtime::{DType, Deadline, Device, Layout, Operand, Transfer, View, cuda};
+use hostline_runtime::{DType, Deadline, Device, Layout, Operand, Transfer, View, gpu};
 
 const SHAPE: [usize; 2] = [90, 131];
 
@@ -9,7 +9,7 @@ const SHAPE: [usize; 2] = [90, 131];
 fn a_fill_writes_every_element_and_no_gap_in_every_memory() -> Result<()> {
     let stream = Device::gpu(0)?.create_stream()?;
     let dtype = DType::parse("uint32")?;
-    let last_gpu = Device::gpu(cuda::gpus()?.len() - 1)?;
+    let last_gpu = Device::gpu(gpu::gpus()?.len() - 1)?;
     let memories =
         [(stream.device(), false), (&last_gpu, false), (&last_gpu, true), (Device::cpu(), false)];
     let windows = [(0, SHAPE, [524, 4]), (524, [40, 89], [12, 524]), (520, [90, 130], [524, -4])];

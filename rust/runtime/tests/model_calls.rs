@@ -1,26 +1,26 @@
 //! Checks every interleaving of the code that orders calls, with loom's primitives under it.
 //! The GPU's side is played by threads that do what `doorbell.cu` does.
 
-#![allow(dead_code, reason = "the included files have more than the models use")]
+#![allow(dead_code, unused_imports, reason = "the included files have more than the models use")]
 
-#[path = "../src/backend/cuda/bell/board.rs"]
+#[path = "../src/backend/gpu/doorbell/board.rs"]
 mod board;
+#[path = "../src/threads/fifo.rs"]
+mod fifo;
 #[path = "model/plain.rs"]
 mod plain;
 #[path = "../src/calls/race.rs"]
 mod race;
 #[path = "model/threads.rs"]
 mod threads;
-#[path = "../src/threads/turns.rs"]
-mod turns;
 
 use board::{Board, Directory, Ring, Status};
+use fifo::Fifo;
 use loom::sync::{Arc, Condvar};
 use loom::thread;
 use plain::Plain;
 use race::{Race, Stage};
 use threads::sync::{AtomicU64, Mutex, Ordering, lock};
-use turns::Turns;
 
 fn spawn<T: Send + Sync + 'static, R: Send + 'static>(
     shared: &Arc<T>,
@@ -78,24 +78,24 @@ fn a_late_reply_never_hides_a_newer_one() {
     });
 }
 
-/// A board of two slots. A post counts its rings, and names its argument.
+/// A board of two slots. An entry counts its rings, and names its argument.
 struct Gpu {
     slots: [AtomicU64; 2],
     taken: AtomicU64,
     arguments: [Plain; 2],
     directory: Mutex<Directory<(usize, u32)>>,
-    has_posts: Condvar,
+    has_entries: Condvar,
 }
 
 impl Gpu {
     fn new() -> Arc<Gpu> {
-        let (slots, taken, arguments, has_posts) = Default::default();
+        let (slots, taken, arguments, has_entries) = Default::default();
         Arc::new(Gpu {
             slots,
             taken,
             arguments,
             directory: Mutex::new(Directory::new()),
-            has_posts,
+            has_entries,
         })
     }
 
@@ -103,26 +103,27 @@ impl Gpu {
         Board { slots: &self.slots, taken: &self.taken }
     }
 
-    fn list(&self, argument: usize) -> u64 {
-        lock(&self.directory).add((argument, 0), &self.has_posts)
+    fn register(&self, argument: usize) -> u32 {
+        lock(&self.directory).add((argument, 0), &self.has_entries)
     }
 
-    fn ring(&self, ticket: u64, key: u64, argument: usize) {
+    fn ring(&self, ticket: u64, key: u32, argument: usize) {
         while ticket - self.taken.load(Ordering::Acquire) >= 2 {
             thread::yield_now();
         }
         self.arguments[argument].set(7);
-        self.slots[ticket as usize % 2].store(key << 24 | (ticket + 1), Ordering::Release);
+        self.slots[ticket as usize % 2]
+            .store(u64::from(key) << 32 | (ticket + 1), Ordering::Release);
     }
 
-    /// Returns the rings that each removed post had.
+    /// Refifo the rings that each removed entry had.
     fn serve(&self) -> Vec<u32> {
         let mut directory = lock(&self.directory);
         directory.take_rings(self.board(), |(argument, rings), ring| {
-            assert_eq!((self.arguments[*argument].get(), ring), (7, Ring::Arrived));
+            assert_eq!((self.arguments[*argument].get(), ring), (7, Ring::Arrived(0)));
             *rings += 1;
         });
-        std::iter::from_fn(|| directory.remove_retired(self.board())).map(|post| post.1).collect()
+        std::iter::from_fn(|| directory.remove_retired(self.board())).map(|entry| entry.1).collect()
     }
 }
 
@@ -130,7 +131,7 @@ impl Gpu {
 fn replay_against_close() {
     loom::model(|| {
         let gpu = Gpu::new();
-        let (slow, closed) = (gpu.list(0), gpu.list(1));
+        let (slow, closed) = (gpu.register(0), gpu.register(1));
         // Another stream has the earlier ticket, and may write it later.
         let other = spawn(&gpu, move |gpu| gpu.ring(0, slow, 0));
         let poller = spawn(&gpu, Gpu::serve);
@@ -148,15 +149,15 @@ fn replay_against_close() {
 fn park_against_ring() {
     loom::model(|| {
         let gpu = Gpu::new();
-        let sentry = spawn(&gpu, |gpu| {
+        let standby = spawn(&gpu, |gpu| {
             while gpu.board().taken() == 0 {
-                drop(Directory::park(lock(&gpu.directory), |it| it, &gpu.has_posts));
+                drop(Directory::park(lock(&gpu.directory), |it| it, &gpu.has_entries));
                 gpu.serve();
                 thread::yield_now();
             }
         });
-        gpu.ring(0, gpu.list(0), 0);
-        sentry.join().unwrap();
+        gpu.ring(0, gpu.register(0), 0);
+        standby.join().unwrap();
     });
 }
 
@@ -164,7 +165,7 @@ fn park_against_ring() {
 fn staging_is_refilled_only_after_its_ring_is_taken() {
     loom::model(|| {
         let gpu = Gpu::new();
-        let keys = [gpu.list(0), gpu.list(1)];
+        let keys = [gpu.register(0), gpu.register(1)];
         let kernels = spawn(&gpu, move |gpu| {
             (0..3).for_each(|ticket| gpu.ring(ticket as u64, keys[ticket % 2], ticket % 2));
         });
@@ -179,18 +180,18 @@ fn staging_is_refilled_only_after_its_ring_is_taken() {
 
 #[test]
 fn steps_run_one_at_a_time_and_none_is_stranded() {
-    fn push(stream: &(Turns<usize>, [Plain; 2], Plain), step: usize) {
-        let (turns, written, count) = stream;
-        if turns.push(step) {
-            while let Some(step) = turns.next() {
+    fn push(stream: &(Fifo<usize>, [Plain; 2], Plain), step: usize) {
+        let (fifo, written, count) = stream;
+        if fifo.push(step) {
+            while let Some(step) = fifo.next() {
                 written[step].set(1);
                 count.set(count.get() + 1);
-                turns.finish();
+                fifo.finish();
             }
         }
     }
     loom::model(|| {
-        let stream = Arc::new((Turns::new(), Default::default(), Plain::default()));
+        let stream = Arc::new((Fifo::new(), Default::default(), Plain::default()));
         let pushers = [0, 1].map(|step| spawn(&stream, move |stream| push(stream, step)));
         if stream.0.finished() == 2 {
             assert_eq!(stream.1.each_ref().map(Plain::get), [1, 1]);

@@ -6,8 +6,9 @@ use std::{mem, ptr};
 
 use anyhow::{Result, bail, ensure};
 use cudarc::cupti::sys::{self, *};
+use hostline_runtime::gpu::{self, Context};
 
-use super::Rig;
+use super::StreamTimer;
 use crate::workload::{Sample, Stopwatch, Workload, idle, sample};
 
 /// A counter that is reported in percent.
@@ -73,9 +74,9 @@ fn check(code: CUptiResult, function: &str) -> Result<()> {
     }
 }
 
-/// A profiling session on the context of a rig, which is current for as long as this lives.
+/// A profiling session on the context of a timer, which is current for as long as this lives.
 pub struct RangeProfiler<'a> {
-    rig: &'a Rig<'a>,
+    timer: &'a StreamTimer<'a>,
     workload: &'a dyn Workload,
     host: *mut CUpti_Profiler_Host_Object,
     target: *mut CUpti_RangeProfiler_Object,
@@ -88,11 +89,11 @@ pub struct RangeProfiler<'a> {
 }
 
 impl<'a> RangeProfiler<'a> {
-    pub fn new(rig: &'a Rig<'a>, workload: &'a dyn Workload) -> Result<Self> {
+    pub fn new(timer: &'a StreamTimer<'a>, workload: &'a dyn Workload) -> Result<Self> {
         // SAFETY: this only loads the library.
         ensure!(unsafe { sys::is_culib_present() }, "libcupti was not found. {INSTALL}");
         let mut profiler = Self {
-            rig,
+            timer,
             workload,
             host: ptr::null_mut(),
             target: ptr::null_mut(),
@@ -102,9 +103,7 @@ impl<'a> RangeProfiler<'a> {
             in_range: Cell::new(false),
             complete: Cell::new(false),
         };
-        let mut context = ptr::null_mut();
-        // SAFETY: the pointer is to a local.
-        unsafe { cu!(cuCtxGetCurrent(&mut context))? };
+        let context = Context::open(gpu::current_index()?)?.handle() as _;
         profiler.configure(context)?;
         profiler.enable(context)?;
         Ok(profiler)
@@ -117,7 +116,7 @@ impl<'a> RangeProfiler<'a> {
             cupti!(cuptiProfilerInitialize(CUpti_Profiler_Initialize_Params[pPriv]))?;
             let chip = cupti!(cuptiDeviceGetChipName(
                 CUpti_Device_GetChipName_Params[pChipName],
-                deviceIndex: self.rig.stream().context().index(),
+                deviceIndex: self.timer.stream().context().index(),
             ))?;
             let availability = |image: Option<&mut [u8]>| {
                 cupti!(cuptiProfilerGetCounterAvailability(
@@ -246,7 +245,7 @@ impl<'a> RangeProfiler<'a> {
 
 impl Stopwatch for RangeProfiler<'_> {
     fn start(&self) -> Result<()> {
-        idle(self.workload, || self.rig.flush_now())?;
+        idle(self.workload, || self.timer.flush_now())?;
         // SAFETY: the session is open, and the name is static.
         unsafe {
             cupti!(cuptiRangeProfilerStart(
@@ -265,7 +264,7 @@ impl Stopwatch for RangeProfiler<'_> {
 
     fn stop(&self) -> Result<Sample> {
         idle(self.workload, || self.end_pass())?;
-        self.rig.drain()?;
+        self.timer.drain()?;
         Ok(Sample::default())
     }
 
@@ -273,7 +272,7 @@ impl Stopwatch for RangeProfiler<'_> {
         if self.in_range.get() {
             _ = idle(self.workload, || self.end_pass());
         }
-        self.rig.abandon(cause);
+        self.timer.abandon(cause);
     }
 }
 

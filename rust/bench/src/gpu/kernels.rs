@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use hostline_runtime::Buffer;
-use hostline_runtime::cuda::Enqueue;
+use hostline_runtime::gpu::Enqueue;
 
 /// What the host and the kernels share, in pinned memory.
 #[repr(C)]

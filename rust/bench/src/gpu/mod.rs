@@ -1,22 +1,12 @@
 //! Timing on a GPU.
 
-/// Calls a driver function and checks its code.
-macro_rules! cu {
-    ($function:ident($($argument:expr),*)) => {
-        hostline_runtime::cuda::check(
-            hostline_runtime::cuda::sys::$function($($argument),*),
-            stringify!($function),
-        )
-    };
-}
-
 mod cupti;
 mod driver;
 mod kernels;
-mod rig;
+mod timer;
 
 pub(crate) use cupti::{METRICS, RangeProfiler};
-pub use driver::{Properties, gpu_in_use, timed_stream};
-pub(crate) use driver::{captured_nodes, profiled};
+pub(crate) use driver::profiled;
+pub use driver::{Properties, timed_stream};
 pub use kernels::spin;
-pub(crate) use rig::{Gate, Rig, StrayWork};
+pub(crate) use timer::{Gate, StrayWork, StreamTimer};

@@ -4,11 +4,11 @@ use std::time::Duration;
 
 use anyhow::Result;
 use hostline_runtime::Stream;
-use hostline_runtime::cuda::Graph;
+use hostline_runtime::gpu::Graph;
 
 use super::{Measurement, Method, Options, Sampler};
 use crate::Workload;
-use crate::gpu::{Gate, Rig, StrayWork, captured_nodes};
+use crate::gpu::{Gate, StrayWork, StreamTimer};
 use crate::statistics::{Moments, Quartiles};
 use crate::workload::{Sample, Stopwatch, duration, idle, sample};
 
@@ -24,7 +24,7 @@ pub struct GpuSampler<'a> {
     workload: &'a dyn Workload,
     /// What is replayed, and how many launches it has.
     graph: Option<(Graph, usize)>,
-    rig: Rig<'a>,
+    timer: StreamTimer<'a>,
     clock_rate: Moments,
     default_clock_rate: f64,
     warnings: Vec<String>,
@@ -37,20 +37,20 @@ impl<'a> GpuSampler<'a> {
         stream: &'a Stream,
         options: &Options,
     ) -> Result<Option<Self>> {
-        let rig = Rig::new(stream, workload)?;
-        let launch = || sample(&rig, workload, false);
+        let timer = StreamTimer::new(stream, workload)?;
+        let launch = || sample(&timer, workload, false);
         // The first launch may compile, load and allocate, which neither a gate nor a capture allows.
         let (mut strays, mut unblocked) = (StrayWork::default(), launch()?);
         while strays.is_suspected() {
             unblocked = launch()?;
-            strays.look(&rig)?;
+            strays.look(&timer)?;
         }
         let mut warnings = Vec::from_iter(strays.found().then(|| StrayWork::WARNING.to_owned()));
         let fitting = ((GRAPH_TIME / unblocked.time) as usize).clamp(1, MAX_GRAPH_LAUNCHES);
         let launches = if options.cold { 1 } else { fitting };
         let mut graph = None;
         if options.graph.unwrap_or(!options.cold) {
-            match capture(&rig, workload, launches) {
+            match capture(&timer, workload, launches) {
                 Ok(None) => return Ok(None),
                 Ok(Some(captured)) => graph = Some((captured, launches)),
                 Err(error) if options.graph.is_some() || workload.is_interrupt(&error) => {
@@ -62,23 +62,23 @@ impl<'a> GpuSampler<'a> {
                 )),
             }
         }
-        rig.flush.set(options.cold);
-        rig.probe.set(true);
+        timer.flush.set(options.cold);
+        timer.probe.set(true);
         if graph.is_some() {
-            rig.gate.set(Gate::Delay(GRAPH_DELAY));
+            timer.gate.set(Gate::Delay(GRAPH_DELAY));
         } else {
-            rig.gate.set(Gate::Blocker(duration((4.0 * unblocked.host_time).max(0.1))));
+            timer.gate.set(Gate::Blocker(duration((4.0 * unblocked.host_time).max(0.1))));
             if launch()?.stalled && launch()?.stalled {
-                rig.gate.set(Gate::Open);
+                timer.gate.set(Gate::Open);
                 warnings
                     .push("The function waits for the GPU, so its host time counts too.".into());
-            } else if rig.timed_nothing(typical_time(launch)?)? {
+            } else if timer.timed_nothing(typical_time(launch)?)? {
                 return Ok(None);
             }
         }
-        let default_clock_rate = rig.properties.default_clock_rate()? as f64;
+        let default_clock_rate = timer.properties.default_clock_rate()? as f64;
         let clock_rate = Moments::default();
-        let sampler = Self { workload, graph, rig, clock_rate, default_clock_rate, warnings };
+        let sampler = Self { workload, graph, timer, clock_rate, default_clock_rate, warnings };
         if sampler.graph.is_some() {
             // The first replay uploads the graph.
             sampler.sample()?;
@@ -87,10 +87,10 @@ impl<'a> GpuSampler<'a> {
     }
 
     fn sample(&self) -> Result<Sample> {
-        let (rig, workload) = (&self.rig, self.workload);
-        let Some((graph, _)) = &self.graph else { return sample(rig, workload, false) };
+        let (timer, workload) = (&self.timer, self.workload);
+        let Some((graph, _)) = &self.graph else { return sample(timer, workload, false) };
         workload.check_interrupt()?;
-        rig.around(&mut || idle(workload, || graph.launch(rig.stream())))
+        timer.around(&mut || idle(workload, || graph.launch(timer.stream())))
     }
 }
 
@@ -130,11 +130,11 @@ fn typical_time(launch: impl Fn() -> Result<Sample>) -> Result<f64> {
 }
 
 /// A graph of `launches` launches, or `None` if the first records nothing.
-fn capture(rig: &Rig, workload: &dyn Workload, launches: usize) -> Result<Option<Graph>> {
+fn capture(timer: &StreamTimer, workload: &dyn Workload, launches: usize) -> Result<Option<Graph>> {
     let mut is_empty = false;
-    let graph = Graph::capture(rig.stream(), || {
+    let graph = Graph::capture(timer.stream(), || {
         workload.launch(None)?;
-        is_empty = captured_nodes(rig.stream())? == 0;
+        is_empty = timer.stream().enqueue()?.captured_nodes()? == 0;
         (1..if is_empty { 1 } else { launches }).try_for_each(|_| workload.launch(None))
     })?;
     Ok((!is_empty).then_some(graph))

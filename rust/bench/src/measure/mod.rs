@@ -139,7 +139,7 @@ fn enter(stream: Option<&Stream>, options: &Options) -> Result<Option<impl Sized
     {
         require!(value >= 0.0 && value.is_finite(), Value, "{name} is {value}; give 0 or more");
     }
-    let gpu = stream.and_then(Stream::cuda);
+    let gpu = stream.and_then(Stream::gpu);
     let may_capture = gpu.is_some() || options.graph != Some(true);
     require!(may_capture, Value, "graph=True needs a GPU; pass device=\"cuda\"");
     gpu.map(|stream| stream.context().enter()).transpose()
@@ -150,7 +150,7 @@ fn prepare<'a>(
     stream: Option<&'a Stream>,
     options: &Options,
 ) -> Result<Box<dyn Sampler + 'a>> {
-    let Some(stream) = stream.filter(|stream| stream.cuda().is_some()) else {
+    let Some(stream) = stream.filter(|stream| stream.gpu().is_some()) else {
         return Ok(Box::new(HostSampler::new(workload, stream, options)?));
     };
     if let Some(sampler) = GpuSampler::new(workload, stream, options)? {

@@ -9,7 +9,7 @@ use hostline_runtime::{Deadline, Stream, require};
 use super::Settings;
 use super::series::{self, Series};
 use super::throttle::{Throttle, Verdict};
-use crate::gpu::{self, Gate, METRICS, RangeProfiler, Rig, StrayWork};
+use crate::gpu::{self, Gate, METRICS, RangeProfiler, StrayWork, StreamTimer};
 use crate::statistics::{Moments, Quartiles};
 use crate::workload::{HostClock, Sample, Stopwatch, duration, idle, sample};
 use crate::{Report, Workload};
@@ -20,7 +20,7 @@ const BLOCKED_LAUNCHES: usize = 2;
 struct Run<'a> {
     workload: &'a dyn Workload,
     settings: &'a Settings,
-    rig: &'a Rig<'a>,
+    timer: &'a StreamTimer<'a>,
     report: &'a mut Report,
 }
 
@@ -30,10 +30,10 @@ pub fn run(
     settings: &Settings,
     report: &mut Report,
 ) -> Result<()> {
-    let rig = Rig::new(stream, workload)?;
-    let _entered = rig.stream().context().enter()?;
-    let mut run = Run { workload, settings, rig: &rig, report };
-    rig.flush.set(true);
+    let timer = StreamTimer::new(stream, workload)?;
+    let _entered = timer.stream().context().enter()?;
+    let mut run = Run { workload, settings, timer: &timer, report };
+    timer.flush.set(true);
     if settings.run_once {
         return gpu::profiled(|| run.cold(None));
     }
@@ -45,17 +45,17 @@ pub fn run(
     if settings.cupti {
         run.counters()?;
     }
-    rig.probe.set(true);
+    timer.probe.set(true);
     if settings.blocker && !settings.sync {
         let timeout =
             if settings.blocker_timeout < 0.0 { f64::MAX } else { settings.blocker_timeout };
-        rig.gate.set(Gate::Blocker(duration(timeout)));
+        timer.gate.set(Gate::Blocker(duration(timeout)));
     }
     let first = run.check_for_deadlock(warm_up.host_time)?;
     run.cold(first)?;
     if settings.batch && !settings.sync && !settings.self_timed {
-        rig.flush.set(false);
-        rig.probe.set(false);
+        timer.flush.set(false);
+        timer.probe.set(false);
         run.batch()?;
     }
     Ok(())
@@ -63,7 +63,7 @@ pub fn run(
 
 impl Run<'_> {
     fn sample(&self) -> Result<Sample> {
-        sample(self.rig, self.workload, self.settings.self_timed)
+        sample(self.timer, self.workload, self.settings.self_timed)
     }
 
     fn unless_stalled(&self, sample: Sample) -> Result<Sample> {
@@ -81,28 +81,28 @@ impl Run<'_> {
     /// Takes the first sample with a short wait, in proportion to an unblocked launch. It has a
     /// second try, since the host may have been held up by something else.
     fn check_for_deadlock(&self, unblocked_time: f64) -> Result<Option<Sample>> {
-        let Gate::Blocker(limit) = self.rig.gate.get() else { return Ok(None) };
+        let Gate::Blocker(limit) = self.timer.gate.get() else { return Ok(None) };
         let short = duration((4.0 * unblocked_time).max(1.0));
         if !self.settings.early_deadlock_check || 2 * short >= limit {
             return Ok(None);
         }
-        self.rig.gate.set(Gate::Blocker(short));
+        self.timer.gate.set(Gate::Blocker(short));
         let first = self.sample()?;
         let first = if first.stalled { self.sample()? } else { first };
-        self.rig.gate.set(Gate::Blocker(limit));
+        self.timer.gate.set(Gate::Blocker(limit));
         Ok(Some(first))
     }
 
     fn cold(&mut self, mut first: Option<Sample>) -> Result<()> {
         let settings = self.settings;
-        let default_rate = self.rig.properties.default_clock_rate()? as f64;
+        let default_rate = self.timer.properties.default_clock_rate()? as f64;
         let floor = if settings.sync { 0.0 } else { settings.throttle_threshold * default_rate };
         let mut throttle = Throttle::new(floor, settings.throttle_recovery_delay, settings.timeout);
         let (mut series, mut strays) = (Series::new(settings), StrayWork::default());
         let (mut host_times, mut frequencies) = (Vec::new(), Vec::new());
         while !series.is_over(self.report) {
             let sample = self.unless_stalled(first.take().map_or_else(|| self.sample(), Ok)?)?;
-            strays.look(self.rig)?;
+            strays.look(self.timer)?;
             match throttle.judge(sample.frequency, series.wall_time()) {
                 Verdict::Keep => {
                     series.add(sample);
@@ -115,7 +115,7 @@ impl Run<'_> {
         let (count, wall_time) = (series.times.len(), series.wall_time());
         if strays.found() {
             self.report.warn(StrayWork::WARNING.into());
-        } else if self.rig.timed_nothing(Quartiles::of(&series.times).median)? {
+        } else if self.timer.timed_nothing(Quartiles::of(&series.times).median)? {
             self.report.warn(
                 "The times are those of an empty stream, so the launcher may be using another. \
                  Launch on launch.get_stream(), or name yours with state.set_stream."
@@ -128,7 +128,8 @@ impl Run<'_> {
         let mean = self.report.add_times("cold", "GPU", &series.times, self.workload)?.moments.mean;
         self.report.add_rates("cold", settings, mean);
         if settings.bytes > 0 {
-            let used = settings.bytes as f64 / mean / self.rig.properties.peak_bandwidth()? as f64;
+            let used =
+                settings.bytes as f64 / mean / self.timer.properties.peak_bandwidth()? as f64;
             let tag = "nv/cold/bw/global/utilization";
             self.report.add(tag, "BWUtil", "percentage", used, "Share of peak bandwidth").show();
         }
@@ -188,13 +189,13 @@ impl Run<'_> {
     /// Times `count` launches back to back, or as many as fit before `timeout` on `clock`.
     fn burst(&self, count: usize, clock: &HostClock) -> Result<(usize, f64)> {
         let mut launched = 0;
-        let sample = self.rig.around(&mut || {
+        let sample = self.timer.around(&mut || {
             while launched < count && (launched == 0 || clock.seconds() < self.settings.timeout) {
                 self.workload.check_interrupt()?;
                 self.workload.launch(None)?;
                 launched += 1;
                 if launched == BLOCKED_LAUNCHES {
-                    self.rig.release();
+                    self.timer.release();
                 }
             }
             Ok(())
@@ -241,7 +242,7 @@ impl Run<'_> {
     /// CUPTI's failures only warn. One of the launcher's own will come again in the cold samples.
     fn counters(&mut self) -> Result<()> {
         let clock = HostClock::new();
-        let collected = RangeProfiler::new(self.rig, self.workload)
+        let collected = RangeProfiler::new(self.timer, self.workload)
             .and_then(|profiler| profiler.collect(self.settings.self_timed));
         match collected {
             Ok((passes, values)) => {

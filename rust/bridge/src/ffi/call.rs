@@ -4,7 +4,7 @@ use std::ptr;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use hostline_runtime::calls::{self, Mode, Output};
+use hostline_runtime::calls::{self, Mode, OnError, Options, Output};
 use hostline_runtime::{self as runtime, require};
 
 use super::cause::{guard, make, submit};
@@ -75,12 +75,12 @@ mod bridge {
 
 struct Function {
     closure: Closure,
-    name: String,
+    name: Arc<str>,
 }
 
 impl calls::Function for Function {
-    fn name(&self) -> &str {
-        &self.name
+    fn name(&self) -> Arc<str> {
+        self.name.clone()
     }
 
     fn run(&self, run: &calls::Run) -> Result<()> {
@@ -99,19 +99,20 @@ unsafe fn new_call(closure: Closure, name: String, mode: CallMode, max_stall: f6
         CallMode::Notify => Mode::Notify,
         _ => Mode::Blocking,
     };
-    let plain = calls::Call::new(Arc::new(Function { closure, name }));
-    Box::new(Call(calls::Call { mode, max_stall, in_place: true, ..plain }))
+    let options = Options { mode, max_stall, in_place: true, ..Options::default() };
+    Box::new(Call(calls::Call::new(Arc::new(Function { closure, name: name.into() }), options)))
 }
 
 impl Call {
     fn add_arg(&mut self, view: &View) {
-        self.0.args.push(view.0.clone());
+        self.0.signature.args.push(view.0.clone().into());
     }
 
     fn add_out(&mut self, View(view): &View, on_error: &Scalar) -> Result<(), Failure> {
         guard("call", || {
             let element = on_error.element_of(view).context("on_error")?;
-            self.0.outs.push(Output::new(view.clone(), Some(&element))?);
+            let on_error = OnError::Fill(element[..].into());
+            self.0.signature.outs.push(Output { operand: view.clone().into(), on_error });
             Ok(())
         })
     }

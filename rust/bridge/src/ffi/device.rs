@@ -73,7 +73,7 @@ impl Device {
     }
 
     fn is_cuda(&self) -> bool {
-        self.0.kind() == DeviceKind::Cuda
+        self.0.kind() == DeviceKind::Gpu
     }
 
     fn index(&self) -> usize {
@@ -99,13 +99,13 @@ impl Device {
 
 unsafe fn wrap_stream(handle: usize) -> Result<Box<Stream>, Failure> {
     // SAFETY: the caller vouches for the handle.
-    make("Stream", || unsafe { runtime::Stream::from_cuda(handle, None, None) }.map(Stream))
+    make("Stream", || unsafe { runtime::Stream::from_handle(handle, None, None) }.map(Stream))
 }
 
 impl Stream {
     fn handle(&self) -> Result<usize, Failure> {
         let refusal = "a stream of the CPU device has no cudaStream_t; use a stream of a GPU";
-        let handle = self.0.cuda().map(|stream| stream.handle() as usize);
+        let handle = self.0.gpu().map(|stream| stream.handle());
         guard("Stream.handle", || handle.ok_or_else(|| Kind::Value.error(refusal)))
     }
 

@@ -135,7 +135,7 @@ impl CommandBuffer {
     }
 
     fn call(&self, call: Box<Call>) -> Result<(), Failure> {
-        guard("CommandBuffer.call", || self.0.call(call.0))
+        guard("CommandBuffer.call", || self.0.call(call.0).map(drop))
     }
 
     fn end(&self) -> Result<(), Failure> {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use hostline_runtime as runtime;
-use hostline_runtime::cuda;
+use hostline_runtime::gpu;
 
 use super::cause::{guard, make, submit};
 use super::device::{Device, Stream, deadline};
@@ -117,11 +117,11 @@ impl Semaphore {
     }
 }
 
-pub struct Event(Arc<cuda::Event>);
+pub struct Event(Arc<gpu::Event>);
 
 impl Event {
     fn handle(&self) -> usize {
-        self.0.handle() as usize
+        self.0.handle()
     }
 }
 

@@ -5,7 +5,7 @@ use dlpark::ffi::{DLManagedTensor, DLManagedTensorVersioned, DLTensor};
 use dlpark::{DlpackFlags, ManagedTensorBase};
 use hostline_layout::{Part, Shape, Strides};
 use hostline_runtime as runtime;
-use hostline_runtime::{DeviceKind, Layout, Place, Tuple, cuda, fail, require};
+use hostline_runtime::{DeviceKind, Layout, Place, Tuple, fail, gpu, require};
 
 use super::cause::{guard, make};
 use super::device::Device;
@@ -122,7 +122,7 @@ unsafe fn wrap_memory(
         let (device, place) = match device.0.kind() {
             DeviceKind::Cpu => (&device.0, Place::Host),
             _ if layout.is_empty() => (&device.0, Place::Device),
-            _ => match cuda::gpu_of_address(address)? {
+            _ => match gpu::gpu_of_address(address)? {
                 None => (runtime::Device::cpu(), Place::Pinned),
                 Some(index) if index == device.0.index() => (&device.0, Place::Device),
                 Some(index) => fail!(

@@ -34,6 +34,7 @@ use job::{BYTES_PER_THREAD, Job};
 pub use memory::HostMemory;
 pub use plan::Plan;
 use plan::Policy;
+pub use select::read_selection;
 pub use settings::{Settings, settings};
 
 /// Runs all pairs as one piece of work, on at most `threads` threads. Any thread may call it.

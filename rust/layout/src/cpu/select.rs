@@ -5,7 +5,7 @@ use std::borrow::Cow;
 
 use anyhow::Result;
 
-use crate::{Array, Count, Layout, Pair, Real, Selection, Side, Typed, fail, require};
+use crate::{Array, Count, Layout, Pair, Real, Selection, Typed, fail, require};
 
 /// The slices that one side takes along `axis`, all within its array.
 pub struct Indices {
@@ -80,11 +80,31 @@ pub unsafe fn select<'a>(pair: &Pair<'a>) -> Result<[Selected<'a>; 2]> {
         if let Some(Selection { axis, index: Some(index), .. }) = side.selection {
             let count = selected.layout.shape()[axis];
             // SAFETY: the caller's condition, and the count is within the limit.
-            let list = unsafe { read_indices(side, axis, index, count, name) }?;
+            let list =
+                unsafe { read_indices(side.array.layout.shape()[axis], axis, index, count, name) }?;
             selected.indices = Some(Indices { axis, list });
         }
     }
     Ok(selected)
+}
+
+/// The count of a selection from `extent` slices, and that many indices if it has an index.
+///
+/// # Safety
+/// Its index and count can be read.
+pub unsafe fn read_selection(
+    selection: &Selection,
+    extent: usize,
+) -> Result<(usize, Option<Vec<isize>>)> {
+    let &Selection { axis, limit, index, count } = selection;
+    // SAFETY: the caller's condition, and the count is within the limit.
+    unsafe {
+        let count = count.map_or(Ok(limit), |count| read_count(count, limit, "array"))?;
+        Ok((
+            count,
+            index.map(|index| read_indices(extent, axis, index, count, "array")).transpose()?,
+        ))
+    }
 }
 
 unsafe fn read_count(count: Count, limit: usize, side: &str) -> Result<usize> {
@@ -103,13 +123,13 @@ unsafe fn read_count(count: Count, limit: usize, side: &str) -> Result<usize> {
 }
 
 unsafe fn read_indices(
-    side: &Side,
+    extent: usize,
     axis: usize,
     index: Typed,
     count: usize,
     name: &str,
 ) -> Result<Vec<isize>> {
-    let (extent, real) = (side.array.layout.shape()[axis], Real::of(index.dtype)?);
+    let real = Real::of(index.dtype)?;
     let (mut list, stride) = (Vec::new(), index.array.layout.strides()[0]);
     if list.try_reserve_exact(count).is_err() {
         fail!(Memory, "cannot allocate a copy of {count} indices; free memory, or select fewer")

@@ -1,7 +1,7 @@
 //! `__cuda_array_interface__`, versions 0 to 3.
 
 use anyhow::Result;
-use hostline_runtime::{Device, Layout, Place, View, cuda, fail, require};
+use hostline_runtime::{Device, Layout, Place, View, fail, gpu, require};
 use pyo3_ffi::PyDict_Check;
 
 use super::lender::{Anchor, Lender};
@@ -28,7 +28,7 @@ pub(super) fn import(array: &Object, interface: &Object) -> Result<(View, Produc
     };
     streams::start_driver(array.gil())?;
     let gpu =
-        if layout.is_empty() { Some(cuda::current_index()?) } else { cuda::gpu_of_address(first)? };
+        if layout.is_empty() { Some(gpu::current_index()?) } else { gpu::gpu_of_address(first)? };
     let (device, place) = match gpu {
         Some(index) => (streams::gpu(array.gil(), index)?, Place::Device),
         None => (Device::cpu().clone(), Place::Pinned),

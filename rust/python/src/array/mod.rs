@@ -52,9 +52,7 @@ impl Array {
             Producer::Stream(producer) if producer.id() != stream.id() => {
                 without_gil(gil, || stream.order_after(producer))
             }
-            Producer::Exporter(exporter)
-                if stream.cuda().is_some() && !stream.is_capturing()? =>
-            {
+            Producer::Exporter(exporter) if stream.gpu().is_some() && !stream.is_capturing()? => {
                 dlpack::order_after_exporter(exporter, self.view.device(), stream)
             }
             _ => Ok(()),
@@ -243,5 +241,5 @@ pub fn order_export(gil: Gil, view: &View, consumer: &Stream) -> Result<()> {
 
 /// A stream's handle as DLPack and `__cuda_array_interface__` give it, where 0 is not allowed.
 fn protocol_handle(gil: Gil, stream: &Stream) -> Result<Object> {
-    gil.uint(stream.cuda().map_or(1, |stream| (stream.handle() as u64).max(1)))
+    gil.uint(stream.gpu().map_or(1, |stream| (stream.handle() as u64).max(1)))
 }

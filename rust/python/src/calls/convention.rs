@@ -6,7 +6,7 @@ use pyo3_ffi::{PyComplex_CheckExact, PyFloat_CheckExact, PyLong_Check};
 use smallvec::SmallVec;
 
 use super::is_sequence;
-use crate::{Gil, Held, Object, array, imported, numbers, numpy};
+use crate::{Gil, Held, Object, array, imported, name, numbers, numpy};
 
 /// The form of `out=`, which the function's answer repeats.
 #[derive(Clone)]
@@ -22,6 +22,15 @@ pub struct Convention {
     pub args: SmallVec<[Option<Held>; 4]>,
     pub outs: Outs,
     pub in_place: bool,
+}
+
+/// What is called.
+pub struct Target<'a> {
+    pub function: &'a Object,
+    /// A `contextvars.Context` to run it in.
+    pub context: Option<&'a Object>,
+    /// A dictionary of keyword arguments.
+    pub values: Option<&'a Object>,
 }
 
 /// What a function returned.
@@ -42,17 +51,29 @@ impl Answer {
 }
 
 impl Convention {
-    /// Calls `function` with host views as arrays.
-    pub fn invoke(&self, function: &Object, args: &[View], outs: &[View]) -> Result<Answer> {
-        let gil = function.gil();
+    /// Calls a function with host views as arrays.
+    pub fn invoke(&self, target: Target, args: &[View], outs: &[View]) -> Result<Answer> {
+        let (Target { function, context, values }, gil) = (&target, target.function.gil());
         let arrays = args.iter().map(|view| numpy::from_view(gil, view, false));
         let arrays: SmallVec<[Object; 4]> = arrays.collect::<Result<_>>()?;
-        let keywords = self.in_place.then(|| gil.dict([("out", self.writable(gil, outs)?)]));
+        let keywords =
+            self.in_place.then(|| gil.dict([("out", self.writable(gil, outs)?)])).transpose()?;
+        keywords
+            .as_ref()
+            .zip(*values)
+            .map(|(all, more)| all.call_method(name!(c"update"), &[more]))
+            .transpose()?;
         let mut next_array = arrays.iter();
         let slots = self.args.iter().map(|slot| slot.as_ref().map(|held| held.get(gil)));
-        let values = slots.filter_map(|slot| slot.or_else(|| next_array.next()));
-        let values = gil.tuple(values.cloned().map(Ok))?;
-        let returned = function.call_with(&values, keywords.transpose()?.as_ref())?;
+        let positional = slots.filter_map(|slot| slot.or_else(|| next_array.next()));
+        let (callee, first) = match context {
+            Some(context) => {
+                (imported!(gil, c"hostline._calls", c"run_in_context")?, &[*context, *function][..])
+            }
+            None => (*function, &[][..]),
+        };
+        let positional = gil.tuple(first.iter().copied().chain(positional).cloned().map(Ok))?;
+        let returned = callee.call_with(&positional, keywords.as_ref().or(*values))?;
         require!(
             returned.type_ptr().cast() != imported!(gil, c"types", c"CoroutineType")?.as_ptr(),
             Type,

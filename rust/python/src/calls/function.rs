@@ -1,5 +1,6 @@
 //! A Python callable as a call's function.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::Result;
@@ -7,7 +8,7 @@ use hostline_runtime::calls::{Function, Report, Run};
 use hostline_runtime::{Kind, Owner, View};
 use pyo3_ffi::{Py_REFCNT, PyErr_WriteUnraisable};
 
-use super::{Answer, Convention, Outs};
+use super::{Answer, Convention, Outs, Target};
 use crate::error::{self, Exception};
 use crate::{Gil, Held, Object, imported, name, with_gil, without_gil};
 
@@ -16,25 +17,37 @@ const BRIEF_COPY_BYTES: usize = 256 << 10;
 
 pub struct PythonFunction {
     callable: Held,
-    name: String,
+    /// That of the line that made the call. Each replay runs in a copy of it.
+    context: Held,
+    name: Arc<str>,
     convention: Convention,
     has_warned: AtomicBool,
 }
 
 impl PythonFunction {
-    pub fn new(callable: &Object, convention: Convention) -> PythonFunction {
+    pub fn new(callable: &Object, convention: Convention) -> Result<PythonFunction> {
         let name = callable.getattr(name!(c"__qualname__"));
-        let name = name.and_then(|name| Ok(name.as_str()?.to_owned()));
-        PythonFunction {
-            name: name.unwrap_or_else(|_| format!("a {}", callable.type_name())),
+        let name = name.and_then(|name| Ok(name.as_str()?.into()));
+        Ok(PythonFunction {
+            name: name.unwrap_or_else(|_| format!("a {}", callable.type_name()).into()),
             callable: Held::new(callable.clone()),
+            context: Held::new(
+                imported!(callable.gil(), c"contextvars", c"copy_context")?.call(&[])?,
+            ),
             convention,
             has_warned: AtomicBool::new(false),
-        }
+        })
     }
 
     fn run_with_gil(&self, gil: Gil, run: &Run) -> Result<()> {
-        let answer = self.convention.invoke(self.callable.get(gil), run.args(), run.outs())?;
+        let context = self.context.get(gil).call_method(name!(c"copy"), &[])?;
+        let values = run.values().and_then(|values| values.downcast_ref::<Held>());
+        let target = Target {
+            function: self.callable.get(gil),
+            context: Some(&context),
+            values: values.map(|it| it.get(gil)),
+        };
+        let answer = self.convention.invoke(target, run.args(), run.outs())?;
         let results = &answer.results[..];
         if self.convention.in_place || matches!(self.convention.outs, Outs::None) {
             let has_value = !self.convention.in_place && !run.is_replay();
@@ -69,8 +82,8 @@ impl PythonFunction {
 }
 
 impl Function for PythonFunction {
-    fn name(&self) -> &str {
-        &self.name
+    fn name(&self) -> Arc<str> {
+        self.name.clone()
     }
 
     fn run(&self, run: &Run) -> Result<()> {

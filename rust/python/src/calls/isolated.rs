@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use hostline_runtime::Kind;
 use hostline_runtime::remote::{Handler, Job, RemoteFunction, Thrown, append, to_vec};
 
-use super::{Convention, Outs};
+use super::{Convention, Outs, Target};
 use crate::ffi::isolated::unwrap_process;
 use crate::{Gil, Held, Object, error, imported, name, with_gil};
 
@@ -103,7 +103,11 @@ impl Host {
         let (name, convention) = read_recipe(gil, job.recipe)?;
         let name = gil.str(name)?;
         let method = host.call_method(name!(c"in_fresh_context"), &[&name])?;
-        let answer = convention.invoke(&method, job.args, job.outs)?;
+        let answer = convention.invoke(
+            Target { function: &method, context: None, values: None },
+            job.args,
+            job.outs,
+        )?;
         if !matches!(convention.outs, Outs::None) {
             if !convention.in_place {
                 job.deliver(&answer.results)?;

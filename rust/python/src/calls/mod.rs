@@ -9,80 +9,61 @@ pub mod wake;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use hostline_runtime::calls::{Call, DEFAULT_MAX_STALL, Function, Mode, Output};
-use hostline_runtime::{View, require};
-use pyo3_ffi::{PyList_Check, PyLong_CheckExact, PyTuple_Check};
+use hostline_runtime::calls::{Call, Function, OnError, Options, Output, Signature};
+use hostline_runtime::{Operand, require};
+use pyo3_ffi::{PyList_Check, PyLong_CheckExact, PyTuple_Check, PyUnicode_Check};
 use smallvec::SmallVec;
 
-pub use convention::{Answer, Convention, Outs};
+pub use convention::{Answer, Convention, Outs, Target};
 pub use function::report;
 
-use crate::array::{self, Array};
+use crate::array::{self, Hold};
+use crate::operands::Imports;
 use crate::{Held, Object, numbers};
 
-pub struct Options<'a> {
-    pub mode: Mode,
-    pub in_place: bool,
+/// A call's keywords: those that name arrays, and the rest.
+#[derive(Default)]
+pub struct Keywords<'a> {
+    pub out: Option<&'a Object>,
     pub on_error: Option<&'a Object>,
-    pub max_stall: f64,
-}
-
-impl Options<'_> {
-    pub fn of(mode: Mode) -> Self {
-        Options { mode, in_place: false, on_error: None, max_stall: DEFAULT_MAX_STALL }
-    }
+    pub when: Option<&'a Object>,
+    pub options: Options,
 }
 
 pub struct Prepared {
     pub call: Call,
-    /// The arguments, then the outputs, for [`crate::streams::resolve`].
-    pub arrays: SmallVec<[Array; 4]>,
+    pub imports: Imports,
 }
 
-pub fn prepare(
-    function: &Object,
-    args: &[Object],
-    out: &Object,
-    options: Options,
-) -> Result<Prepared> {
-    let mut arrays = SmallVec::<[Array; 4]>::new();
-    let mut slots = SmallVec::new();
+pub fn prepare(function: &Object, args: &[Object], keywords: Keywords) -> Result<Prepared> {
+    let Keywords { out, on_error, when, mut options } = keywords;
+    let (mut imports, mut operands) = (Imports::new(Hold::Long), Vec::with_capacity(args.len()));
+    let mut slots = SmallVec::with_capacity(args.len());
     for (index, arg) in args.iter().enumerate() {
-        match array::import(arg).with_context(|| format!("argument {index}"))? {
-            Some(array) => {
-                arrays.push(array);
-                slots.push(None);
-            }
-            None => {
-                array::refuse_nested_gpu_array(arg, index)?;
-                slots.push(Some(Held::new(arg.clone())));
-            }
+        let operand = imports.find_operand(arg).with_context(|| format!("argument {index}"))?;
+        if operand.is_none() {
+            array::refuse_nested_gpu_array(arg, index)?;
         }
+        slots.push(operand.is_none().then(|| Held::new(arg.clone())));
+        operands.extend(operand);
     }
-    let arg_count = arrays.len();
-    let outs = import_outs(out, &mut arrays)?;
+    let (form, mut outs) =
+        out.map_or(Ok((Outs::None, Vec::new())), |out| import_outs(out, &mut imports))?;
     require!(
-        !options.in_place || !matches!(outs, Outs::None),
+        !options.in_place || !matches!(form, Outs::None),
         Value,
         "in_place=True needs out=; pass the arrays that the function writes"
     );
-    let view = |array: &Array| array.view.clone();
-    let outputs = outputs(arrays[arg_count..].iter().map(view), &outs, options.on_error)?;
-    let convention = Convention { args: slots, outs, in_place: options.in_place };
-    let call = Call {
-        args: arrays[..arg_count].iter().map(view).collect(),
-        outs: outputs,
-        mode: options.mode,
-        in_place: options.in_place || !is_in_process_python(function)?,
-        max_stall: options.max_stall,
-        ..Call::new(function_of(function, convention)?)
-    };
-    Ok(Prepared { call, arrays })
-}
-
-/// The others write their results straight into the call's staging.
-fn is_in_process_python(function: &Object) -> Result<bool> {
-    Ok(!native::is_native(function)? && !isolated::is_isolated(function)?)
+    on_error.map_or(Ok(()), |on_error| set_on_error(&mut outs, &form, on_error))?;
+    options.when = when.map(|flag| imports.flag(flag)).transpose()?;
+    let convention = Convention { args: slots, outs: form, in_place: options.in_place };
+    let function = function_of(function, convention)?;
+    // Any other function writes its results straight into the call's staging.
+    options.in_place |= !function.needs_gil();
+    Ok(Prepared {
+        call: Call { function, signature: Signature { args: operands, outs, options } },
+        imports,
+    })
 }
 
 pub fn function_of(function: &Object, convention: Convention) -> Result<Arc<dyn Function>> {
@@ -95,62 +76,56 @@ pub fn function_of(function: &Object, convention: Convention) -> Result<Arc<dyn 
     if !function.is_callable() {
         return Err(function.wrong_type("fn", "a callable or a hostline.Native"));
     }
-    Ok(Arc::new(function::PythonFunction::new(function, convention)))
+    Ok(Arc::new(function::PythonFunction::new(function, convention)?))
 }
 
 fn is_sequence(object: &Object) -> bool {
     object.passes(PyTuple_Check) || object.passes(PyList_Check)
 }
 
-fn import_outs(out: &Object, arrays: &mut SmallVec<[Array; 4]>) -> Result<Outs> {
-    if out.is_none() {
-        return Ok(Outs::None);
-    }
+fn import_outs(out: &Object, imports: &mut Imports) -> Result<(Outs, Vec<Output>)> {
     let mut import = |out: &Object| {
-        let expected = || out.wrong_type("out", "an array, or a tuple of arrays and Nones");
-        arrays.push(array::import(out).context("out")?.ok_or_else(expected)?);
-        anyhow::Ok(())
+        let expected =
+            || out.wrong_type("out", "an array or a selection, or a tuple of those and Nones");
+        let operand: Operand = imports.find_operand(out).context("out")?.ok_or_else(expected)?;
+        anyhow::Ok(Output { operand, on_error: OnError::Zero })
     };
     if !is_sequence(out) {
-        return import(out).map(|()| Outs::One);
+        return Ok((Outs::One, vec![import(out)?]));
     }
     let items = out.items()?;
-    items.iter().filter_map(Object::optional).try_for_each(import)?;
-    Ok(Outs::Tuple(items.iter().map(|item| !item.is_none()).collect()))
+    let outs = items.iter().filter_map(Object::optional).map(import).collect::<Result<_>>()?;
+    Ok((Outs::Tuple(items.iter().map(|item| !item.is_none()).collect()), outs))
 }
 
-fn outputs(
-    views: impl ExactSizeIterator<Item = View>,
-    outs: &Outs,
-    on_error: Option<&Object>,
-) -> Result<Vec<Output>> {
-    let values: SmallVec<[Object; 8]> = match on_error {
-        Some(value) if is_sequence(value) => {
-            let mut values = value.items()?;
-            if let Outs::Tuple(is_array) = outs
-                && is_array.len() == values.len()
-            {
-                let mut is_array = is_array.iter();
-                values.retain(|_| is_array.next() == Some(&true));
+fn set_on_error(outs: &mut [Output], form: &Outs, on_error: &Object) -> Result<()> {
+    let set = |(out, value): (&mut Output, &Object)| {
+        out.on_error = match value.passes(PyUnicode_Check) && value.as_str()? == "keep" {
+            true => OnError::Keep,
+            false => {
+                OnError::Fill(numbers::element(value, out.operand.dtype(), "on_error")?[..].into())
             }
-            require!(
-                values.len() == views.len(),
-                Value,
-                "on_error has {} values for {} outputs; give one value, or one for each output",
-                values.len(),
-                views.len()
-            );
-            values
-        }
-        Some(value) if !value.passes(PyLong_CheckExact) || value.is_true()? => {
-            std::iter::repeat_n(value.clone(), views.len()).collect()
-        }
-        _ => SmallVec::new(),
+        };
+        anyhow::Ok(())
     };
-    let output = |(index, view): (usize, View)| {
-        let on_error =
-            values.get(index).map(|value| numbers::element(value, view.dtype(), "on_error"));
-        Output::new(view, on_error.transpose()?.as_deref())
-    };
-    views.enumerate().map(output).collect()
+    if on_error.passes(PyLong_CheckExact) && !on_error.is_true()? {
+        return Ok(());
+    } else if !is_sequence(on_error) {
+        return outs.iter_mut().zip(std::iter::repeat(on_error)).try_for_each(set);
+    }
+    let mut values = on_error.items()?;
+    if let Outs::Tuple(is_array) = form
+        && is_array.len() == values.len()
+    {
+        let mut is_array = is_array.iter();
+        values.retain(|_| is_array.next() == Some(&true));
+    }
+    require!(
+        values.len() == outs.len(),
+        Value,
+        "on_error has {} values for {} outputs; give one value, or one for each output",
+        values.len(),
+        outs.len()
+    );
+    outs.iter_mut().zip(&values).try_for_each(set)
 }

@@ -1,6 +1,7 @@
 //! A C function as a call's function. It never takes the GIL.
 
 use std::ffi::{c_int, c_void};
+use std::sync::Arc;
 
 use anyhow::Result;
 use dlpark::ffi::{DLDataType, DLDataTypeCode, DLDevice, DLTensor};
@@ -22,7 +23,7 @@ type Entry = unsafe extern "C" fn(
 pub struct Native {
     entry: Entry,
     user_data: usize,
-    name: String,
+    name: Arc<str>,
     /// Keeps alive the code and the user data, where they were given as objects.
     _owner: Held,
 }
@@ -45,15 +46,15 @@ impl Native {
             // SAFETY: whoever makes a `Native` vouches for its signature.
             entry: unsafe { std::mem::transmute::<usize, Entry>(address) },
             user_data: native.getattr(name!(c"user_data"))?.to_int("user_data")?,
-            name: format!("the native function at {address:#x}"),
+            name: format!("the native function at {address:#x}").into(),
             _owner: Held::new(native.clone()),
         })
     }
 }
 
 impl Function for Native {
-    fn name(&self) -> &str {
-        &self.name
+    fn name(&self) -> Arc<str> {
+        self.name.clone()
     }
 
     fn run(&self, run: &Run) -> Result<()> {

@@ -6,8 +6,9 @@ use std::ptr::NonNull;
 use std::time::Duration;
 
 use anyhow::Result;
-use hostline_bench::{Criterion, Measurement, Options, Report, Settings, Timer, Workload, gpu};
-use hostline_runtime::{Device, Kind, Stream, cuda, fail};
+use hostline_bench::gpu::{Properties, spin, timed_stream};
+use hostline_bench::{Criterion, Measurement, Options, Report, Settings, Timer, Workload};
+use hostline_runtime::{Device, Kind, Stream, fail, gpu};
 use smallvec::SmallVec;
 
 use crate::error::Exception;
@@ -284,14 +285,14 @@ fn bench_mark(start: bool) -> Result<(), Raised> {
 
 fn bench_gpus() -> Result<Object, Raised> {
     guard("bench", |gil| {
-        let gpus = without_gil(gil, || cuda::gpus().unwrap_or_default());
+        let gpus = without_gil(gil, || gpu::gpus().unwrap_or_default());
         gil.tuple(gpus.iter().enumerate().map(|(index, info)| {
             let mut entries = vec![
                 ("id", gil.uint(index as u64)?),
                 ("name", gil.str(&info.name)?),
                 ("uuid", gil.str(&info.uuid)?),
             ];
-            for (key, value) in gpu::Properties::of(index)?.all()? {
+            for (key, value) in Properties::of(index)?.all()? {
                 entries.push((key, gil.uint(value)?));
             }
             gil.dict(entries)
@@ -307,21 +308,21 @@ fn bench_gpu_in_use() -> Result<Object, Raised> {
 
 fn bench_call_on(gpu: usize, function: &Object) -> Result<Object, Raised> {
     guard("bench", |gil| {
-        let _entered = without_gil(gil, || cuda::Context::open(gpu))?.enter()?;
+        let _entered = without_gil(gil, || gpu::Context::open(gpu))?.enter()?;
         function.call(&[])
     })
 }
 
 fn bench_timed_stream(gpu: usize) -> Result<Object, Raised> {
-    guard("bench", |gil| wrap_stream(gil, without_gil(gil, || gpu::timed_stream(gpu))?))
+    guard("bench", |gil| wrap_stream(gil, without_gil(gil, || timed_stream(gpu))?))
 }
 
 fn bench_spin(stream: &Object, seconds: f64) -> Result<(), Raised> {
     guard("spin", |gil| {
         let (stream, time) = (read_stream(stream)?, Duration::try_from_secs_f64(seconds)?);
-        let Some(stream) = stream.as_ref().and_then(Stream::cuda) else {
+        let Some(stream) = stream.as_ref().and_then(Stream::gpu) else {
             fail!(Value, "it needs a GPU's stream");
         };
-        without_gil(gil, || gpu::spin(&stream.enqueue()?, time))
+        without_gil(gil, || spin(&stream.enqueue()?, time))
     })
 }

@@ -1,18 +1,18 @@
 //! `call`, `notify`, `Task` and their companions.
 
 use anyhow::Result;
-use hostline_runtime::calls::{self, Failure, Mode, Task};
+use hostline_runtime::calls::{self, Failure, Mode, Options, Task};
 use hostline_runtime::remote::Returned;
 use hostline_runtime::threads::lock;
 use hostline_runtime::{Deadline, require};
-use smallvec::SmallVec;
 use std::sync::Mutex;
 use std::time::Duration;
 
-use crate::array::{self, Array, Writes};
-use crate::calls::{Options, Prepared, isolated, prepare, wake};
+use crate::array::{self, Writes};
+use crate::calls::{Keywords, Prepared, isolated, prepare, wake};
 use crate::error::Exception;
 use crate::gil::Prompt;
+use crate::operands::name_of;
 use crate::{Gil, Held, Object, Raised, convert, guard, imported, streams, without_gil};
 
 #[cxx::bridge(namespace = "hostline::python")]
@@ -22,20 +22,37 @@ mod bridge {
         type Object = crate::Object;
     }
 
-    /// The keywords of `call`.
+    /// The keywords of every kind of call.
     struct CallKeywords<'a> {
         out: &'a Object,
-        stream: &'a Object,
         in_place: &'a Object,
         join: &'a Object,
         on_error: &'a Object,
         max_stall: &'a Object,
+        when: &'a Object,
+        name: &'a Object,
+    }
+
+    /// Those of a notification.
+    struct NotifyKeywords<'a> {
+        when: &'a Object,
+        name: &'a Object,
     }
 
     extern "Rust" {
         type PyTask;
-        fn call(function: &Object, args: &Object, keywords: CallKeywords) -> Result<Box<PyTask>>;
-        fn notify(function: &Object, args: &Object, stream: &Object) -> Result<Box<PyTask>>;
+        fn call(
+            function: &Object,
+            args: &Object,
+            stream: &Object,
+            keywords: CallKeywords,
+        ) -> Result<Box<PyTask>>;
+        fn notify(
+            function: &Object,
+            args: &Object,
+            stream: &Object,
+            keywords: NotifyKeywords,
+        ) -> Result<Box<PyTask>>;
         fn current_run() -> Result<u64>;
         fn check() -> Result<()>;
 
@@ -52,36 +69,52 @@ mod bridge {
     }
 }
 
+pub use bridge::{CallKeywords, NotifyKeywords};
+
 /// The second field is what a join writes.
 pub struct PyTask(pub Prompt<Task>, Mutex<Writes>);
+
+impl<'a> NotifyKeywords<'a> {
+    pub fn parse(&self) -> Result<Keywords<'a>> {
+        let options =
+            Options { mode: Mode::Notify, name: name_of(self.name)?, ..Options::default() };
+        Ok(Keywords { when: self.when.optional(), options, ..Keywords::default() })
+    }
+}
+
+impl<'a> CallKeywords<'a> {
+    pub fn parse(&self) -> Result<Keywords<'a>> {
+        let mut keywords = NotifyKeywords { when: self.when, name: self.name }.parse()?;
+        (keywords.out, keywords.on_error) = (self.out.optional(), Some(self.on_error));
+        keywords.options.mode = if self.join.is_true()? { Mode::Blocking } else { Mode::Deferred };
+        keywords.options.in_place = self.in_place.is_true()?;
+        keywords.options.max_stall = self.max_stall.to_float("max_stall")?;
+        Ok(keywords)
+    }
+}
 
 fn call(
     function: &Object,
     args: &Object,
-    keywords: bridge::CallKeywords,
+    stream: &Object,
+    keywords: CallKeywords,
 ) -> Result<Box<PyTask>, Raised> {
-    guard("call", |_| {
-        let options = Options {
-            mode: if keywords.join.is_true()? { Mode::Blocking } else { Mode::Deferred },
-            in_place: keywords.in_place.is_true()?,
-            on_error: Some(keywords.on_error),
-            max_stall: keywords.max_stall.to_float("max_stall")?,
-        };
-        queue(prepare(function, &args.items()?, keywords.out, options)?, keywords.stream)
-    })
+    guard("call", |_| queue(prepare(function, &args.items()?, keywords.parse()?)?, stream))
 }
 
-fn notify(function: &Object, args: &Object, stream: &Object) -> Result<Box<PyTask>, Raised> {
-    guard("notify", |gil| {
-        let options = Options::of(Mode::Notify);
-        queue(prepare(function, &args.items()?, &gil.none(), options)?, stream)
-    })
+fn notify(
+    function: &Object,
+    args: &Object,
+    stream: &Object,
+    keywords: NotifyKeywords,
+) -> Result<Box<PyTask>, Raised> {
+    guard("notify", |_| queue(prepare(function, &args.items()?, keywords.parse()?)?, stream))
 }
 
-pub fn queue(Prepared { call, arrays }: Prepared, stream: &Object) -> Result<Box<PyTask>> {
+pub fn queue(Prepared { call, imports }: Prepared, stream: &Object) -> Result<Box<PyTask>> {
     let gil = stream.gil();
-    call.validate()?;
-    let target = streams::resolve(stream, &arrays.iter().collect::<SmallVec<[_; 4]>>())?;
+    call.signature.validate()?;
+    let target = streams::resolve(stream, &imports.arrays())?;
     require!(
         !target.escapes_capture(gil)?,
         Value,
@@ -89,16 +122,18 @@ pub fn queue(Prepared { call, arrays }: Prepared, stream: &Object) -> Result<Box
          the capture; use pinned memory or pass stream="
     );
     let mut at_join = Writes::default();
-    for Array { view, .. } in &arrays[call.args.len()..] {
-        match call.mode {
+    for view in call.signature.destinations() {
+        match call.signature.options.mode {
             Mode::Deferred => at_join.add(gil, view),
             _ => array::note_write(gil, view)?,
         }
     }
+    // They would keep the arrays after the call has let go of them.
+    drop(imports);
     let stream = &target.stream;
     let task = if target.done_on_return {
         without_gil(gil, || call.run(stream))
-    } else if stream.cuda().is_some() {
+    } else if stream.gpu().is_some() {
         without_gil(gil, || call.queue(stream))
     } else {
         // This never blocks, and letting go would hand the GIL to the worker for every call.
@@ -154,7 +189,7 @@ fn task_runs(task: &PyTask) -> u64 {
 fn task_join(task: &PyTask, stream: &Object) -> Result<(), Raised> {
     guard("Task.join", |gil| {
         let (task, writes) = (&*task.0, &task.1);
-        let gpu = Some(task.stream().device()).filter(|device| device.cuda().is_some());
+        let gpu = Some(task.stream().device()).filter(|device| device.context().is_some());
         let stream = stream.optional().map(|it| streams::stream_of(it, gpu)).transpose()?;
         let joined = without_gil(gil, || task.join(stream.as_ref()));
         // A call that has failed writes `on_error`.
@@ -183,7 +218,7 @@ fn task_repr(task: &PyTask) -> String {
 }
 
 fn task_when_ready(task: &PyTask, callback: &Object) {
-    task.0.when_ready(wake::waker(callback));
+    task.0.when_ready(wake::waker(callback)).detach();
 }
 
 fn task_await(task: &Object) -> Result<Object, Raised> {

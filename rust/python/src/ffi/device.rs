@@ -1,7 +1,7 @@
 //! `Device` and `Stream`.
 
 use anyhow::Result;
-use hostline_runtime::{Device, Stream, cuda, fail};
+use hostline_runtime::{Device, Stream, fail, gpu};
 
 use crate::gil::Prompt;
 use crate::{Gil, Object, Raised, convert, guard, streams, without_gil};
@@ -85,7 +85,7 @@ fn device_name(device: &PyDevice) -> String {
 }
 
 fn device_kind(device: &PyDevice) -> &str {
-    device.0.kind().name()
+    device.0.driver_name()
 }
 
 fn device_index(device: &PyDevice) -> usize {
@@ -122,9 +122,9 @@ fn describe_cpu() -> Result<Object, Raised> {
 
 fn describe_cuda() -> Result<Object, Raised> {
     guard("info", |gil| {
-        let describe = |gpu: &cuda::GpuInfo| gil.tuple([gil.str(&gpu.name), gil.str(&gpu.uuid)]);
-        let gpus = gil.tuple(without_gil(gil, cuda::gpus)?.iter().map(describe));
-        gil.tuple([gil.int(cuda::driver_version()?.into()), gpus])
+        let describe = |gpu: &gpu::GpuInfo| gil.tuple([gil.str(&gpu.name), gil.str(&gpu.uuid)]);
+        let gpus = gil.tuple(without_gil(gil, gpu::gpus)?.iter().map(describe));
+        gil.tuple([gil.int(gpu::driver()?.version().into()), gpus])
     })
 }
 
@@ -157,7 +157,7 @@ fn stream_query(stream: &PyStream) -> Result<bool, Raised> {
 }
 
 fn stream_protocol(stream: &PyStream) -> Result<Object, Raised> {
-    guard("Stream.__cuda_stream__", |gil| match stream.0.cuda() {
+    guard("Stream.__cuda_stream__", |gil| match stream.0.gpu() {
         Some(stream) => gil.tuple([gil.int(0), gil.uint(stream.handle() as u64)]),
         None => fail!(Type, "a stream of the CPU device has no CUDA handle; use a GPU's stream"),
     })
@@ -172,6 +172,6 @@ fn stream_hash(stream: &PyStream) -> usize {
 }
 
 fn stream_repr(stream: &PyStream) -> String {
-    let handle = stream.0.cuda().map_or(stream.0.id(), |stream| stream.handle() as usize);
+    let handle = stream.0.gpu().map_or(stream.0.id(), |stream| stream.handle());
     format!("<hostline.Stream {handle:#x} on {}>", stream.0.device())
 }

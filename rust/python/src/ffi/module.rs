@@ -17,6 +17,7 @@ mod bridge {
 
 fn start() {
     hostline_runtime::threads::wait::set_interrupt_check(gil::is_interrupted);
+    hostline_runtime::threads::pool::set_exit_hook(gil::free_thread_state);
     // SAFETY: the handler only stores to atomics, and this module is never unloaded.
     unsafe { libc::pthread_atfork(None, None, Some(gil::after_fork)) };
 }
@@ -32,7 +33,7 @@ fn stop() {
 
 /// Gives pending work its time, and then fails it.
 pub fn drain(gil: Gil) {
-    gil::without_gil(gil, || hostline_runtime::calls::shut_down(Duration::from_secs(2)));
+    gil::without_gil(gil, || hostline_runtime::shut_down(Duration::from_secs(2)));
 }
 
 fn version() -> &'static str {

@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex};
 
 use anyhow::Result;
-use hostline_runtime::calls::{Call, Mode};
+use hostline_runtime::calls::{Mode, Options};
 use hostline_runtime::threads::lock;
 use hostline_runtime::{CommandBuffer, Order, Transfer, View};
 use pyo3_ffi::{PyList_Check, PyTuple_Check};
@@ -14,7 +14,7 @@ use super::timeline::{fence_of, queue_on};
 use super::{buffer, call};
 use crate::array::Hold;
 use crate::array::Writes;
-use crate::calls::{Options, Prepared, prepare};
+use crate::calls::{Keywords, Prepared, prepare};
 use crate::gil::Prompt;
 use crate::operands::{self, Imports};
 use crate::streams::device_of;
@@ -24,7 +24,9 @@ use crate::{Gil, Held, Object, Raised, array, convert, guard, imported, without_
 mod bridge {
     unsafe extern "C++" {
         include!("shim.hpp");
+        include!("hostline/python/call.rs.h");
         type Object = crate::Object;
+        type CallKeywords<'a> = crate::ffi::call::CallKeywords<'a>;
 
         #[cxx_name = "unwrap"]
         fn unwrap_commands(object: &Object) -> *const PyCommandBuffer;
@@ -34,16 +36,6 @@ mod bridge {
     struct OrderKeywords<'a> {
         wait: &'a Object,
         signal: &'a Object,
-    }
-
-    /// A call whose stream always waits for it.
-    struct BlockingCall<'a> {
-        function: &'a Object,
-        args: &'a Object,
-        out: &'a Object,
-        in_place: &'a Object,
-        on_error: &'a Object,
-        max_stall: &'a Object,
     }
 
     extern "Rust" {
@@ -61,7 +53,13 @@ mod bridge {
             bias: &Object,
             order: OrderKeywords,
         ) -> Result<()>;
-        fn queue_call(device: &Object, call: BlockingCall, order: OrderKeywords) -> Result<()>;
+        fn queue_call(
+            device: &Object,
+            function: &Object,
+            args: &Object,
+            keywords: CallKeywords,
+            order: OrderKeywords,
+        ) -> Result<()>;
         fn queue_execute(device: &Object, commands: &Object, order: OrderKeywords) -> Result<()>;
         fn queue_alloca(device: &Object, nbytes: &Object, order: OrderKeywords) -> Result<Object>;
         fn queue_dealloca(device: &Object, buffer: &Object, order: OrderKeywords) -> Result<()>;
@@ -89,7 +87,12 @@ mod bridge {
             value: &Object,
             name: &Object,
         ) -> Result<()>;
-        fn commands_call(commands: &PyCommandBuffer, call: BlockingCall) -> Result<()>;
+        fn commands_call(
+            commands: &PyCommandBuffer,
+            function: &Object,
+            args: &Object,
+            keywords: CallKeywords,
+        ) -> Result<()>;
         fn commands_trace(commands: &PyCommandBuffer, key: &Object, arrays: &Object) -> Result<()>;
         fn commands_end(commands: &PyCommandBuffer) -> Result<()>;
         fn commands_repr(commands: &PyCommandBuffer) -> String;
@@ -105,7 +108,7 @@ mod bridge {
     }
 }
 
-use bridge::{BlockingCall, OrderKeywords};
+use bridge::{CallKeywords, OrderKeywords};
 
 /// The lock is never held while Python code runs.
 pub struct PyCommandBuffer(Prompt<CommandBuffer>, Mutex<Writes>);
@@ -125,22 +128,6 @@ impl PyCommandBuffer {
 impl OrderKeywords<'_> {
     fn parse(&self) -> Result<Order> {
         Ok(Order { wait: fence_of(self.wait, "wait")?, signal: fence_of(self.signal, "signal")? })
-    }
-}
-
-impl BlockingCall<'_> {
-    /// The call, and its outputs.
-    fn parse(&self) -> Result<(Call, Vec<View>)> {
-        let options = Options {
-            mode: Mode::Blocking,
-            in_place: self.in_place.is_true()?,
-            on_error: Some(self.on_error),
-            max_stall: self.max_stall.to_float("max_stall")?,
-        };
-        let Prepared { call, arrays } =
-            prepare(self.function, &self.args.items()?, self.out, options)?;
-        let outs = arrays.into_iter().skip(call.args.len()).map(|array| array.view).collect();
-        Ok((call, outs))
     }
 }
 
@@ -179,9 +166,16 @@ fn queue_convert(
     })
 }
 
-fn queue_call(device: &Object, call: BlockingCall, order: OrderKeywords) -> Result<(), Raised> {
+fn queue_call(
+    device: &Object,
+    function: &Object,
+    args: &Object,
+    keywords: CallKeywords,
+    order: OrderKeywords,
+) -> Result<(), Raised> {
     guard("Device.queue_call", |gil| {
-        let (call, outs) = call.parse()?;
+        let call = prepare(function, &args.items()?, keywords.parse()?)?.call;
+        let outs: Vec<_> = call.signature.destinations().cloned().collect();
         device_of(device)?.queue_call(call, order.parse()?)?;
         outs.iter().try_for_each(|out| array::note_write(gil, out))
     })
@@ -278,16 +272,25 @@ fn commands_fill(
     guard("CommandBuffer.fill", |_| record_transfer(commands, name, |it| it.fill(dst, value)))
 }
 
-fn commands_call(commands: &PyCommandBuffer, call: BlockingCall) -> Result<(), Raised> {
+fn commands_call(
+    commands: &PyCommandBuffer,
+    function: &Object,
+    args: &Object,
+    keywords: CallKeywords,
+) -> Result<(), Raised> {
     guard("CommandBuffer.call", |gil| {
-        let (call, outs) = call.parse()?;
-        commands.0.call(call).map(|()| commands.will_write(gil, &outs))
+        let call = prepare(function, &args.items()?, keywords.parse()?)?.call;
+        let outs: Vec<_> = call.signature.destinations().cloned().collect();
+        commands.0.call(call).map(|_| commands.will_write(gil, &outs))
     })
 }
 
 fn commands_trace(commands: &PyCommandBuffer, key: &Object, arrays: &Object) -> Result<(), Raised> {
     guard("CommandBuffer.trace", |gil| {
-        commands.0.call(prepare_trace(&wrap_device(gil, commands.0.device())?, key, arrays)?.call)
+        commands
+            .0
+            .call(prepare_trace(&wrap_device(gil, commands.0.device())?, key, arrays)?.call)
+            .map(drop)
     })
 }
 
@@ -330,7 +333,8 @@ fn prepare_trace(device: &Object, key: &Object, arrays: &Object) -> Result<Prepa
         args.push(traced);
     }
     let deliver = imported!(gil, c"hostline._trace", c"debug_sink")?;
-    prepare(deliver, &args, &gil.none(), Options::of(Mode::Notify))
+    let options = Options { mode: Mode::Notify, ..Options::default() };
+    prepare(deliver, &args, Keywords { options, ..Keywords::default() })
 }
 
 fn device_trace(

@@ -1,7 +1,7 @@
 //! Exporting, opening and pickling shareable buffers.
 
 use anyhow::Result;
-use hostline_runtime::{Buffer, BufferUsage, View, cuda, fail, require};
+use hostline_runtime::{Buffer, BufferUsage, View, fail, gpu, require};
 
 use super::{buffer, view};
 use crate::array::buffer_protocol;
@@ -92,5 +92,5 @@ fn refuse_deep_copy(array: &Object, _memo: &Object) -> Result<(), Raised> {
 }
 
 fn is_nvls_supported() -> Result<bool, Raised> {
-    guard("is_nvls_supported", |gil| Ok(without_gil(gil, cuda::is_nvls_supported)))
+    guard("is_nvls_supported", |gil| Ok(without_gil(gil, gpu::is_nvls_supported)))
 }

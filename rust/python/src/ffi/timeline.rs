@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::Result;
-use hostline_runtime::cuda::Event;
+use hostline_runtime::gpu::Event;
 use hostline_runtime::threads::lock;
 use hostline_runtime::{Device, Fence, Semaphore, Subscription, fail, require};
 use pyo3_ffi::{PyBool_Check, PyFloat_Check, PyList_Check, PyTuple_Check};
@@ -329,7 +329,7 @@ fn stream_wait(
 
 /// Only a GPU's driver can block whoever queues work, so the GIL is let go only for that.
 pub fn queue_on<T>(gil: Gil, device: &Device, queue: impl FnOnce() -> T + Send) -> T {
-    if device.cuda().is_some() { without_gil(gil, queue) } else { queue() }
+    if device.context().is_some() { without_gil(gil, queue) } else { queue() }
 }
 
 fn wrap_fence(gil: Gil, fence: Fence) -> Box<PyFence> {
@@ -403,7 +403,7 @@ fn fence_repr(fence: &PyFence) -> String {
 }
 
 fn event_handle(event: &PyEvent) -> usize {
-    event.0.handle() as usize
+    event.0.handle()
 }
 
 fn event_query(event: &PyEvent) -> Result<bool, Raised> {
@@ -428,7 +428,7 @@ fn event_wait(event: &PyEvent, stream: &Object) -> Result<(), Raised> {
             Some(stream) => streams::stream_of(stream, Some(&gpu))?,
             None => streams::current(gil, &gpu)?,
         };
-        let Some(stream) = stream.cuda() else {
+        let Some(stream) = stream.gpu() else {
             fail!(Value, "a stream of the CPU device cannot wait for an event; use stream.wait");
         };
         without_gil(gil, || stream.enqueue()?.wait_for(&event.0))

@@ -10,9 +10,9 @@ use std::sync::{Arc, Mutex};
 use anyhow::{Context, Result};
 use hostline_bridge::catch_panic;
 use hostline_layout::cpu::DefaultFloatMode;
-use hostline_runtime::calls::{Call, Failure, Function, Output, duplicate};
+use hostline_runtime::calls::{Call, Failure, Function, OnError, Output, Signature, duplicate};
 use hostline_runtime::threads::lock;
-use hostline_runtime::{Deadline, Device, Layout, Place, Stream, View};
+use hostline_runtime::{Deadline, Device, Layout, Operand, Place, Stream, View};
 
 use crate::gil;
 use abi::CallFrame;
@@ -35,8 +35,8 @@ pub extern "C" fn on_cpu(frame: &CallFrame) -> *mut c_void {
     handle(frame, || {
         let mut call = call_of(frame, Device::cpu(), Place::Host)?;
         // XLA reuses its buffers, and the function may keep its arguments.
-        for arg in &mut call.args {
-            *arg = duplicate(arg, None)?;
+        for arg in &mut call.signature.args {
+            arg.view = duplicate(&arg.view, None)?;
         }
         gil::keep_thread_state();
         call.run_here()
@@ -47,7 +47,7 @@ pub extern "C" fn on_cpu(frame: &CallFrame) -> *mut c_void {
 pub extern "C" fn on_gpu(frame: &CallFrame) -> *mut c_void {
     handle(frame, || {
         // SAFETY: XLA's stream outlives the work on it.
-        let stream = unsafe { Stream::from_cuda(frame.stream()?, None, None)? };
+        let stream = unsafe { Stream::from_handle(frame.stream()?, None, None)? };
         call_of(frame, stream.device(), Place::Device)?.queue(&stream)?.outcome(Deadline::NEVER)
     })
 }
@@ -72,9 +72,8 @@ fn call_of(frame: &CallFrame, device: &Device, place: Place) -> Result<Call> {
         // SAFETY: XLA keeps a dense buffer until the handler, and the work it queued, have ended.
         unsafe { View::foreign(buffer.address, layout, dtype, device.clone(), place, Box::new(())) }
     };
-    Ok(Call {
-        args: frame.args().map(view).collect::<Result<_>>()?,
-        outs: frame.results().map(|out| Output::new(view(out)?, None)).collect::<Result<_>>()?,
-        ..Call::new(function)
-    })
+    let out = |buffer| Ok(Output { operand: view(buffer)?.into(), on_error: OnError::Zero });
+    let args = frame.args().map(|buffer| view(buffer).map(Operand::from)).collect::<Result<_>>()?;
+    let outs = frame.results().map(out).collect::<Result<_>>()?;
+    Ok(Call { function, signature: Signature { args, outs, ..Signature::default() } })
 }

@@ -1,19 +1,24 @@
 //! What a call runs: Python, C, C++ or another process.
 
-use std::fmt;
+use std::any::Any;
+use std::sync::Arc;
 
 use anyhow::Result;
 
 use super::Run;
-use crate::{Buffer, cuda};
+use crate::Buffer;
+use crate::backend::gpu::Context;
+
+/// What [`super::Task::feed`] hands to later runs. It is dropped on any thread, and must not block.
+pub type Values = Arc<dyn Any + Send + Sync>;
 
 /// It is dropped on any thread, so its drop must not block.
-pub trait Function: Send + Sync + 'static {
+pub trait Function: Any + Send + Sync {
     /// For messages.
-    fn name(&self) -> &str;
+    fn name(&self) -> Arc<str>;
 
     /// Runs on a worker, and may block. Unless the call is in place or has no outputs, it ends with
-    /// [`Run::deliver`]. Runs of one call overlap only with one that has timed out.
+    /// [`Run::deliver`]. A run never starts while one that has timed out is still running.
     fn run(&self, run: &Run) -> Result<()>;
 
     /// If so, `run` calls [`Run::got_gil`] as soon as it has the GIL.
@@ -21,9 +26,9 @@ pub trait Function: Send + Sync + 'static {
         false
     }
 
-    /// False for hostline's own steps, which must not wait behind the user's functions.
-    fn waits_its_turn(&self) -> bool {
-        true
+    /// One of hostline's own does not wait behind the user's, and its error keeps its kind.
+    fn is_internal(&self) -> bool {
+        false
     }
 
     /// Memory for the call's staged arguments and results, where the function needs them in a place
@@ -31,7 +36,7 @@ pub trait Function: Send + Sync + 'static {
     fn staging(
         &self,
         _nbytes: usize,
-        _context: Option<&'static cuda::Context>,
+        _context: Option<&'static Context>,
     ) -> Option<Result<Buffer>> {
         None
     }
@@ -39,19 +44,3 @@ pub trait Function: Send + Sync + 'static {
     /// The call is being captured or recorded, so it may run any number of times, or never.
     fn note_capture(&self) {}
 }
-
-/// A function's error with more to print than its message: a traceback, say.
-#[derive(Debug)]
-pub struct Report {
-    pub error: anyhow::Error,
-    pub summary: String,
-    pub details: String,
-}
-
-impl fmt::Display for Report {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.summary)
-    }
-}
-
-impl std::error::Error for Report {}

@@ -26,6 +26,10 @@ impl<Waiter> Race<Waiter> {
         is_open(lock(&self.0).0)
     }
 
+    pub fn is_settled(&self) -> bool {
+        matches!(lock(&self.0).0, Stage::Settled { .. })
+    }
+
     pub fn has_waiter(&self) -> bool {
         lock(&self.0).1.is_some()
     }

@@ -1,89 +1,75 @@
 //! One run of a call, from the moment its stream reaches it until the stream is released.
 
-use std::cell::Cell;
+use std::any::Any;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::time::Instant;
 
 use anyhow::Result;
-use smallvec::SmallVec;
+use hostline_layout::cpu::DefaultFloatMode;
 
+use super::arrays::{Arrays, check_results};
+use super::probe::Probe;
 use super::race::{Race, Stage};
-use super::{Mode, Progress, Reason, Site, shutdown, starvation};
-use crate::profile::CallProbe;
-use crate::threads::lock;
+use super::reason::Reason;
+use super::site::Site;
+use super::state::Landing;
+use super::{Mode, Values, Views, starvation};
+use crate::backend::gpu::Mailbox;
+use crate::threads::process::is_exiting;
 use crate::threads::queue::Hold;
+use crate::threads::streams::{Cleanup, StreamState};
 use crate::threads::watchdog::{Alarm, Expire};
-use crate::{Kind, Owner, View, require};
+use crate::threads::{callback, lock};
+use crate::{Kind, Owner, View};
 
-/// Lets a stream go on, and tells it whether the run succeeded. It must not block.
-pub(crate) type Waiter = Box<dyn FnOnce(bool) + Send>;
-
-/// The arrays of one side of a call.
-pub type Views = SmallVec<[View; 4]>;
+/// How a stream that waits for a run is let go.
+pub(super) enum Waiter {
+    /// By a drop.
+    Cpu {
+        _hold: Hold,
+        _landing: Option<Landing>,
+    },
+    Gpu(Mailbox),
+}
 
 /// What a [`super::Function`] is given.
 pub struct Run {
     site: Arc<Site>,
+    stream: Arc<StreamState>,
     index: u64,
-    snapshot: OnceLock<Vec<View>>,
+    /// Set when the stream reaches the call, unless it is skipped.
+    inputs: OnceLock<(Arrays, Option<Values>)>,
     race: Race<Waiter>,
     alarm: Mutex<Option<Alarm>>,
-    /// Its place in the lane, which a timeout takes away.
+    /// Its place in the stream's background, which a timeout takes away.
     turn: Mutex<Option<Hold>>,
     awaits_gil: AtomicBool,
-    delivered: AtomicBool,
-    probe: Option<Box<CallProbe>>,
+    /// Set once the function has answered, and taken when it has returned.
+    answered: Mutex<Option<Option<Cleanup>>>,
+    probe: Option<Box<Probe>>,
 }
 
-thread_local! {
-    /// The index of the run whose function this thread is inside, and its device.
-    static CURRENT: Cell<Option<(u64, usize)>> = const { Cell::new(None) };
-}
-
-/// Inside a function: which replay this is, from 0.
-pub fn current_run() -> Option<u64> {
-    CURRENT.get().map(|(index, _)| index)
-}
-
-/// Runs `body` as part of another process's run, which no device of this one waits for.
-pub(crate) fn as_run<T>(index: Option<u64>, body: impl FnOnce() -> T) -> T {
-    let outer = CURRENT.replace(index.map(|index| (index, 0)));
-    let value = body();
-    CURRENT.set(outer);
-    value
-}
-
-pub(crate) fn in_callback() -> bool {
-    CURRENT.get().is_some()
-}
-
-/// Refuses a wait for the device that may be waiting for this very thread.
-pub(crate) fn check_may_wait(operation: &str, home: usize) -> Result<()> {
-    require!(
-        CURRENT.get().is_none_or(|(_, own)| own != home),
-        Runtime,
-        "{operation} inside a callback would deadlock, since it waits for the callback's own \
-         device; wait outside the callback"
-    );
-    Ok(())
-}
-
+/// For the function.
 impl Run {
     /// Which replay this is, from 0.
     pub fn index(&self) -> u64 {
         self.index
     }
 
-    /// Whether the call was captured in a graph.
+    /// Whether the call was captured in a graph, or recorded.
     pub fn is_replay(&self) -> bool {
-        self.site.progress.captured
+        self.site.task.is_captured
+    }
+
+    fn arrays(&self) -> &Arrays {
+        &self.inputs.get().expect("the function runs after the run has begun").0
     }
 
     /// Read-only host views. A clone of one stays valid for ever.
     pub fn args(&self) -> &[View] {
-        self.snapshot.get().unwrap_or(&self.site.args)
+        &self.arrays().args
     }
 
     /// As [`Run::args`], with copies of those that C could not index as plain arrays.
@@ -100,13 +86,17 @@ impl Run {
 
     /// Whether the next replay overwrites this argument.
     pub fn is_arg_reused(&self, index: usize) -> bool {
-        let site = &self.site;
-        site.progress.captured && site.mode != Mode::Notify && site.staged_args[index]
+        self.arrays().reused[index]
     }
 
-    /// Host views with the outputs' shapes and types. Only a call in place may write them.
+    /// Host views with the results' shapes and types. Only a call in place may touch their memory.
     pub fn outs(&self) -> &[View] {
-        &self.site.results
+        &self.arrays().outs
+    }
+
+    /// What was last fed to the task before this run, in the stream's order.
+    pub fn values(&self) -> Option<&dyn Any> {
+        self.inputs.get()?.1.as_deref().map(|values| values as &dyn Any)
     }
 
     /// False once the run has timed out or been answered.
@@ -122,17 +112,11 @@ impl Run {
         open
     }
 
-    fn end_gil_wait(&self) {
-        if self.awaits_gil.swap(false, Ordering::Relaxed) {
-            starvation::end_wait();
-        }
-    }
-
     /// Checks all results, writes them and releases the stream. A late answer is discarded. The
     /// function should then return promptly.
     pub fn deliver(&self, results: &[View]) -> Result<()> {
-        self.site.check_results(results)?;
-        self.answer(|| self.site.write_results(results), None);
+        check_results(results, self.outs())?;
+        self.answer(|| self.arrays().write_results(results, self.site.threads), None);
         Ok(())
     }
 
@@ -143,186 +127,211 @@ impl Run {
 
     fn answer(&self, write: impl FnOnce() -> Result<()>, value: Option<Owner>) {
         if self.race.claim().is_some() {
-            self.delivered.store(true, Ordering::Relaxed);
-            self.settle(write().map(|()| value).map_err(Reason::Raised));
+            let cleanup = self.settle(write().map(|()| value).map_err(Reason::Raised));
+            *lock(&self.answered) = Some(cleanup);
         }
     }
 }
 
+/// For the stream's side.
 impl Run {
-    pub(crate) fn new(site: Arc<Site>, index: u64) -> Arc<Run> {
+    pub(super) fn new(site: Arc<Site>, stream: Arc<StreamState>, index: u64) -> Arc<Run> {
+        let (inputs, alarm, turn, awaits_gil, answered) = Default::default();
+        let (probe, race) = (Probe::new(&site, &stream), Race::new());
         Arc::new(Run {
-            probe: CallProbe::new(&site),
             site,
+            stream,
             index,
-            snapshot: OnceLock::new(),
-            race: Race::new(),
-            alarm: Mutex::new(None),
-            turn: Mutex::new(None),
-            awaits_gil: AtomicBool::new(false),
-            delivered: AtomicBool::new(false),
+            inputs,
+            race,
+            alarm,
+            turn,
+            awaits_gil,
+            answered,
+            probe,
         })
     }
 
-    pub(crate) fn progress(&self) -> &Arc<Progress> {
-        &self.site.progress
+    pub(super) fn site(&self) -> &Site {
+        &self.site
+    }
+
+    /// Whether its outcome is known, and nothing writes its results any more.
+    pub(super) fn is_settled(&self) -> bool {
+        self.race.is_settled()
+    }
+
+    /// Reads the flag, the arrays and the values. Returns false if that ends the run.
+    pub(super) fn begin(&self) -> bool {
+        let site = &self.site;
+        let read = site.is_skipped().and_then(|is_skipped| {
+            let mut arrays = Arrays::default();
+            let read = if is_skipped { return Ok(false) } else { arrays.read(site) };
+            _ = self.inputs.set((arrays, site.task.values()));
+            read.map(|()| true)
+        });
+        site.end_args();
+        match read {
+            Ok(false) => self.skip(),
+            Err(error) => _ = self.fail(Reason::Raised(error)),
+            // A late function may still write the staging that this run would use.
+            Ok(true) if site.has_late_run() => {
+                _ = self.fail(self.starved().unwrap_or(Reason::StillRunning))
+            }
+            Ok(true) => {}
+        }
+        self.is_open()
+    }
+
+    pub(super) fn skip(&self) {
+        self.site.end_args();
+        self.race.claim().map(|_| self.settle(Ok(None)));
     }
 
     /// The stream has reached a blocking call, and waits. Returns true if the caller must now
     /// [`Run::execute`] it, on a worker.
     #[must_use]
-    pub(crate) fn block(self: &Arc<Self>, waiter: Waiter) -> bool {
+    pub(super) fn block(self: &Arc<Self>, waiter: Waiter) -> bool {
         self.attach(waiter);
-        if !self.may_start() || !self.start_stall() {
+        if !self.begin() || !self.start_stall() {
             return false;
         }
-        let behind_others = self.site.waits_its_turn && self.site.lane().queue().backlog() > 0;
-        if behind_others {
+        let is_behind = !self.site.task.is_internal && self.stream.background().backlog() > 0;
+        if is_behind {
             self.take_turn();
         }
-        !behind_others
+        !is_behind
     }
 
     /// The stream has reached a deferred call, and may go on when this returns.
-    pub(crate) fn defer(self: &Arc<Self>) {
-        if self.is_starved() {
-            self.fail(Reason::Starved(self.site.max_stall));
-        } else if self.may_start() && self.take_snapshot() {
+    pub(super) fn defer(self: &Arc<Self>) {
+        if self.begin() && !self.starved().is_some_and(|reason| self.fail(reason)) {
             self.take_turn();
         }
     }
 
-    /// The stream has reached a notification. With a waiter, it waits for the snapshot and for room.
-    pub(crate) fn notify(self: &Arc<Self>, waiter: Option<Waiter>) {
-        let stream_waits = waiter.map(|waiter| self.attach(waiter)).is_some();
-        if self.may_start() && self.take_snapshot() {
-            match self.site.lane().offer(self) {
-                true => self.let_stream_pass(),
-                false if stream_waits => _ = self.start_stall(),
-                false => {}
-            }
+    /// The stream has reached a notification. If it `waits`, it does so for the snapshot and for
+    /// room. Either way it is queued now, since a GPU may be past it and queue more behind it.
+    pub(super) fn notify(self: &Arc<Self>, waiter: Waiter, waits: bool) {
+        self.attach(waiter);
+        if !self.begin() {
+            return;
         }
+        let on_room = || {
+            let run = self.clone();
+            Box::new(move || run.let_stream_pass()) as _
+        };
+        let has_room = self.stream.add_to_backlog(self.snapshot_bytes(), on_room);
+        self.take_turn();
+        if has_room || !waits { self.let_stream_pass() } else { _ = self.start_stall() }
     }
 
     /// Has `waiter` released once the run is settled and its host outputs are filled.
-    pub(crate) fn attach(&self, waiter: Waiter) {
+    pub(super) fn attach(&self, waiter: Waiter) {
         if let Some((waiter, succeeded)) = self.race.attach(waiter) {
             self.release(waiter, succeeded);
         }
     }
 
     /// Starts counting `max_stall`. Returns false if the run is over.
-    pub(crate) fn start_stall(self: &Arc<Self>) -> bool {
-        if self.is_starved() {
-            self.fail(Reason::Starved(self.site.max_stall));
-        }
+    pub(super) fn start_stall(self: &Arc<Self>) -> bool {
         let mut alarm = lock(&self.alarm);
-        let waits = self.race.has_waiter();
-        if waits {
-            self.stamp(|probe| &probe.stall_began);
-            let target: Weak<Run> = Arc::downgrade(self);
-            *alarm = Some(Alarm::set(Instant::now() + self.site.max_stall, target));
+        if !self.race.has_waiter() {
+            return false;
         }
+        self.stamp(|probe| &probe.stall_began);
+        let target: Weak<Run> = Arc::downgrade(self);
+        let set = Alarm::set(Instant::now() + self.site.max_stall(), target)
+            .map(|set| *alarm = Some(set));
         drop(alarm);
-        // The alarm came too late for an exit that has already rung them all.
-        if shutdown::has_begun() {
-            self.fail(Reason::Exiting);
-        }
-        waits && self.is_open()
-    }
-
-    fn stamp(&self, moment: impl FnOnce(&CallProbe) -> &OnceLock<Instant>) {
-        self.probe.as_deref().map(|probe| moment(probe).set(Instant::now()));
-    }
-
-    fn is_starved(&self) -> bool {
-        self.site.needs_gil && starvation::is_starved()
-    }
-
-    fn may_start(&self) -> bool {
-        // A late function may still write the staging that this run would use.
-        if self.site.late.load(Ordering::Acquire) > 0 {
-            let starved = self.is_starved().then_some(Reason::Starved(self.site.max_stall));
-            self.fail(starved.unwrap_or(Reason::StillRunning));
-        }
+        // An alarm may come too late for an exit that has already rung them all.
+        let reason = set.err().map(Reason::Raised).or(is_exiting().then_some(Reason::Exiting));
+        reason.or_else(|| self.starved()).map(|reason| self.fail(reason));
         self.is_open()
     }
 
-    fn take_snapshot(&self) -> bool {
-        match self.site.snapshot() {
-            Ok(snapshot) => self.snapshot.set(snapshot).is_ok(),
-            Err(error) => {
-                self.fail(Reason::Raised(error));
-                false
-            }
+    fn stamp(&self, moment: impl FnOnce(&Probe) -> &OnceLock<Instant>) {
+        self.probe.as_deref().map(|probe| moment(probe).set(Instant::now()));
+    }
+
+    /// After one timeout for want of the GIL, the calls behind it fail as that one did.
+    fn starved(&self) -> Option<Reason> {
+        self.site.task.needs_gil.then(starvation::current).flatten()
+    }
+
+    fn end_gil_wait(&self) {
+        if self.awaits_gil.swap(false, Ordering::Relaxed) {
+            starvation::end_wait();
         }
     }
 
-    pub(super) fn snapshot_bytes(&self) -> usize {
-        self.site.args.iter().map(View::nbytes).sum()
+    fn snapshot_bytes(&self) -> usize {
+        self.args().iter().map(View::nbytes).sum()
     }
 
-    pub(super) fn let_stream_pass(&self) {
+    fn let_stream_pass(&self) {
         if let Some(waiter) = self.race.detach() {
-            waiter(true);
+            self.release(waiter, true);
             self.stamp(|probe| &probe.stall_ended);
         }
         lock(&self.alarm).take();
     }
 
-    /// Queues the function in the lane.
-    pub(super) fn take_turn(self: &Arc<Self>) {
+    /// Queues the function in the stream's background.
+    fn take_turn(self: &Arc<Self>) {
         let run = self.clone();
-        self.site.lane().queue().push(move |hold| {
+        self.stream.background().push(move |hold| {
             *lock(&run.turn) = Some(hold);
-            run.execute();
-            if run.site.mode == Mode::Notify {
-                run.site.lane().remove(&run);
+            let cleanup = run.call_function();
+            if run.site.options.mode == Mode::Notify {
+                run.stream.remove_from_backlog(run.snapshot_bytes());
             }
-            run.give_up_turn();
+            let turn = lock(&run.turn).take();
+            drop((run, turn, cleanup));
         });
+        if self.site.on_gpu && self.is_replay() {
+            self.stream.note_replay();
+        }
     }
 
-    fn give_up_turn(&self) {
-        let turn = lock(&self.turn).take();
-        drop(turn);
+    /// Runs the function on this thread, and lets go of the run before anyone who waits goes on.
+    pub(super) fn execute(self: Arc<Self>) {
+        let cleanup = self.call_function();
+        drop((self, cleanup));
     }
 
-    /// Runs the function on this thread.
-    pub(crate) fn execute(&self) {
-        let site = &self.site;
-        let exiting = shutdown::has_begun();
-        let Some(function) = site.progress.function().filter(|_| !exiting) else {
-            self.fail(if exiting { Reason::Exiting } else { Reason::Closed });
-            return;
+    fn call_function(&self) -> Option<Cleanup> {
+        let (site, task) = (&self.site, &self.site.task);
+        let Some(function) = task.function().filter(|_| !is_exiting()) else {
+            self.fail(if is_exiting() { Reason::Exiting } else { Reason::Closed });
+            return None;
         };
         self.stamp(|probe| &probe.started);
-        let stage = if site.needs_gil { Stage::AwaitingGil } else { Stage::Running };
-        if self.race.advance(stage).is_none() {
-            return;
-        }
-        if site.needs_gil {
+        self.race.advance(if task.needs_gil { Stage::AwaitingGil } else { Stage::Running })?;
+        if task.needs_gil {
             self.awaits_gil.store(true, Ordering::Relaxed);
             starvation::begin_wait();
         }
-        let outer = CURRENT.replace(Some((self.index, site.lane().home())));
-        let outcome = catch_unwind(AssertUnwindSafe(|| function.run(self)))
-            .unwrap_or_else(|_| Err(Kind::Runtime.error("it panicked")));
-        CURRENT.set(outer);
+        let outcome = callback::as_run(Some(self.index), Some(&self.stream.set), || {
+            let _mode = DefaultFloatMode::enter();
+            catch_unwind(AssertUnwindSafe(|| function.run(self)))
+        });
         self.end_gil_wait();
-        if self.delivered.load(Ordering::Relaxed) {
-            return;
+        if let Some(cleanup) = lock(&self.answered).take() {
+            return cleanup;
         }
         if self.race.claim().is_none() {
             site.late.fetch_sub(1, Ordering::Release);
-            return;
+            return None;
         }
-        let complete = || if site.in_place { Ok(()) } else { site.check_results(&[]) };
-        self.settle(outcome.and_then(|()| complete()).map(|()| None).map_err(Reason::Raised));
+        let outcome = outcome.unwrap_or_else(|_| Err(Kind::Runtime.error("it panicked")));
+        let complete =
+            || if site.options.in_place { Ok(()) } else { check_results(&[], self.outs()) };
+        self.settle(outcome.and_then(|()| complete()).map(|()| None).map_err(Reason::Raised))
     }
 
     /// Fails the run from outside its function. Returns false if it was already over.
-    pub(crate) fn fail(&self, reason: Reason) -> bool {
+    pub(super) fn fail(&self, reason: Reason) -> bool {
         self.fail_at(|_| reason)
     }
 
@@ -331,57 +340,69 @@ impl Run {
         if stage != Stage::Queued {
             self.site.late.fetch_add(1, Ordering::Release);
         }
-        self.settle(Err(reason(stage)));
-        self.give_up_turn();
+        let cleanup = self.settle(Err(reason(stage)));
+        let turn = lock(&self.turn).take();
+        drop((turn, cleanup));
         true
     }
 
     /// For the winner. The task hears first, so that whoever waits for the stream finds it told.
-    fn settle(&self, mut outcome: Result<Option<Owner>, Reason>) {
+    /// Those who wait for an eager call go on once the result is dropped.
+    fn settle(&self, mut outcome: Result<Option<Owner>, Reason>) -> Option<Cleanup> {
         let site = &self.site;
-        if site.mode == Mode::Blocking
-            && let Err(error) = site.fill_host_outs(outcome.is_ok())
-        {
+        let cleanup = (!self.is_replay()).then(|| self.stream.set.begin_cleanup());
+        let finish = |staged, succeeded| {
+            Arrays::finish(self.inputs.get().map(|it| &it.0), site, staged, succeeded)
+        };
+        let mut finished = if site.on_gpu { finish(true, outcome.is_ok()) } else { Ok(()) };
+        if site.options.mode == Mode::Blocking {
+            finished = finish(false, outcome.is_ok() && finished.is_ok()).and(finished);
+        }
+        if let Err(error) = finished {
             outcome = outcome.and(Err(Reason::Raised(error)));
         }
         let succeeded = outcome.is_ok();
-        if let Some(probe) = &self.probe {
-            probe.finish(site, self.index, outcome.as_ref().err());
+        if let Some((probe, (arrays, _))) = self.probe.as_ref().zip(self.inputs.get()) {
+            probe.finish(site, arrays, self.index, outcome.as_ref().err());
         }
-        let afterwards = site.progress.settle(self.index, outcome);
+        let afterwards = site.task.settle(self.index, outcome);
         if let Some(waiter) = self.race.settle(succeeded) {
             self.release(waiter, succeeded);
         }
         lock(&self.alarm).take();
         drop(afterwards);
+        cleanup
     }
 
     fn release(&self, waiter: Waiter, succeeded: bool) {
-        let site = &self.site;
-        if site.mode == Mode::Deferred
-            && let Err(error) = site.fill_host_outs(succeeded)
+        let (site, arrays) = (&self.site, self.inputs.get().map(|it| &it.0));
+        if site.options.mode == Mode::Deferred
+            && let Err(error) = Arrays::finish(arrays, site, false, succeeded)
         {
-            site.progress.add_failure(self.index, Reason::Raised(error));
+            site.task.add_failure(self.index, Reason::Raised(error));
         }
-        waiter(succeeded);
+        if let Waiter::Gpu(mailbox) = waiter {
+            mailbox.answer(self.index, succeeded);
+        }
     }
 }
 
 impl Expire for Run {
     fn expire(&self) {
-        let (site, waited) = (&self.site, self.site.max_stall);
+        let (waited, needs_gil) = (self.site.max_stall(), self.site.task.needs_gil);
         if !self.race.has_waiter() {
             return;
         }
         self.fail_at(|stage| match stage {
-            _ if shutdown::has_begun() => Reason::Exiting,
-            Stage::Running => Reason::Slow { waited, had_gil: site.needs_gil },
+            _ if is_exiting() => Reason::Exiting,
+            Stage::Running => Reason::Slow { waited, had_gil: needs_gil },
             Stage::AwaitingGil => {
-                starvation::starve();
-                Reason::Starved(waited)
+                starvation::begin(waited).unwrap_or(Reason::Starved(waited, None))
             }
-            _ if site.needs_gil && starvation::starve() => Reason::Starved(waited),
-            _ => Reason::NoTurn(waited),
+            _ => needs_gil
+                .then(|| starvation::begin(waited))
+                .flatten()
+                .unwrap_or(Reason::NoTurn(waited)),
         });
     }
 }

@@ -1,10 +1,26 @@
 //! Whether functions are being kept from the GIL. After one timeout for want of it, waiting
 //! `max_stall` again for each call behind would turn one stall into hours.
 
+use std::fmt::Display;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
+use std::sync::{Arc, Mutex, OnceLock};
+use std::time::Duration;
 
+use super::reason::Reason;
+use crate::threads::lock;
 use crate::threads::process::PerProcess;
+
+/// Names the thread that held the GIL, as the subject of a sentence. It is formatted when shown.
+pub type GilHolder = Arc<dyn Display + Send + Sync>;
+
+static WITNESS: OnceLock<fn() -> Option<GilHolder>> = OnceLock::new();
+
+/// Has `witness` asked at each timeout for want of the GIL, before the stream is released. It runs
+/// on the watchdog's thread, and must not block.
+pub fn set_gil_witness(witness: fn() -> Option<GilHolder>) {
+    _ = WITNESS.set(witness);
+}
 
 #[derive(Default)]
 struct Gil {
@@ -12,6 +28,7 @@ struct Gil {
     times_had: AtomicU64,
     /// One more than `times_had` was at the last timeout.
     starved_until: AtomicU64,
+    last_timeout: Mutex<(Duration, Option<GilHolder>)>,
 }
 
 static GIL: PerProcess<Gil> = PerProcess::new();
@@ -29,19 +46,22 @@ pub(super) fn note_gil_was_had() {
     GIL.get().times_had.fetch_add(1, SeqCst);
 }
 
-pub(super) fn is_starved() -> bool {
+/// The reason of the last timeout, unless the GIL has been had since.
+pub(super) fn current() -> Option<Reason> {
     let gil = GIL.get();
-    gil.times_had.load(SeqCst) < gil.starved_until.load(SeqCst)
+    let is_starved = gil.times_had.load(SeqCst) < gil.starved_until.load(SeqCst);
+    let (waited, holder) = is_starved.then(|| lock(&gil.last_timeout).clone())?;
+    Some(Reason::Starved(waited, holder))
 }
 
-/// Starts the cascade if a worker waits for the GIL, and says so. The count is read first, so that
-/// this worker is sure to end the cascade when its wait ends.
-pub(super) fn starve() -> bool {
+/// At a timeout: starts the cascade if a worker waits for the GIL, and gives its reason. The count
+/// is read first, so that this worker is sure to end the cascade when its wait ends.
+pub(super) fn begin(waited: Duration) -> Option<Reason> {
     let gil = GIL.get();
     let times_had = gil.times_had.load(SeqCst);
-    let waiting = gil.waiting.load(SeqCst) > 0;
-    if waiting {
-        gil.starved_until.fetch_max(times_had + 1, SeqCst);
-    }
-    waiting
+    let holder =
+        (gil.waiting.load(SeqCst) > 0).then(|| WITNESS.get().and_then(|witness| witness()))?;
+    *lock(&gil.last_timeout) = (waited, holder.clone());
+    gil.starved_until.fetch_max(times_had + 1, SeqCst);
+    Some(Reason::Starved(waited, holder))
 }

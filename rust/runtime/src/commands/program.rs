@@ -1,16 +1,17 @@
 //! An ended command buffer, and one run of it.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::{Arc, Mutex};
 
 use anyhow::Result;
 
-use crate::calls::{Call, Failure, Mode, Task};
-use crate::copy::FirstFailure;
-use crate::cuda::{CudaStream, Graph};
+use super::Launch;
+use crate::backend::gpu::{GpuStream, Graph};
+use crate::calls::{Mode, Recorded};
+use crate::failure::{Divert, Failure};
 use crate::threads::lock;
 use crate::timeline::Executable;
-use crate::{Deadline, Device, Stream, Transfer, View};
+use crate::{Buffer, Deadline, Device, Stream, Transfer, View, require};
 
 #[allow(
     clippy::large_enum_variant,
@@ -18,42 +19,49 @@ use crate::{Deadline, Device, Stream, Transfer, View};
 )]
 pub(super) enum Command {
     Transfer(Transfer),
-    Call(Call),
+    Call(Recorded),
+    /// With the position of its call.
+    Join(usize),
+    /// On a GPU.
+    Launch(Arc<dyn Launch>),
 }
 
 impl Command {
-    fn queue(
-        &self,
-        stream: &Stream,
-        run_index: u64,
-        failure: &FirstFailure,
-    ) -> Result<Option<Task>> {
-        match self {
-            Command::Transfer(transfer) => {
-                stream.transfer_keeping(transfer, failure).map(|()| None)
-            }
-            Command::Call(call) => Call { run_index, ..call.clone() }.queue(stream).map(Some),
-        }
-    }
-
     fn views(&self) -> Vec<&View> {
         match self {
             Command::Transfer(transfer) => transfer.views().collect(),
-            Command::Call(call) => {
-                call.args.iter().chain(call.outs.iter().map(|it| &it.view)).collect()
-            }
+            Command::Call(call) => call.signature.views().collect(),
+            Command::Join(_) | Command::Launch(_) => Vec::new(),
         }
     }
 
     fn nbytes(&self) -> usize {
         match self {
             Command::Transfer(transfer) => transfer.nbytes(),
-            Command::Call(call) => call.args.iter().map(View::nbytes).sum(),
+            Command::Call(call) => call.signature.nbytes(),
+            Command::Join(_) | Command::Launch(_) => 0,
         }
     }
+}
 
-    fn mode(&self) -> Option<Mode> {
-        if let Command::Call(call) = self { Some(call.mode) } else { None }
+/// The runs that a queue operation waits for, each with its first failure. Such a failure goes to
+/// the operation's signals, and nowhere else.
+#[derive(Clone, Default)]
+pub(super) struct Awaited(Arc<Mutex<BTreeMap<u64, Option<Failure>>>>);
+
+impl Awaited {
+    /// For the failures of `run`. Without it, a call's failure knows its run, and a graph's
+    /// transfer, which does not, fails the oldest.
+    pub fn divert(&self, run: Option<u64>) -> Divert {
+        let awaited = self.0.clone();
+        Arc::new(move |failure| {
+            let mut awaited = lock(&awaited);
+            let first = match run.or(failure.replay()) {
+                Some(run) => awaited.get_mut(&run),
+                None => awaited.values_mut().next(),
+            };
+            first.map(|first| first.get_or_insert_with(|| failure.clone())).is_some()
+        })
     }
 }
 
@@ -62,99 +70,104 @@ pub(super) struct Program {
     commands: Vec<Command>,
     /// The arrays that `queue_dealloca` can release.
     transient: Vec<View>,
+    /// hostline's own memory on a GPU, whose exports are ordered after a run.
+    on_gpu: Vec<Buffer>,
     nbytes: usize,
     can_fail: bool,
     has_notifications: bool,
-    graph: Option<Captured>,
-    /// Runs started. Held while one is launched, so that it is the index that its calls see.
+    /// With the stream of its capture, which its calls belong to.
+    graph: Option<(Graph, Stream)>,
+    awaited: Awaited,
+    /// Runs started. Held while one is queued, so that it is the index that its calls see.
     runs: Mutex<u64>,
-}
-
-struct Captured {
-    graph: Graph,
-    /// The first failure of each run, until that run collects it.
-    failures: Arc<Mutex<HashMap<u64, Failure>>>,
-    transfer_failure: FirstFailure,
-    /// Held for the whole of a run if a transfer can fail, since a kernel's word names no run.
-    /// A graph's launches follow one another in any case.
+    /// A graph's transfer cannot say which run failed, so with one, awaited runs take turns.
     turn: Option<Mutex<()>>,
-    /// The calls belong to the stream of their capture.
-    _stream: Stream,
 }
 
-impl Captured {
-    fn new(device: &Device, commands: &[Command]) -> Result<Captured> {
-        let (stream, failures) = (device.create_stream()?, Arc::new(Mutex::new(HashMap::new())));
-        let transfer_failure = FirstFailure::default();
-        let record = |command: &Command| {
-            let failures = failures.clone();
-            let keep = move |it: Failure| _ = lock(&failures).entry(it.run()).or_insert(it);
-            command
-                .queue(&stream, 0, &transfer_failure)?
-                .inspect(|task| task.divert_failures(keep));
-            Ok(())
-        };
-        let on_gpu = stream.cuda().expect("the device is a GPU");
-        let graph = Graph::capture(on_gpu, || commands.iter().try_for_each(record))?;
-        let can_fail = |it: &Command| matches!(it, Command::Transfer(it) if it.can_fail());
-        let turn = commands.iter().any(can_fail).then(Mutex::default);
-        Ok(Captured { graph, failures, transfer_failure, turn, _stream: stream })
-    }
+/// Queues the run `index` on the CPU device, or adds all runs to the capture of a GPU's stream.
+fn queue(commands: &[Command], stream: &Stream, index: u64, divert: Option<&Divert>) -> Result<()> {
+    let mut joins = HashMap::new();
+    commands.iter().enumerate().try_for_each(|(position, command)| match command {
+        Command::Transfer(transfer) => stream.transfer_diverted(transfer, divert),
+        Command::Call(call) => {
+            call.queue(stream, index).map(|join| joins.extend(join.map(|it| (position, it))))
+        }
+        Command::Join(call) => {
+            joins.remove(call).expect("its call came first").queue(stream, stream)
+        }
+        Command::Launch(launch) => launch.launch(stream),
+    })
 }
 
 impl Program {
     /// Takes the commands, unless it fails.
-    pub(super) fn new(device: &Device, commands: &mut Vec<Command>) -> Result<Program> {
-        let views = commands.iter().flat_map(Command::views);
+    pub(super) fn new(
+        device: &Device,
+        commands: &mut Vec<Command>,
+        awaited: &Awaited,
+    ) -> Result<Program> {
+        let capture = |_| {
+            let (stream, divert) = (device.create_stream()?, awaited.divert(None));
+            let record = || queue(commands, &stream, 0, Some(&divert));
+            anyhow::Ok((
+                Graph::capture(stream.gpu().expect("the device is a GPU"), record)?,
+                stream.clone(),
+            ))
+        };
+        let (views, mut seen) = (commands.iter().flat_map(Command::views), HashSet::new());
+        let is_own = |it: &&Buffer| !it.is_host() && !it.is_foreign() && seen.insert(it.id());
+        let may_fail =
+            |it: &Command| matches!(it, Command::Transfer(transfer) if transfer.can_fail());
+        let may_fail_on_gpu = device.context().is_some() && commands.iter().any(may_fail);
         Ok(Program {
-            transient: views.filter(|view| view.buffer().address() == 0).cloned().collect(),
-            graph: device.cuda().map(|_| Captured::new(device, commands)).transpose()?,
+            graph: device.context().map(capture).transpose()?,
+            transient: views.clone().filter(|view| view.buffer().address() == 0).cloned().collect(),
+            on_gpu: views.map(View::buffer).filter(is_own).cloned().collect(),
             nbytes: commands.iter().map(Command::nbytes).fold(0, usize::saturating_add),
-            can_fail: commands.iter().any(|command| match command {
-                Command::Transfer(transfer) => device.cuda().is_some() && transfer.can_fail(),
-                Command::Call(_) => true,
+            can_fail: may_fail_on_gpu || commands.iter().any(|it| !matches!(it, Command::Transfer(_))),
+            turn: may_fail_on_gpu.then(Mutex::default),
+            has_notifications: commands.iter().any(|command| {
+                matches!(command, Command::Call(call) if call.signature.options.mode == Mode::Notify)
             }),
-            has_notifications: commands.iter().any(|it| it.mode() == Some(Mode::Notify)),
             commands: std::mem::take(commands),
+            awaited: awaited.clone(),
             runs: Mutex::new(0),
         })
     }
 
     /// Refuses to run with a buffer that has been released.
-    pub fn check(&self) -> Result<()> {
-        self.transient.iter().try_for_each(|view| view.check_transfer("queue_execute"))
+    pub fn check(&self, operation: &str) -> Result<()> {
+        self.transient.iter().try_for_each(|view| view.check_transfer(operation))
     }
 
-    fn start(&self, launch: impl FnOnce() -> Result<()>) -> Result<u64> {
-        self.check()?;
+    /// Whether anything but its command buffer holds it, or one of its calls.
+    pub fn is_running(self: &Arc<Self>) -> bool {
+        let is_held =
+            |command: &Command| matches!(command, Command::Call(call) if call.is_running());
+        Arc::strong_count(self) > 1 || self.commands.iter().any(is_held)
+    }
+
+    /// Gives `queue` the index of the run that it queues.
+    fn start(&self, queue: impl FnOnce(u64) -> Result<()>) -> Result<()> {
         let mut runs = lock(&self.runs);
-        launch()?;
-        *runs += 1;
-        Ok(*runs - 1)
+        queue(*runs).map(|()| *runs += 1)
     }
 
-    fn run_on_cpu(&self, stream: &Stream) -> Result<()> {
-        let (run, mut tasks) = (self.start(|| Ok(()))?, Vec::new());
-        let transfer_failure = FirstFailure::default();
-        let queue = |command: &Command| {
-            let task = command.queue(stream, run, &transfer_failure)?;
-            // Nobody else is to see a failure while the rest of the buffer runs.
-            tasks.extend(task.inspect(|task| task.divert_failures(drop)));
-            anyhow::Ok(())
+    /// One run in the order of a stream, which nobody waits for.
+    pub fn execute(self: Arc<Self>, stream: &Stream) -> Result<()> {
+        let Some(stream) = stream.gpu() else {
+            return self.start(|index| queue(&self.commands, stream, index, None));
         };
-        let queued = self.commands.iter().try_for_each(queue);
-        self.wait(stream)?;
-        tasks
-            .iter()
-            .map(|task| task.result(Deadline::NEVER))
-            .fold(queued.and(transfer_failure.take()), Result::and)
-    }
-
-    fn wait(&self, stream: &Stream) -> Result<()> {
-        stream.backend().wait(Deadline::NEVER)?;
-        if self.has_notifications {
-            stream.backend().wait_for_lane(Deadline::NEVER)?;
-        }
+        let mut work = stream.enqueue()?;
+        require!(
+            !work.is_captured(),
+            Value,
+            "execute: the stream is being captured, and a graph cannot launch another; queue the \
+             commands themselves in the capture"
+        );
+        self.launch(stream)?;
+        self.on_gpu.iter().try_for_each(|buffer| work.keep_buffer(buffer))?;
+        work.on_completion(move |_| drop(self));
         Ok(())
     }
 }
@@ -173,27 +186,37 @@ impl Executable for Program {
     }
 
     fn run_here(&self, device: &Device) -> Result<()> {
-        self.check()?;
+        self.check("queue_execute")?;
         let outcomes = self.commands.iter().map(|command| match command {
-            Command::Transfer(transfer) => transfer.run_on_worker(device),
-            Command::Call(_) => unreachable!("it has no calls"),
+            Command::Transfer(transfer) => transfer.run_for_queue(device),
+            _ => unreachable!("it has no calls"),
         });
         outcomes.fold(Ok(()), Result::and)
     }
 
-    fn launch(&self, stream: &CudaStream) -> Result<u64> {
-        let captured = self.graph.as_ref().expect("the device is a GPU");
-        self.start(|| captured.graph.launch(stream))
+    fn launch(&self, stream: &GpuStream) -> Result<()> {
+        self.check("queue_execute")?;
+        self.start(|_| self.graph.as_ref().expect("the device is a GPU").0.launch(stream))
     }
 
     fn run(&self, stream: &Stream) -> Result<()> {
-        let (Some(captured), Some(on_gpu)) = (&self.graph, stream.cuda()) else {
-            return self.run_on_cpu(stream);
-        };
-        let _turn = captured.turn.as_ref().map(lock);
-        let run = self.launch(on_gpu)?;
-        self.wait(stream)?;
-        let failure = lock(&captured.failures).remove(&run);
-        captured.transfer_failure.take().and(failure.map_or(Ok(()), |it| Err(it.to_error())))
+        self.check("queue_execute")?;
+        let (_turn, mut run) = (self.turn.as_ref().map(lock), 0);
+        let queued = self.start(|index| {
+            run = index;
+            lock(&self.awaited.0).insert(index, None);
+            match self.graph.as_ref().zip(stream.gpu()) {
+                Some(((graph, _), stream)) => graph.launch(stream),
+                None => {
+                    queue(&self.commands, stream, index, Some(&self.awaited.divert(Some(index))))
+                }
+            }
+        });
+        let mut waited = stream.backend().wait(Deadline::NEVER);
+        if self.has_notifications {
+            waited = waited.and_then(|_| stream.wait_for_background(Deadline::NEVER));
+        }
+        let failure = lock(&self.awaited.0).remove(&run).flatten();
+        queued.and(waited).and(failure.map_or(Ok(()), |failure| Err(failure.to_error())))
     }
 }

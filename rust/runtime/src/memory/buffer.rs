@@ -4,11 +4,9 @@ use std::any::Any;
 use std::sync::atomic::{AtomicU8, Ordering};
 use std::sync::{Arc, Weak};
 
-use anyhow::Result;
-
 use super::heap::Lease;
-use super::{BufferUsage, MemoryType, Request};
-use crate::{Device, cuda};
+use super::uses::Uses;
+use super::{BufferUsage, Device, MemoryType, Request};
 
 /// Keeps memory or a stream alive. It is dropped on any thread, so its drop must not block.
 pub type Owner = Box<dyn Any + Send + Sync>;
@@ -28,7 +26,7 @@ pub enum Place {
 pub struct Buffer(Arc<Allocation>);
 
 #[derive(Clone)]
-pub(super) struct WeakBuffer(Weak<Allocation>);
+pub(crate) struct WeakBuffer(Weak<Allocation>);
 
 struct Allocation {
     address: usize,
@@ -40,7 +38,7 @@ struct Allocation {
     usage: AtomicU8,
     foreign: bool,
     owner: Owner,
-    uses: cuda::Uses,
+    uses: Uses,
 }
 
 impl Allocation {
@@ -55,20 +53,15 @@ impl Allocation {
             usage: place.allowing(BufferUsage::DEFAULT).bits().into(),
             foreign: false,
             owner,
-            uses: cuda::Uses::default(),
+            uses: Uses::default(),
         }
     }
 }
 
 impl Buffer {
-    /// Allocates [`Request::new`] from the device's allocator.
-    pub fn allocate(device: &Device, nbytes: usize, pinned: bool, zeroed: bool) -> Result<Buffer> {
-        device.allocator().allocate(&Request::new(device, nbytes, pinned)?.zeroed(zeroed))
-    }
-
     /// # Safety
     /// `capacity` bytes at `address` are what `request` asks for, and are valid while `owner` lives.
-    pub(super) unsafe fn granted(
+    pub(crate) unsafe fn granted(
         address: usize,
         capacity: usize,
         device: Device,
@@ -132,7 +125,7 @@ impl Buffer {
     }
 
     /// Takes away the uses that are not in `usage`.
-    pub(super) fn restrict(&self, usage: BufferUsage) {
+    pub(crate) fn restrict(&self, usage: BufferUsage) {
         self.0.usage.fetch_and(usage.bits(), Ordering::Relaxed);
     }
 
@@ -144,7 +137,7 @@ impl Buffer {
         }
     }
 
-    pub(super) fn downgrade(&self) -> WeakBuffer {
+    pub(crate) fn downgrade(&self) -> WeakBuffer {
         WeakBuffer(Arc::downgrade(&self.0))
     }
 
@@ -165,12 +158,6 @@ impl Buffer {
         self.place() != Place::Device
     }
 
-    /// Whether this is ordinary host memory. Of another library's it asks the driver, if a GPU is
-    /// open.
-    pub fn is_pageable(&self) -> bool {
-        self.place() == Place::Host && !(self.0.foreign && cuda::is_pinned(self.address()))
-    }
-
     /// Whether a captured graph borrows this memory, as a kernel would, instead of owning it.
     pub fn is_borrowed_by_graphs(&self) -> bool {
         self.0.foreign && !self.is_host()
@@ -185,7 +172,7 @@ impl Buffer {
         Arc::as_ptr(&self.0) as usize
     }
 
-    pub(crate) fn uses(&self) -> &cuda::Uses {
+    pub(crate) fn uses(&self) -> &Uses {
         &self.0.uses
     }
 

@@ -3,8 +3,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Mutex;
 
-use super::Place;
-use crate::backend::Block;
+use super::{Block, Place};
 use crate::threads::lock;
 use crate::threads::process::PerProcess;
 

@@ -4,10 +4,10 @@ use std::sync::Mutex;
 
 use anyhow::Result;
 
-use crate::Kind;
-use crate::backend::{Block, Supplier};
+use super::{Block, Supplier};
 use crate::threads::lock;
 use crate::threads::process::PerProcess;
+use crate::{Kind, failure};
 
 /// As long as the alignment of a GPU's memory, which buffers thus keep.
 pub(super) const GUARD_BYTES: usize = 256;
@@ -46,7 +46,7 @@ impl Guards {
                     "the guard of the buffer of {nbytes} bytes at {start:#x} was overwritten at \
                      offset {offset}; keep writes inside the buffer"
                 );
-                eprintln!("hostline: {message}");
+                failure::print(format!("{message}\n"), true);
                 lock(self.first_unseen.get()).get_or_insert(message);
             }
         }

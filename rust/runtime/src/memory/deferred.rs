@@ -82,7 +82,7 @@ impl Buffer {
     }
 
     fn shell(&self) -> Option<&Deferred> {
-        if self.address() == 0 { self.owner().downcast_ref() } else { None }
+        if self.address() == 0 { self.owner().downcast_ref::<Deferred>() } else { None }
     }
 
     pub(super) fn check_not_released(&self) -> Result<()> {
@@ -100,7 +100,8 @@ impl Buffer {
                 return Ok(Some(state.memory.insert(memory).clone()));
             }
             drop(state);
-            fresh = Some(self.device().allocator().allocate(&shell.request)?);
+            let device = self.device();
+            fresh = Some(device.heap().allocate(device.supplier(), &shell.request, device)?);
         }
     }
 

@@ -12,9 +12,7 @@ use anyhow::Result;
 use super::cache::Cache;
 use super::debug::{GUARD_BYTES, Guards};
 use super::statistics::Counter;
-use super::{MemoryType, Place, Request, Statistics};
-use crate::backend::cpu::HOST;
-use crate::backend::{Block, Supplier};
+use super::{Block, Buffer, Device, HOST, MemoryType, Place, Request, Statistics, Supplier};
 use crate::threads::process::{PerProcess, generation};
 use crate::{Kind, fail, require};
 
@@ -26,7 +24,7 @@ pub(crate) struct Heap {
     host: Counter,
     device: Counter,
     /// The GPU that has pinned memory for the CPU device, so that a trim opens no other.
-    pub(super) pinner: PerProcess<&'static dyn Supplier>,
+    pub(crate) pinner: PerProcess<&'static dyn Supplier>,
 }
 
 impl Heap {
@@ -51,12 +49,12 @@ impl Heap {
         Ok(heap)
     }
 
-    pub(super) fn layers(&self) -> impl Iterator<Item = &'static str> {
+    pub(crate) fn layers(&self) -> impl Iterator<Item = &'static str> {
         let caching = self.cache.as_ref().map(|_| "caching");
         caching.into_iter().chain(self.guards.as_ref().map(|_| "debug"))
     }
 
-    pub(super) fn statistics(&self) -> Statistics {
+    pub(crate) fn statistics(&self) -> Statistics {
         Statistics { host: self.host.totals(), device: self.device.totals() }
     }
 
@@ -66,36 +64,41 @@ impl Heap {
     }
 
     /// Whether a block must be written before it is handed out, even if it comes from the cache.
-    pub(super) fn must_write(&self, request: &Request) -> bool {
+    pub(crate) fn must_write(&self, request: &Request) -> bool {
         request.zeroed || self.guards.is_some()
     }
 
-    /// A block from the cache.
-    pub(super) fn reuse(
+    /// A buffer of `home` from the cache.
+    pub(crate) fn reuse(
         self: &Arc<Self>,
         supplier: &'static dyn Supplier,
         request: &Request,
-    ) -> Result<Option<Lease>> {
+        home: &Device,
+    ) -> Result<Option<Buffer>> {
         let nbytes = request.nbytes + 2 * self.margin();
         let block = self.cache.as_ref().and_then(|cache| cache.take(request.place, nbytes));
-        block.map(|block| self.lease(supplier, request, block, false)).transpose()
+        block.map(|block| self.lease(supplier, request, home, block, false)).transpose()
     }
 
-    /// A block from the supplier.
-    pub(super) fn obtain(
+    /// A buffer of `home` from the cache, or else from the supplier.
+    pub(crate) fn allocate(
         self: &Arc<Self>,
         supplier: &'static dyn Supplier,
         request: &Request,
-    ) -> Result<Lease> {
+        home: &Device,
+    ) -> Result<Buffer> {
+        if let Some(buffer) = self.reuse(supplier, request, home)? {
+            return Ok(buffer);
+        }
         let nbytes = request.nbytes + 2 * self.margin();
         let capacity = self.cache.as_ref().map_or(nbytes, |cache| cache.capacity_for(nbytes));
         let (pinned, zeroed) = (request.place == Place::Pinned, request.zeroed);
         let block = self.making_room(|| supplier.allocate(capacity, pinned, zeroed))?;
-        self.lease(supplier, request, block, zeroed)
+        self.lease(supplier, request, home, block, zeroed)
     }
 
     /// If memory is short, empties the cache and tries again.
-    pub(super) fn making_room<T>(&self, attempt: impl Fn() -> Result<T>) -> Result<T> {
+    pub(crate) fn making_room<T>(&self, attempt: impl Fn() -> Result<T>) -> Result<T> {
         match (attempt(), &self.cache) {
             (Err(error), Some(cache)) if Kind::of(&error) == Kind::Memory => {
                 cache.clear();
@@ -109,9 +112,10 @@ impl Heap {
         self: &Arc<Self>,
         supplier: &'static dyn Supplier,
         request: &Request,
+        home: &Device,
         block: Block,
         is_zero: bool,
-    ) -> Result<Lease> {
+    ) -> Result<Buffer> {
         let memory = reaching(supplier, request.place);
         if self.guards.is_some() {
             Guards::arm(memory, &block, request.nbytes, request.zeroed)?;
@@ -119,18 +123,15 @@ impl Heap {
             // SAFETY: the block holds the request, and nobody else has it.
             unsafe { memory.set(block.address, 0, request.nbytes)? };
         }
-        Ok(Lease {
-            address: block.address + self.margin(),
-            capacity: if self.guards.is_some() { request.nbytes } else { block.capacity },
-            block: Some(block),
-            tally: self.tally(request),
-            supplier,
-            generation: generation(),
-            lent: AtomicBool::new(false),
-        })
+        let address = block.address + self.margin();
+        let capacity = if self.guards.is_some() { request.nbytes } else { block.capacity };
+        let (block, tally, lent) = (Some(block), self.tally(request), AtomicBool::new(false));
+        let lease = Box::new(Lease { block, tally, supplier, generation: generation(), lent });
+        // SAFETY: the lease holds what the request asks for.
+        Ok(unsafe { Buffer::granted(address, capacity, home.clone(), request, lease) })
     }
 
-    pub(super) fn tally(self: &Arc<Self>, request: &Request) -> Tally {
+    pub(crate) fn tally(self: &Arc<Self>, request: &Request) -> Tally {
         self.counter(request).add(request.nbytes);
         Tally { heap: self.clone(), request: *request }
     }
@@ -154,7 +155,7 @@ impl Heap {
     }
 
     /// Frees the cache, and returns what the debug layer has found.
-    pub(super) fn trim(&self, supplier: &'static dyn Supplier) -> Result<()> {
+    pub(crate) fn trim(&self, supplier: &'static dyn Supplier) -> Result<()> {
         // The first round brings back the blocks that wait for a GPU.
         supplier.trim()?;
         if let Some(cache) = &self.cache {
@@ -171,7 +172,7 @@ fn reaching(supplier: &'static dyn Supplier, place: Place) -> &'static dyn Suppl
 }
 
 /// Counts a buffer as live.
-pub(super) struct Tally {
+pub(crate) struct Tally {
     heap: Arc<Heap>,
     request: Request,
 }
@@ -183,9 +184,7 @@ impl Drop for Tally {
 }
 
 /// The owner of an allocator's buffer.
-pub(super) struct Lease {
-    pub address: usize,
-    pub capacity: usize,
+pub(crate) struct Lease {
     block: Option<Block>,
     tally: Tally,
     supplier: &'static dyn Supplier,
@@ -202,11 +201,11 @@ impl Lease {
 impl Drop for Lease {
     fn drop(&mut self) {
         let (Tally { heap, request }, supplier) = (&self.tally, self.supplier);
-        let is_ours = heap.layers().next().is_some() && self.generation == generation();
+        let (has_layers, is_lent) = (heap.layers().next().is_some(), *self.lent.get_mut());
+        let is_ours = (has_layers || is_lent) && self.generation == generation();
         let Some(block) = self.block.take().filter(|_| is_ours) else { return };
-        // A drop may run where no CUDA call is allowed.
-        let calls_driver = heap.guards.is_some() && request.place == Place::Device;
-        if *self.lent.get_mut() || calls_driver {
+        // A drop may run where no driver call is allowed.
+        if is_lent || heap.guards.is_some() && request.place == Place::Device {
             let (heap, request) = (heap.clone(), *request);
             supplier.after_all_work(Box::new(move || heap.take_back(supplier, &request, block)));
         } else {

@@ -8,11 +8,11 @@ use crate::{Device, DeviceKind, require};
 /// It is valid for the device that it was made for.
 #[derive(Clone, Copy)]
 pub struct Request {
-    pub(super) nbytes: usize,
-    pub(super) place: Place,
-    pub(super) memory_type: MemoryType,
-    pub(super) usage: BufferUsage,
-    pub(super) zeroed: bool,
+    pub(crate) nbytes: usize,
+    pub(crate) place: Place,
+    pub(crate) memory_type: MemoryType,
+    pub(crate) usage: BufferUsage,
+    pub(crate) zeroed: bool,
 }
 
 impl Request {

@@ -36,18 +36,6 @@ impl View {
         Ok(View { buffer, offset, layout, dtype, readonly: false })
     }
 
-    /// A dense array in new memory; see [`Buffer::allocate`].
-    pub fn allocate(
-        device: &Device,
-        shape: &[usize],
-        dtype: DType,
-        pinned: bool,
-        zeroed: bool,
-    ) -> Result<View> {
-        let layout = Layout::dense(shape, dtype.size())?;
-        View::new(Buffer::allocate(device, layout.nbytes(), pinned, zeroed)?, 0, layout, dtype)
-    }
-
     /// Another library's array, whose first element is at `first`.
     ///
     /// # Safety

@@ -5,7 +5,6 @@ use std::collections::{BTreeMap, HashMap};
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
@@ -13,8 +12,7 @@ use serde_json::{Value, json};
 
 use super::ProfileMode;
 use super::session::{MAX_SPANS, Point, Span, Track};
-use crate::calls::Lane;
-use crate::{Device, Kind};
+use crate::{Kind, failure};
 
 const FORMAT_VERSION: u32 = 1;
 /// A GPU's times are rounded, so spans that overlap by less than this are in truth in sequence.
@@ -31,8 +29,8 @@ pub(super) struct Writer {
     /// Events that have yet to reach the file.
     text: Vec<u8>,
     dropped: u64,
-    /// Each stream's number. The weak handle keeps its address from being reused.
-    streams: HashMap<usize, (usize, Weak<Lane>)>,
+    /// Each stream's number, by its id.
+    streams: HashMap<u64, usize>,
     /// By a track's name. Spans that overlap need a row each.
     rows: HashMap<String, Vec<Row>>,
     /// Where each signal was given.
@@ -59,13 +57,13 @@ fn microseconds(nanoseconds: u64) -> f64 {
 }
 
 impl Writer {
-    pub fn create(path: &Path, device: &Device, mode: ProfileMode) -> Result<Writer> {
+    pub fn create(path: &Path, uri: &str, name: &str, mode: ProfileMode) -> Result<Writer> {
         let refuse = |error: std::io::Error| {
             let remedy = "give the path of a file in a folder that exists and can be written";
             Kind::Value.error(format_args!("cannot write a trace to {path:?}: {error}; {remedy}"))
         };
         let mode = if mode == ProfileMode::Device { "device" } else { "queue" };
-        let process = format!("hostline {device} ({})", device.name());
+        let process = format!("hostline {uri} ({name})");
         let first =
             json!({"ph": "M", "name": "process_name", "pid": PID, "args": {"name": process}});
         let mut writer = Writer {
@@ -75,7 +73,7 @@ impl Writer {
             about: json!({
                 "format": "hostline-trace",
                 "version": FORMAT_VERSION,
-                "device": device.uri(),
+                "device": uri,
                 "mode": mode,
             }),
             written: 0,
@@ -94,11 +92,9 @@ impl Writer {
     pub fn write(&mut self, mut spans: Vec<Span>, dropped: u64) -> Result<()> {
         if dropped > 0 {
             self.dropped += dropped;
-            eprintln!(
-                "hostline: the trace {:?} lacks {dropped} spans past the limit of {MAX_SPANS}; \
-                 call flush_profiling more often",
-                self.path
-            );
+            let lack = format!("the trace {:?} lacks {dropped} spans", self.path);
+            let remedy = "call flush_profiling more often";
+            failure::print(format!("{lack} past the limit of {MAX_SPANS}; {remedy}\n"), true);
         }
         if self.signals.len() > MAX_SPANS {
             self.signals.clear();
@@ -182,9 +178,9 @@ impl Writer {
     }
 
     fn place(&mut self, span: &Span) -> Slice {
-        let name = match &span.track {
-            Track::Stream(lane) => format!("stream {}", self.number(lane)),
-            Track::Functions(lane) => format!("stream {} functions", self.number(lane)),
+        let name = match span.track {
+            Track::Stream(stream) => format!("stream {}", self.number(stream)),
+            Track::Functions(stream) => format!("stream {} functions", self.number(stream)),
             Track::Queue => "queue".into(),
             Track::Host => "host".into(),
         };
@@ -211,8 +207,8 @@ impl Writer {
         slice
     }
 
-    fn number(&mut self, lane: &Arc<Lane>) -> usize {
+    fn number(&mut self, stream: u64) -> usize {
         let next = self.streams.len();
-        self.streams.entry(Arc::as_ptr(lane) as usize).or_insert((next, Arc::downgrade(lane))).0
+        *self.streams.entry(stream).or_insert(next)
     }
 }

@@ -10,21 +10,19 @@ use smallvec::SmallVec;
 
 use super::ProfileMode;
 use super::chrome::Writer;
-use super::gpu::Clock;
-use crate::calls::Lane;
+use crate::Deadline;
 use crate::threads::lock;
 use crate::threads::wait::Notifier;
-use crate::{Deadline, Device, Semaphore};
 
 /// The most spans that wait for a flush. Later ones are only counted.
 pub(super) const MAX_SPANS: usize = 1 << 20;
 
-/// A row of the trace. A lane stands for its stream.
-#[derive(Clone)]
+/// A row of the trace. A stream is known by its id.
+#[derive(Clone, Copy)]
 pub(crate) enum Track {
-    Stream(Arc<Lane>),
+    Stream(u64),
     /// The functions that run beside a stream.
-    Functions(Arc<Lane>),
+    Functions(u64),
     /// The queue operations that the host runs.
     Queue,
     /// Signals from the host.
@@ -32,7 +30,7 @@ pub(crate) enum Track {
 }
 
 /// A semaphore's id and a value.
-pub(super) type Point = (u64, u64);
+pub(crate) type Point = (u64, u64);
 
 /// What a span shows besides its times.
 #[derive(Clone, Default)]
@@ -49,7 +47,7 @@ pub(crate) struct Label {
 }
 
 #[derive(Clone)]
-pub(super) struct CallTimes {
+pub(crate) struct CallTimes {
     pub run: u64,
     pub stall: Duration,
     pub gil_wait: Duration,
@@ -68,12 +66,19 @@ impl Label {
         Label { queued: Some(Instant::now()), ..self }
     }
 
-    pub fn ordered(self, waits: &[(Semaphore, u64)], signals: &[(Semaphore, u64)]) -> Label {
-        let points = |of: &[(Semaphore, u64)]| of.iter().map(|it| (it.0.id(), it.1)).collect();
-        Label { waits: points(waits), signals: points(signals), ..self }
+    pub fn ordered(
+        self,
+        waits: impl Iterator<Item = Point>,
+        signals: impl Iterator<Item = Point>,
+    ) -> Label {
+        Label { waits: waits.collect(), signals: signals.collect(), ..self }
     }
 
-    pub(super) fn with_error(self, error: Option<impl std::fmt::Display>) -> Label {
+    pub fn of_call(self, times: CallTimes) -> Label {
+        Label { call: Some(times), ..self }
+    }
+
+    pub fn with_error(self, error: Option<impl std::fmt::Display>) -> Label {
         Label { error: error.map(|error| format!("{error:#}")), ..self }
     }
 }
@@ -85,42 +90,25 @@ pub(super) struct Span {
     pub end: Instant,
 }
 
-pub(super) struct Session {
-    clock: Option<Arc<Clock>>,
+pub(crate) struct Session {
     /// The finished spans, and how many were not kept.
     spans: Mutex<(Vec<Span>, u64)>,
     writer: Mutex<Writer>,
     open: AtomicUsize,
     closed: Notifier,
-    /// Keeps its identity from being reused.
-    _device: Device,
 }
 
 /// A span that the end of the trace waits for. Dropping it records nothing.
-pub(super) struct Entry {
+pub(crate) struct Entry {
     session: Arc<Session>,
     track: Track,
 }
 
 impl Session {
-    pub fn new(
-        device: &Device,
-        path: &Path,
-        mode: ProfileMode,
-        clock: Option<Clock>,
-    ) -> Result<Self> {
-        Ok(Session {
-            clock: clock.map(Arc::new),
-            spans: Mutex::default(),
-            writer: Mutex::new(Writer::create(path, device, mode)?),
-            open: AtomicUsize::new(0),
-            closed: Notifier::default(),
-            _device: device.clone(),
-        })
-    }
-
-    pub fn clock(&self) -> Option<&Arc<Clock>> {
-        self.clock.as_ref()
+    pub fn new(uri: &str, name: &str, path: &Path, mode: ProfileMode) -> Result<Session> {
+        let writer = Mutex::new(Writer::create(path, uri, name, mode)?);
+        let (spans, open, closed) = Default::default();
+        Ok(Session { spans, writer, open, closed })
     }
 
     pub fn open(self: &Arc<Self>, track: Track) -> Entry {
@@ -145,7 +133,7 @@ impl Entry {
         let (spans, dropped) = &mut *lock(&self.session.spans);
         match spans.len() {
             MAX_SPANS.. => *dropped += 1,
-            _ => spans.push(Span { track: self.track.clone(), label, start, end }),
+            _ => spans.push(Span { track: self.track, label, start, end }),
         }
     }
 }

@@ -11,11 +11,10 @@ use rustix::param::page_size;
 
 use super::pages::{Extent, Pages, shortage};
 use super::wire::Array;
-use crate::backend::cpu::check_shareable;
-use crate::backend::{Block, Supplier};
 use crate::memory::slabs::{Class, Piece, Slabs};
+use crate::memory::{Block, Supplier, check_shareable};
 use crate::threads::process::generation;
-use crate::{Buffer, Device, Place, View, cuda};
+use crate::{Buffer, Device, Place, View, gpu};
 
 pub(super) struct Arena {
     pub file: OwnedFd,
@@ -33,7 +32,7 @@ struct Slab {
 struct Lease {
     arena: Arc<Arena>,
     piece: Piece<Slab>,
-    _share: Option<cuda::Share>,
+    _share: Option<gpu::Quota>,
 }
 
 impl Arena {
@@ -62,10 +61,10 @@ impl Arena {
     pub fn allocate(
         self: &Arc<Self>,
         nbytes: usize,
-        context: Option<&'static cuda::Context>,
+        context: Option<&'static gpu::Context>,
     ) -> Result<Buffer> {
         let class = Class::of(nbytes, context.is_some());
-        let share = context.map(|context| context.share_of_staging(class.nbytes)).transpose()?;
+        let share = context.map(|context| context.claim_staging(class.nbytes)).transpose()?;
         let piece = self.slabs.take(class, |nbytes| self.grow(nbytes, context))?;
         let address = piece.slab.block.address + piece.offset;
         let place = if class.pinned { Place::Pinned } else { Place::Host };
@@ -74,7 +73,7 @@ impl Arena {
         Ok(unsafe { Buffer::owned(address, nbytes, Device::cpu().clone(), place, lease) })
     }
 
-    fn grow(&self, nbytes: usize, context: Option<&'static cuda::Context>) -> Result<Slab> {
+    fn grow(&self, nbytes: usize, context: Option<&'static gpu::Context>) -> Result<Slab> {
         let nbytes = nbytes.next_multiple_of(page_size());
         check_shareable(nbytes)?;
         let (extent, pages) = self.extend(nbytes, nbytes)?;
@@ -87,7 +86,7 @@ impl Arena {
 
     /// Where the child finds a dense view, if it lies in this arena.
     pub fn locate(self: &Arc<Self>, view: &View) -> Option<Array> {
-        let Lease { arena, piece, .. } = view.buffer().owner().downcast_ref()?;
+        let Lease { arena, piece, .. } = view.buffer().owner().downcast_ref::<Lease>()?;
         Arc::ptr_eq(arena, self).then(|| Array {
             extent: piece.slab.extent,
             offset: piece.offset + view.offset(),

@@ -15,7 +15,7 @@ use super::channel::{Channels, End, MAX_CHANNELS, Side};
 use super::wire::{Reply, Request, read_reply};
 use crate::threads::process::PerProcess;
 use crate::threads::{lock, pool, push_weak, wait};
-use crate::{Deadline, Kind, fail};
+use crate::{Deadline, Kind};
 
 /// How long a child that was told to end may take over it.
 pub(super) const EXIT_GRACE: Duration = Duration::from_secs(2);
@@ -91,10 +91,10 @@ impl Connection {
             _command: command.clone(),
         });
         let watched = connection.clone();
-        if !pool::start_thread("hostline-child", move || watched.watch()) {
+        if let Err(error) = pool::start_thread("hostline-child", move || watched.watch()) {
             connection.kill();
             connection.watch();
-            fail!(Runtime, "no thread can be started to watch it");
+            return Err(error);
         }
         push_weak(&mut lock(ALL.get()), Arc::downgrade(&connection));
         Ok(connection)

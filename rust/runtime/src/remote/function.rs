@@ -11,13 +11,13 @@ use super::wire::{Request, Thrown};
 use crate::backend::cpu::copy_on_host;
 use crate::calls::{Function, Run};
 use crate::threads::lock;
-use crate::{Buffer, Owner, View, cuda};
+use crate::{Buffer, Owner, View, gpu};
 
 /// Its call must be in place, so that all results are staged. The child then writes only staging,
 /// which the run holds until the child has answered, however late.
 pub struct RemoteFunction {
     process: Arc<Process>,
-    name: String,
+    name: Arc<str>,
     recipe: Vec<u8>,
     /// An eager call belongs to the child that it was queued for. A captured one, which may never
     /// run, has none, and goes to the child of the moment.
@@ -29,7 +29,7 @@ pub struct Returned(pub Vec<u8>);
 
 impl RemoteFunction {
     /// Each run gives `recipe` to the child's [`super::Handler`].
-    pub fn new(process: Arc<Process>, name: String, recipe: Vec<u8>) -> Result<RemoteFunction> {
+    pub fn new(process: Arc<Process>, name: Arc<str>, recipe: Vec<u8>) -> Result<RemoteFunction> {
         let pending = Mutex::new(Some(Pending::new(process.open_connection()?)));
         Ok(RemoteFunction { process, name, recipe, pending })
     }
@@ -59,8 +59,8 @@ impl RemoteFunction {
 }
 
 impl Function for RemoteFunction {
-    fn name(&self) -> &str {
-        &self.name
+    fn name(&self) -> Arc<str> {
+        self.name.clone()
     }
 
     fn run(&self, run: &Run) -> Result<()> {
@@ -75,7 +75,7 @@ impl Function for RemoteFunction {
     fn staging(
         &self,
         nbytes: usize,
-        context: Option<&'static cuda::Context>,
+        context: Option<&'static gpu::Context>,
     ) -> Option<Result<Buffer>> {
         let arena = &self.process.arena;
         (!arena.is_inherited()).then(|| arena.allocate(nbytes, context))

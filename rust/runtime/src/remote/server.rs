@@ -15,9 +15,10 @@ use super::channel::{Channels, End, Side};
 use super::pages::{Extent, Pages, shortage};
 use super::wire::{Array, Reply, Request, Thrown, write_reply};
 use crate::backend::cpu::copy_on_host;
-use crate::calls::{as_run, check_results, duplicate};
+use crate::calls::{check_results, duplicate};
+use crate::threads::callback::as_run;
 use crate::threads::pool;
-use crate::{Buffer, Device, Kind, Layout, Place, View, require};
+use crate::{Buffer, Device, Kind, Layout, Place, View};
 
 /// An argument up to this size is copied, which costs less than unsharing it if it is kept.
 const MAX_COPIED_BYTES: usize = 32 << 10;
@@ -66,12 +67,8 @@ pub fn serve(file: OwnedFd, handler: impl Handler) -> Result<()> {
     let channels = Channels::find(&file)?;
     let server = Arc::new(Server { file, channels, handler: Box::new(handler) });
     let (watcher, opener) = (server.clone(), server.clone());
-    require!(
-        pool::start_thread("hostline-parent", move || watcher.die_with_parent())
-            && pool::start_thread("hostline-channels", move || opener.open_channels()),
-        Runtime,
-        "cannot start a thread; raise the process's limit"
-    );
+    pool::start_thread("hostline-parent", move || watcher.die_with_parent())?;
+    pool::start_thread("hostline-channels", move || opener.open_channels())?;
     server.serve_channel(0)
 }
 
@@ -90,7 +87,7 @@ impl Server {
             let server = self.clone();
             // A channel that nobody serves would hang its caller, whom a death tells.
             let serve = move || server.serve_channel(index).unwrap_or_else(|_| die());
-            if !pool::start_thread("hostline-channel", serve) {
+            if pool::start_thread("hostline-channel", serve).is_err() {
                 self.refuse(index).unwrap_or_else(|_| die());
             }
         }
@@ -139,7 +136,7 @@ impl Server {
             arrays.iter().enumerate().map(view).collect::<Result<_>>()?;
         let (args, outs) = views.split_at(arg_count);
         let job = Job { recipe, is_run: run.is_some(), is_replay, args, outs };
-        let reply = as_run(run, || {
+        let reply = as_run(run, None, || {
             let _mode = DefaultFloatMode::enter();
             self.handler.handle(&job)
         });

@@ -1,15 +1,25 @@
 //! The threads behind streams, and the ways to wait for them. None starts before it is needed.
 
+pub mod callback;
+mod fifo;
 pub mod pool;
 pub mod process;
 pub mod queue;
 pub mod reaper;
+pub mod streams;
 pub(crate) mod sync;
-mod turns;
 pub mod wait;
 pub mod watchdog;
 
+use std::sync::atomic::{AtomicU64, Ordering};
+
 pub use sync::lock;
+
+/// A number from 1 up that is never given twice.
+pub(crate) fn unique_id() -> u64 {
+    static LAST: AtomicU64 = AtomicU64::new(0);
+    LAST.fetch_add(1, Ordering::Relaxed) + 1
+}
 
 /// Adds to a list that sheds its dead members instead of growing.
 pub(crate) fn push_weak<T: ?Sized>(

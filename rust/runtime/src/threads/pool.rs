@@ -1,28 +1,36 @@
 //! Worker threads. A job may block for long, so each gets a thread at once.
 //!
-//! Workers never retire, which lets an interpreter keep its state for each.
+//! The worker that went idle last gets the next job, so the others stay idle, and end.
 
 use std::cell::Cell;
 use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Condvar, Mutex, PoisonError};
-use std::time::Duration;
+use std::sync::{Mutex, MutexGuard, OnceLock};
+use std::thread::{self, Thread};
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
 
 use super::process::PerProcess;
 use super::{lock, wait};
+use crate::Kind;
 
 /// With this many jobs running, the next waits for one of them to end.
 const MAX_WORKERS: usize = 1024;
+/// This many never end, so that a little work goes on where no thread can be started.
+const MIN_WORKERS: usize = 2;
+const IDLE_TIME: Duration = Duration::from_secs(10);
 /// How long one idle worker stays awake for the next job.
 const LINGER: Duration = Duration::from_micros(100);
+/// How long a job goes without a thread before waits say so.
+const PATIENCE: Duration = Duration::from_millis(500);
 
-type Job = Box<dyn FnOnce() + Send>;
+pub(crate) type Job = Box<dyn FnOnce() + Send>;
 
 #[derive(Default)]
 struct Pool {
     state: Mutex<State>,
-    wake: Condvar,
     has_jobs: AtomicBool,
 }
 
@@ -31,10 +39,14 @@ struct State {
     jobs: VecDeque<Job>,
     workers: usize,
     busy: usize,
+    parked: Vec<Thread>,
     lingering: bool,
+    /// When a thread was first refused to a job that still waits.
+    refused: Option<Instant>,
 }
 
 static POOL: PerProcess<Pool> = PerProcess::new();
+static ON_EXIT: OnceLock<fn()> = OnceLock::new();
 
 thread_local! {
     static IS_WORKER: Cell<bool> = const { Cell::new(false) };
@@ -42,6 +54,11 @@ thread_local! {
 
 pub fn on_worker() -> bool {
     IS_WORKER.get()
+}
+
+/// Has each worker call `hook` before it ends, so that an interpreter can free its state.
+pub fn set_exit_hook(hook: fn()) {
+    _ = ON_EXIT.set(hook);
 }
 
 /// Whether no job is running or waiting.
@@ -55,31 +72,57 @@ pub fn spawn(job: impl FnOnce() + Send + 'static) {
     let mut state = lock(&pool.state);
     state.jobs.push_back(Box::new(job));
     pool.has_jobs.store(true, Ordering::Relaxed);
-    if state.busy + state.jobs.len() > state.workers && state.workers < MAX_WORKERS {
-        state.workers += 1;
-        drop(state);
-        if !start_thread("hostline-worker", || pool.work()) {
-            lock(&pool.state).workers -= 1;
-        }
-    } else if state.jobs.len() > usize::from(state.lingering) {
-        drop(state);
-        pool.wake.notify_one();
-    }
+    _ = pool.staff(state);
 }
 
-/// Starts a detached thread with a stack as large as a main thread's. Says whether it started.
-pub(crate) fn start_thread(name: &str, body: impl FnOnce() + Send + 'static) -> bool {
-    let started = std::thread::Builder::new().name(name.into()).stack_size(8 << 20).spawn(body);
-    started.inspect_err(|error| eprintln!("hostline: cannot start {name}: {error}")).is_ok()
+/// For a long wait: fails if a job, perhaps the one that it waits for, can get no thread.
+pub(super) fn check_progress() -> Result<()> {
+    let Some(pool) = POOL.existing() else { return Ok(()) };
+    let state = lock(&pool.state);
+    let Some(refused) = state.refused else { return Ok(()) };
+    pool.staff(state)
+        .or_else(|error| if refused.elapsed() < PATIENCE { Ok(()) } else { Err(error) })
+}
+
+/// Starts a detached thread with a stack as large as a main thread's.
+pub(crate) fn start_thread(name: &str, body: impl FnOnce() + Send + 'static) -> Result<()> {
+    let started = thread::Builder::new().name(name.into()).stack_size(8 << 20).spawn(body);
+    started.map(drop).map_err(|error| {
+        Kind::Runtime.error(format_args!(
+            "hostline cannot start a thread ({error}), so its work cannot go on; raise the limits \
+             on processes and address space (ulimit -u, ulimit -v)"
+        ))
+    })
 }
 
 impl Pool {
+    /// Wakes or starts a worker, unless enough are about to look for a job.
+    fn staff(&'static self, mut state: MutexGuard<State>) -> Result<()> {
+        if state.busy + state.parked.len() + state.jobs.len() <= state.workers {
+            return Ok(());
+        }
+        if let Some(worker) = state.parked.pop() {
+            drop(state);
+            worker.unpark();
+        } else if state.workers < MAX_WORKERS {
+            state.workers += 1;
+            drop(state);
+            start_thread("hostline-worker", || self.work()).inspect_err(|_| {
+                let mut state = lock(&self.state);
+                state.workers -= 1;
+                state.refused.get_or_insert_with(Instant::now);
+            })?;
+        }
+        Ok(())
+    }
+
     fn work(&self) {
         IS_WORKER.set(true);
-        let mut state = lock(&self.state);
+        let (me, mut state) = (thread::current(), lock(&self.state));
         loop {
             while let Some(job) = state.jobs.pop_front() {
                 self.has_jobs.store(!state.jobs.is_empty(), Ordering::Relaxed);
+                state.refused = state.refused.filter(|_| !state.jobs.is_empty());
                 state.busy += 1;
                 drop(state);
                 // The panic is printed, and what the job held is released by unwinding.
@@ -87,15 +130,33 @@ impl Pool {
                 state = lock(&self.state);
                 state.busy -= 1;
             }
-            if !state.lingering {
-                state.lingering = true;
+            if !std::mem::replace(&mut state.lingering, true) {
                 drop(state);
                 wait::spin(LINGER, || self.has_jobs.load(Ordering::Relaxed));
                 state = lock(&self.state);
                 state.lingering = false;
             }
-            if state.jobs.is_empty() {
-                state = self.wake.wait(state).unwrap_or_else(PoisonError::into_inner);
+            if !state.jobs.is_empty() {
+                continue;
+            }
+            state.parked.push(me.clone());
+            let (may_end, since) = (state.workers > MIN_WORKERS, Instant::now());
+            drop(state);
+            if may_end {
+                thread::park_timeout(IDLE_TIME)
+            } else {
+                thread::park()
+            }
+            state = lock(&self.state);
+            let Some(place) = state.parked.iter().rposition(|it| it.id() == me.id()) else {
+                continue;
+            };
+            state.parked.remove(place);
+            if state.workers > MIN_WORKERS && state.jobs.is_empty() && since.elapsed() >= IDLE_TIME
+            {
+                state.workers -= 1;
+                drop(state);
+                return ON_EXIT.get().map_or((), |hook| hook());
             }
         }
     }

@@ -2,8 +2,10 @@
 
 use std::marker::PhantomData;
 use std::ptr;
-use std::sync::Once;
-use std::sync::atomic::{AtomicPtr, AtomicU32, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, Ordering};
+use std::sync::{Arc, Mutex, Once, OnceLock, Weak};
+
+use super::{lock, push_weak};
 
 static FORKS: AtomicU32 = AtomicU32::new(0);
 
@@ -16,6 +18,42 @@ pub fn generation() -> u32 {
     // SAFETY: the handler only touches an atomic, which is safe in a forked child.
     WATCH.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(count_fork)) });
     FORKS.load(Ordering::Relaxed)
+}
+
+/// As `OnceLock::get_or_init`, but threads that race each call `make`. So a fork meanwhile leaves
+/// no child waiting for a thread that it does not have.
+pub fn once<T>(cell: &OnceLock<T>, make: impl FnOnce() -> T) -> &T {
+    cell.get().unwrap_or_else(|| {
+        let value = make();
+        cell.get_or_init(|| value)
+    })
+}
+
+static IS_EXITING: AtomicBool = AtomicBool::new(false);
+
+/// Whether pending work has had its time at the exit, so that no more may start.
+pub(crate) fn is_exiting() -> bool {
+    IS_EXITING.load(Ordering::SeqCst)
+}
+
+pub(crate) fn begin_exit() {
+    IS_EXITING.store(true, Ordering::SeqCst);
+}
+
+/// What holds the embedder's objects where its collector cannot see them.
+pub(crate) trait LetGo: Send + Sync {
+    fn let_go(self: Arc<Self>);
+}
+
+static HOLDERS: PerProcess<Mutex<Vec<Weak<dyn LetGo>>>> = PerProcess::new();
+
+pub(crate) fn let_go_at_exit(holder: &Arc<impl LetGo + 'static>) {
+    push_weak(&mut lock(HOLDERS.get()), Arc::downgrade(holder) as Weak<dyn LetGo>);
+}
+
+pub(crate) fn let_go_of_all() {
+    let holders = std::mem::take(&mut *lock(HOLDERS.get()));
+    holders.iter().filter_map(Weak::upgrade).for_each(LetGo::let_go);
 }
 
 /// A value made on first use in each process. A child leaks its parent's.

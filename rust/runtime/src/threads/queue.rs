@@ -2,12 +2,13 @@
 
 use std::cell::Cell;
 use std::ptr;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 
 use anyhow::Result;
 
+use super::fifo::Fifo;
 use super::process::PerProcess;
-use super::turns::Turns;
 use super::wait::{Deadline, Notifier};
 use super::{lock, pool};
 use crate::require;
@@ -18,8 +19,10 @@ const MAX_BACKLOG: u64 = 1 << 22;
 type Step = Box<dyn FnOnce(Hold) + Send>;
 
 pub struct Queue {
-    turns: Turns<Step>,
+    steps: Fifo<Step>,
     progress: Notifier,
+    /// The count of steps when the last that was not attended was pushed.
+    unattended: AtomicU64,
 }
 
 /// Keeps a queue at its current step. Drop it, on any thread, to let the next step start.
@@ -35,15 +38,39 @@ thread_local! {
 
 impl Queue {
     pub fn new() -> Arc<Queue> {
-        Arc::new(Queue { turns: Turns::new(), progress: Notifier::default() })
+        Arc::new(Queue {
+            steps: Fifo::new(),
+            progress: Notifier::default(),
+            unattended: AtomicU64::new(0),
+        })
     }
 
     /// Runs `step` on a worker after all earlier steps. Any thread may call it. A step that drops
     /// its hold itself must then return promptly, since its thread goes on to the next step.
     pub fn push(self: &Arc<Self>, step: impl FnOnce(Hold) + Send + 'static) {
-        if self.turns.push(Box::new(step)) {
+        self.push_as(false, step);
+    }
+
+    /// A step is attended if the thread that pushes it waits for it. No other thread can then know
+    /// it to come before work of its own, and so need not wait for it.
+    pub fn push_as(self: &Arc<Self>, is_attended: bool, step: impl FnOnce(Hold) + Send + 'static) {
+        let needs_runner = self.steps.push(Box::new(step));
+        if !is_attended {
+            self.unattend();
+        }
+        if needs_runner {
             self.clone().start_runner();
         }
+    }
+
+    /// Counts all steps so far as not attended.
+    pub fn unattend(&self) {
+        self.unattended.fetch_max(self.queued(), Ordering::Release);
+    }
+
+    /// How many steps must have finished before work that is done now, in place of a new step.
+    pub fn preceding(&self) -> u64 {
+        self.unattended.load(Ordering::Acquire)
     }
 
     /// Refuses more work when the backlog is at its limit.
@@ -58,8 +85,8 @@ impl Queue {
 
     /// Steps that have not finished.
     pub fn backlog(&self) -> u64 {
-        let finished = self.turns.finished();
-        self.turns.queued() - finished
+        let finished = self.steps.finished();
+        self.steps.queued() - finished
     }
 
     /// Waits for the steps pushed so far. Returns false at the deadline.
@@ -69,11 +96,11 @@ impl Queue {
 
     /// Steps pushed since the queue was made.
     pub fn queued(&self) -> u64 {
-        self.turns.queued()
+        self.steps.queued()
     }
 
     pub fn has_finished(&self, steps: u64) -> bool {
-        self.turns.finished() >= steps
+        self.steps.finished() >= steps
     }
 
     pub fn wait_for(&self, steps: u64, deadline: Deadline) -> Result<bool> {
@@ -82,8 +109,8 @@ impl Queue {
 
     fn start_runner(self: Arc<Self>) {
         pool::spawn(move || {
-            while let Some(step) = self.turns.next() {
-                let turn = self.turns.finished();
+            while let Some(step) = self.steps.next() {
+                let turn = self.steps.finished();
                 INSIDE.set((Arc::as_ptr(&self), turn));
                 step(Hold { queue: self.clone(), turn });
                 if !INSIDE.replace((ptr::null(), 0)).0.is_null() {
@@ -96,7 +123,7 @@ impl Queue {
 
 impl Drop for Hold {
     fn drop(&mut self) {
-        self.queue.turns.finish();
+        self.queue.steps.finish();
         self.queue.progress.notify();
         if INSIDE.get() == (Arc::as_ptr(&self.queue), self.turn) && !std::thread::panicking() {
             INSIDE.set((ptr::null(), 0));

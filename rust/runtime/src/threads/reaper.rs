@@ -1,7 +1,8 @@
 //! Releases, on a thread of its own, what may block when it is released: GPU memory waits for
 //! parked streams, and an interpreter's objects wait for its lock.
 
-use std::sync::{Condvar, Mutex, Once, PoisonError};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Condvar, Mutex, PoisonError};
 use std::time::Duration;
 
 use super::process::PerProcess;
@@ -19,7 +20,7 @@ pub struct Reaper<T> {
 struct Bin<T> {
     items: Mutex<Vec<T>>,
     filled: Condvar,
-    started: Once,
+    has_thread: AtomicBool,
 }
 
 impl<T: Send + 'static> Reaper<T> {
@@ -32,13 +33,15 @@ impl<T: Send + 'static> Reaper<T> {
         let bin = self.bin.get_or(|| Bin {
             items: Mutex::default(),
             filled: Condvar::new(),
-            started: Once::new(),
+            has_thread: AtomicBool::new(false),
         });
         let mut items = lock(&bin.items);
         items.push(item);
-        if items.len() == 1 {
+        if !bin.has_thread.load(Ordering::Relaxed) {
+            let started = pool::start_thread("hostline-reaper", || self.run(bin));
+            bin.has_thread.store(started.is_ok(), Ordering::Relaxed);
+        } else if items.len() == 1 {
             drop(items);
-            bin.started.call_once(|| _ = pool::start_thread("hostline-reaper", || self.run(bin)));
             bin.filled.notify_one();
         }
     }

@@ -6,7 +6,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
-use super::lock;
+use super::process::once;
+use super::{lock, pool};
 use crate::{fail, require};
 
 /// The longest that a wait goes without asking whether it is interrupted.
@@ -29,6 +30,13 @@ pub(crate) fn check_interrupt() -> Result<()> {
         "a wait was interrupted"
     );
     Ok(())
+}
+
+/// What a wait asks once a period.
+fn check_may_go_on() -> Result<()> {
+    check_interrupt()?;
+    // A worker's wait is part of queued work, whose own waiter is the one to be told.
+    if pool::on_worker() { Ok(()) } else { pool::check_progress() }
 }
 
 /// When a wait gives up.
@@ -62,9 +70,12 @@ impl Deadline {
 
 /// Spins for at most `time` until `ready`. It yields, since what it waits for may need this core.
 pub fn spin(time: Duration, mut ready: impl FnMut() -> bool) -> bool {
-    let mut start = None;
+    static LOOKS: OnceLock<u32> = OnceLock::new();
+    // A yield is a system call, which delays the next look. With cores to spare, it can be rare.
+    let is_crowded = || std::thread::available_parallelism().map_or(true, |cores| cores.get() < 4);
+    let (looks, mut start) = (*once(&LOOKS, || if is_crowded() { 32 } else { 1024 }), None);
     loop {
-        for _ in 0..32 {
+        for _ in 0..if time.is_zero() { 1 } else { looks } {
             if ready() {
                 return true;
             }
@@ -75,6 +86,20 @@ pub fn spin(time: Duration, mut ready: impl FnMut() -> bool) -> bool {
         }
         std::thread::yield_now();
     }
+}
+
+/// As [`spin`], but sleeps for `nap` between looks.
+pub(crate) fn nap(time: Duration, nap: Duration, mut ready: impl FnMut() -> bool) -> bool {
+    // SAFETY: it changes only how late this thread's timers may fire, which is 50 µs by default.
+    unsafe { libc::prctl(libc::PR_SET_TIMERSLACK, 1) };
+    let end = Deadline::after(time);
+    while !ready() {
+        if end.remaining().is_zero() {
+            return false;
+        }
+        std::thread::sleep(nap);
+    }
+    true
 }
 
 /// Waits for what sends no notice, such as a GPU. Returns false at the deadline. Naps stay a small
@@ -89,7 +114,7 @@ pub fn poll(deadline: Deadline, mut ready: impl FnMut() -> Result<bool>) -> Resu
         }
         if waited >= next_check {
             next_check = waited + INTERRUPT_PERIOD;
-            check_interrupt()?;
+            check_may_go_on()?;
         }
         if waited < Duration::from_millis(1) {
             std::thread::yield_now();
@@ -141,7 +166,7 @@ impl Notifier {
                 return Ok(false);
             }
             if next_check.remaining().is_zero() {
-                check_interrupt()?;
+                check_may_go_on()?;
                 next_check = Deadline::after(INTERRUPT_PERIOD);
             }
             let time = deadline.remaining().min(next_check.remaining());

@@ -6,6 +6,8 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Condvar, Mutex, PoisonError, Weak};
 use std::time::{Duration, Instant};
 
+use anyhow::Result;
+
 use super::process::PerProcess;
 use super::{lock, pool};
 
@@ -38,20 +40,21 @@ pub struct Alarm(Key);
 
 impl Alarm {
     /// Has `target` expire at `time`, if it is still alive. Any thread may call it.
-    pub fn set(time: Instant, target: Weak<dyn Expire>) -> Alarm {
+    pub fn set(time: Instant, target: Weak<dyn Expire>) -> Result<Alarm> {
         let watchdog = WATCHDOG.get();
         let mut state = lock(&watchdog.state);
+        if !state.started {
+            pool::start_thread("hostline-watch", || watchdog.run())?;
+            state.started = true;
+        }
         state.serial += 1;
         let key = (time, state.serial);
         state.alarms.insert(key, target);
-        if !state.started {
-            state.started = pool::start_thread("hostline-watch", || watchdog.run());
-        }
         if state.wakes_at.is_none_or(|wake| time < wake) {
             state.wakes_at = Some(time);
             watchdog.earlier.notify_one();
         }
-        Alarm(key)
+        Ok(Alarm(key))
     }
 }
 

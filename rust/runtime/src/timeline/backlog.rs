@@ -5,11 +5,11 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use anyhow::Result;
 
-use super::device_state::{Queues, State};
+use super::device_state::State;
 use super::work::{Placement, Work};
 use crate::threads::process::PerProcess;
 use crate::threads::wait::Notifier;
-use crate::{Deadline, Device, require};
+use crate::{Deadline, Device, failure, require};
 
 /// The most unfinished operations of one device.
 const MAX_BACKLOG: usize = 1 << 22;
@@ -31,10 +31,24 @@ pub(crate) fn wait_for_active(deadline: Deadline) -> Result<bool> {
     totals.changed.wait(deadline, || totals.active.load(SeqCst) == 0)
 }
 
-impl Queues {
+impl Device {
+    /// Waits for the work queued so far on all streams and for the queue operations that need no
+    /// further signal, then returns the oldest failure that nobody has seen. Any thread may call it.
+    pub fn synchronize(&self, deadline: Deadline) -> Result<()> {
+        self.check_may_wait("synchronize")?;
+        require!(
+            self.context().map_or(Ok(true), |context| context.wait(deadline))?
+                && self.streams().wait(deadline)?
+                && self.wait_for_queues(deadline)?,
+            Timeout,
+            "synchronize: {self} is still busy at the timeout; its work goes on"
+        );
+        failure::check_device(self.streams())
+    }
+
     /// As [`wait_for_active`] for one device, whose held work other devices may yet let go.
-    pub(crate) fn wait(&self, deadline: Deadline) -> Result<bool> {
-        let (Some(state), totals) = (self.0.existing(), TOTALS.get()) else { return Ok(true) };
+    pub(crate) fn wait_for_queues(&self, deadline: Deadline) -> Result<bool> {
+        let (state, totals) = (self.queue_state(), TOTALS.get());
         let is_done = || state.backlog.load(SeqCst) == 0 || totals.active.load(SeqCst) == 0;
         totals.changed.wait(deadline, is_done)
     }

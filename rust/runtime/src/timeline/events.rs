@@ -11,7 +11,7 @@ use super::backlog::TOTALS;
 use super::counter::Promise;
 use super::failure::SemaphoreFailure;
 use super::propagation::Propagation;
-use crate::cuda::{self, Context, Enqueue, Event};
+use crate::backend::gpu::{self, Context, Enqueue, Event};
 use crate::threads::{lock, wait};
 use crate::{Deadline, Device, Owner, fail};
 
@@ -44,7 +44,7 @@ impl Semaphore {
         self.check_rises("import_timepoint", value)?;
         self.check_not_failed()?;
         let context = self.context()?;
-        let gpu = match self.device().cuda() {
+        let gpu = match self.device().context() {
             Some(_) => self.device().clone(),
             None => Device::gpu(context.index())?,
         };
@@ -83,7 +83,7 @@ impl Semaphore {
     }
 
     fn context(&self) -> Result<&'static Context> {
-        self.device().cuda().map_or_else(|| Context::open(cuda::current_index()?), Ok)
+        self.device().context().map_or_else(|| Context::open(gpu::current_index()?), Ok)
     }
 
     /// Signals `value` after what a stream from outside the queues has been given so far.

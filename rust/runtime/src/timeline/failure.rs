@@ -2,8 +2,9 @@
 
 use std::sync::{Arc, Mutex};
 
-use crate::calls::{Failure, LetGo, let_go_at_exit};
+use crate::calls::Failure;
 use crate::threads::lock;
+use crate::threads::process::{LetGo, let_go_at_exit};
 use crate::{Fault, Kind};
 
 /// It is passed down a chain unchanged.

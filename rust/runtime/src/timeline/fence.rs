@@ -165,3 +165,8 @@ pub(super) fn sleep_until_settled(timepoints: &[Timepoint], deadline: Deadline) 
     });
     settled.1.wait(deadline, || settled.0.load(Ordering::Acquire)).map(drop)
 }
+
+/// As a trace shows them.
+pub(super) fn points(timepoints: &[Timepoint]) -> impl Iterator<Item = (u64, u64)> {
+    timepoints.iter().map(|(semaphore, value)| (semaphore.id(), *value))
+}

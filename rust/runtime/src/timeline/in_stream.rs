@@ -1,5 +1,6 @@
 //! Signals and waits in the order of a stream.
 
+use std::iter::{empty, once};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -9,8 +10,8 @@ use super::Semaphore;
 use super::counter::Promise;
 use super::fence::{Timepoint, sleep_until_settled};
 use super::propagation::Propagation;
-use crate::calls::{self, Call, Function, OwnError, Run};
-use crate::profile::{self, Label};
+use crate::calls::{Call, Function, Options, Run};
+use crate::profile::Label;
 use crate::{Deadline, Stream, require};
 
 /// How long a worker can outstay a wait that has reached `max_stall`.
@@ -22,8 +23,10 @@ impl Stream {
     pub fn signal(&self, semaphore: &Semaphore, value: u64) -> Result<()> {
         semaphore.check_rises("signal", value)?;
         self.check_not_captured("signal")?;
-        self.show(|| Label::new("timeline", "signal").ordered(&[], &[(semaphore.clone(), value)]))?;
-        if let Some(stream) = self.cuda() {
+        self.show(|| {
+            Label::new("timeline", "signal").ordered(empty(), once((semaphore.id(), value)))
+        })?;
+        if let Some(stream) = self.gpu() {
             return semaphore.signal_after(&mut stream.enqueue()?, value, Box::new(self.clone()));
         }
         let queue = self.host_queue().expect("it is not a GPU's stream");
@@ -37,21 +40,21 @@ impl Stream {
     /// stream goes on and the failure is reported as a call's is. Otherwise as [`Stream::signal`].
     pub fn wait_for(&self, semaphore: &Semaphore, value: u64, max_stall: f64) -> Result<()> {
         let name = format!("stream.wait for the value {value}");
-        let park = WaitFunction { name, timepoint: [(semaphore.clone(), value)] };
-        let call = Call { max_stall, ..Call::new(Arc::new(park)) };
-        call.validate()?;
+        let park = WaitFunction { name: name.into(), timepoint: [(semaphore.clone(), value)] };
+        let call = Call::new(Arc::new(park), Options { max_stall, ..Options::default() });
+        call.signature.validate()?;
         self.check_not_captured("wait")?;
         if !semaphore.is_reached(value)? {
             self.queue_wait(semaphore, value, call)?;
         }
-        self.show(|| Label::new("timeline", "wait").ordered(&[(semaphore.clone(), value)], &[]))
+        self.show(|| Label::new("timeline", "wait").ordered(once((semaphore.id(), value)), empty()))
     }
 
     fn queue_wait(&self, semaphore: &Semaphore, value: u64, park: Call) -> Result<()> {
         let promise = semaphore.counter().promise_for(value);
         let promise =
             promise.filter(|(promised, signal)| *promised == value || signal.is_unconditional());
-        let (Some(stream), Some((_, signal))) = (self.cuda(), promise) else {
+        let (Some(stream), Some((_, signal))) = (self.gpu(), promise) else {
             return park.queue(self).map(drop);
         };
         let mut enqueue = stream.enqueue()?;
@@ -61,7 +64,7 @@ impl Stream {
             if let Err(error) = semaphore.check_not_failed()
                 && semaphore.counter().value() < value
             {
-                calls::report("stream.wait", &stream, error);
+                stream.report("stream.wait", error);
             }
         });
         Ok(())
@@ -69,7 +72,7 @@ impl Stream {
 
     /// Puts a moment in the trace, if there is one.
     fn show(&self, label: impl FnOnce() -> Label) -> Result<()> {
-        profile::on_stream(self.backend(), label, || Ok(()))
+        self.traced(label, || Ok(()))
     }
 
     fn check_not_captured(&self, operation: &str) -> Result<()> {
@@ -85,24 +88,24 @@ impl Stream {
 
 /// Parks a stream, as any call does, until a timepoint is reached.
 struct WaitFunction {
-    name: String,
+    name: Arc<str>,
     timepoint: [Timepoint; 1],
 }
 
 impl Function for WaitFunction {
-    fn name(&self) -> &str {
-        &self.name
+    fn name(&self) -> Arc<str> {
+        self.name.clone()
     }
 
     fn run(&self, run: &Run) -> Result<()> {
         let [(semaphore, value)] = &self.timepoint;
-        while run.is_open() && !semaphore.is_reached(*value).map_err(OwnError)? {
+        while run.is_open() && !semaphore.is_reached(*value)? {
             sleep_until_settled(&self.timepoint, Deadline::after(LOOK_AGAIN))?;
         }
         Ok(())
     }
 
-    fn waits_its_turn(&self) -> bool {
-        false
+    fn is_internal(&self) -> bool {
+        true
     }
 }

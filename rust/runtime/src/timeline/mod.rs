@@ -24,7 +24,6 @@ mod work;
 mod workers;
 
 pub(crate) use backlog::wait_for_active;
-pub(crate) use device_state::Queues;
 pub use fence::Fence;
 pub use queues::Order;
 pub use semaphore::{Semaphore, Subscription};

@@ -11,7 +11,6 @@ use super::propagation::Propagation;
 use super::stream_pool::StreamPool;
 use super::work::{Placement, Work};
 use super::workers::Busy;
-use crate::calls;
 use crate::profile::{self, Label, Track};
 
 /// A queue operation. Whoever has the box is the one who may act on it.
@@ -47,7 +46,9 @@ impl Operation {
         }
         let (work, device) = (self.work.as_ref().expect("it runs once"), &self.entry.device);
         let result = match self.label.take() {
-            Some(label) => profile::on_host(device, || (Track::Queue, *label), || work.run(device)),
+            Some(label) => {
+                profile::on_host(device.streams(), || (Track::Queue, *label), || work.run(device))
+            }
             None => work.run(device),
         };
         let outcome = result.map_err(|error| self.report(work.name(), error));
@@ -60,7 +61,7 @@ impl Operation {
     pub(super) fn report(&self, operation: &str, error: anyhow::Error) -> SemaphoreFailure {
         let failure = SemaphoreFailure::caused_by(&error);
         if self.signals.is_empty() {
-            calls::report(operation, &self.entry.device.stream(), error);
+            self.entry.device.stream().report(operation, error);
         }
         failure
     }

@@ -5,12 +5,12 @@ use anyhow::Result;
 use super::Fence;
 use super::backlog::BacklogEntry;
 use super::counter::Until;
+use super::fence::points;
 use super::operation::Operation;
 use super::propagation::Propagation;
 use super::work::{Placement, Work};
 use crate::calls::{Call, Mode};
 use crate::profile::{self, Label};
-use crate::transfer::check_reach;
 use crate::{Buffer, Device, Transfer, require};
 
 /// All that orders a queue operation.
@@ -49,8 +49,12 @@ impl Device {
 
     /// Runs a blocking call. Its failure goes to its signals, or with none to [`crate::calls::check`].
     pub fn queue_call(&self, call: Call, order: Order) -> Result<()> {
-        require!(call.mode == Mode::Blocking, Value, "queue_call: it takes a blocking call");
-        self.check_call("queue_call", &call)?;
+        require!(
+            call.signature.options.mode == Mode::Blocking,
+            Value,
+            "queue_call: it takes a blocking call"
+        );
+        call.signature.check("queue_call", self)?;
         self.submit(Work::Call(call), order)
     }
 
@@ -73,26 +77,11 @@ impl Device {
         self.submit(Work::Release(buffer.clone()), order).inspect_err(|_| buffer.unclaim_release())
     }
 
-    /// Finds now what queuing the call on a stream of this device would refuse.
-    pub(crate) fn check_call(&self, operation: &str, call: &Call) -> Result<()> {
-        call.validate()?;
-        check_reach(operation, self, &call.args)?;
-        for out in call.outs.iter().map(|out| &out.view) {
-            require!(
-                out.is_host() || out.device().same_hardware(self),
-                Value,
-                "{operation}: the output {out} is not on {self}; use the device {}",
-                out.device()
-            );
-        }
-        Ok(())
-    }
-
     pub(crate) fn submit(&self, work: Work, order: Order) -> Result<()> {
         order.check(work.name())?;
         hostline_layout::cpu::settings()?;
         // This fails for a GPU in a forked child.
-        self.cuda().map(|_| crate::cuda::gpus()).transpose()?;
+        self.context().map(|_| crate::backend::gpu::gpus()).transpose()?;
         let entry = BacklogEntry::new(self, &work)?;
         let until = if entry.placement == Placement::SharedStream {
             Until::Promised
@@ -100,9 +89,11 @@ impl Device {
             Until::Reached
         };
         let is_brief = work.is_brief(entry.placement);
-        let label = profile::is_on(self).then(|| {
+        let label = profile::session(self.streams()).map(|_| {
             let label = Label::new("queue", work.name()).moving(work.nbytes()).queued_now();
-            Box::new(label.ordered(order.wait.timepoints(), order.signal.timepoints()))
+            Box::new(
+                label.ordered(points(order.wait.timepoints()), points(order.signal.timepoints())),
+            )
         });
         let (work, signals) = (Some(work), order.signal.into_timepoints());
         let (promised, shareable_waits) = Default::default();

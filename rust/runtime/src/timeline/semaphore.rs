@@ -12,8 +12,8 @@ use super::failure::SemaphoreFailure;
 use super::fence::wait_for_all;
 use super::propagation::{Propagation, Waiter, Woken};
 use super::shared::Share;
-use crate::calls::{LetGo, let_go_at_exit};
 use crate::profile::{self, Label, Track};
+use crate::threads::process::{LetGo, let_go_at_exit};
 use crate::threads::process::{PerProcess, generation};
 use crate::{Deadline, Device, fail, require};
 
@@ -138,9 +138,12 @@ impl Semaphore {
     /// Shows a signal that the host is about to give, for arrows to start from.
     #[inline]
     pub(super) fn trace_signal(&self, value: u64) {
-        let label = || Label::new("timeline", "signal").ordered(&[], &[(self.clone(), value)]);
+        let label = || {
+            Label::new("timeline", "signal")
+                .ordered([].into_iter(), [(self.id(), value)].into_iter())
+        };
         if value > self.counter().value() {
-            _ = profile::on_host(self.device(), || (Track::Host, label()), || Ok(()));
+            _ = profile::on_host(self.device().streams(), || (Track::Host, label()), || Ok(()));
         }
     }
 

@@ -5,7 +5,7 @@
 //! since that event may be behind a parked stream. Each kind gets half of the hardware's queues.
 
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, LazyLock, Weak};
+use std::sync::{Arc, Weak};
 
 use anyhow::Result;
 
@@ -16,8 +16,7 @@ use super::fence::Timepoint;
 use super::operation::Operation;
 use super::propagation::Propagation;
 use super::workers::Busy;
-use crate::cuda::{Context, CudaStream, Event};
-use crate::profile;
+use crate::backend::gpu::{self, Context, Event, GpuStream};
 use crate::threads::lock;
 
 /// A launch blocks once about a thousand wait in its stream.
@@ -25,18 +24,14 @@ const ROOM: usize = 256;
 
 /// Half of the GPU's hardware queues. Streams past those only share them, and wait for each other.
 pub(super) fn streams_of_a_kind() -> usize {
-    static COUNT: LazyLock<usize> = LazyLock::new(|| {
-        let queues = std::env::var("CUDA_DEVICE_MAX_CONNECTIONS").ok();
-        queues.and_then(|queues| queues.trim().parse().ok()).unwrap_or(8).clamp(2, 32) / 2
-    });
-    *COUNT
+    gpu::driver().map_or(1, |driver| (driver.hardware_queues() / 2).max(1))
 }
 
 #[derive(Default)]
 pub(super) struct StreamPool(Vec<PooledStream>);
 
 struct PooledStream {
-    stream: Arc<CudaStream>,
+    stream: Arc<GpuStream>,
     /// Its unfinished launches.
     load: Arc<AtomicUsize>,
     /// Marks its last operation.
@@ -80,7 +75,7 @@ impl StreamPool {
         let unconditional = op.promised.iter().all(|(_, signal)| signal.unconditional);
         let (name, launches) = (work.name(), work.launches().min(ROOM));
         let need = Need { unconditional, launches, may_block: unconditional && busy.is_some() };
-        let context = device.cuda().expect("the placement is a GPU");
+        let context = device.context().expect("the placement is a GPU");
         let unissued = match streams.choose(&op.promised, need, context) {
             Ok(None) if busy.is_none() => return op.dispatch(),
             Ok(None) => {
@@ -153,7 +148,7 @@ impl StreamPool {
             None => None,
         };
         if chosen == Some(streams.len()) {
-            let stream = Arc::new(CudaStream::create(context)?);
+            let stream = Arc::new(GpuStream::create(context)?);
             streams.push(PooledStream {
                 stream,
                 load: Arc::default(),
@@ -184,9 +179,7 @@ impl PooledStream {
             let mut elsewhere = op.promised.iter().filter(|(_, signal)| !self.ends_with(signal));
             elsewhere.try_for_each(|(_, signal)| enqueue.wait_for(&signal.event))?;
             match op.label.take() {
-                Some(label) => {
-                    profile::on_stream(&*stream, || *label, || work.issue(&mut enqueue))?
-                }
+                Some(label) => stream.traced(|| *label, || work.issue(&mut enqueue))?,
                 None => work.issue(&mut enqueue)?,
             }
             Ok((enqueue.mark()?, enqueue))
@@ -195,7 +188,7 @@ impl PooledStream {
             Ok(issued) => issued,
             Err(error) => {
                 // Some of it may be in the stream, so the stream starts afresh if it can.
-                if let Ok(fresh) = CudaStream::create(stream.context()) {
+                if let Ok(fresh) = GpuStream::create(stream.context()) {
                     (self.stream, self.tail) = (Arc::new(fresh), Weak::new());
                 }
                 let failure = op.report(name, error);

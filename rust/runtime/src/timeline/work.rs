@@ -5,8 +5,9 @@ use std::sync::Arc;
 
 use anyhow::Result;
 
-use crate::calls::{self, Call};
-use crate::cuda::{CudaStream, Enqueue};
+use crate::backend::gpu::{Enqueue, GpuStream};
+use crate::calls::{Call, Failure};
+use crate::failure::Origin;
 use crate::{Buffer, Deadline, Device, DeviceKind, Kind, Stream, Transfer, View, require};
 
 /// A copy of this size takes about as long as handing it to a worker.
@@ -30,8 +31,8 @@ pub(crate) trait Executable: Send + Sync {
     /// For the CPU device and no calls: runs it on this thread.
     fn run_here(&self, device: &Device) -> Result<()>;
 
-    /// For a GPU: queues it, and returns the index of this run. The caller keeps it until its end.
-    fn launch(&self, stream: &CudaStream) -> Result<u64>;
+    /// For a GPU: queues it. The caller keeps it until its end.
+    fn launch(&self, stream: &GpuStream) -> Result<()>;
 
     /// Runs it on an idle stream, waits, and returns its first failure.
     fn run(&self, stream: &Stream) -> Result<()>;
@@ -57,6 +58,22 @@ pub(super) enum Placement {
     SharedStream,
     /// On a stream of its own, while a worker waits to learn whether its functions succeed.
     OwnStream,
+}
+
+impl Transfer {
+    /// Runs it for `device`'s queue, from one of its workers, and waits for it.
+    pub(crate) fn run_for_queue(&self, device: &Device) -> Result<()> {
+        if !self.is_on_host() {
+            let run = |stream: &Stream| {
+                stream.transfer_and_wait(self)?.map_or(Ok(()), |it| Err(it.to_error()))
+            };
+            return device.with_idle_stream(run);
+        }
+        self.run_here(device.host_threads()).map_err(|error| {
+            let origin = Origin { stream: device.default_stream().clone(), captured: None };
+            Failure::of_transfer(self.name(), error, origin).to_error()
+        })
+    }
 }
 
 impl Work {
@@ -108,7 +125,7 @@ impl Work {
     pub fn nbytes(&self) -> usize {
         match self {
             Work::Transfer(transfer) => transfer.nbytes(),
-            Work::Call(call) => call.args.iter().map(View::nbytes).sum(),
+            Work::Call(call) => call.signature.nbytes(),
             Work::Execute(programs) => programs.iter().map(|program| program.nbytes()).sum(),
             Work::Allocate(buffer) | Work::Release(buffer) => buffer.nbytes(),
         }
@@ -127,7 +144,7 @@ impl Work {
     /// Does the work of [`Placement::Host`] or [`Placement::OwnStream`], and waits for it.
     pub fn run(&self, device: &Device) -> Result<()> {
         self.attempt(|| match self {
-            Work::Transfer(transfer) => transfer.run_on_worker(device),
+            Work::Transfer(transfer) => transfer.run_for_queue(device),
             // Its release may have come first, if nothing orders the two.
             Work::Allocate(buffer) => buffer.commit().or_else(|error| match Kind::of(&error) {
                 Kind::Value => Ok(()),
@@ -152,12 +169,9 @@ impl Work {
     pub fn issue(&self, work: &mut Enqueue) -> Result<()> {
         self.attempt(|| match self {
             // It reads no index, so only the host's part of it can fail, for want of memory.
-            Work::Transfer(transfer) => {
-                let stream = Device::gpu(work.context().index())?.stream();
-                work.transfer(&*transfer.resolved()?, &|| stream.reporter(transfer))
-            }
+            Work::Transfer(transfer) => work.transfer(&*transfer.resolved()?, None),
             Work::Execute(programs) => {
-                programs.iter().try_for_each(|program| program.launch(work.stream()).map(drop))
+                programs.iter().try_for_each(|program| program.launch(work.stream()))
             }
             _ => unreachable!("it has another placement"),
         })
@@ -166,7 +180,7 @@ impl Work {
     /// Even a panic must end in the signals, or their waiters would hang.
     fn attempt(&self, body: impl FnOnce() -> Result<()>) -> Result<()> {
         require!(
-            !calls::is_shutting_down(),
+            !crate::threads::process::is_exiting(),
             Runtime,
             "{}: the process is exiting; wait for its signal before the exit",
             self.name()

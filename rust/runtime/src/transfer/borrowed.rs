@@ -18,7 +18,7 @@ pub(crate) fn typed(view: &View) -> layout::Typed<'_> {
     layout::Typed { array: array(view), dtype: view.dtype() }
 }
 
-fn side(operand: &Operand) -> layout::Side<'_> {
+pub(crate) fn side(operand: &Operand) -> layout::Side<'_> {
     let selection = operand.selection.as_ref().map(|selection| layout::Selection {
         axis: selection.axis,
         limit: selection.limit,

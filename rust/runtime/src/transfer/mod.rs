@@ -13,7 +13,8 @@ use hostline_layout::{Conversion, Real};
 use smallvec::SmallVec;
 
 use crate::{Device, DeviceKind, Layout, Tuple, View, require};
-pub(crate) use borrowed::typed;
+pub(crate) use borrowed::{side, typed};
+pub(crate) use operand::check_integer;
 pub use operand::{Count, Operand, Selection};
 
 /// The most pairs in one transfer.

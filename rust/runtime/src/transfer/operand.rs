@@ -145,7 +145,7 @@ fn check_index(index: &View) -> Result<usize> {
 }
 
 /// Refuses what is not one integer, or with `or_bool` one bool.
-pub(super) fn check_integer(what: &str, view: &View, or_bool: bool) -> Result<()> {
+pub(crate) fn check_integer(what: &str, view: &View, or_bool: bool) -> Result<()> {
     let real = Real::of(view.dtype()).ok();
     require!(
         matches!(real, Some(Real::Int { .. })) || (or_bool && real == Some(Real::Bool)),

@@ -1,165 +1,156 @@
-//! Device memory that a file descriptor stands for, through CUDA's virtual memory API.
+//! Device memory that is mapped for each GPU that can reach it: pools, and memory that a file
+//! descriptor stands for. Enabling peer access covers neither.
 
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
-use std::ptr;
 
 use anyhow::Result;
-use cudarc::driver::sys::CUdevice_attribute::{self, *};
-use cudarc::driver::sys::{self, CUmemAllocationHandleType};
+use cudarc::driver::sys::CUdevice_attribute::*;
+use cudarc::driver::sys::{self, CUmemAllocationHandleType, CUmemAllocationType};
 
-use super::{Context, driver};
-use crate::backend::{Block, Supplier, os_error};
+use super::Cuda;
+use crate::memory::os_error;
 use crate::require;
 
 const DESCRIPTOR: CUmemAllocationHandleType =
     CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+const PINNED: CUmemAllocationType = CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED;
 
-/// Whether there are GPUs, and all of them can multicast over NVLink. It opens none.
-pub fn is_nvls_supported() -> bool {
-    let multicasts = |gpu| has(gpu, CU_DEVICE_ATTRIBUTE_MULTICAST_SUPPORTED);
-    driver::gpus().is_ok_and(|gpus| gpus.iter().all(multicasts))
-}
-
-fn has(gpu: &driver::GpuInfo, attribute: CUdevice_attribute) -> bool {
-    gpu.attribute(attribute).is_ok_and(|value| value != 0)
-}
-
-fn location(index: usize) -> sys::CUmemLocation {
+fn location(gpu: usize) -> sys::CUmemLocation {
     let type_ = sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE;
-    sys::CUmemLocation { type_, id: index as i32 }
+    sys::CUmemLocation { type_, id: gpu as i32 }
 }
 
-/// The context is current. The memory is not zeroed.
-pub(super) fn create(context: &'static Context, nbytes: usize) -> Result<(OwnedFd, Block)> {
-    let gpu = &driver::gpus()?[context.index()];
+/// Access for the GPUs that can reach one's memory, itself included.
+fn access_to(cuda: &Cuda, home: usize) -> Vec<sys::CUmemAccessDesc> {
+    let is_peer = |gpu: usize, owner: &sys::CUdevice| {
+        // SAFETY: the driver is started.
+        unsafe { cu_get!(cuDeviceCanAccessPeer(_, cuda.devices[gpu], *owner)) }
+            .is_ok_and(|it| it != 0)
+    };
+    let reaches =
+        |&gpu: &usize| gpu == home || cuda.devices.get(home).is_some_and(|it| is_peer(gpu, it));
+    let flags = sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
+    let grant = |gpu| sys::CUmemAccessDesc { location: location(gpu), flags };
+    (0..cuda.devices.len()).filter(reaches).map(grant).collect()
+}
+
+/// hostline's own pool on a GPU, so that trimming it leaves other libraries' memory alone.
+pub(super) fn pool(cuda: &Cuda, gpu: usize) -> Result<Option<sys::CUmemoryPool>> {
+    let slot = &cuda.pools[gpu];
+    if slot.get().is_none() && cuda.has(gpu, CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED) {
+        // SAFETY: zero is valid for each property, and the pointers are to locals.
+        let pool = unsafe {
+            let mut properties = std::mem::MaybeUninit::<sys::CUmemPoolProps>::zeroed();
+            let fields = properties.as_mut_ptr();
+            (&raw mut (*fields).allocType).write(PINNED);
+            (&raw mut (*fields).location).write(location(gpu));
+            let (pool, access) = (cu_get!(cuMemPoolCreate(_, fields))?, access_to(cuda, gpu));
+            // A GPU that is refused is only left without direct access, which copies do not need.
+            _ = sys::cuMemPoolSetAccess(pool, access.as_ptr(), access.len());
+            pool
+        };
+        _ = slot.set(Some(pool as usize));
+    }
+    Ok(slot.get_or_init(|| None).map(|pool| pool as _))
+}
+
+pub(super) fn create(cuda: &Cuda, gpu: usize, nbytes: usize) -> Result<(OwnedFd, usize)> {
     require!(
-        has(gpu, CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED),
+        cuda.has(gpu, CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED),
         Device(sys::CUresult::CUDA_ERROR_NOT_SUPPORTED as i32),
-        "cuda:{} cannot share its memory; share pinned memory instead",
-        context.index()
+        "cuda:{gpu} cannot share its memory; share pinned memory instead"
     );
-    let has_rdma = has(gpu, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED);
-    let mut properties = plain_properties(context.index());
+    let has_rdma = cuda.has(gpu, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED);
+    let mut properties = plain_properties(gpu);
     properties.allocFlags.gpuDirectRDMACapable = has_rdma.into();
-    let capacity = nbytes.max(1).next_multiple_of(granularity(&properties, nbytes)?);
-    let (mut handle, mut descriptor) = (0, -1);
+    let capacity = nbytes.max(1).next_multiple_of(granularity(cuda, &properties, nbytes)?);
+    let mut descriptor = -1;
     // SAFETY: the pointers are to locals, and the descriptor is new.
-    let (physical, file) = unsafe {
-        cu!(cuMemCreate(&mut handle, capacity, &properties, 0))?;
-        let physical = Physical(handle);
-        cu!(cuMemExportToShareableHandle((&raw mut descriptor).cast(), handle, DESCRIPTOR, 0))?;
-        (physical, OwnedFd::from_raw_fd(descriptor))
+    let file = unsafe {
+        let memory = Physical(cu_get!(cuMemCreate(_, capacity, &properties, 0))?);
+        cu!(cuMemExportToShareableHandle((&raw mut descriptor).cast(), memory.0, DESCRIPTOR, 0))?;
+        OwnedFd::from_raw_fd(descriptor)
     };
     rustix::io::fcntl_setfd(&file, rustix::io::FdFlags::CLOEXEC).map_err(os_error)?;
-    Ok((file, physical.map(context, capacity)?))
+    Ok((file, capacity))
 }
 
-/// The context is current. The memory is its GPU's or a peer's.
-pub(super) fn open(context: &'static Context, file: BorrowedFd, capacity: usize) -> Result<Block> {
-    let (mut handle, descriptor) = (0, file.as_raw_fd() as usize);
-    // SAFETY: the pointer is to a local, and the driver takes the descriptor by value.
-    unsafe { cu!(cuMemImportFromShareableHandle(&mut handle, descriptor as *mut _, DESCRIPTOR))? };
-    Physical(handle).map(context, capacity)
+pub(super) fn map(cuda: &Cuda, gpu: usize, file: BorrowedFd, capacity: usize) -> Result<usize> {
+    let (mut properties, descriptor) = (plain_properties(0), file.as_raw_fd() as usize);
+    // SAFETY: the driver takes the descriptor by value, and the pointer is to a local.
+    let memory = unsafe {
+        let memory =
+            Physical(cu_get!(cuMemImportFromShareableHandle(_, descriptor as _, DESCRIPTOR))?);
+        cu!(cuMemGetAllocationPropertiesFromHandle(&mut properties, memory.0))?;
+        memory
+    };
+    let home = properties.location.id as usize;
+    let access = access_to(cuda, home);
+    require!(
+        access.iter().any(|grant| grant.location.id as usize == gpu),
+        Value,
+        "the buffer lies in cuda:{home}, which cuda:{gpu} cannot reach; open it with device=None, \
+         and copy it"
+    );
+    let alignment = granularity(cuda, &properties, capacity)?;
+    // SAFETY: the range is reserved before it is mapped, and nobody has it until this returns.
+    unsafe {
+        let address = cu_get!(cuMemAddressReserve(_, capacity, alignment, 0, 0))?;
+        cu!(cuMemMap(address, capacity, 0, memory.0, 0))
+            .inspect_err(|_| _ = sys::cuMemAddressFree(address, capacity))?;
+        cu!(cuMemSetAccess(address, capacity, access.as_ptr(), access.len()))
+            .inspect_err(|_| unmap(address, capacity))?;
+        Ok(address as usize)
+    }
 }
 
-fn plain_properties(index: usize) -> sys::CUmemAllocationProp {
+/// # Safety
+/// The range is from [`map`], and no work uses it any more.
+pub(super) unsafe fn unmap(address: u64, capacity: usize) {
+    // SAFETY: the caller vouches for the range.
+    unsafe {
+        _ = sys::cuMemUnmap(address, capacity);
+        _ = sys::cuMemAddressFree(address, capacity);
+    }
+}
+
+fn plain_properties(gpu: usize) -> sys::CUmemAllocationProp {
     sys::CUmemAllocationProp {
-        type_: sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED,
+        type_: PINNED,
         requestedHandleTypes: DESCRIPTOR,
-        location: location(index),
-        win32HandleMetaData: ptr::null_mut(),
+        location: location(gpu),
+        win32HandleMetaData: std::ptr::null_mut(),
         // SAFETY: the flags are integers.
         allocFlags: unsafe { std::mem::zeroed() },
     }
 }
 
 /// A size that is a multiple of this can be mapped, and bound to a multicast object.
-fn granularity(properties: &sys::CUmemAllocationProp, nbytes: usize) -> Result<usize> {
-    let (mut plain, mut multicast) = (0, 0);
+fn granularity(cuda: &Cuda, properties: &sys::CUmemAllocationProp, nbytes: usize) -> Result<usize> {
     let least = sys::CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_MINIMUM;
-    // SAFETY: the pointers are to live values.
-    unsafe { cu!(cuMemGetAllocationGranularity(&mut plain, properties, least))? };
-    if is_nvls_supported() {
-        let group = sys::CUmulticastObjectProp {
-            numDevices: driver::gpus()?.len() as u32,
-            size: nbytes.max(1).next_multiple_of(plain),
-            handleTypes: DESCRIPTOR.0.into(),
-            flags: 0,
-        };
-        let least = sys::CUmulticastGranularity_flags::CU_MULTICAST_GRANULARITY_MINIMUM;
-        // SAFETY: the pointers are to locals.
-        unsafe { cu!(cuMulticastGetGranularity(&mut multicast, &group, least))? };
+    // SAFETY: the pointer is to a live value.
+    let plain = unsafe { cu_get!(cuMemGetAllocationGranularity(_, properties, least))? };
+    if !(0..cuda.devices.len()).all(|gpu| cuda.has(gpu, CU_DEVICE_ATTRIBUTE_MULTICAST_SUPPORTED)) {
+        return Ok(plain);
     }
-    Ok(plain.max(multicast))
+    let group = sys::CUmulticastObjectProp {
+        // A group has two GPUs or more, of which this process may see just one.
+        numDevices: cuda.devices.len().max(2) as u32,
+        size: nbytes.max(1).next_multiple_of(plain),
+        handleTypes: DESCRIPTOR.0.into(),
+        flags: 0,
+    };
+    let least = sys::CUmulticastGranularity_flags::CU_MULTICAST_GRANULARITY_MINIMUM;
+    // SAFETY: the pointer is to a local.
+    Ok(plain.max(unsafe { cu_get!(cuMulticastGetGranularity(_, &group, least))? }))
 }
 
 /// A reference to physical memory. Mappings and descriptors have their own.
 struct Physical(sys::CUmemGenericAllocationHandle);
 
-impl Physical {
-    /// Maps it for every GPU that can reach it, since enabling peer access does not cover it.
-    fn map(&self, context: &'static Context, capacity: usize) -> Result<Block> {
-        let mut properties = plain_properties(0);
-        // SAFETY: the handle is live, and the pointer is to a local.
-        unsafe { cu!(cuMemGetAllocationPropertiesFromHandle(&mut properties, self.0))? };
-        let (home, user) = (properties.location.id as usize, context.index());
-        let peers = peers_of(home)?;
-        require!(
-            peers.contains(&user),
-            Value,
-            "the buffer lies in cuda:{home}, which cuda:{user} cannot reach; open it with \
-             device=None, and copy it"
-        );
-        let flags = sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
-        let grant = |&peer: &usize| sys::CUmemAccessDesc { location: location(peer), flags };
-        let access: Vec<_> = peers.iter().map(grant).collect();
-        let (alignment, mut address) = (granularity(&properties, capacity)?, 0);
-        // SAFETY: the range is reserved before it is mapped, and the pointers are to locals.
-        unsafe {
-            cu!(cuMemAddressReserve(&mut address, capacity, alignment, 0, 0))?;
-            cu!(cuMemMap(address, capacity, 0, self.0, 0))
-                .inspect_err(|_| _ = sys::cuMemAddressFree(address, capacity))?;
-            let owner = Box::new(Mapping { context, address, capacity });
-            cu!(cuMemSetAccess(address, capacity, access.as_ptr(), access.len()))?;
-            Ok(Block { address: address as usize, capacity, _owner: owner })
-        }
-    }
-}
-
 impl Drop for Physical {
     fn drop(&mut self) {
         // SAFETY: this was the handle's one owner.
         _ = unsafe { sys::cuMemRelease(self.0) };
-    }
-}
-
-/// The GPUs that can reach one's memory, itself included.
-fn peers_of(home: usize) -> Result<Vec<usize>> {
-    let gpus = driver::gpus()?;
-    let reaches = |&index: &usize| {
-        let mut can = 0;
-        if let Some(owner) = gpus.get(home).filter(|_| index != home) {
-            // SAFETY: the pointer is to a local.
-            _ = unsafe { sys::cuDeviceCanAccessPeer(&mut can, gpus[index].handle, owner.handle) };
-        }
-        index == home || can != 0
-    };
-    Ok((0..gpus.len()).filter(reaches).collect())
-}
-
-struct Mapping {
-    context: &'static Context,
-    address: sys::CUdeviceptr,
-    capacity: usize,
-}
-
-impl Drop for Mapping {
-    fn drop(&mut self) {
-        let (address, capacity) = (self.address, self.capacity);
-        // SAFETY: this was the range's one owner. Unlike a free, unmapping waits for no work.
-        self.context.after_all_work(Box::new(move || unsafe {
-            _ = sys::cuMemUnmap(address, capacity);
-            _ = sys::cuMemAddressFree(address, capacity);
-        }));
     }
 }

@@ -19,7 +19,7 @@ use super::counter::AdvanceError;
 use super::failure::SemaphoreFailure;
 use super::propagation::Propagation;
 use super::semaphore::{Semaphore, WeakSemaphore};
-use crate::memory::Exported;
+use crate::sharing::Exported;
 use crate::threads::lock;
 use crate::threads::process::{PerProcess, generation};
 use crate::threads::wait::{self, INTERRUPT_PERIOD};

@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicU32, AtomicUsize};
 use anyhow::Result;
 use rustix::thread::futex::{OWNER_DIED, WAITERS};
 
-use crate::backend::os_error;
+use crate::memory::os_error;
 use crate::require;
 
 /// The kernel follows a list no further.

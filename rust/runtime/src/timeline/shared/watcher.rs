@@ -12,7 +12,7 @@ use rustix::event::{PollFd, PollFlags, poll};
 use rustix::rand::{GetRandomFlags, getrandom};
 
 use super::presence::List;
-use crate::backend::os_error;
+use crate::memory::os_error;
 use crate::threads::process::PerProcess;
 use crate::threads::wait::INTERRUPT_PERIOD;
 use crate::threads::{lock, pool};
@@ -77,10 +77,10 @@ impl Watcher {
                 watcher.run();
             }
             Err(error) => _ = sender.send(Err(error)),
-        });
+        })?;
         // SAFETY: the C library runs the handler at the exit, or before this code is unloaded.
         unsafe { libc::atexit(at_exit) };
-        started.recv().ok().context("cannot start the thread that shares semaphores; end some")?
+        started.recv().ok().context("the thread that shares semaphores has ended")?
     }
 
     /// Wakes a watcher of any process. It never blocks: one whose queue is full is awake already.

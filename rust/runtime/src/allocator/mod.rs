@@ -1,0 +1,138 @@
+//! A device's allocator, which every buffer of the device comes from.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+
+use crate::memory::{HOST, Heap, Supplier};
+use crate::{Buffer, BufferUsage, DType, Device, DeviceKind, Layout, Place, Request};
+use crate::{Statistics, Stream, Transfer, View, sharing};
+
+/// Up to this size, host memory is allocated and written in microseconds.
+const BRIEF_BYTES: usize = 1 << 20;
+
+/// Any thread may use it, also during a capture.
+#[derive(Clone, Copy)]
+pub struct Allocator<'a> {
+    device: &'a Device,
+    heap: &'a Arc<Heap>,
+}
+
+impl Device {
+    pub fn allocator(&self) -> Allocator<'_> {
+        Allocator { device: self, heap: self.heap() }
+    }
+}
+
+impl Buffer {
+    /// Allocates [`Request::new`] from the device's allocator.
+    pub fn allocate(device: &Device, nbytes: usize, pinned: bool, zeroed: bool) -> Result<Buffer> {
+        device.allocator().allocate(&Request::new(device, nbytes, pinned)?.zeroed(zeroed))
+    }
+}
+
+impl View {
+    /// A dense array in new memory; see [`Buffer::allocate`].
+    pub fn allocate(
+        device: &Device,
+        shape: &[usize],
+        dtype: DType,
+        pinned: bool,
+        zeroed: bool,
+    ) -> Result<View> {
+        let layout = Layout::dense(shape, dtype.size())?;
+        View::new(Buffer::allocate(device, layout.nbytes(), pinned, zeroed)?, 0, layout, dtype)
+    }
+}
+
+impl<'a> Allocator<'a> {
+    /// It can wait for a GPU, if memory is short or must be written.
+    pub fn allocate(self, request: &Request) -> Result<Buffer> {
+        let supplier = self.supplier(request.place)?;
+        if request.usage.contains(BufferUsage::SHARING) {
+            let create = || sharing::create(supplier, request);
+            let (file, block) = self.heap.making_room(create)?;
+            let tally = self.heap.tally(request);
+            return Ok(sharing::adopt(
+                self.home(request).clone(),
+                request,
+                file,
+                block,
+                Some(tally),
+            ));
+        }
+        self.heap.allocate(supplier, request, self.home(request))
+    }
+
+    /// Allocates if that needs no wait and takes microseconds. The caller need not give up a lock.
+    pub fn allocate_if_brief(self, request: &Request) -> Result<Option<Buffer>> {
+        let is_small = request.nbytes <= BRIEF_BYTES;
+        if request.usage.contains(BufferUsage::SHARING) {
+            return Ok(None);
+        }
+        if request.place == Place::Host && is_small {
+            return self.allocate(request).map(Some);
+        }
+        let may_open_gpu = request.place == Place::Pinned && self.device.kind() == DeviceKind::Cpu;
+        if may_open_gpu || self.heap.must_write(request) {
+            return Ok(None);
+        }
+        self.heap.reuse(self.supplier(request.place)?, request, self.home(request))
+    }
+
+    /// A dense copy of `src`, made on `stream` and done on return, whatever the usage. `request` is
+    /// for its bytes, which `dtype` reinterprets along the last axis.
+    pub fn allocate_copy(
+        self,
+        request: &Request,
+        src: &View,
+        dtype: DType,
+        stream: &Stream,
+    ) -> Result<View> {
+        let layout = src.layout().to_dense().reinterpreted(dtype.size())?;
+        let usage = request.usage | BufferUsage::TRANSFER;
+        let buffer = self.allocate(&Request { usage, ..*request })?;
+        let dense = View::new(buffer.clone(), 0, src.layout().to_dense(), src.dtype())?;
+        stream.transfer_now(&Transfer::copy(src.clone(), dense)?)?;
+        buffer.restrict(request.usage);
+        View::new(buffer, 0, layout, dtype)
+    }
+
+    /// Gives cached, idle and dropped memory back to the system, for which it can wait for the
+    /// GPUs. Then it fails if the debug layer has found an overrun.
+    pub fn trim(self) -> Result<()> {
+        if self.device.kind() == DeviceKind::Cpu {
+            return self.heap.trim(self.heap.pinner.existing().copied().unwrap_or(HOST));
+        }
+        self.device.check_may_wait("trim")?;
+        self.heap.trim(self.device.supplier())
+    }
+
+    pub fn statistics(self) -> Statistics {
+        self.heap.statistics()
+    }
+
+    /// The names of its layers, from the lowest up.
+    pub fn layers(self) -> Vec<&'static str> {
+        self.heap.layers().collect()
+    }
+
+    fn supplier(self, place: Place) -> Result<&'static dyn Supplier> {
+        Ok(match (place, self.device.kind()) {
+            (Place::Host, _) => HOST,
+            (_, DeviceKind::Cpu) => {
+                let supplier = crate::gpu::gpu_in_use()
+                    .map_or_else(|| Device::open(None), Device::gpu)?
+                    .supplier();
+                *self.heap.pinner.get_or(|| supplier)
+            }
+            _ => self.device.supplier(),
+        })
+    }
+
+    /// Host memory belongs to the CPU device.
+    fn home(self, request: &Request) -> &'a Device {
+        let is_own = request.place == Place::Device || self.device.kind() == DeviceKind::Cpu;
+        if is_own { self.device } else { Device::cpu() }
+    }
+}

@@ -1,0 +1,104 @@
+//! The CPU device. A stream is a queue that workers run.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use hostline_layout::cpu;
+use smallvec::SmallVec;
+
+use super::StreamBackend;
+use crate::failure::{Divert, Failure, Origin};
+use crate::threads::streams::StreamState;
+use crate::threads::wait::check_interrupt;
+use crate::transfer::Pair;
+use crate::{Deadline, Device, Transfer, View};
+
+#[derive(Clone)]
+pub(crate) struct CpuStream {
+    state: Arc<StreamState>,
+    threads: Option<usize>,
+}
+
+impl CpuStream {
+    pub fn new(state: Arc<StreamState>, device: &Device) -> CpuStream {
+        CpuStream { state, threads: device.host_threads() }
+    }
+}
+
+impl StreamBackend for CpuStream {
+    fn state(&self) -> &Arc<StreamState> {
+        &self.state
+    }
+
+    fn transfer(&self, transfer: &Transfer, divert: Option<&Divert>) -> Result<()> {
+        cpu::settings()?;
+        self.state.work().check_room()?;
+        let (transfer, CpuStream { state, threads }, divert) =
+            (transfer.clone(), self.clone(), divert.cloned());
+        self.state.work().push(move |_hold| {
+            if let Err(error) = transfer.run_here(threads) {
+                let origin = Origin { stream: state, captured: None };
+                Failure::of_transfer(transfer.name(), error, origin).tell(divert.as_ref());
+            }
+            drop(transfer);
+        });
+        Ok(())
+    }
+
+    fn wait(&self, deadline: Deadline) -> Result<bool> {
+        self.state.work().wait(deadline)
+    }
+}
+
+impl Transfer {
+    /// For one that lies in the host: runs it on this thread, and on at most `threads` in all.
+    pub(crate) fn run_here(&self, threads: Option<usize>) -> Result<()> {
+        let resolved = self.resolved()?;
+        run_pairs(resolved.pairs(), resolved.condition(), threads, false)
+    }
+}
+
+/// Whether one bool or integer in the host is zero now.
+pub(crate) fn is_zero(flag: &View) -> bool {
+    assert!(flag.is_host() && flag.layout().count() == 1);
+    // SAFETY: a host view is valid over its span.
+    (0..flag.nbytes())
+        .all(|at| unsafe { (flag.address() as *const u8).add(at).read_volatile() } == 0)
+}
+
+/// Runs a transfer's pairs, which lie in the host, now: on this thread and at most `threads` in all.
+/// If `interruptible`, it asks the embedder whether to go on, as a wait does.
+#[inline]
+pub(crate) fn run_pairs(
+    pairs: &[Pair],
+    condition: Option<&View>,
+    threads: Option<usize>,
+    interruptible: bool,
+) -> Result<()> {
+    assert!(pairs.iter().flat_map(Pair::views).all(View::is_host));
+    if condition.is_some_and(is_zero) {
+        return Ok(());
+    }
+    let pairs = SmallVec::<[_; 1]>::from_iter(pairs.iter().map(Pair::borrowed));
+    let check = || if interruptible { check_interrupt() } else { Ok(()) };
+    // SAFETY: host views are valid over their spans, and a transfer's pairs have been checked.
+    unsafe { cpu::copy_pairs(&pairs, threads.unwrap_or(usize::MAX), &check) }
+}
+
+/// Copies now, on this thread and at most `threads` in all, between checked host arrays.
+pub(crate) fn copy_on_host(src: &View, dst: &View, threads: Option<usize>) -> Result<()> {
+    assert!(
+        src.is_host() && dst.is_host() && src.shape() == dst.shape() && src.dtype() == dst.dtype()
+    );
+    let threads = threads.unwrap_or(usize::MAX).min(cpu::settings()?.threads);
+    // SAFETY: a host view is valid over its span, and the layouts were just compared.
+    unsafe {
+        cpu::copy(
+            src.address() as *const u8,
+            src.layout(),
+            dst.address() as *mut u8,
+            dst.layout(),
+            threads,
+        )
+    }
+}

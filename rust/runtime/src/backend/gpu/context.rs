@@ -1,0 +1,191 @@
+//! One GPU's primary context, and all that hostline keeps for it until the process ends.
+
+use std::collections::HashMap;
+use std::marker::PhantomData;
+use std::sync::{Arc, Mutex, OnceLock};
+
+use anyhow::Result;
+
+use super::clock::Clock;
+use super::completion::Completions;
+use super::doorbell::Poller;
+use super::driver::{Attribute, ContextHandle, Driver, Kernel, StreamHandle};
+use super::staging::Staging;
+use super::stream::Streams;
+use super::system::{self, InUse};
+use crate::threads::lock;
+use crate::threads::queue::Queue;
+use crate::threads::wait::Notifier;
+use crate::{Deadline, fail, require};
+
+static OPEN: OnceLock<Vec<OnceLock<&'static Context>>> = OnceLock::new();
+
+pub struct Context {
+    driver: &'static dyn Driver,
+    index: usize,
+    handle: ContextHandle,
+    kernels: HashMap<String, Kernel>,
+    poller: OnceLock<Poller>,
+    pub(super) streams: Streams,
+    /// For allocators, so that their work neither joins a capture nor waits for a call.
+    pub(super) memory_stream: StreamHandle,
+    pub(super) completions: Completions,
+    pub(super) staging: Staging,
+    pub(super) clock: Mutex<Option<Arc<Clock>>>,
+    /// Waits for the whole context, one at a time.
+    synchronizes: Arc<Queue>,
+}
+
+impl Context {
+    pub fn open(index: usize) -> Result<&'static Context> {
+        static OPENING: Mutex<()> = Mutex::new(());
+        let (driver, name) = (system::driver()?, system::driver_name());
+        let count = driver.gpus().len();
+        require!(
+            index < count,
+            Value,
+            "there is no device {name}:{index}; the driver sees {count}, numbered from 0"
+        );
+        let slot = &OPEN.get_or_init(|| vec![OnceLock::new(); count])[index];
+        let _opening = slot.get().is_none().then(|| lock(&OPENING));
+        if let Some(context) = slot.get() {
+            return Ok(context);
+        }
+        let handle = driver.open(index)?;
+        let _entered = Entered::new(driver, &handle)?.relaxed()?;
+        let context: &'static Context = Box::leak(Box::new(Context {
+            driver,
+            index,
+            handle,
+            kernels: driver.load_kernels()?,
+            poller: OnceLock::new(),
+            streams: Streams::new(),
+            memory_stream: driver.create_stream(false)?,
+            completions: Completions::default(),
+            staging: Staging::new()?,
+            clock: Mutex::default(),
+            synchronizes: Queue::new(),
+        }));
+        _ = context.poller.set(Poller::new(context)?);
+        Ok(slot.get_or_init(|| context))
+    }
+
+    pub(crate) fn opened(index: usize) -> Option<&'static Context> {
+        OPEN.get()?.get(index)?.get().copied()
+    }
+
+    pub(super) fn all_open() -> impl Iterator<Item = &'static Context> {
+        OPEN.get().into_iter().flatten().filter_map(|slot| slot.get().copied())
+    }
+
+    pub fn index(&self) -> usize {
+        self.index
+    }
+
+    /// Most of its methods need the context [entered](Context::enter).
+    pub fn driver(&self) -> &'static dyn Driver {
+        self.driver
+    }
+
+    pub fn handle(&self) -> usize {
+        self.handle.get()
+    }
+
+    /// Makes the context current on this thread until the result is dropped. Fails after a fork,
+    /// and at the exit.
+    pub fn enter(&self) -> Result<Entered> {
+        Entered::new(self.driver, &self.handle)
+    }
+
+    /// As [`Context::enter`], and keeps this thread's calls from breaking anyone's capture.
+    pub fn enter_relaxed(&self) -> Result<Entered> {
+        self.enter()?.relaxed()
+    }
+
+    pub fn kernel(&self, name: &str) -> Result<&Kernel> {
+        match self.kernels.get(name) {
+            Some(kernel) => Ok(kernel),
+            None => fail!(Runtime, "this build has no kernel named {name}"),
+        }
+    }
+
+    pub fn attribute(&self, attribute: Attribute) -> Result<u64> {
+        self.driver.attribute(self.index, attribute)
+    }
+
+    pub(super) fn poller(&self) -> &Poller {
+        self.poller.get().expect("it is made when the context opens")
+    }
+
+    /// Acts, on this thread, on the queued work that has ended.
+    pub fn run_completions(&'static self) {
+        self.completions.run_finished(self);
+    }
+
+    /// Waits until the host has acted on all that the GPU has finished so far.
+    pub(super) fn catch_up(&'static self, deadline: Deadline) -> Result<bool> {
+        self.run_completions();
+        super::collect_failures();
+        Ok(self.poller().catch_up(deadline)? && self.streams.set.wait_for_cleanups(deadline)?)
+    }
+
+    /// Waits for all streams, other libraries' too. Returns false at the deadline.
+    ///
+    /// The driver's wait cannot be interrupted, so a worker makes it. Waits take turns, and one that
+    /// has timed out is skipped, or polling would use up the workers that calls need.
+    pub(crate) fn wait(&'static self, deadline: Deadline) -> Result<bool> {
+        system::driver()?;
+        let shared = Arc::new((Mutex::new(None), Notifier::default()));
+        let ((outcome, ended), wanted) = (&*shared, Arc::downgrade(&shared));
+        self.synchronizes.push(move |_hold| {
+            let Some(shared) = wanted.upgrade() else { return };
+            let result = self.enter_relaxed().and_then(|_entered| self.driver.synchronize());
+            *lock(&shared.0) = Some(result);
+            shared.1.notify();
+        });
+        ended.wait(deadline, || lock(outcome).is_some())?;
+        let is_idle = lock(outcome).take().transpose()?.is_some();
+        Ok(is_idle && self.catch_up(deadline)?)
+    }
+}
+
+/// For the exit: waits for every GPU on which a call is queued or captured. Returns false at the
+/// deadline.
+pub(crate) fn wait_for_calls(deadline: Deadline) -> bool {
+    let mut busy = Context::all_open().filter(|gpu| gpu.poller().has_calls());
+    busy.all(|gpu| match system::is_open() {
+        true => gpu.wait(deadline).unwrap_or(true),
+        false => gpu.poller().wait_until_quiet(deadline),
+    })
+}
+
+/// Puts the thread's context and capture mode back when dropped.
+pub struct Entered {
+    driver: &'static dyn Driver,
+    pushed: bool,
+    mode: Option<u32>,
+    _in_use: InUse,
+    same_thread: PhantomData<*const ()>,
+}
+
+impl Entered {
+    fn new(driver: &'static dyn Driver, context: &ContextHandle) -> Result<Entered> {
+        let _in_use = InUse::new()?;
+        let pushed = driver.push_context(context)?;
+        Ok(Entered { driver, pushed, mode: None, _in_use, same_thread: PhantomData })
+    }
+
+    fn relaxed(mut self) -> Result<Entered> {
+        self.mode = Some(self.driver.relax_capture_mode()?);
+        Ok(self)
+    }
+}
+
+impl Drop for Entered {
+    fn drop(&mut self) {
+        self.mode.inspect(|mode| self.driver.restore_capture_mode(*mode));
+        if self.pushed {
+            self.driver.pop_context();
+        }
+    }
+}

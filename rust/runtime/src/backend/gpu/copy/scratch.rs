@@ -1,0 +1,81 @@
+//! Staging that the copies of one stream share. A stream runs them one after another, so however
+//! many are queued, they need the memory of one.
+
+use std::cell::RefCell;
+use std::sync::{Arc, Weak};
+
+use anyhow::Result;
+
+use crate::Buffer;
+use crate::backend::gpu::Enqueue;
+
+/// Of all staging, and so a good one for its parts.
+pub const ALIGNMENT: usize = 256;
+
+/// One copy can need one buffer of each.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Purpose {
+    Device,
+    Pinned,
+    Overlap,
+    /// Between the halves of a pair that is split.
+    Split,
+    PinnedSplit,
+    /// A batch's jobs.
+    Table,
+}
+
+/// Returns to the staging pool once the last work that uses it has ended.
+struct Scratch {
+    buffer: Buffer,
+    purpose: Purpose,
+    /// The stream's id and handle.
+    stream: (u64, usize),
+    /// A graph may run on any stream, so it shares with nothing outside it.
+    capture: Option<u64>,
+}
+
+thread_local! {
+    /// Each thread has its own, since two threads' copies on one stream can interleave.
+    static IN_USE: RefCell<Vec<Weak<Scratch>>> = const { RefCell::new(Vec::new()) };
+}
+
+/// A pinned copy of `bytes` that is shared with nothing, kept for the work queued through `work`.
+pub fn pin(work: &mut Enqueue, bytes: &[u8]) -> Result<Buffer> {
+    let pinned = work.context().staging(bytes.len(), true)?;
+    // SAFETY: the staging is host memory of that size, and nobody else has it yet.
+    unsafe { (pinned.address() as *mut u8).copy_from(bytes.as_ptr(), bytes.len()) };
+    work.keep_buffer(&pinned).map(|()| pinned)
+}
+
+/// At least `nbytes`, kept for the work queued through `work`. Whatever this thread queues on the
+/// stream after asking again for the same purpose may overwrite it.
+pub fn take(work: &mut Enqueue, purpose: Purpose, nbytes: usize) -> Result<Buffer> {
+    let (stream, capture) = ((work.stream().state().id, work.stream().handle()), work.capture_id());
+    let suits = |scratch: &Arc<Scratch>| {
+        (scratch.purpose, scratch.capture) == (purpose, capture)
+            && scratch.stream == stream
+            && scratch.buffer.nbytes() >= nbytes
+    };
+    let found = IN_USE.with_borrow_mut(|in_use| {
+        in_use.retain(|scratch| scratch.strong_count() > 0);
+        in_use.iter().rev().filter_map(Weak::upgrade).find(suits)
+    });
+    let scratch = match found {
+        Some(scratch) => scratch,
+        None => {
+            let buffer = work
+                .context()
+                .staging(nbytes, matches!(purpose, Purpose::Pinned | Purpose::PinnedSplit))?;
+            let scratch = Arc::new(Scratch { buffer, purpose, stream, capture });
+            IN_USE.with_borrow_mut(|in_use| in_use.push(Arc::downgrade(&scratch)));
+            scratch
+        }
+    };
+    let (address, device) = (scratch.buffer.address(), scratch.buffer.device().clone());
+    let place = scratch.buffer.place();
+    // SAFETY: the scratch holds at least `nbytes` there.
+    let buffer = unsafe { Buffer::owned(address, nbytes, device, place, Box::new(scratch)) };
+    work.keep_buffer(&buffer)?;
+    Ok(buffer)
+}

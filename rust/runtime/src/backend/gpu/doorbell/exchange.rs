@@ -1,0 +1,216 @@
+//! The kernels and copies that one call puts on its stream.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+
+use super::params::{
+    self, AWAIT_ANSWER, AWAIT_SNAPSHOT, AWAIT_STAGING, BEGIN, END, JOIN, Params, REPLAYED, SEND,
+};
+use super::poller::Registration;
+use super::{Handler, Mailbox};
+use crate::backend::gpu::{Context, Enqueue, copy};
+use crate::transfer::Pair;
+use crate::{Buffer, DType, Layout, Owner, View};
+
+/// How much longer than `max_stall` a kernel waits, so that the host's watchdog comes first.
+const GRACE: Duration = Duration::from_secs(2);
+/// A display's watchdog allows about two seconds.
+const DISPLAY_STALL: Duration = Duration::from_millis(1400);
+const DISPLAY_GRACE: Duration = Duration::from_millis(300);
+
+/// What the stream waits for once it has rung.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Wait {
+    Answer,
+    /// Then, at the join, for the answer.
+    Snapshot,
+    /// For the answer at the join, and for nothing now.
+    Join,
+    Nothing,
+}
+
+/// A call as the GPU sees it. No array is empty, and all staging lies after the mailbox.
+pub(crate) struct Exchange {
+    pub mailbox: Mailbox,
+    /// Into staging.
+    pub sends: Vec<Pair>,
+    pub receives: Vec<Receive>,
+    pub when: Option<View>,
+    pub wait: Wait,
+    pub max_stall: Duration,
+}
+
+/// From staging to an array of the stream's GPU.
+pub(crate) struct Receive {
+    pub pair: Pair,
+    /// What a failed run writes: one staged element, which repeats up to 16 bytes, in the pair's
+    /// shape. Without it, such a run writes nothing.
+    pub on_error: Option<View>,
+}
+
+/// All that a call's kernels need. It lives until they have run, or as long as their graphs.
+pub(crate) struct Doorbell {
+    params: Params,
+    registration: Registration,
+    mailbox: Mailbox,
+    state: Option<Buffer>,
+    /// Those that the kernel does not carry.
+    receives: Vec<Receive>,
+    /// The arrays that the join writes or reads.
+    outs: Vec<View>,
+}
+
+impl Context {
+    /// The longest that a stream of this GPU can wait for the host.
+    pub(crate) fn longest_stall(&self) -> Duration {
+        if self.poller().has_display_watchdog { DISPLAY_STALL } else { Duration::MAX }
+    }
+}
+
+impl Doorbell {
+    /// Queues all up to the point where the stream goes on. `handler` hears of each run. `owner` is
+    /// dropped once that work has ended and has let go of its arrays, or with the graph.
+    pub fn queue(
+        work: &mut Enqueue,
+        exchange: Exchange,
+        handler: Box<dyn Handler>,
+        owner: Owner,
+    ) -> Result<Arc<Doorbell>> {
+        let Exchange { mailbox, mut sends, mut receives, when, wait, max_stall } = exchange;
+        let (context, is_captured) = (work.context(), work.is_captured());
+        let (poller, mut params) = (context.poller(), Params::new(&mailbox));
+        sends.iter().flat_map(Pair::views).try_for_each(|view| work.keep(view))?;
+        let outs = receives.iter().flat_map(|it| it.pair.dst.controls().chain([&it.pair.dst.view]));
+        let outs = outs.cloned().collect();
+
+        let mut args = params.packer(true);
+        sends.retain(|Pair { src, dst, .. }| {
+            let is_plain = src.selection.is_none() && copy::is_in_reach(work, &src.view);
+            !(is_plain && args.carry(&src.view, &dst.view, None))
+        });
+        let mut results = params.packer(false);
+        receives.retain(|Receive { pair, on_error }| {
+            !(pair.is_plain() && results.carry(&pair.dst.view, &pair.src.view, on_error.as_ref()))
+        });
+        let is_deferred = matches!(wait, Wait::Snapshot | Wait::Join);
+        let state = match is_captured {
+            true => Some(poller.zeroed_state(context)?),
+            false if !is_deferred && sends.is_empty() && receives.is_empty() => None,
+            false => Some(context.staging(params::STATE_BYTES, false)?),
+        };
+        if let Some(flag) = &when {
+            (params.flag, params.flag_bytes) =
+                (copy::within_reach(work, flag)?.address(), flag.nbytes() as u32);
+        }
+        let grace = if poller.has_display_watchdog { DISPLAY_GRACE } else { GRACE };
+        params.limit_ns = (max_stall.min(context.longest_stall()) + grace).as_nanos() as u64;
+        params.phases = if is_captured { REPLAYED } else { 0 };
+        params.state = state.as_ref().map_or(0, Buffer::address);
+        (params.board, params.tickets) = (poller.board.address, poller.tickets.address);
+        let registration = poller.register(mailbox.clone(), handler, is_captured)?;
+        params.key = registration.key;
+
+        let doorbell = Arc::new(Doorbell { params, registration, mailbox, state, receives, outs });
+        let sent = doorbell.keeping(work, owner, |work| doorbell.send(work, &sends, wait));
+        if is_captured {
+            doorbell.mailbox.set_never_joined(is_deferred || sent.is_err());
+        }
+        sent.map(|()| doorbell)
+    }
+
+    /// Queues the wait for the answer and the writing of the outputs, after the rest of the call,
+    /// and in its capture if it has one. `owner` is as for [`Doorbell::queue`].
+    pub fn join(self: &Arc<Self>, work: &mut Enqueue, owner: Owner) -> Result<()> {
+        self.keeping(work, owner, |work| self.receive(work, JOIN))?;
+        if work.is_captured() {
+            self.mailbox.set_never_joined(false);
+        }
+        Ok(())
+    }
+
+    /// Keeps the call alive for what `launch` queues, even if it fails half way.
+    fn keeping(
+        self: &Arc<Self>,
+        work: &mut Enqueue,
+        owner: Owner,
+        launch: impl FnOnce(&mut Enqueue) -> Result<()>,
+    ) -> Result<()> {
+        let doorbell = self.clone();
+        self.outs.iter().try_for_each(|view| work.keep(view))?;
+        if work.is_captured() {
+            work.tie_to_graph(Box::new((doorbell, owner)))?;
+            return launch(work);
+        }
+        let launched = launch(work);
+        work.on_completion(move |outcome| {
+            doorbell.registration.complete(outcome);
+            drop((doorbell, owner));
+        });
+        launched
+    }
+
+    fn send(&self, work: &mut Enqueue, sends: &[Pair], wait: Wait) -> Result<()> {
+        let awaits_staging = wait == Wait::Nothing && work.is_captured();
+        let mut phases = if awaits_staging { BEGIN | AWAIT_STAGING } else { BEGIN };
+        if !sends.is_empty() {
+            self.launch(work, std::mem::take(&mut phases))?;
+            let is_certain = |pair: &&Pair| self.never_skips(pair) || pair.src.view.is_host();
+            let (certain, rest): (Vec<_>, Vec<_>) = sends.iter().partition(is_certain);
+            certain.iter().try_for_each(|pair| copy::copy(work, &pair.src.view, &pair.dst.view))?;
+            self.copy_if(work, params::RUNS, rest.into_iter().cloned().collect())?;
+        }
+        match wait {
+            Wait::Answer => self.receive(work, phases | SEND),
+            Wait::Snapshot => self.launch(work, phases | SEND | AWAIT_SNAPSHOT),
+            Wait::Join => self.launch(work, phases | SEND),
+            Wait::Nothing => self.launch(work, phases | SEND | END),
+        }
+    }
+
+    /// The wait for the answer and the writing of the outputs, after `phases`.
+    fn receive(&self, work: &mut Enqueue, phases: u32) -> Result<()> {
+        if self.receives.is_empty() {
+            return self.launch(work, phases | AWAIT_ANSWER | END);
+        }
+        self.launch(work, phases | AWAIT_ANSWER)?;
+        let (mut results, mut fills) = (Vec::new(), Vec::new());
+        for Receive { pair, on_error } in &self.receives {
+            // A copy engine is faster than a kernel, and a failure then overwrites what it brought.
+            match self.never_skips(pair) && on_error.is_some() {
+                true => copy::copy(work, &pair.src.view, &pair.dst.view)?,
+                false => results.push(pair.clone()),
+            }
+            fills.extend(
+                on_error.clone().map(|it| Pair { src: pair.dst.counterpart(it), ..pair.clone() }),
+            );
+        }
+        self.copy_if(work, params::SUCCEEDED, results)?;
+        self.copy_if(work, params::FAILED, fills)?;
+        if work.is_captured() { self.launch(work, END) } else { Ok(()) }
+    }
+
+    fn never_skips(&self, pair: &Pair) -> bool {
+        pair.is_plain() && self.params.flag_bytes == 0
+    }
+
+    /// The host checks the indices and counts too, and tells of a bad one.
+    fn copy_if(&self, work: &mut Enqueue, condition: usize, pairs: Vec<Pair>) -> Result<()> {
+        let state = self.state.clone().expect("a call with copies has a state");
+        let status = state.address() + params::COPY_STATUS;
+        let condition =
+            View::new(state, condition, Layout::dense(&[], 4)?, DType::parse("uint32")?)?;
+        copy::queue_unchecked(work, &pairs, &condition, status)
+    }
+
+    fn launch(&self, work: &Enqueue, phases: u32) -> Result<()> {
+        let mut params = self.params;
+        params.phases |= phases;
+        let is_whole_replay = params.phases == REPLAYED | BEGIN | SEND | AWAIT_ANSWER | END;
+        let name = if is_whole_replay { "hostline_doorbell_replay" } else { "hostline_doorbell" };
+        let kernel = work.context().kernel(name)?;
+        // SAFETY: this is the kernel's argument type, and all that it points to is kept.
+        unsafe { work.launch(kernel, [1; 3], [params.threads(), 1, 1], &params) }
+    }
+}

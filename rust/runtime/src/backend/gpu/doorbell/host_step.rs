@@ -1,0 +1,80 @@
+//! hostline's own work on the host, in the order of a GPU's stream. It never needs the GIL.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+
+use super::{Doorbell, Exchange, Handler, Mailbox, Wait};
+use crate::Kind;
+use crate::backend::gpu::Enqueue;
+use crate::failure::{self, Origin};
+use crate::threads::pool::Job;
+
+/// Far more than a step takes, unless the process is stopped.
+const MAX_STALL: Duration = Duration::from_secs(60);
+
+struct HostStep {
+    step: Arc<dyn Fn() -> Result<()> + Send + Sync>,
+    wait: Wait,
+    mailbox: Mailbox,
+    origin: Origin,
+}
+
+impl Handler for HostStep {
+    fn arrived(&mut self, run: u64) -> Option<Job> {
+        let (step, mailbox, origin) =
+            (self.step.clone(), self.mailbox.clone(), self.origin.clone());
+        let job = move || {
+            step().unwrap_or_else(|error| {
+                failure::report("a step on the host", origin.clone(), error)
+            });
+            let cleanup = origin.stream.set.begin_cleanup();
+            mailbox.answer(run, true);
+            drop((step, cleanup));
+        };
+        if self.wait == Wait::Answer {
+            return Some(Box::new(job));
+        }
+        job();
+        None
+    }
+
+    fn lost(&mut self, _run: u64, error: Option<anyhow::Error>) {
+        let message = "the GPU heard nothing from the host and went on; the process was stopped or \
+                       starved of CPU";
+        let error = error.unwrap_or_else(|| Kind::CallbackTimeout.error(message));
+        failure::report("a step on the host", self.origin.clone(), error);
+    }
+}
+
+/// A step owns what it uses. In a graph it runs on every replay.
+impl Enqueue<'_> {
+    /// Runs `step` on a worker, while the stream waits. Its error is reported.
+    pub fn on_host(&mut self, step: impl Fn() -> Result<()> + Send + Sync + 'static) -> Result<()> {
+        self.queue_step(Arc::new(step), Wait::Answer)
+    }
+
+    /// Runs `step`, which must not block, once the stream has come here and before the host hears
+    /// of any later call. The stream does not wait.
+    pub(crate) fn tell_host(&mut self, step: impl Fn() + Send + Sync + 'static) -> Result<()> {
+        let step = move || {
+            step();
+            Ok(())
+        };
+        self.queue_step(Arc::new(step), Wait::Nothing)
+    }
+
+    fn queue_step(
+        &mut self,
+        step: Arc<dyn Fn() -> Result<()> + Send + Sync>,
+        wait: Wait,
+    ) -> Result<()> {
+        let mailbox = Mailbox::new(self.context().staging(Mailbox::NBYTES, true)?);
+        let handler =
+            Box::new(HostStep { step, wait, mailbox: mailbox.clone(), origin: self.origin() });
+        let (sends, receives, when) = Default::default();
+        let exchange = Exchange { mailbox, sends, receives, when, wait, max_stall: MAX_STALL };
+        self.still_keeping(|work| Doorbell::queue(work, exchange, handler, Box::new(()))).map(drop)
+    }
+}

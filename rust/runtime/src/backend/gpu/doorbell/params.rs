@@ -1,0 +1,116 @@
+//! The doorbell kernel's argument.
+
+use super::Mailbox;
+use crate::View;
+
+pub const REPLAYED: u32 = 1 << 0;
+pub const BEGIN: u32 = 1 << 1;
+pub const AWAIT_STAGING: u32 = 1 << 2;
+pub const SEND: u32 = 1 << 3;
+pub const AWAIT_SNAPSHOT: u32 = 1 << 4;
+pub const JOIN: u32 = 1 << 5;
+pub const AWAIT_ANSWER: u32 = 1 << 6;
+pub const END: u32 = 1 << 7;
+
+pub const STATE_BYTES: usize = 64;
+/// Offsets in a call's state.
+pub const COPY_STATUS: usize = 40;
+pub const RUNS: usize = 52;
+pub const SUCCEEDED: usize = 56;
+pub const FAILED: usize = 60;
+
+const WARP: usize = 32;
+const MAX_THREADS: u32 = 1024;
+const MAX_SEGMENTS: usize = 16;
+/// The kernel carries this much each way. Past it, a copy engine's start-up pays for itself.
+const MAX_BYTES: usize = 32 << 10;
+const MAX_UNITS: usize = 4096;
+
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+struct Segment {
+    data: usize,
+    nbytes: u32,
+    staged: u32,
+    on_error: u32,
+    width: u16,
+    end: u16,
+}
+
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub struct Params {
+    pub phases: u32,
+    pub key: u32,
+    pub state: usize,
+    pub tickets: usize,
+    pub board: usize,
+    pub mailbox: usize,
+    pub flag: usize,
+    pub limit_ns: u64,
+    pub flag_bytes: u32,
+    arg_units: u16,
+    all_units: u16,
+    segments: [Segment; MAX_SEGMENTS],
+}
+
+const _: () = assert!(size_of::<Params>() == 448);
+
+/// Packs the arrays of one direction.
+pub struct Packer<'a> {
+    params: &'a mut Params,
+    is_for_args: bool,
+    room: usize,
+    nbytes: usize,
+}
+
+impl Params {
+    pub fn new(mailbox: &Mailbox) -> Params {
+        Params { mailbox: mailbox.address(), ..Params::default() }
+    }
+
+    /// The arguments are packed first, and leave the outputs at least half of the segments.
+    pub fn packer(&mut self, is_for_args: bool) -> Packer<'_> {
+        let room = if is_for_args { MAX_SEGMENTS / 2 } else { MAX_SEGMENTS };
+        Packer { params: self, is_for_args, room, nbytes: 0 }
+    }
+
+    pub fn threads(&self) -> u32 {
+        let units = |phase, units: u16| if self.phases & phase == 0 { 0 } else { u32::from(units) };
+        let most =
+            units(SEND, self.arg_units).max(units(AWAIT_ANSWER, self.all_units - self.arg_units));
+        most.clamp(WARP as u32, MAX_THREADS)
+    }
+}
+
+impl Packer<'_> {
+    /// Adds an array that the kernel reaches if it can carry it, and says whether it did.
+    pub fn carry(&mut self, array: &View, staged: &View, on_error: Option<&View>) -> bool {
+        let (params, nbytes) = (&mut *self.params, array.nbytes());
+        let fits = |width: &usize| (array.address() | nbytes).is_multiple_of(*width);
+        let width = [16, 4].into_iter().find(fits).unwrap_or(1);
+        let end = usize::from(params.all_units) + (nbytes / width).next_multiple_of(WARP);
+        let first = if self.is_for_args { 0 } else { usize::from(params.arg_units) };
+        let offset = |view: &View| {
+            u32::try_from(view.address() + nbytes - params.mailbox).map(|end| end - nbytes as u32)
+        };
+        let free = params.segments[..self.room].iter_mut().find(|segment| segment.width == 0);
+        let (Some(segment), Ok(staged), Ok(on_error)) =
+            (free, offset(staged), on_error.map_or(Ok(0), offset))
+        else {
+            return false;
+        };
+        if !array.layout().is_dense() || self.nbytes + nbytes > MAX_BYTES || end - first > MAX_UNITS
+        {
+            return false;
+        }
+        let (data, width, end) = (array.address(), width as u16, end as u16);
+        *segment = Segment { data, nbytes: nbytes as u32, staged, on_error, width, end };
+        self.nbytes += nbytes;
+        params.all_units = end;
+        if self.is_for_args {
+            params.arg_units = end;
+        }
+        true
+    }
+}

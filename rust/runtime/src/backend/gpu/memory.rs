@@ -1,0 +1,189 @@
+//! Device memory, pinned memory and shared memory from the driver.
+
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+use anyhow::{Context as _, Result};
+
+use super::driver::StreamHandle;
+use super::{Context, Driver, release, system};
+use crate::memory::{Block, HOST, Supplier};
+use crate::threads::wait;
+use crate::{Buffer, Deadline, Kind, Place};
+
+impl Supplier for Context {
+    fn allocate(&'static self, nbytes: usize, pinned: bool, zeroed: bool) -> Result<Block> {
+        let (address, owner) = match pinned {
+            true => self.pooled(nbytes, true, None)?,
+            false => {
+                Memory::allocate(self, nbytes, false).map(|it| (it.address, Box::new(it) as _))?
+            }
+        };
+        if zeroed {
+            // SAFETY: nobody else has the memory yet.
+            unsafe { if pinned { HOST } else { self }.set(address, 0, nbytes)? };
+        }
+        Ok(Block { address, capacity: nbytes, _owner: owner })
+    }
+
+    fn create_shared(&'static self, nbytes: usize) -> Result<(OwnedFd, Block)> {
+        let create = || self.driver().create_shared(self.index(), nbytes);
+        let (file, capacity) = self.obtain(nbytes, "shareable memory on", create)?;
+        let block = self.map_shared(file.as_fd(), capacity)?;
+        // SAFETY: the block is new.
+        unsafe { self.set(block.address, 0, capacity)? };
+        Ok((file, block))
+    }
+
+    fn map_shared(&'static self, file: BorrowedFd, capacity: usize) -> Result<Block> {
+        let _entered = self.enter_relaxed()?;
+        let address = self.driver().map_shared(self.index(), file, capacity)?;
+        // SAFETY: it runs once the block and all work on it are gone.
+        Ok(self.block(address, capacity, move |it| unsafe { it.unmap_shared(address, capacity) }))
+    }
+
+    fn pin(&'static self, block: Block) -> Result<Block> {
+        let Block { address, capacity, .. } = block;
+        // SAFETY: the block is host memory, and stays until it is unpinned.
+        let pin = || unsafe { self.driver().pin(self.index(), address, capacity) };
+        self.obtain(capacity, "pinned memory for", pin)?;
+        Ok(self.block(address, capacity, move |driver| {
+            // SAFETY: as in `map_shared`.
+            unsafe { driver.unpin(address) };
+            drop(block);
+        }))
+    }
+
+    unsafe fn set(&self, address: usize, byte: u8, nbytes: usize) -> Result<()> {
+        // SAFETY: the caller vouches for the range. If the wait is interrupted, a free follows it.
+        self.run_now(|stream| unsafe { self.driver().memset(stream, address, byte, nbytes) })
+    }
+
+    unsafe fn read(&self, address: usize, bytes: &mut [u8]) -> Result<()> {
+        let (to, nbytes) = (bytes.as_mut_ptr() as usize, bytes.len());
+        // SAFETY: the caller vouches for the range. A copy to pageable memory is done on return.
+        self.run_now(|stream| unsafe { self.driver().memcpy(stream, address, to, nbytes) })
+    }
+
+    fn after_all_work(&'static self, then: Box<dyn FnOnce() + Send>) {
+        release::after_all_work(then);
+    }
+
+    fn trim(&'static self) -> Result<()> {
+        if !system::is_open() {
+            return Ok(());
+        }
+        self.run_completions();
+        // The first wait brings back what other libraries have let go of.
+        release::wait()?;
+        self.staging.clear();
+        release::wait()
+    }
+}
+
+type Undo = Box<dyn FnOnce(&dyn Driver) + Send + Sync>;
+
+/// Undoes a mapping or a registration of so many bytes.
+struct Mapped(&'static Context, usize, Option<Undo>);
+
+impl Drop for Mapped {
+    fn drop(&mut self) {
+        let (context, nbytes, undo) = (self.0, self.1, self.2.take().expect("it is dropped once"));
+        release::after_all_work(Box::new(move || context.release_when_quiet(nbytes, undo)));
+    }
+}
+
+impl Context {
+    fn block(
+        &'static self,
+        address: usize,
+        capacity: usize,
+        undo: impl FnOnce(&dyn Driver) + Send + Sync + 'static,
+    ) -> Block {
+        Block { address, capacity, _owner: Box::new(Mapped(self, capacity, Some(Box::new(undo)))) }
+    }
+
+    /// Waits for what `queue` puts on the allocators' stream.
+    fn run_now<T>(&self, queue: impl FnOnce(&StreamHandle) -> Result<T>) -> Result<T> {
+        let _entered = self.enter_relaxed()?;
+        let queued = queue(&self.memory_stream)?;
+        wait::poll(Deadline::NEVER, || self.driver().is_idle(&self.memory_stream)).and(Ok(queued))
+    }
+
+    /// Returns the error that has killed the context, if one has.
+    pub(super) fn check_alive(&self) -> Result<()> {
+        let _entered = self.enter_relaxed()?;
+        self.driver().is_idle(&self.memory_stream).map(drop)
+    }
+
+    /// Runs `attempt` in this context, and again after a trim if memory is short.
+    fn obtain<T>(
+        &'static self,
+        nbytes: usize,
+        what: &str,
+        attempt: impl Fn() -> Result<T>,
+    ) -> Result<T> {
+        let _entered = self.enter_relaxed()?;
+        let mut outcome = attempt();
+        if outcome.as_ref().is_err_and(|error| Kind::of(error) == Kind::Memory) {
+            self.trim()?;
+            outcome = attempt();
+        }
+        let (driver, index) = (system::driver_name(), self.index());
+        outcome
+            .with_context(|| format!("cannot allocate {nbytes} bytes of {what} {driver}:{index}"))
+    }
+}
+
+/// One allocation from the driver. Drop it only once no work uses it.
+pub(super) struct Memory {
+    context: &'static Context,
+    pub address: usize,
+    nbytes: usize,
+    pinned: bool,
+}
+
+impl Memory {
+    pub fn allocate(context: &'static Context, nbytes: usize, pinned: bool) -> Result<Memory> {
+        let (driver, size) = (context.driver(), nbytes.max(1));
+        let own = |address| Memory { context, address, nbytes: size, pinned };
+        if pinned {
+            return context
+                .obtain(nbytes, "pinned memory for", || driver.allocate_pinned(size).map(own));
+        }
+        let allocate = |stream: &_| driver.allocate(context.index(), stream, size).map(own);
+        context.obtain(nbytes, "memory on", || context.run_now(allocate))
+    }
+
+    pub fn zeroed(context: &'static Context, nbytes: usize, pinned: bool) -> Result<Memory> {
+        let memory = Memory::allocate(context, nbytes, pinned)?;
+        // SAFETY: nobody else has the memory yet.
+        unsafe { if pinned { HOST } else { context }.set(memory.address, 0, nbytes)? };
+        Ok(memory)
+    }
+}
+
+impl Drop for Memory {
+    fn drop(&mut self) {
+        let Memory { context, address, nbytes, pinned } = *self;
+        if pinned {
+            // SAFETY: the driver gave this address, and its last holder is gone.
+            return context
+                .release_when_quiet(nbytes, move |it| unsafe { it.free_pinned(address) });
+        }
+        context.release(move |driver| {
+            // SAFETY: as above.
+            unsafe { driver.free(&context.memory_stream, address) };
+            let give_back =
+                |it: &dyn Driver| _ = it.return_freed(context.index(), &context.memory_stream);
+            context.release_when_quiet(0, give_back);
+        });
+    }
+}
+
+impl Buffer {
+    /// Whether this is ordinary host memory. Of another library's it asks the driver, if a GPU is
+    /// open.
+    pub fn is_pageable(&self) -> bool {
+        self.place() == Place::Host && !(self.is_foreign() && system::is_pinned(self.address()))
+    }
+}

@@ -1,0 +1,31 @@
+//! What any GPU needs, over the thin [`Driver`] trait that each vendor's folder implements.
+
+mod clock;
+mod completion;
+mod context;
+mod copy;
+mod doorbell;
+pub(super) mod driver;
+mod enqueue;
+mod event;
+mod graph;
+mod memory;
+mod release;
+mod staging;
+mod stream;
+mod system;
+
+pub(crate) use context::wait_for_calls;
+pub use context::{Context, Entered};
+pub(crate) use copy::collect_failures;
+pub(crate) use doorbell::{Doorbell, Exchange, Handler, Mailbox, Receive, Wait};
+pub use driver::{Attribute, Driver, GpuInfo, Kernel, Vendor};
+pub use enqueue::Enqueue;
+pub use event::Event;
+pub use graph::Graph;
+pub(crate) use staging::Quota;
+pub use stream::GpuStream;
+pub use system::{
+    close, current_index, driver, driver_name, gpu_in_use, gpu_of_address, gpus, has_context,
+    index_of_uuid, is_available, is_nvls_supported, is_open, is_pinned,
+};

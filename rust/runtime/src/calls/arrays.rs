@@ -1,0 +1,269 @@
+//! The arrays of one run: selections read, snapshots taken, and results written.
+
+use std::borrow::Cow;
+use std::fmt;
+
+use anyhow::Result;
+use hostline_layout::{cpu, may_share_bytes};
+use smallvec::SmallVec;
+
+use super::site::{Site, Source};
+use super::{Mode, Output};
+use crate::backend::cpu::{copy_on_host, run_pairs};
+use crate::threads::lock;
+use crate::transfer::{Pair, side};
+use crate::{Buffer, DType, Device, Fault, Kind, Layout, Operand, Transfer, Tuple, View, require};
+
+/// The arrays of one side of a call.
+pub type Views = SmallVec<[View; 2]>;
+
+#[derive(Default)]
+pub(super) struct Arrays {
+    pub args: Views,
+    /// For each argument, whether the next replay overwrites it.
+    pub reused: SmallVec<[bool; 16]>,
+    /// They have the results' shapes and types, and are dense and writable where buffered.
+    pub outs: Views,
+    /// `None` for a selection that is out of range.
+    targets: SmallVec<[Option<Target>; 2]>,
+}
+
+struct Target {
+    /// Where the result goes, unless that is its entry in `outs`. Its index is a constant.
+    operand: Option<Box<Operand>>,
+    /// Whether the result waits in `outs` until the run has succeeded.
+    is_buffered: bool,
+}
+
+/// Marks the error of an index or a count that is out of range.
+#[derive(Debug)]
+pub(super) struct BadSelection;
+
+impl fmt::Display for BadSelection {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("the function was not run")
+    }
+}
+
+impl std::error::Error for BadSelection {}
+
+impl Arrays {
+    /// At the call's point in the stream. After an error, it can still write `on_error`.
+    pub fn read(&mut self, site: &Site) -> Result<()> {
+        let mut outcome = Ok(());
+        for (out, source) in &site.outs {
+            let target = self.add_out(site, out, *source);
+            if target.is_err() {
+                self.outs.push(out.operand.view.clone());
+            }
+            self.targets.push(target.map_err(|error| outcome = Err(error)).ok());
+        }
+        let (mode, is_captured) = (site.options.mode, site.task.is_captured);
+        for (arg, source) in lock(&site.args).iter() {
+            let is_reused = *source != Source::Itself && is_captured;
+            // Only a wait holds back the later work, or the next replay, that would change it.
+            let may_change = match mode {
+                Mode::Blocking => false,
+                Mode::Deferred => *source == Source::Itself,
+                Mode::Notify => *source == Source::Itself || is_reused,
+            };
+            let slices = read_selection(arg, *source)?;
+            let is_scattered = arg.selection.is_some()
+                && (slices.selection.is_some() || !slices.view.layout().is_dense());
+            let is_copied = may_change || is_scattered;
+            let view = if is_copied { gather(slices, site.threads)? } else { slices.view };
+            self.args.push(view.with_readonly(true));
+            self.reused.push(is_reused && !is_copied);
+        }
+        outcome
+    }
+
+    fn add_out(&mut self, site: &Site, out: &Output, source: Source) -> Result<Target> {
+        let (slices, in_place) = (read_selection(&out.operand, source)?, site.options.in_place);
+        let is_buffered = match source {
+            Source::Itself => in_place || site.options.mode == Mode::Deferred,
+            _ => in_place && !slices.view.layout().is_dense(),
+        };
+        if !is_buffered && slices.selection.is_none() {
+            self.outs.push(slices.view);
+            return Ok(Target { operand: None, is_buffered });
+        }
+        let layout = Layout::dense(&slices.shape(), slices.dtype().size())?;
+        self.outs.push(if is_buffered {
+            let own =
+                site.task.function().and_then(|function| function.staging(layout.nbytes(), None));
+            let memory = own
+                .unwrap_or_else(|| Buffer::allocate(Device::cpu(), layout.nbytes(), false, false));
+            View::new(memory?, 0, layout, slices.dtype())?
+        } else {
+            slices.view.with_layout(0, layout.to_broadcast())?.with_readonly(true)
+        });
+        Ok(Target { operand: Some(Box::new(slices)), is_buffered })
+    }
+
+    /// Only the winner of a run's race may call this and the next. The results are checked.
+    pub fn write_results(&self, results: &[View], threads: Option<usize>) -> Result<()> {
+        let direct = |index: usize| {
+            let target = self.targets[index].as_ref().filter(|target| !target.is_buffered);
+            target.and_then(|target| target.operand.as_deref())
+        };
+        let written = |index: usize| direct(index).map_or(&self.outs[index], |it| &it.view);
+        // A function may return its arguments, which may be the outputs, in another order.
+        let mut saved = Vec::new();
+        if results.len() > 1 {
+            let outs = Spans::new((0..results.len()).map(written));
+            let save = |(index, result): (usize, &View)| {
+                outs.overlaps(result, index).then(|| duplicate(result, threads)).transpose()
+            };
+            saved = results.iter().enumerate().map(save).collect::<Result<_>>()?;
+        }
+        for (index, result) in results.iter().enumerate() {
+            let result = saved.get(index).and_then(Option::as_ref).unwrap_or(result);
+            match direct(index) {
+                Some(operand) => copy(result.clone().into(), operand.clone(), threads)?,
+                None => copy_on_host(result, &self.outs[index], threads)?,
+            }
+        }
+        Ok(())
+    }
+
+    /// Gives their final contents to the outputs that are staged, or to those that are not. For the
+    /// latter the stream must be waiting.
+    pub fn finish(this: Option<&Arrays>, site: &Site, staged: bool, succeeded: bool) -> Result<()> {
+        let outs = site.outs.iter().enumerate().filter(|it| staged != (it.1.1 == Source::Itself));
+        for (index, (out, _)) in outs {
+            let operand = || match this.map(|arrays| (&arrays.targets[index], &arrays.outs)) {
+                Some((Some(Target { operand: Some(operand), .. }), _)) => Some((**operand).clone()),
+                Some((Some(_), outs)) => Some(outs[index].clone().into()),
+                // A selection that was never read, or is out of range, stays as it is.
+                _ => out.operand.controls().next().is_none().then(|| out.operand.clone()),
+            };
+            let is_buffered =
+                |it: &&Arrays| it.targets[index].as_ref().is_some_and(|it| it.is_buffered);
+            if succeeded && let Some(arrays) = this.filter(is_buffered) {
+                copy(
+                    arrays.outs[index].clone().into(),
+                    operand().expect("it has one"),
+                    site.threads,
+                )?;
+            } else if !succeeded
+                && !staged
+                && let Some((dst, element)) = operand().zip(out.error_element())
+            {
+                Transfer::fill(dst, &element)?.run_here(site.threads)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The slices that an operand selects now: a plain view, or a selection by a constant index.
+#[inline]
+fn read_selection(operand: &Operand, source: Source) -> Result<Operand> {
+    let view = operand.view.resolved()?.into_owned();
+    if operand.selection.is_none() {
+        return Ok(view.into());
+    }
+    let operand = operand.map_controls(&mut |control| control.resolved().map(Cow::into_owned))?;
+    let selection = side(&operand).selection.expect("it is a selection");
+    let axis = selection.axis;
+    let extent = if let Source::Selected { extent } = source { extent } else { view.shape()[axis] };
+    assert!(operand.controls().all(View::is_host));
+    // SAFETY: a host view is valid over its span.
+    let (count, indices) = unsafe { cpu::read_selection(&selection, extent) }.map_err(|error| {
+        let fault = Fault { kind: Kind::of(&error), message: format!("{error:#}") };
+        anyhow::Error::new(BadSelection).context(fault)
+    })?;
+    let is_gathered = matches!(source, Source::Selected { .. }) || count == 0;
+    let Some(indices) = indices.filter(|_| !is_gathered) else {
+        return view.with_layout(0, view.layout().with_extent(axis, count)?).map(Operand::from);
+    };
+    let bytes = Vec::from_iter(indices.iter().flat_map(|index| (*index as i64).to_ne_bytes()));
+    let index = View::constant(&bytes, &[count], DType::parse("int64")?)?;
+    Operand::select(view, Some(index), None, axis as isize)
+}
+
+fn copy(src: Operand, dst: Operand, threads: Option<usize>) -> Result<()> {
+    run_pairs(&[Pair { src, dst, convert: None }], None, threads, false)
+}
+
+fn gather(slices: Operand, threads: Option<usize>) -> Result<View> {
+    let dense = View::allocate(Device::cpu(), &slices.shape(), slices.dtype(), false, false)?;
+    copy(slices, dense.clone().into(), threads).map(|()| dense)
+}
+
+/// A dense copy of a host view.
+pub fn duplicate(view: &View, threads: Option<usize>) -> Result<View> {
+    gather(view.clone().into(), threads)
+}
+
+/// Arrays in the order of their addresses, each with its position and the furthest end so far.
+struct Spans<'a>(Vec<(usize, usize, usize, &'a View)>);
+
+fn span(view: &View) -> (usize, usize) {
+    let span = view.layout().span();
+    (view.address().wrapping_add_signed(span.start), view.address().wrapping_add_signed(span.end))
+}
+
+impl<'a> Spans<'a> {
+    /// Past this many near neighbours, a copy costs less than the search.
+    const MOST_COMPARED: usize = 8;
+
+    fn new(views: impl Iterator<Item = &'a View>) -> Spans<'a> {
+        let mut spans: Vec<_> =
+            views.enumerate().map(|(at, view)| (span(view).0, span(view).1, at, view)).collect();
+        spans.sort_unstable_by_key(|entry| entry.0);
+        (1..spans.len()).for_each(|at| spans[at].1 = spans[at].1.max(spans[at - 1].1));
+        Spans(spans)
+    }
+
+    /// Whether `view` may share bytes with an array whose position is below `before`.
+    fn overlaps(&self, view: &View, before: usize) -> bool {
+        let (start, end) = span(view);
+        let candidates = self.0[..self.0.partition_point(|entry| entry.0 < end)].iter().rev();
+        candidates.take_while(|entry| entry.1 > start).enumerate().any(
+            |(count, &(.., at, other))| {
+                count >= Self::MOST_COMPARED
+                    || at < before
+                        && may_share_bytes(
+                            other.address(),
+                            other.layout(),
+                            view.address(),
+                            view.layout(),
+                        )
+            },
+        )
+    }
+}
+
+pub(crate) fn check_results(results: &[View], outs: &[View]) -> Result<()> {
+    require!(
+        results.len() == outs.len(),
+        Value,
+        "it returned {} arrays for {} outputs; return one for each",
+        results.len(),
+        outs.len()
+    );
+    for (index, (result, out)) in results.iter().zip(outs).enumerate() {
+        require!(
+            result.is_host(),
+            Type,
+            "result {index} is {result}; return an array in host memory"
+        );
+        require!(
+            result.dtype() == out.dtype(),
+            Type,
+            "result {index} has dtype {} but its output has {}; cast it with astype",
+            result.dtype(),
+            out.dtype()
+        );
+        require!(
+            result.shape() == out.shape(),
+            Value,
+            "result {index} has shape {} but its output has {}; return that shape",
+            Tuple(result.shape()),
+            Tuple(out.shape())
+        );
+    }
+    Ok(())
+}

@@ -1,0 +1,269 @@
+//! A call as one value, which is checked here and nowhere else.
+
+use std::borrow::Cow;
+use std::sync::Arc;
+
+use anyhow::Result;
+
+use super::arrays::BadSelection;
+use super::site::Site;
+use super::state::TaskState;
+use super::{Failure, Function, Run, Task, on_cpu, on_gpu, starvation};
+use crate::profile::{self, Track};
+use crate::threads::process::PerProcess;
+use crate::threads::streams::{StreamSet, StreamState};
+use crate::transfer::{check_integer, check_reach};
+use crate::{Deadline, Device, Fault, Operand, Stream, View, require};
+
+pub const DEFAULT_MAX_STALL: f64 = 30.0;
+/// A kernel never waits without a limit, so `max_stall` has one too: a day.
+pub(crate) const LONGEST_STALL: f64 = 86_400.0;
+
+/// When the stream waits for the function.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mode {
+    /// At once.
+    Blocking,
+    /// At [`Task::join`]. The arguments are snapshots.
+    Deferred,
+    /// Only while its backlog is full. The arguments are snapshots, and there are no outputs.
+    Notify,
+}
+
+/// How a call runs. Python, C++, streams, queues and command buffers all pass this on as it is.
+#[derive(Clone)]
+pub struct Options {
+    pub mode: Mode,
+    /// The function writes [`Run::outs`] instead of calling [`Run::deliver`].
+    pub in_place: bool,
+    /// Seconds that the stream waits before it is released and the run fails.
+    pub max_stall: f64,
+    /// One bool or integer. A run that finds it zero is skipped.
+    pub when: Option<View>,
+    /// For traces and errors, in place of the function's.
+    pub name: Option<Arc<str>>,
+}
+
+impl Default for Options {
+    fn default() -> Options {
+        let (mode, max_stall) = (Mode::Blocking, DEFAULT_MAX_STALL);
+        Options { mode, in_place: false, max_stall, when: None, name: None }
+    }
+}
+
+/// What a failed call does to an output.
+#[derive(Clone, Default)]
+pub enum OnError {
+    #[default]
+    Zero,
+    /// With the bytes of one element.
+    Fill(Box<[u8]>),
+    Keep,
+}
+
+/// An array or a selection that a call fills.
+#[derive(Clone)]
+pub struct Output {
+    pub operand: Operand,
+    pub on_error: OnError,
+}
+
+impl Output {
+    /// The bytes of the element that a failed call writes.
+    pub(super) fn error_element(&self) -> Option<Cow<'_, [u8]>> {
+        match &self.on_error {
+            OnError::Zero => Some(vec![0; self.operand.dtype().size()].into()),
+            OnError::Fill(element) => Some(Cow::Borrowed(element)),
+            OnError::Keep => None,
+        }
+    }
+}
+
+/// All of a call but its function.
+#[derive(Clone, Default)]
+pub struct Signature {
+    pub args: Vec<Operand>,
+    pub outs: Vec<Output>,
+    pub options: Options,
+}
+
+/// A function with its arrays, ready to be queued.
+#[derive(Clone)]
+pub struct Call {
+    pub function: Arc<dyn Function>,
+    pub signature: Signature,
+}
+
+impl Signature {
+    /// The arrays that it only reads.
+    fn inputs(&self) -> impl Iterator<Item = &View> {
+        let controls = self
+            .args
+            .iter()
+            .chain(self.outs.iter().map(|out| &out.operand))
+            .flat_map(Operand::controls);
+        self.args.iter().map(|arg| &arg.view).chain(controls).chain(&self.options.when)
+    }
+
+    pub fn destinations(&self) -> impl Iterator<Item = &View> {
+        self.outs.iter().map(|out| &out.operand.view)
+    }
+
+    pub(crate) fn views(&self) -> impl Iterator<Item = &View> {
+        self.inputs().chain(self.destinations())
+    }
+
+    /// The most that its arguments hold.
+    pub(crate) fn nbytes(&self) -> usize {
+        self.args.iter().map(Operand::nbytes).fold(0, usize::saturating_add)
+    }
+
+    /// Checks all that does not depend on where it runs.
+    pub fn validate(&self) -> Result<()> {
+        let Options { mode, max_stall, when, .. } = &self.options;
+        require!(
+            *max_stall > 0.0 && *max_stall <= LONGEST_STALL,
+            Value,
+            "call: max_stall is {max_stall}; give seconds above 0 and up to {LONGEST_STALL}"
+        );
+        require!(
+            *mode != Mode::Notify || self.outs.is_empty(),
+            Value,
+            "notify: it has no outputs; use a call"
+        );
+        when.iter().try_for_each(|flag| check_integer("when", flag, true))?;
+        for Output { operand, on_error } in &self.outs {
+            let size = operand.dtype().size();
+            if let OnError::Fill(element) = on_error {
+                let repeats = 16usize.is_multiple_of(size) || element.iter().all(|byte| *byte == 0);
+                require!(
+                    element.len() == size && repeats,
+                    Value,
+                    "call: on_error cannot be written as {}; leave it at 0",
+                    operand.dtype()
+                );
+            }
+        }
+        hostline_layout::cpu::settings()?;
+        self.inputs().try_for_each(|view| view.check_transfer("call"))?;
+        self.destinations().try_for_each(|view| view.check_destination("call"))
+    }
+
+    /// Checks all, for a stream of `device`.
+    pub(crate) fn check(&self, operation: &str, device: &Device) -> Result<()> {
+        self.validate()?;
+        check_reach(operation, device, self.views())?;
+        for out in self.destinations() {
+            require!(
+                out.is_host() || out.device().same_hardware(device),
+                Value,
+                "{operation}: the output {out} is not on the stream's GPU, {device}; use {} or a \
+                 stream of its GPU",
+                out.device()
+            );
+        }
+        Ok(())
+    }
+
+    /// Has it use what work must use; see [`View::resolved`].
+    pub(super) fn resolve(&mut self) -> Result<()> {
+        if self.views().all(|view| view.buffer().address() != 0) {
+            return Ok(());
+        }
+        let mut resolve = |view: &View| view.resolved().map(Cow::into_owned);
+        for operand in self.args.iter_mut().chain(self.outs.iter_mut().map(|out| &mut out.operand))
+        {
+            *operand =
+                Operand { view: resolve(&operand.view)?, ..operand.map_controls(&mut resolve)? };
+        }
+        self.options.when = self.options.when.as_ref().map(resolve).transpose()?;
+        Ok(())
+    }
+}
+
+impl Call {
+    /// A call with no arrays.
+    pub fn new(function: Arc<dyn Function>, options: Options) -> Call {
+        Call { function, signature: Signature { options, ..Signature::default() } }
+    }
+
+    /// Queues the call after the stream's earlier work, or records it in the stream's capture. Any
+    /// thread may do so, but on a GPU's stream not while holding a lock that the function needs.
+    /// Queued work keeps its arrays alive; a graph borrows other libraries' GPU arrays.
+    pub fn queue(self, stream: &Stream) -> Result<Task> {
+        self.queue_task(stream, false)
+    }
+
+    fn queue_task(self, stream: &Stream, is_attended: bool) -> Result<Task> {
+        let Call { function, mut signature } = self;
+        signature.check("call", stream.device())?;
+        signature.resolve()?;
+        if function.needs_gil() {
+            starvation::note_gil_was_had();
+        }
+        let name = signature.options.name.take();
+        let work = stream.gpu().map(|stream| stream.enqueue()).transpose()?;
+        let is_captured = work.as_ref().is_some_and(|work| work.is_captured());
+        let state = TaskState::new(function, name, stream.state().clone(), is_captured);
+        let join = match work {
+            Some(work) => {
+                on_gpu::queue(work, &state, is_captured.then(|| state.closer()), &signature)?
+            }
+            None => on_cpu::queue(
+                stream,
+                Site::on_cpu(state.clone(), None, signature, stream.device()),
+                0,
+                is_attended,
+            )?,
+        };
+        let task = Task::new(state, join, stream.clone());
+        // The end of a trace waits for a call that its stream has yet to reach.
+        if let Some(entry) = profile::open(&stream.state().set, || Track::Host) {
+            task.when_ready(|| drop(entry)).detach();
+        }
+        Ok(task)
+    }
+
+    /// As [`Call::queue`], but done on return, and a failure is returned. Of a deferred call, the
+    /// snapshots are done on return, and the rest on return from a join that names no stream.
+    pub fn run(self, stream: &Stream) -> Result<Task> {
+        require!(
+            !stream.is_capturing()?,
+            Value,
+            "call: with an ordinary host array and no stream it is done on return, so it would \
+             slip out of the capture; use pinned memory or pass stream="
+        );
+        stream.device().check_may_wait("a call that is done on return")?;
+        let mode = self.signature.options.mode;
+        let task = self.queue_task(stream, true)?.done_on_return();
+        let waited = match mode {
+            Mode::Deferred => stream.backend().wait(Deadline::NEVER).map(drop),
+            _ => task.result(Deadline::NEVER).map_err(unwrap_bad_selection),
+        };
+        // After an interruption the call goes on, and nobody waits for it.
+        stream.host_queue().filter(|_| waited.is_err()).inspect(|queue| queue.unattend());
+        waited.map(|()| task)
+    }
+
+    /// Runs a blocking call of host arrays on this thread, in no stream and with no time limit.
+    pub fn run_here(self) -> Result<()> {
+        static NO_STREAM: PerProcess<Arc<StreamState>> = PerProcess::new();
+        let (Call { function, mut signature }, cpu) = (self, Device::cpu());
+        signature.check("call", cpu)?;
+        let stream = NO_STREAM.get_or(|| StreamSet::new().add());
+        let state = TaskState::new(function, signature.options.name.take(), stream.clone(), false);
+        let run = Run::new(Site::on_cpu(state.clone(), None, signature, cpu), stream.clone(), 0);
+        if run.begin() {
+            run.execute();
+        }
+        state.take_failure()
+    }
+}
+
+/// Whoever waits for the call has passed the bad index, so it is raised as any misuse is.
+pub(super) fn unwrap_bad_selection(error: anyhow::Error) -> anyhow::Error {
+    let cause = error.downcast_ref::<Failure>().and_then(Failure::cause);
+    let fault =
+        cause.filter(|it| it.is::<BadSelection>()).and_then(|it| it.downcast_ref::<Fault>());
+    fault.cloned().map_or(error, anyhow::Error::from)
+}

@@ -1,0 +1,338 @@
+//! Calls on a GPU's stream: their staging, and what the host does when one rings.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use anyhow::Result;
+use hostline_layout::may_share_bytes;
+
+use super::reason::Reason;
+use super::run::Waiter;
+use super::site::{Site, Source};
+use super::state::{Closer, TaskState};
+use super::{Mode, Options, Output, Run, Signature};
+use crate::backend::gpu::{Doorbell, Enqueue, Exchange, Handler, Mailbox, Receive, Wait};
+use crate::profile::Label;
+use crate::threads::pool::Job;
+use crate::threads::streams::StreamState;
+use crate::transfer::Pair;
+use crate::{Buffer, DType, Fault, Kind, Layout, Operand, Stream, View, require};
+
+const ALIGNMENT: usize = 64;
+/// The doorbell carries all of so small an array sooner than another kernel could select from it.
+const UNSELECTED_BYTES: usize = 4 << 10;
+/// With more outputs, none is checked for overlap with an index.
+const FEW_OUTS: usize = 8;
+
+/// Lays out a call's staging: once to learn its size, and once more in its memory.
+struct Stager<'a> {
+    signature: &'a Signature,
+    is_captured: bool,
+    memory: Option<Buffer>,
+    nbytes: usize,
+    /// The staged indices and counts. Selections often share them.
+    controls: HashMap<(usize, Layout, DType), View>,
+    sends: Vec<Pair>,
+    receives: Vec<Receive>,
+    args: Vec<(Operand, Source)>,
+    outs: Vec<(Output, Source)>,
+}
+
+impl<'a> Stager<'a> {
+    fn lay_out(
+        signature: &'a Signature,
+        is_captured: bool,
+        memory: Option<Buffer>,
+    ) -> Result<Self> {
+        let (controls, sends, receives, args, outs) = Default::default();
+        let nbytes = Mailbox::NBYTES;
+        let mut stager = Stager {
+            signature,
+            is_captured,
+            memory,
+            nbytes,
+            controls,
+            sends,
+            receives,
+            args,
+            outs,
+        };
+        signature.args.iter().try_for_each(|arg| stager.add_arg(arg))?;
+        signature.outs.iter().try_for_each(|out| stager.add_out(out)).map(|()| stager)
+    }
+
+    /// Room for `room` bytes, as a dense array. While there is no memory, `like` stands for it.
+    fn place(&mut self, like: &View, shape: &[usize], room: usize) -> Result<View> {
+        let offset = self.nbytes;
+        self.nbytes = offset.saturating_add(room.max(1).next_multiple_of(ALIGNMENT));
+        let Some(memory) = self.memory.clone() else { return Ok(like.clone()) };
+        View::new(memory, offset, Layout::dense(shape, like.dtype().size())?, like.dtype())
+    }
+
+    fn send(&mut self, src: &Operand) -> Result<View> {
+        let staged = self.place(&src.view, &src.shape(), src.nbytes())?;
+        if self.memory.is_some() && src.nbytes() > 0 {
+            self.sends.push(Pair {
+                src: src.clone(),
+                dst: src.counterpart(staged.clone()),
+                convert: None,
+            });
+        }
+        Ok(staged)
+    }
+
+    /// With its index and count in the host. Those that a kernel reads too are snapshots there.
+    fn with_host_controls(&mut self, operand: &Operand) -> Result<Operand> {
+        operand.map_controls(&mut |control| {
+            let key = (control.address(), control.layout().clone(), control.dtype());
+            if control.constant_bytes().is_some() || control.is_host() && operand.view.is_host() {
+                return Ok(control.clone());
+            } else if let Some(staged) = self.controls.get(&key) {
+                return Ok(staged.clone());
+            }
+            let staged = self.send(&control.clone().into())?;
+            Ok(self.controls.entry(key).or_insert(staged).clone())
+        })
+    }
+
+    fn add_arg(&mut self, arg: &Operand) -> Result<()> {
+        let selection = self.with_host_controls(arg)?.selection;
+        let (view, source) = match &selection {
+            _ if arg.view.is_host() => (arg.view.clone(), Source::Itself),
+            Some(it) if arg.view.nbytes() > UNSELECTED_BYTES => {
+                (self.send(arg)?, Source::Selected { extent: arg.view.shape()[it.axis] })
+            }
+            _ => (self.send(&arg.view.clone().into())?, Source::Staged),
+        };
+        self.args.push((Operand { view, selection }, source));
+        Ok(())
+    }
+
+    fn add_out(&mut self, out: &Output) -> Result<()> {
+        let (Output { operand, .. }, on_host) = (out, self.with_host_controls(&out.operand)?);
+        if operand.view.is_host() {
+            self.outs.push((Output { operand: on_host, ..out.clone() }, Source::Itself));
+            return Ok(());
+        }
+        let shape = operand.shape();
+        let staged = self.place(&operand.view, &shape, operand.nbytes())?;
+        let on_error = out.error_element().map(|element| self.place_element(&staged, &element));
+        let on_error = on_error.transpose()?;
+        if self.memory.is_some() && operand.nbytes() > 0 {
+            let chosen = if self.may_change(operand) { &on_host } else { operand };
+            let mut keep =
+                |view: &View| Ok(if self.is_captured { view.for_graph() } else { view.clone() });
+            let dst = Operand { view: keep(&operand.view)?, ..chosen.map_controls(&mut keep)? };
+            let pair = Pair { src: dst.counterpart(staged.clone()), dst, convert: None };
+            self.receives.push(Receive { pair, on_error });
+        }
+        let extent = operand.selection.as_ref().map(|it| operand.view.shape()[it.axis]);
+        let source = extent.map_or(Source::Staged, |extent| Source::Selected { extent });
+        self.outs
+            .push((Output { operand: Operand { view: staged, ..on_host }, ..out.clone() }, source));
+        Ok(())
+    }
+
+    /// `element`, repeated up to 16 bytes, as an array of the shape of `like`.
+    fn place_element(&mut self, like: &View, element: &[u8]) -> Result<View> {
+        let room = element.len().max(16);
+        let first = self.place(like, &[], room)?;
+        if self.memory.is_none() {
+            return Ok(first);
+        }
+        // SAFETY: this is host memory of that size, which nobody else has yet.
+        let bytes = unsafe { std::slice::from_raw_parts_mut(first.address() as *mut u8, room) };
+        bytes.iter_mut().zip(element.iter().cycle()).for_each(|(byte, value)| *byte = *value);
+        first.with_layout(0, like.layout().to_broadcast())
+    }
+
+    /// Whether an output's index or count may no longer be what the host has read by the time that
+    /// it is written. The snapshots are then used, which a kernel is slower to reach.
+    fn may_change(&self, out: &Operand) -> bool {
+        let is_written = |control: &View| {
+            let mut outs = self.signature.destinations();
+            outs.any(|it| {
+                may_share_bytes(it.address(), it.layout(), control.address(), control.layout())
+            })
+        };
+        self.signature.options.mode == Mode::Deferred
+            || self.signature.outs.len() > FEW_OUTS
+            || out.controls().any(|control| control.is_host() || is_written(control))
+    }
+}
+
+/// Queues a call whose views are resolved. With a `closer`, the stream is being captured.
+pub(super) fn queue(
+    mut work: Enqueue,
+    task: &Arc<TaskState>,
+    closer: Option<Arc<Closer>>,
+    signature: &Signature,
+) -> Result<Option<super::Join>> {
+    let (stream, context, capture) = (work.stream(), work.context(), work.capture_id());
+    let nbytes = Stager::lay_out(signature, task.is_captured, None)?.nbytes;
+    require!(nbytes < 1 << 62, Memory, "call: its arrays are too large to stage; pass less");
+    let own = task.function().and_then(|function| function.staging(nbytes, Some(context)));
+    let memory = own.unwrap_or_else(|| context.staging(nbytes, true))?;
+    let mailbox = Mailbox::new(memory.clone());
+    let Stager { sends, receives, args, outs, .. } =
+        Stager::lay_out(signature, task.is_captured, Some(memory))?;
+
+    let Options { mode, max_stall, when, .. } = signature.options.clone();
+    let is_users = |(operand, source): (&Operand, Source)| {
+        source == Source::Itself && operand.selection.is_some()
+    };
+    let reads_host = args.iter().any(|(_, source)| *source == Source::Itself)
+        || outs.iter().any(|(out, source)| is_users((&out.operand, *source)));
+    // A replay's backlog is met by the next replay, which waits for this one's reply.
+    let is_full = || !task.is_captured && stream.state().is_backlog_full();
+    let wait = match mode {
+        Mode::Blocking => Wait::Answer,
+        Mode::Deferred if reads_host => Wait::Snapshot,
+        Mode::Deferred => Wait::Join,
+        Mode::Notify if reads_host || is_full() => Wait::Answer,
+        Mode::Notify => Wait::Nothing,
+    };
+    let max_stall = Duration::from_secs_f64(max_stall).min(context.longest_stall());
+    let options =
+        Options { when: None, max_stall: max_stall.as_secs_f64(), ..signature.options.clone() };
+    let handler = Box::new(Responder {
+        site: Arc::new(Site::new(task.clone(), closer, options, args, outs)),
+        stream: stream.state().clone(),
+        mailbox: mailbox.clone(),
+        is_awaited: wait == Wait::Answer || task.is_captured,
+        latest: None,
+        awaits_join: None,
+    });
+    task.count_silent_runs_of(task.is_captured.then(|| mailbox.clone()));
+    let exchange = Exchange { mailbox, sends, receives, when, wait, max_stall };
+    let label = || Label::new("doorbell", &task.name);
+    let queued = stream
+        .traced(label, || Doorbell::queue(&mut work, exchange, handler, Box::new(task.landing())));
+    let doorbell = queued.inspect_err(|_| {
+        if !task.is_captured {
+            task.withdraw()
+        }
+    })?;
+    Ok((mode == Mode::Deferred)
+        .then(|| super::Join::Gpu(Join { doorbell, task: task.clone(), capture })))
+}
+
+struct Responder {
+    site: Arc<Site>,
+    stream: Arc<StreamState>,
+    mailbox: Mailbox,
+    /// For a notification: whether a kernel waits for its reply.
+    is_awaited: bool,
+    latest: Option<Weak<Run>>,
+    /// A deferred run whose host outputs must wait for the stream to reach the join.
+    awaits_join: Option<Arc<Run>>,
+}
+
+impl Responder {
+    fn latest(&self) -> Option<Arc<Run>> {
+        self.latest.as_ref()?.upgrade()
+    }
+
+    fn next_run(&mut self, index: u64) -> Arc<Run> {
+        let run = Run::new(self.site.clone(), self.stream.clone(), index);
+        self.latest = Some(Arc::downgrade(&run));
+        run
+    }
+
+    /// The one run of an eager call that never rang.
+    fn silent_run(&mut self) -> Option<Arc<Run>> {
+        (self.latest.is_none() && !self.site.task.is_captured).then(|| self.next_run(0))
+    }
+}
+
+impl Handler for Responder {
+    fn arrived(&mut self, index: u64) -> Option<Job> {
+        let (mode, earlier) = (self.site.options.mode, self.latest());
+        let (run, waiter) = (self.next_run(index), Waiter::Gpu(self.mailbox.clone()));
+        // A replay rings over an unanswered one only if that was lost, and has taken its staging.
+        if let Some(earlier) = earlier.filter(|_| mode != Mode::Notify)
+            && !earlier.fail(Reason::GpuGaveUp)
+            && !earlier.is_settled()
+        {
+            run.fail(Reason::StillRunning);
+        }
+        match mode {
+            Mode::Blocking => return run.block(waiter).then(|| Box::new(|| run.execute()) as Job),
+            Mode::Notify => run.notify(waiter, self.is_awaited),
+            Mode::Deferred if self.mailbox.is_never_joined() => {
+                run.fail(Reason::NeverJoined);
+                self.mailbox.confirm_never_joined(index);
+            }
+            Mode::Deferred => {
+                run.defer();
+                self.mailbox.confirm_snapshot(index);
+                match self.site.outs.iter().any(|(_, source)| *source == Source::Itself) {
+                    true => self.awaits_join = Some(run),
+                    false => run.attach(waiter),
+                }
+            }
+        }
+        None
+    }
+
+    fn joining(&mut self) {
+        let run =
+            self.awaits_join.take().inspect(|run| run.attach(Waiter::Gpu(self.mailbox.clone())));
+        run.or_else(|| self.latest()).map(|run| run.start_stall());
+    }
+
+    fn skipped(&mut self) {
+        self.silent_run().inspect(|run| run.skip());
+    }
+
+    fn lost(&mut self, index: u64, error: Option<anyhow::Error>) {
+        let fault =
+            error.map(|error| Fault { kind: Kind::of(&error), message: format!("{error:#}") });
+        let reason =
+            || fault.clone().map_or(Reason::GpuGaveUp, |fault| Reason::Raised(fault.into()));
+        let run = self.silent_run().or_else(|| self.latest().filter(|run| run.index() == index));
+        if !run.is_some_and(|run| run.fail(reason())) {
+            self.site.task.add_failure(index, reason());
+        }
+    }
+}
+
+pub(crate) struct Join {
+    doorbell: Arc<Doorbell>,
+    task: Arc<TaskState>,
+    capture: Option<u64>,
+}
+
+impl Join {
+    pub fn queue(&self, origin: &Stream, stream: &Stream) -> Result<()> {
+        let (source, joiner) = origin.gpu().zip(stream.gpu()).expect("both are of the call's GPU");
+        let (mut work, name) = (joiner.enqueue()?, &self.task.name);
+        require!(
+            work.capture_id() == self.capture,
+            Value,
+            "join: the call of {name} was {}",
+            match self.capture {
+                Some(_) => "captured, and this stream is not in that capture; join inside it",
+                None => "queued outside this capture; join it outside too",
+            }
+        );
+        // Waiting for a stream that is being captured would draw this one into its capture.
+        require!(
+            source.handle() == joiner.handle()
+                || self.capture.is_some()
+                || !origin.is_capturing()?,
+            Value,
+            "join: the stream of the call of {name} is now being captured; join before or after that"
+        );
+        // A parked stream must never wait for GPU work that might not have started.
+        work.wait_for_stream(source)?;
+        self.doorbell.join(&mut work, Box::new(self.task.landing()))
+    }
+
+    /// Whether the capture that holds the first half has ended.
+    pub fn is_too_late(&self, origin: &Stream) -> bool {
+        let work = origin.gpu().and_then(|stream| stream.enqueue().ok());
+        work.is_none_or(|work| work.capture_id() != self.capture)
+    }
+}

@@ -1,0 +1,42 @@
+//! Other libraries' work in a command buffer.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+
+use crate::calls::{Call, Function, LONGEST_STALL, Options, Run};
+use crate::{Deadline, Device, Stream, failure};
+
+/// Queues work. It is dropped on any thread, so its drop must not block.
+pub trait Launch: Send + Sync + 'static {
+    /// For messages.
+    fn name(&self) -> Arc<str>;
+
+    fn launch(&self, stream: &Stream) -> Result<()>;
+}
+
+/// On the CPU device a launch is the work itself, and so has no time limit to speak of.
+pub(super) fn as_call(launch: Arc<dyn Launch>, device: &Device) -> Call {
+    let options = Options { max_stall: LONGEST_STALL, ..Options::default() };
+    Call::new(Arc::new(OnCpu { launch, device: device.clone() }), options)
+}
+
+struct OnCpu {
+    launch: Arc<dyn Launch>,
+    device: Device,
+}
+
+impl Function for OnCpu {
+    fn name(&self) -> Arc<str> {
+        self.launch.name()
+    }
+
+    /// The run holds its own stream, so the launch is given another.
+    fn run(&self, _run: &Run) -> Result<()> {
+        let stream = self.device.create_stream()?;
+        let (launched, state) = (self.launch.launch(&stream), stream.state());
+        state.work().wait(Deadline::NEVER)?;
+        state.background().wait(Deadline::NEVER)?;
+        launched.and_then(|()| failure::check_eager(state))
+    }
+}

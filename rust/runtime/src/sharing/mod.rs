@@ -1,0 +1,190 @@
+//! Buffers that other processes of the same user open without a copy.
+//!
+//! The memory is a file descriptor, and a handle names a socket on which any holder passes it on.
+//! The kernel counts the references to both, so nothing outlives the last holder, however it ends.
+
+mod handle;
+mod server;
+mod socket;
+
+use std::collections::HashMap;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::{Arc, Mutex};
+
+use anyhow::{Context as _, Result};
+
+use crate::memory::{Block, BufferUsage, HOST, Place, Request, Supplier, Tally, WeakBuffer};
+use crate::threads::lock;
+use crate::threads::process::PerProcess;
+use crate::{Buffer, flag_names};
+use crate::{Device, DeviceKind, fail, gpu, require};
+pub(crate) use handle::Exported;
+use handle::{Description, Handle, Name};
+use server::Listing;
+use socket::Parcel;
+
+/// The mappings of each name here. A second one would hide from a copy that its arrays overlap.
+static MAPPED: PerProcess<Mutex<HashMap<Name, Vec<WeakBuffer>>>> = PerProcess::new();
+
+/// The owner of a shareable buffer.
+struct Share {
+    file: Arc<OwnedFd>,
+    /// A forked child that exports the buffer gives it a name of its own.
+    listing: PerProcess<Mutex<Option<Listing>>>,
+    _block: Block,
+    _tally: Option<Tally>,
+}
+
+impl Drop for Share {
+    fn drop(&mut self) {
+        let Some(listing) = self.listing.existing().and_then(|it| lock(it).take()) else { return };
+        let mut mapped = lock(MAPPED.get());
+        let others = mapped.entry(listing.name).or_default();
+        others.retain(WeakBuffer::is_live);
+        if others.is_empty() {
+            mapped.remove(&listing.name);
+        }
+    }
+}
+
+/// Zeroed memory for a request.
+pub(crate) fn create(
+    supplier: &'static dyn Supplier,
+    request: &Request,
+) -> Result<(Arc<OwnedFd>, Block)> {
+    let maker = if request.place == Place::Device { supplier } else { HOST };
+    let (file, block) = maker.create_shared(request.nbytes)?;
+    Ok((Arc::new(file), if request.place == Place::Pinned { supplier.pin(block)? } else { block }))
+}
+
+/// `block` maps `file`, and holds the request.
+pub(crate) fn adopt(
+    device: Device,
+    request: &Request,
+    file: Arc<OwnedFd>,
+    block: Block,
+    tally: Option<Tally>,
+) -> Buffer {
+    let (address, capacity) = (block.address, block.capacity);
+    let share = Share { file, listing: PerProcess::new(), _block: block, _tally: tally };
+    // SAFETY: the share keeps the block.
+    unsafe { Buffer::granted(address, capacity, device, request, Box::new(share)) }
+}
+
+impl Buffer {
+    /// Zeroed, shareable host memory for the runtime's own use, which no allocator counts.
+    pub(crate) fn shared_pages(nbytes: usize) -> Result<Buffer> {
+        let request = Request::new(Device::cpu(), nbytes, false)?.shareable(true);
+        let (file, block) = create(HOST, &request)?;
+        Ok(adopt(Device::cpu().clone(), &request, file, block, None))
+    }
+
+    /// A handle that [`Buffer::open`] accepts while any process holds the buffer. With `in_transit`,
+    /// this process also keeps the memory until the handle has been opened once.
+    pub fn export(&self, in_transit: bool) -> Result<Vec<u8>> {
+        self.export_as(Exported::Buffer, in_transit)
+    }
+
+    pub(crate) fn export_as(&self, kind: Exported, in_transit: bool) -> Result<Vec<u8>> {
+        let Some(share) = self.owner().downcast_ref::<Share>() else {
+            fail!(
+                Buffer,
+                "the buffer is not shareable, as its usage is {}; allocate it with \
+                 shareable=True or the usage SHARING",
+                flag_names(self.usage())
+            );
+        };
+        let gpu = match self.is_host() {
+            true => None,
+            false => Some(gpu::gpus()?[self.device().index()].uuid.clone()),
+        };
+        let mut slot = lock(share.listing.get());
+        let listing = match &mut *slot {
+            Some(listing) => listing,
+            None => {
+                let (nbytes, capacity, usage) = (self.nbytes(), self.capacity(), self.usage());
+                let description = Description { nbytes, capacity, usage, gpu }.to_bytes();
+                let (name, listener) = socket::listen()?;
+                let parcel = Parcel { memory: share.file.clone(), listener, description };
+                slot.insert(self.list(name, parcel)?)
+            }
+        };
+        let courier = in_transit.then(|| listing.send_courier()).transpose()?;
+        Ok(Handle { name: listing.name, courier }.to_bytes(kind))
+    }
+
+    /// Maps an exported buffer. It waits for one of its holders, but for no GPU.
+    ///
+    /// Given a GPU as `device`, host memory is pinned, and a peer's memory is mapped for that GPU.
+    pub fn open(handle: &[u8], device: Option<&Device>) -> Result<Buffer> {
+        Buffer::open_as(Exported::Buffer, handle, device)
+    }
+
+    pub(crate) fn open_as(
+        kind: Exported,
+        handle: &[u8],
+        device: Option<&Device>,
+    ) -> Result<Buffer> {
+        let handle = Handle::parse(handle, kind)?;
+        let delivered = handle.courier.map(socket::fetch).transpose()?.flatten();
+        if let Some(buffer) = find_mapped(handle.name, device) {
+            return Ok(buffer);
+        }
+        let Some(parcel) =
+            delivered.map_or_else(|| socket::fetch(handle.name), |it| Ok(Some(it)))?
+        else {
+            fail!(
+                Value,
+                "the handle is stale or damaged, as no process on this host holds its {noun}; keep \
+                 the {noun} until it has been opened",
+                noun = kind.noun()
+            );
+        };
+        let buffer = map(&parcel, device)?;
+        let share = buffer.owner().downcast_ref::<Share>().expect("it was just adopted");
+        *lock(share.listing.get()) = Some(buffer.list(handle.name, parcel)?);
+        Ok(buffer)
+    }
+
+    fn list(&self, name: Name, parcel: Parcel) -> Result<Listing> {
+        let listing = Listing::new(name, parcel)?;
+        lock(MAPPED.get()).entry(name).or_default().push(self.downgrade());
+        Ok(listing)
+    }
+}
+
+fn find_mapped(name: Name, device: Option<&Device>) -> Option<Buffer> {
+    let mapped = lock(MAPPED.get()).get(&name)?.clone();
+    mapped.iter().filter_map(WeakBuffer::upgrade).find(|buffer| {
+        let pins = |device: &Device| device.kind() != DeviceKind::Cpu;
+        device.is_none_or(|device| {
+            device == buffer.device() || (pins(device) && buffer.place() == Place::Pinned)
+        })
+    })
+}
+
+fn map(parcel: &Parcel, device: Option<&Device>) -> Result<Buffer> {
+    let Description { nbytes, capacity, usage, gpu } = Description::parse(&parcel.description)
+        .context("the buffer's holder has sent a description that cannot be read")?;
+    let device = match (device, &gpu) {
+        (Some(device), _) => device.clone(),
+        (None, None) => Device::cpu().clone(),
+        (None, Some(uuid)) => Device::gpu(gpu::index_of_uuid(uuid)?)?,
+    };
+    let (supplier, file) = (device.supplier(), parcel.memory.as_fd());
+    let is_gpu = device.kind() != DeviceKind::Cpu;
+    let pinned = is_gpu && gpu.is_none();
+    require!(
+        is_gpu || gpu.is_none(),
+        Value,
+        "the buffer is a GPU's memory, which {device} cannot map; pass a GPU or None as the device"
+    );
+    let block = match pinned {
+        true => supplier.pin(HOST.map_shared(file, capacity)?)?,
+        false => supplier.map_shared(file, capacity)?,
+    };
+    let usage = usage | BufferUsage::SHARING;
+    let request = Request { usage, ..Request::new(&device, nbytes, pinned)? };
+    let home = if pinned { Device::cpu().clone() } else { device };
+    Ok(adopt(home, &request, parcel.memory.clone(), block, None))
+}
