@@ -58,6 +58,8 @@ HOSTLINE_TOPIC(call, module) {
          const py::Optional<py::StreamLike>& stream, const py::Optional<py::Array>& when,
          const py::Optional<py::Str>& name) { return notify(fn, args, stream, {when, name}); },
       any, any, any, any, any);
+  module.def("_call_here", typed<void(py::Any, py::Any, py::Any, bool)>(&call_here), "fn"_a,
+             "args"_a, "out"_a, "copies"_a);
   module.def("current_run", &current_run,
              "Inside a callback: which replay this is, from 0, counting failed ones too.");
   module.def("check", &check, "Raises the oldest failure that nobody has seen. Never waits.");

@@ -91,6 +91,8 @@ def _call(arg0: Function, arg1: tuple[Any, ...], arg2: Array, arg3: StreamLike, 
 
 def _notify(arg0: Function, arg1: tuple[Any, ...], arg2: Optional[StreamLike], arg3: Optional[Array], arg4: Optional[str], /) -> Task: ...
 
+def _call_here(fn: Any, args: Any, out: Any, copies: bool) -> None: ...
+
 def current_run() -> int:
     """
     Inside a callback: which replay this is, from 0, counting failed ones too.

@@ -39,8 +39,9 @@ def pure_callback(
     (`"broadcast_all"`), or none (`"legacy_vectorized"`).
 
     It works eagerly, in a CUDA graph, and under `torch.compile`, `torch.func` and checkpointing.
-    On the host a failure raises `CallbackError` at once. On a GPU nothing waits for the function:
-    after a failure, or 30 s, results are NaN (integers 0), and `hostline.check()` raises it.
+    For host tensors it runs on the calling thread, as the body of a `custom_op` does, and a failure
+    raises `CallbackError` at once. On a GPU the caller does not wait for the function: after a
+    failure, or 30 s, results are NaN (integers 0), and `hostline.check()` raises it.
     """
     is_bare = not isinstance(result_like, (tuple, list))
     likes = [result_like] if is_bare else result_like

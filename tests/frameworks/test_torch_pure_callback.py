@@ -2,6 +2,7 @@
 
 import functools
 import pkgutil
+import signal
 import threading
 import weakref
 
@@ -212,6 +213,21 @@ def test_checkpointing_runs_the_function_again(way):
     ).sum().backward()
     close(x.grad, (2 * x).sin())
     assert len(log) == 2
+
+
+def test_ctrl_c_a_nested_callback_and_a_kept_argument(run):
+    def outer(a):
+        kept.append(a)
+        return scale(torch.tensor(a), 3)
+
+    def overwrite(x):
+        y = x + 1
+        return pure_callback(outer, y, y) + 1
+
+    x, kept = torch.ones(2), []
+    assert run(overwrite)(x).tolist() == [7, 7] and kept[0].tolist() == [2, 2]
+    with pytest.raises(KeyboardInterrupt):
+        run(lambda x: pure_callback(lambda a: signal.raise_signal(signal.SIGINT), x, x))(x)
 
 
 def test_isolated_functions():

@@ -17,7 +17,8 @@ import torch
 
 from hostline import _entry
 from hostline._calls import name_of
-from hostline._core import asview
+from hostline._core import _call_here, asview
+from hostline._errors import CallbackError
 from hostline._torch import operators, site
 from hostline._torch.plan import Parts
 
@@ -119,10 +120,7 @@ def _run(tensors: list[Any], integers: list[int], text: str) -> list[Any]:
     found, values = site.find(spec.key, tensors[-1] if spec.has_step else None)
     count, on_host = spec.arguments + spec.cotangents, spec.device == "cpu"
     arrays, outs = tensors[:count], results
-    if found.is_compiled and on_host:
-        # Compiled code reuses the memory of its tensors, and the function may keep them.
-        arrays = [array.clone() for array in arrays]
-    elif found.is_compiled:
+    if found.is_compiled and not on_host:
         arrays, outs = site.lend(arrays), site.lend(outs)
     plan, parts = found.plan, Parts(values, arrays, tensors[count:], integers[sum(spec.ranks) :])
     args, keywords = [recipe(parts) for recipe in plan.args], plan.keywords(parts)
@@ -139,13 +137,27 @@ def _run(tensors: list[Any], integers: list[int], text: str) -> list[Any]:
             raise RuntimeError(_no_gradient(spec, plan.fn(parts)))
         return [result.zero_() for result in results]
     if on_host:
-        found.context.copy().run(_entry.call, fn, *args, out=out, max_stall=_DAY).result()
+        # Compiled code reuses the memory of its tensors, and the function may keep them.
+        found.context.copy().run(_call_on_host, fn, args, out, found.is_compiled)
     else:
         # The failure is told later, and a gradient of zeros would train on meanwhile.
         each = out if isinstance(out, tuple) else [out]
         on_error = [math.nan if _is_differentiable(it) else 0 for it in each if it is not None]
         found.context.copy().run(_entry.call, fn, *args, out=out, on_error=on_error)
     return results
+
+
+def _call_on_host(fn: Any, args: Sequence[Any], out: Any, copies: bool) -> None:
+    """A Python function runs on this thread: waking another is slow where every core is busy."""
+    if not site.is_python(fn):
+        _entry.call(fn, *args, out=out, max_stall=_DAY).result()
+        return
+    try:
+        _call_here(fn, args, out, copies)
+    except CallbackError as error:
+        if isinstance(error.__cause__, KeyboardInterrupt):
+            raise error.__cause__ from None
+        raise
 
 
 def _is_differentiable(tensor: Any) -> bool:

@@ -53,6 +53,7 @@ mod bridge {
             stream: &Object,
             keywords: NotifyKeywords,
         ) -> Result<Box<PyTask>>;
+        fn call_here(function: &Object, args: &Object, out: &Object, copies: bool) -> Result<()>;
         fn current_run() -> Result<u64>;
         fn check() -> Result<()>;
 
@@ -140,6 +141,18 @@ pub fn queue(Prepared { call, imports }: Prepared, stream: &Object) -> Result<Bo
         call.queue(stream)
     };
     Ok(Box::new(PyTask(Prompt::new(gil, task?), Mutex::new(at_join))))
+}
+
+/// For an operator on the host, which has no stream to wait for. `out` is new memory.
+fn call_here(function: &Object, args: &Object, out: &Object, copies: bool) -> Result<(), Raised> {
+    guard("pure_callback", |_| {
+        let keywords = Keywords { out: Some(out), ..Keywords::default() };
+        let mut call = prepare(function, &args.items()?, keywords)?.call;
+        for arg in call.signature.args.iter_mut().filter(|arg| copies && arg.view.is_host()) {
+            arg.view = calls::duplicate(&arg.view, None)?;
+        }
+        call.run_here()
+    })
 }
 
 fn current_run() -> Result<u64, Raised> {
