@@ -85,4 +85,4 @@ def _eagerly(fn: Function, args: Any, keywords: dict[str, Any], *results: Any) -
     plan = Plan(lambda _: fn, [recipe(arg) for arg in args], is_tensor, lambda _: keywords)
     site, step = Site(plan, is_compiled=False), steps.new_step()
     site.stage_in_step(step)
-    return pure.apply(site.key, step, tensors, (), (), *results)
+    return pure.apply(site.key, False, step, tensors, (), (), *results)

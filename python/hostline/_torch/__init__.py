@@ -45,7 +45,7 @@ def pure_callback(fn: Any, args: Any, keywords: Any, *results: Any) -> Any:
     if not _is_found(found):
         return None
     key, step, tensors, enclosed, integers = found
-    return pure.apply(key, step, tensors, _as_tensors(enclosed), integers, *results)
+    return pure.apply(key, True, step, tensors, _as_tensors(enclosed), integers, *results)
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]

@@ -42,6 +42,7 @@ class Spec(NamedTuple):
     """
 
     key: int
+    is_compiled: bool
     has_step: bool
     device: str
     dtypes: tuple[str, ...]
@@ -57,14 +58,23 @@ class Spec(NamedTuple):
         """As an operator takes it."""
         return repr(tuple(self))
 
-    def shapes(self, integers: Sequence[Any]) -> list[Sequence[Any]]:
+    def shapes(self) -> list[slice]:
+        """Where each result's is among the integers."""
         ends = itertools.accumulate(self.ranks)
-        return [integers[end - rank : end] for end, rank in zip(ends, self.ranks, strict=True)]
+        return [slice(end - rank, end) for end, rank in zip(ends, self.ranks, strict=True)]
 
 
 @functools.lru_cache(1024)
 def _parse(text: str) -> Spec:
     return Spec(*ast.literal_eval(text))
+
+
+@functools.lru_cache(1024)
+def _allocators(text: str) -> list[tuple[slice, Callable[..., Any]]]:
+    spec = _parse(text)
+    empty = functools.partial(torch.empty, device=torch.device(spec.device))
+    each = [functools.partial(empty, dtype=getattr(torch, name)) for name in spec.dtypes]
+    return list(zip(spec.shapes(), each, strict=True))
 
 
 @dataclass(frozen=True)
@@ -88,6 +98,7 @@ def _with_results(
 
 def apply(
     key: int,
+    is_compiled: bool,
     step: Any,
     tensors: Sequence[Any],
     enclosed: Sequence[Any],
@@ -101,18 +112,14 @@ def apply(
     # With no tensor among the arguments, only `result_like` can name a device.
     devices = [tensor.device for tensor in tensors] or [device] * (device.type != "meta")
     device = next((it for it in devices if it.type != "cpu"), "cpu")
-    spec = Spec(key, step is not None, str(device), (), (), vmap_method, len(tensors))
+    spec = Spec(key, is_compiled, step is not None, str(device), (), (), vmap_method, len(tensors))
     request = _Request(*_with_results(spec, integers, shapes, dtypes), step)
     operands = [*tensors, *enclosed, *([] if step is None else [step])]
     return _Callback.apply(request, *operands)  # type: ignore[no-any-return]
 
 
 def _allocate(tensors: Sequence[Any], integers: Sequence[Any], text: str) -> list[Any]:
-    spec = _parse(text)
-    return [
-        torch.empty(shape, dtype=getattr(torch, dtype), device=spec.device)
-        for shape, dtype in zip(spec.shapes(integers), spec.dtypes, strict=True)
-    ]
+    return [empty(integers[sizes]) for sizes, empty in _allocators(text)]
 
 
 def _run(tensors: list[Any], integers: list[int], text: str) -> list[Any]:
@@ -120,7 +127,7 @@ def _run(tensors: list[Any], integers: list[int], text: str) -> list[Any]:
     found, values = site.find(spec.key, tensors[-1] if spec.has_step else None)
     count, on_host = spec.arguments + spec.cotangents, spec.device == "cpu"
     arrays, outs = tensors[:count], results
-    if found.is_compiled and not on_host:
+    if spec.is_compiled and not on_host:
         arrays, outs = site.lend(arrays), site.lend(outs)
     plan, parts = found.plan, Parts(values, arrays, tensors[count:], integers[sum(spec.ranks) :])
     args, keywords = [recipe(parts) for recipe in plan.args], plan.keywords(parts)
@@ -131,14 +138,14 @@ def _run(tensors: list[Any], integers: list[int], text: str) -> list[Any]:
         fn, out = _gradient_call(keywords["vjp"], spec, arrays[: spec.arguments], outs)
     else:
         # A compiled backward pass gives zeros for the outputs that the loss does not use.
-        may_be_unused = found.is_compiled and (on_host or not site.is_capturing())
+        may_be_unused = spec.is_compiled and (on_host or not site.is_capturing())
         cotangents = tensors[spec.arguments : count]
         if not may_be_unused or any(cotangent.any() for cotangent in cotangents):
             raise RuntimeError(_no_gradient(spec, plan.fn(parts)))
         return [result.zero_() for result in results]
     if on_host:
         # Compiled code reuses the memory of its tensors, and the function may keep them.
-        found.context.copy().run(_call_on_host, fn, args, out, found.is_compiled)
+        found.context.copy().run(_call_on_host, fn, args, out, spec.is_compiled)
     else:
         # The failure is told later, and a gradient of zeros would train on meanwhile.
         each = out if isinstance(out, tuple) else [out]
@@ -229,7 +236,7 @@ def _shape(value: Any) -> tuple[int, ...]:
 
 
 def _operator(spec: Spec) -> Any:
-    return _between_graphs if spec.has_step else _capturable
+    return _between_graphs if spec.is_compiled and spec.has_step else _callback
 
 
 def _gradients(
@@ -311,7 +318,7 @@ def _batch(
     is_batched = [axis is not None for axis in axes[0]]
     pairs = zip(tensors, axes[0], strict=True)
     tensors = [tensor if axis is None else tensor.movedim(axis, 0) for tensor, axis in pairs]
-    shapes = [(size, *shape) for shape in spec.shapes(integers)]
+    shapes = [(size, *integers[shape]) for shape in spec.shapes()]
     whole, sizes = _with_results(spec, integers, shapes, spec.dtypes)
     if not method.startswith("sequential"):
         if method != "legacy_vectorized":
@@ -333,10 +340,12 @@ def _batch(
 def _define(name: str, *tags: Any) -> Any:
     schema = "(Tensor[] tensors, SymInt[] integers, str spec) -> Tensor[]"
     operator = operators.define(name, schema, _run, _allocate, *tags)
-    torch.library.register_autograd(operator, _backward, setup_context=_save, lib=operators.library)
     torch.library.register_vmap(operator, _batch, lib=operators.library)
     return operator
 
 
-_capturable = _define("pure_callback")
+_callback = _define("pure_callback")
+torch.library.register_autograd(_callback, _backward, setup_context=_save, lib=operators.library)
+# Only compiled graphs hold this one, and they hold its gradient too. A formula would send each of
+# its runs through Python and the dispatcher once more.
 _between_graphs = _define("pure_callback_between_graphs", operators.BETWEEN_GRAPHS)
