@@ -1,9 +1,10 @@
 """Some slices of an array, chosen each time that the work on them runs."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, final
 
 from hostline._core import _describe_selection
+from hostline._entry import is_traced
 from hostline._typing import Array
 
 
@@ -12,21 +13,28 @@ from hostline._typing import Array
 class Selection:
     """What `select` returns. It keeps its arrays alive, and can be used any number of times.
 
-    `array`, `index`, `count` and `axis` are the objects that `select` was given. `shape` is the
-    array's, with the selection's limit along `axis`, and `dtype` is the array's.
+    `array`, `index`, `count` and `axis` are the objects that `select` was given.
     """
 
     array: Array
     index: Array | None
     count: Array | int | None
     axis: int
-    shape: tuple[int, ...] = field(init=False)
-    dtype: Any = field(init=False)
 
     def __post_init__(self) -> None:
-        shape, dtype = _describe_selection(self)
-        object.__setattr__(self, "shape", shape)
-        object.__setattr__(self, "dtype", dtype)
+        # A compiled call makes its selections again, and so checks them, each time that it runs.
+        if not is_traced():
+            _describe_selection(self)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The array's, with the selection's limit along `axis`."""
+        return _describe_selection(self)[0]
+
+    @property
+    def dtype(self) -> Any:
+        """The array's."""
+        return _describe_selection(self)[1]
 
     def __repr__(self) -> str:
         return f"<hostline.Selection of {self.dtype}, shape {self.shape}, along axis {self.axis}>"

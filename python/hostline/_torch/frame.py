@@ -12,6 +12,7 @@ import torch
 from hostline._core import asview
 from hostline._isolated import Remote
 from hostline._native import Native
+from hostline._selection import Selection
 from hostline._torch import internals, steps
 from hostline._torch.internals import Variable, is_lazy, source_of, type_of, variables
 from hostline._torch.plan import Parts, Plan, Recipe, is_gpu
@@ -55,9 +56,12 @@ class Frame:
                 for name, value in named.items()
             }
         )
-        in_keywords = len(self.values)
-        fn, arguments = self._recipe(given["fn"]), [self._argument(arg) for arg in args]
-        is_array = [_is_tensor(arg) for arg in args]
+        is_array = [_is_tensor(arg) or type_of(arg) is Selection for arg in args]
+        arrays = {index: self._argument(arg) for index, arg in enumerate(args) if is_array[index]}
+        # A CUDA graph keeps the values so far as they were when it was captured.
+        captured = len(self.values)
+        fn = self._recipe(given["fn"])
+        arguments = [arrays.get(index) or self._argument(arg) for index, arg in enumerate(args)]
         if self._tracer.is_in_backward():
             self.tokens = [self._take_step()]
             return Plan(fn, arguments, is_array, keywords)
@@ -67,7 +71,7 @@ class Frame:
         # A replay can be given new values for a function in this process, and for nothing else.
         internals.guard_type(given["fn"])
         is_fixed = issubclass(type_of(given["fn"]), (Native, Remote))
-        if not self._tracer.guard_values(self.values if is_fixed else self.values[:in_keywords]):
+        if not self._tracer.guard_values(self.values if is_fixed else self.values[:captured]):
             return Plan(fn, arguments, is_array, keywords)
         return Plan(fn, arguments, is_array, keywords, gpu, is_fixed)
 
@@ -113,7 +117,16 @@ class Frame:
         if _is_tensor(variable):
             index = _append(self.tensors, variable.realize())
             return lambda parts: parts.tensors[index]
+        if type_of(variable) is Selection:
+            return self._selection(variable, self._argument)
         return self._python_argument(variable)
+
+    def _selection(self, variable: Variable, read_array: Callable[[Variable], Recipe]) -> Recipe:
+        """Its tensors become operands, so that the graph orders the call with their writers."""
+        internals.guard_type(variable)
+        field = functools.partial(self._tracer.field, variable)
+        rest = [self._argument(field(name)) for name in ("index", "count", "axis")]
+        return _each(lambda fields: Selection(*fields), [read_array(field("array")), *rest])
 
     def _python_argument(self, variable: Variable) -> Recipe:
         if _is_tensor(variable):
@@ -128,6 +141,8 @@ class Frame:
         if _is_tensor(variable):
             index = _append(self.outs, variable.realize())
             return lambda parts: parts.outs[index]
+        if type_of(variable) is Selection:
+            return self._selection(variable, self._out)
         return self._argument(variable)
 
     def _recipe(self, variable: Variable) -> Recipe:

@@ -122,7 +122,10 @@ class Tracer:
         """`load_cell` would guard them."""
         return self._output.side_effects.store_attr_mutations.get(cell, {}).get("cell_contents")
 
-    def attribute(self, source: Source, name: str) -> Variable:
+    def field(self, variable: Variable, name: str) -> Variable:
+        """Of a frozen dataclass, with no guard on its value."""
+        if (source := source_of(variable)) is None:
+            return self._output.side_effects.load_attr(variable.realize(), name)
         source = AttrSource(source, name)
         return variables.LazyVariableTracker.create(self._value_of(source), source)
 

@@ -26,7 +26,7 @@ class Plan:
     fn: Recipe
     args: Sequence[Recipe]
     is_array: Sequence[bool]
-    """For each argument, whether it is built from the graph's tensors."""
+    """For each argument, whether it is a tensor or a selection."""
     keywords: Recipe
     gpu: Any = None
     """The device, if a CUDA graph may hold the call."""

@@ -2,6 +2,7 @@
 
 import collections
 import contextvars
+import dataclasses
 import itertools
 import operator
 import threading
@@ -9,12 +10,14 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from hostline._calls import name_of
 from hostline._core import Task, as_stream, current_stream
 from hostline._isolated import Remote
 from hostline._native import Native
+from hostline._selection import Selection
 from hostline._torch import internals, steps
 from hostline._torch.plan import Parts, Plan, is_gpu
 
@@ -98,7 +101,6 @@ class Site:
     def __init__(self, plan: Plan, is_compiled: bool = True) -> None:
         self.key = next(_keys) if is_compiled else 0
         self.plan = plan
-        self.is_compiled = is_compiled
         self.context = contextvars.copy_context()
         self.fixed_values: Sequence[Any] = ()
         # Inductor keeps CUDA graphs for each thread.
@@ -165,6 +167,9 @@ def is_python(fn: object) -> bool:
 
 def snapshot(value: Any) -> Any:
     """A GPU may have yet to write a pinned tensor, which the call must read in stream order."""
+    if isinstance(value, Selection) and value.index is None:
+        # Slices that an index names are gathered into new memory.
+        return dataclasses.replace(value, index=np.arange(value.shape[value.axis]))
     if not isinstance(value, torch.Tensor) or value.is_cuda:
         return value
     return value if torch.cuda.is_initialized() and value.is_pinned() else value.clone()
