@@ -30,6 +30,7 @@ HOSTLINE_TOPIC(device, module) {
       .def("query", &stream_query, "Whether all the work queued so far is done.")
       .def("__cuda_stream__", typed<py::Tuple<py::Int, py::Int>()>(&stream_protocol),
            "`(0, handle)`, for a GPU's stream.")
+      .def("_on_behalf_of", typed<py::Stream(py::Stream)>(&stream_on_behalf_of), "other"_a)
       .def(
           "__eq__",
           [](const PyStream& self, const Object& other) {

@@ -1,5 +1,6 @@
 """`call` and `notify` under torch.compile."""
 
+import contextvars
 import functools
 import pkgutil
 import threading
@@ -213,6 +214,23 @@ def test_calls_in_an_autograd_function(backend, device):
         assert torch.autograd.grad(y, x, retain_graph=True)[0].item() == 2 * factor
         settle()
         assert log == [2, 2 * factor]
+
+
+def test_a_function_runs_in_a_fresh_copy_of_the_context_that_traced_it():
+    def count():
+        log.append(variable.get())
+        variable.set("changed")
+
+    def trace():
+        variable.set("traced")
+        step()
+
+    variable, log = contextvars.ContextVar("variable", default="unset"), []
+    step = compiled(lambda: hl.call(count))
+    contextvars.copy_context().run(trace)
+    step()
+    settle()
+    assert (log, variable.get()) == (["traced", "traced"], "unset")
 
 
 def test_a_parameter_as_out_and_inference_mode():

@@ -1,11 +1,13 @@
 """Compiled calls on a GPU: in the CUDA graphs of mode="reduce-overhead", and in the user's own."""
 
 import functools
+import threading
 
+import numpy as np
 import pytest
 
 import hostline as hl
-from call_tools import PATIENCE, explode, held
+from call_tools import PATIENCE, explode, held, take_failures
 from torch_tools import (
     Adder,
     add,
@@ -14,6 +16,7 @@ from torch_tools import (
     interleaved,
     no_recompiling,
     torch,
+    write_user_data,
 )
 
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
@@ -43,6 +46,23 @@ def test_reduce_overhead_captures_calls_and_follows_their_values():
     assert log[-1][2] > 10, "the calls were not replayed"
 
 
+def test_reduce_overhead_with_native_host_and_failing_calls():
+    @graphed
+    def step(x, host):
+        y = x * 2
+        hl.call(native, y, out=y)
+        hl.call(np.add, y + 1, host, out=y)
+        failed = torch.empty_like(y)
+        hl.call(explode, y, out=failed, on_error=100)
+        return y + failed
+
+    x, native = torch.ones(1, device="cuda"), hl.Native(write_user_data, 10)
+    for n in range(5):
+        assert step(x, torch.full((1,), float(n))).item() == 111 + n
+        with pytest.raises(hl.CallbackError, match="boom"):
+            hl.current_stream().synchronize(PATIENCE)
+
+
 def test_the_user_s_own_capture_keeps_its_values():
     step = compiled(lambda x, n: hl.call(add, x, n, out=x), "inductor")
     x, graph = torch.zeros(1, device="cuda"), torch.cuda.CUDAGraph()
@@ -69,6 +89,43 @@ def test_steps_queued_ahead_keep_their_values_through_a_failure():
     with pytest.raises(hl.CallbackError, match="record failed in replay 5.*boom"):
         stream.synchronize(PATIENCE)
     assert log == [0, 1, 2, 3, 4, 4, 5, 6]
+
+
+def test_the_stream_raises_the_failure_of_every_step():
+    """Inductor runs the first step, and records the second, on a stream of its own."""
+    step, x = graphed(lambda x: hl.call(explode, x, out=x + 1)), torch.ones(1, device="cuda")
+    for _ in range(4):
+        step(x)
+        with pytest.raises(hl.CallbackError, match="boom"):
+            hl.current_stream().synchronize(PATIENCE)
+        assert take_failures() == []
+
+
+def test_captured_functions_take_turns_with_the_stream_s_others():
+    def slow(_, name):
+        # Only a function that has jumped the queue ends this wait early.
+        overtaken.wait(0.05)
+        log.append(name)
+
+    def quick(_, name):
+        log.append(name)
+        overtaken.set()
+
+    @graphed
+    def step(x):
+        hl.notify(slow, x + 1, "captured")
+        hl.notify(lambda: log.append("between graphs"))
+        hl.notify(slow, x, "after it")
+        hl.notify(quick, x + 2, "captured again")
+
+    x, overtaken = torch.ones(1, device="cuda"), threading.Event()
+    for _ in range(4):
+        log = []
+        overtaken.clear()
+        hl.notify(slow, x, "eager")
+        step(x)
+        hl.current_stream().synchronize(PATIENCE)
+        assert log == ["eager", "captured", "between graphs", "after it", "captured again"]
 
 
 def test_dynamic_shapes_do_not_stop_capture():

@@ -1,5 +1,6 @@
 """hostline.torch.pure_callback, beside the same mathematics in torch."""
 
+import contextvars
 import functools
 import pkgutil
 import signal
@@ -230,6 +231,15 @@ def test_ctrl_c_a_nested_callback_and_a_kept_argument(run):
         run(lambda x: pure_callback(lambda a: signal.raise_signal(signal.SIGINT), x, x))(x)
 
 
+def test_the_vjp_runs_in_the_context_of_the_forward_line(run):
+    variable, x = contextvars.ContextVar("variable", default=0.0), random(1)
+    step = run(lambda x: pure_callback(np.sin, x, x, vjp=lambda a, g: g * variable.get()))
+    context = contextvars.copy_context()
+    context.run(variable.set, 7.0)
+    context.run(step, x).backward()
+    assert x.grad.item() == 7
+
+
 def test_isolated_functions():
     x, ufunc = random(3), functools.partial(hl.Isolated, pkgutil.resolve_name)
     with ufunc("numpy:multiply") as multiply:
@@ -318,3 +328,23 @@ def test_captured_forward_and_backward_and_a_failure():
     with pytest.raises(hl.CallbackError, match="boom"):
         hl.current_stream().synchronize(PATIENCE)
     assert failed.isnan().all()
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_reduce_overhead_replays_both_directions_and_tells_every_failure(dynamic):
+    def double(a):
+        runs.append(hl.current_run())
+        return 2 * a
+
+    def layer(x):
+        return pure_callback(double, x, x + 1, vjp=explode) + 1
+
+    step, runs = compiled(layer, "inductor", mode="reduce-overhead", dynamic=dynamic), []
+    for n in range(4):
+        x = torch.full((3,), float(n), device="cuda", requires_grad=True)
+        torch.compiler.cudagraph_mark_step_begin()
+        (y := step(x)).backward(torch.ones_like(x))
+        with pytest.raises(hl.CallbackError, match="boom") as caught:
+            hl.current_stream().synchronize(PATIENCE)
+        assert y.tolist() == [2 * n + 3] * 3 and x.grad.isnan().all()
+    assert runs == [0, 0, 1, 2] and caught.value.run == 2

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from hostline._calls import name_of
-from hostline._core import Task, as_stream, current_stream
+from hostline._core import Stream, Task, as_stream, current_stream, device
 from hostline._isolated import Remote
 from hostline._native import Native
 from hostline._selection import Selection
@@ -103,6 +103,8 @@ class Site:
         self.plan = plan
         self.context = contextvars.copy_context()
         self.fixed_values: Sequence[Any] = ()
+        self._gpu = None if plan.gpu is None else device(plan.gpu)
+        self._entered_on: Stream | None = None
         # Inductor keeps CUDA graphs for each thread.
         self._thread = threading.local()
 
@@ -110,6 +112,7 @@ class Site:
     def stage(self, *values: Any) -> None:
         """Runs before the graph, and so also where a replay stands in for the operator."""
         self._thread.is_relayed = False
+        self._thread.entered_on = self._gpu and current_stream(self._gpu)
         # The user's own capture is replayed without this step, so it keeps these values.
         if self.plan.gpu is not None and not self.plan.is_fixed and not is_capturing():
             if not hasattr(self._thread, "relay"):
@@ -127,7 +130,15 @@ class Site:
     def stage_for_good(self, *values: Any) -> None:
         """The same, where guards keep the values as they are."""
         self.fixed_values = values
+        self._entered_on = current_stream(self._gpu)
         _fixed[self.key] = self
+
+    def stream(self) -> Stream | None:
+        """Inductor warms up and records on a stream of its own, which the user cannot wait for."""
+        entered_on = getattr(self._thread, "entered_on", self._entered_on)
+        if entered_on is None or (current := current_stream(self._gpu)) == entered_on:
+            return None
+        return current._on_behalf_of(entered_on)
 
     def queue(self, entry: Callable[..., Task], parts: Parts) -> None:
         """Makes a traced `call` or `notify`."""
@@ -153,6 +164,7 @@ class Site:
             relay = self._thread.relay
             fn = relay.function(plan, parts.values, parts.integers)
             args = [relay.ticket, *itertools.compress(args, plan.is_array)]
+        keywords["stream"] = self.stream() or stream
         task = self.context.copy().run(entry, fn, *args, **keywords)
         if on_host and stream is None:
             task.result()

@@ -43,6 +43,7 @@ mod bridge {
         fn stream_synchronize(stream: &PyStream, timeout: &Object) -> Result<()>;
         fn stream_query(stream: &PyStream) -> Result<bool>;
         fn stream_protocol(stream: &PyStream) -> Result<Object>;
+        fn stream_on_behalf_of(stream: &PyStream, other: &Object) -> Result<Object>;
         fn stream_equals(stream: &PyStream, other: &PyStream) -> bool;
         fn stream_hash(stream: &PyStream) -> usize;
         fn stream_repr(stream: &PyStream) -> String;
@@ -161,6 +162,10 @@ fn stream_protocol(stream: &PyStream) -> Result<Object, Raised> {
         Some(stream) => gil.tuple([gil.int(0), gil.uint(stream.handle() as u64)]),
         None => fail!(Type, "a stream of the CPU device has no CUDA handle; use a GPU's stream"),
     })
+}
+
+fn stream_on_behalf_of(stream: &PyStream, other: &Object) -> Result<Object, Raised> {
+    guard("call", |gil| wrap_stream(gil, stream.0.on_behalf_of(&streams::stream_of(other, None)?)))
 }
 
 fn stream_equals(stream: &PyStream, other: &PyStream) -> bool {
