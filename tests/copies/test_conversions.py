@@ -165,6 +165,36 @@ def test_a_bad_conversion_writes_nothing(stream, dtype, keywords, error, message
     dst.check()
 
 
+@pytest.mark.parametrize("dtype", REALS, ids=str)
+def test_a_plain_number_fills_as_numpys_own_does(dtype):
+    def filled(value):
+        array = np.zeros(2, dtype)
+        try:
+            hl.fill(array, value)
+        except ValueError:
+            return None
+        return array.tobytes()
+
+    for number in [
+        0,
+        1,
+        -1,
+        2,
+        255,
+        256,
+        2049,
+        -(2**31),
+        2**31,
+        0.0,
+        -0.0,
+        0.5,
+        0.1,
+        448.0,
+        2.0**63,
+    ]:
+        assert filled(number) == filled(np.array(number)[()]), number
+
+
 def test_fp4_is_refused():
     with pytest.raises(TypeError, match="float4_e2m1fn_x2"):
         hl.convert(np.ones(4, "f4"), hl.empty(4, "float4_e2m1fn_x2", "cpu"))

@@ -1,10 +1,15 @@
 //! Python's numbers as elements of an array: exactly, or not at all.
 
 use anyhow::{Context, Result};
+use hostline_layout::Real;
 use hostline_runtime::{DType, View, require};
+use pyo3_ffi::{PyFloat_CheckExact, PyLong_CheckExact};
 
 use crate::array::{self, Hold};
 use crate::{Object, dtype, ffi, imported, numpy};
+
+/// From here on, not every integer is a float64.
+const WHOLE_FLOATS: f64 = (1u64 << 53) as f64;
 
 /// A number, or lists of them, as a NumPy array. Only a float may be rounded.
 pub fn convert(value: &Object, dtype: DType) -> Result<Object> {
@@ -20,8 +25,23 @@ pub fn convert(value: &Object, dtype: DType) -> Result<Object> {
     imported!(gil, c"hostline._numbers", c"convert")?.call(&[value, &descriptor])
 }
 
+/// The bytes of a plain int or float that `dtype` holds exactly, which saves a trip through NumPy.
+fn exact_element(value: &Object, dtype: DType) -> Option<Vec<u8>> {
+    let number = match value.passes(PyLong_CheckExact) {
+        true => value.to_int::<i32>("").ok()?.into(),
+        false => value.passes(PyFloat_CheckExact).then(|| value.to_float("").ok())??,
+    };
+    let real = Real::of(dtype).ok()?;
+    let bits = real.encode(number);
+    (real.decode(bits).to_bits() == number.to_bits() && number.abs() < WHOLE_FLOATS)
+        .then(|| bits.to_le_bytes()[..real.size()].to_vec())
+}
+
 /// The bytes of a number as one element of `dtype`. `what` names it in errors.
 pub fn element(value: &Object, dtype: DType, what: &'static str) -> Result<Vec<u8>> {
+    if let Some(bytes) = exact_element(value, dtype) {
+        return Ok(bytes);
+    }
     let array = convert(value, dtype).context(what)?;
     let view = numpy::borrow(&array, Hold::UntilReturn)?.expect("convert returns an array");
     require!(view.shape().is_empty(), Value, "{what} is {}; give a number", value.repr());
