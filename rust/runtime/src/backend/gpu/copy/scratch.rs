@@ -8,6 +8,7 @@ use anyhow::Result;
 
 use crate::Buffer;
 use crate::backend::gpu::Enqueue;
+use crate::threads::streams::StreamState;
 
 /// Of all staging, and so a good one for its parts.
 pub const ALIGNMENT: usize = 256;
@@ -29,8 +30,9 @@ pub enum Purpose {
 struct Scratch {
     buffer: Buffer,
     purpose: Purpose,
-    /// The stream's id and handle.
-    stream: (u64, usize),
+    /// Held, since another library's stream would otherwise get a new state each time it is named.
+    state: Arc<StreamState>,
+    handle: usize,
     /// A graph may run on any stream, so it shares with nothing outside it.
     capture: Option<u64>,
 }
@@ -51,10 +53,11 @@ pub fn pin(work: &mut Enqueue, bytes: &[u8]) -> Result<Buffer> {
 /// At least `nbytes`, kept for the work queued through `work`. Whatever this thread queues on the
 /// stream after asking again for the same purpose may overwrite it.
 pub fn take(work: &mut Enqueue, purpose: Purpose, nbytes: usize) -> Result<Buffer> {
-    let (stream, capture) = ((work.stream().state().id, work.stream().handle()), work.capture_id());
+    let (state, handle) = (work.stream().state().clone(), work.stream().handle());
+    let capture = work.capture_id();
     let suits = |scratch: &Arc<Scratch>| {
         (scratch.purpose, scratch.capture) == (purpose, capture)
-            && scratch.stream == stream
+            && (scratch.state.id, scratch.handle) == (state.id, handle)
             && scratch.buffer.nbytes() >= nbytes
     };
     let found = IN_USE.with_borrow_mut(|in_use| {
@@ -67,7 +70,7 @@ pub fn take(work: &mut Enqueue, purpose: Purpose, nbytes: usize) -> Result<Buffe
             let buffer = work
                 .context()
                 .staging(nbytes, matches!(purpose, Purpose::Pinned | Purpose::PinnedSplit))?;
-            let scratch = Arc::new(Scratch { buffer, purpose, stream, capture });
+            let scratch = Arc::new(Scratch { buffer, purpose, state, handle, capture });
             IN_USE.with_borrow_mut(|in_use| in_use.push(Arc::downgrade(&scratch)));
             scratch
         }
