@@ -33,6 +33,11 @@ class Worker:
     def times_in_place(self, x, out):
         np.multiply(x, self.scale, out=out)
 
+    def append_digits(self, x, digits=(), semaphore=None, out=None):
+        for digit in [*digits, *([semaphore.query()] if semaphore else [])]:
+            x = x * 10 + digit
+        return np.positive(x, out=out)
+
     def pair(self, x, token, shift):
         assert token is None and not x.flags.writeable
         return x.T, None, x.sum(dtype=x.dtype) + shift

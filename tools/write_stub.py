@@ -38,6 +38,7 @@ PATTERNS = {
 def tidy(stub: str) -> str:
     """Types `*args`, and drops `| None` where `None` is let through only for a better error."""
     stub = re.sub(r"(?m)^( *def .*[( ]\*\w+)(?=[,)])", r"\1: Any", stub)
+    stub = re.sub(r"(?m)^( *def .* \*\*\w+)(?=\))", r"\1: Any", stub)
     return re.sub(r" \| None(?=[,)]| = (?!None))", "", stub)
 
 

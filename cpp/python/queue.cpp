@@ -1,4 +1,5 @@
 // A device's queue operations, CommandBuffer, and the debug sink.
+#include "hostline/python/call.rs.h"
 #include "hostline/python/device.rs.h"
 #include "hostline/python/queue.rs.h"
 #include "shim.hpp"
@@ -17,9 +18,12 @@ HOSTLINE_PYTHON_NAME(DebugSink, "DebugSink");
 }  // namespace
 
 HOSTLINE_TOPIC(queue, module) {
-  Class<PyCommandBuffer>(module, "CommandBuffer", nb::is_weak_referenceable(), nb::is_final(),
-                         "Work that is recorded once and run in order by `Device.queue_execute`."
-                         "\n\nOn a GPU it is a CUDA graph. It keeps alive all that it records.")
+  Class<PyCommandBuffer>(
+      module, "CommandBuffer", nb::is_weak_referenceable(), nb::is_final(),
+      "Work that is recorded once, and run by `Stream.execute` or `Device.queue_execute`.\n\n"
+      "Record the commands in order, call `end`, and run it any number of times. On a GPU it is a\n"
+      "CUDA graph. Each run reads its arrays, flags, indices and counts afresh. It keeps alive\n"
+      "all that it records, and any thread may use it.")
       .def_prop_ro("device", typed<py::Device()>(&commands_device), "The device that runs it.")
       .def("copy", typed<void(py::Operands, py::Operands, py::Str)>(&commands_copy), "src"_a.none(),
            "dst"_a.none(), nb::kw_only(), "name"_a = nb::none(),
@@ -38,13 +42,24 @@ HOSTLINE_TOPIC(queue, module) {
           "call",
           [](const PyCommandBuffer& self, const py::Function& fn, const nb::args& args,
              const py::Array& out, const py::Bool& in_place, const py::Any& on_error,
-             const py::Float& max_stall, const py::Array& when, const py::Str& name) {
-            commands_call(self, fn, args,
-                          {out, in_place, nb::bool_(true), on_error, max_stall, when, name});
+             const py::Float& max_stall, const py::Array& when, const py::Str& name,
+             const py::Bool& join) {
+            return named<py::Task>(commands_call(
+                self, fn, args, {out, in_place, join, on_error, max_stall, when, name}));
           },
-          CALL_ARGUMENTS,
-          "Records what `hostline.call` does.\n\n"
-          "If it fails, the rest of the buffer still runs, and then the signals fail.")
+          CALL_ARGUMENTS, "join"_a = true,
+          "Records what `hostline.call` does. The task stands for all runs, and can be fed.\n\n"
+          "With `join=False`, record `join(task)` later. If the call fails, the rest of the "
+          "buffer\n"
+          "still runs. Under `Device.queue_execute` the signals then fail, and nothing else tells.")
+      .def(
+          "notify",
+          [](const PyCommandBuffer& self, const py::Function& fn, const nb::args& args,
+             const py::Array& when, const py::Str& name) {
+            return named<py::Task>(commands_notify(self, fn, args, {when, name}));
+          },
+          "fn"_a.none(), "args"_a, "when"_a = nb::none(), "name"_a = nb::none(),
+          "Records what `hostline.notify` does. The task stands for all runs, and can be fed.")
       .def(
           "trace",
           [](const PyCommandBuffer& self, const py::Str& key, const nb::args& arrays) {

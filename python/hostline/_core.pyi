@@ -87,6 +87,23 @@ class Task:
 
     def __repr__(self) -> str: ...
 
+    def feed(self, *, stream: StreamLike | None = None, **values: Any) -> None:
+        """
+        Has the replays queued after it call `fn(*args, **values)`, until the next feed.
+
+        It is for a captured or recorded call, and takes its place in `stream`, which must be
+        the one that replays the call; `None` is `current_stream`. It never waits for a
+        replay, and no skip, failure or timeout puts values and replays out of step. Each feed
+        replaces all values of the last, which are let go once the stream has reached it and
+        the runs that had them have ended.
+
+        Values pass by reference, arrays too, so leave them unchanged until their replays have
+        run. An `Isolated` method gets them pickled, as they are now.
+
+        Raises `TypeError` for a name that `fn` lacks and for a `Native`, and `ValueError`
+        under capture and for a task that is closed or runs only once. Any thread may call it.
+        """
+
 def _call(arg0: Function, arg1: tuple[Any, ...], arg2: Array, arg3: StreamLike, arg4: bool, arg5: bool, arg6: Any, arg7: float, arg8: Optional[Array], arg9: Optional[str], /) -> Task: ...
 
 def _notify(arg0: Function, arg1: tuple[Any, ...], arg2: Optional[StreamLike], arg3: Optional[Array], arg4: Optional[str], /) -> Task: ...
@@ -312,6 +329,14 @@ class Stream:
     def __hash__(self) -> int: ...
 
     def __repr__(self) -> str: ...
+
+    def execute(self, commands: CommandBuffer) -> None:
+        """
+        Queues one run of an ended command buffer: a replay, on either device.
+
+        The buffer is kept until the run has ended. Its commands fail as they would if they
+        were queued one by one. Raises `ValueError` while the stream is being captured.
+        """
 
     def signal(self, semaphore: Semaphore, value: int) -> None:
         """Signals `value` after the work queued so far. Raises under capture."""
@@ -668,9 +693,11 @@ def asview(array: Array) -> BufferView:
 
 class CommandBuffer:
     """
-    Work that is recorded once and run in order by `Device.queue_execute`.
+    Work that is recorded once, and run by `Stream.execute` or `Device.queue_execute`.
 
-    On a GPU it is a CUDA graph. It keeps alive all that it records.
+    Record the commands in order, call `end`, and run it any number of times. On a GPU it is a
+    CUDA graph. Each run reads its arrays, flags, indices and counts afresh. It keeps alive
+    all that it records, and any thread may use it.
     """
 
     @property
@@ -694,11 +721,17 @@ class CommandBuffer:
         A `Buffer` is filled with bytes, or with elements of the type of a NumPy scalar.
         """
 
-    def call(self, fn: Function, *args: Any, out: Array | None = None, in_place: bool = False, on_error: Any = 0, max_stall: float = 30.0, when: Array | None = None, name: str | None = None) -> None:
+    def call(self, fn: Function, *args: Any, out: Array | None = None, in_place: bool = False, on_error: Any = 0, max_stall: float = 30.0, when: Array | None = None, name: str | None = None, join: bool = True) -> Task:
         """
-        Records what `hostline.call` does.
+        Records what `hostline.call` does. The task stands for all runs, and can be fed.
 
-        If it fails, the rest of the buffer still runs, and then the signals fail.
+        With `join=False`, record `join(task)` later. If the call fails, the rest of the buffer
+        still runs. Under `Device.queue_execute` the signals then fail, and nothing else tells.
+        """
+
+    def notify(self, fn: Function, *args: Any, when: Array | None = None, name: str | None = None) -> Task:
+        """
+        Records what `hostline.notify` does. The task stands for all runs, and can be fed.
         """
 
     def trace(self, key: str, *arrays: Any) -> None:
@@ -708,6 +741,27 @@ class CommandBuffer:
         """Ends the recording, after which the buffer can be executed."""
 
     def __repr__(self) -> str: ...
+
+    def join(self, task: Task) -> None:
+        """
+        Records the wait for a `join=False` call of this buffer, and the filling of its `out`.
+
+        Each such call is joined once, before `end`.
+        """
+
+    def launch(self, fn: Callable[[Stream], object]) -> None:
+        """
+        Records whatever `fn(stream)` queues on that stream, such as a framework's kernels.
+
+        On a GPU `fn` is called once, by `end`, which raises what it raises. The stream is
+        then being captured, and is torch's and CuPy's current one; what they allocate comes
+        from a pool that the buffer holds. As for any CUDA graph, run the code once before,
+        and never wait for the GPU in it. The buffer keeps `fn`, and so the arrays that `fn`
+        refers to. torch draws random numbers only in its own graphs.
+
+        On the CPU device `fn` is called in every run, on a worker thread, and what it queues
+        is done before the next command. If it raises, it fails as a recorded call does.
+        """
 
 def is_nvls_supported() -> bool:
     """Whether there are GPUs, and all of them can multicast over NVLink."""

@@ -14,12 +14,13 @@ _START = (
 
 
 class Remote:
-    """A method in a child process. `call` and `notify` read the three attributes."""
+    """A method in a child process. `call` and `notify` read its attributes."""
 
-    def __init__(self, process: _Process, name: str, label: str) -> None:
+    def __init__(self, process: _Process, name: str, label: str, parameters: str = "") -> None:
         self._process = process
         self._name = name
         self._label = label
+        self._parameters = parameters
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Calls it now, outside any stream, with pickled arguments, and returns its value."""
@@ -63,7 +64,9 @@ class Isolated(Remote):
 
         main_module.refuse_while_loading()
         label = getattr(factory, "__qualname__", type(factory).__name__)
-        recipe, self.__shared = pickles.dump_recipe((factory, args, kwargs))
+        recipe, self.__shared = pickles.dump_with_shared(
+            (factory, args, kwargs), "Isolated: the factory or an argument"
+        )
         self.__recipe = pickles.dump_arguments(
             ("build", recipe, sys.argv, main_module.describe()), label
         )
@@ -74,19 +77,19 @@ class Isolated(Remote):
         self._start_process()
 
     def _start_process(self) -> None:
-        for name in pickles.load(self._process.start(self.__recipe)):
+        self._parameters, methods = pickles.load(self._process.start(self.__recipe))
+        for name, parameters in methods.items():
             if not hasattr(Isolated, name) and name not in vars(self):
-                self._add_method(name)
+                self._add_method(name, parameters)
 
-    def _add_method(self, name: str) -> Remote:
-        method = vars(self)[name] = Remote(self._process, name, f"{self._label}.{name}")
+    def _add_method(self, name: str, parameters: str) -> Remote:
+        method = vars(self)[name] = Remote(self._process, name, f"{self._label}.{name}", parameters)
         return method
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(f"'Isolated' object has no attribute {name!r}")
-        _ask(self._process, self._label, "check_method", name)
-        return self._add_method(name)
+        return self._add_method(name, _ask(self._process, self._label, "check_method", name))
 
     @property
     def pid(self) -> int:

@@ -6,11 +6,15 @@ import inspect
 import io
 import os
 import sys
+import types
 from collections.abc import Callable
 from typing import Any
 
 from hostline._core import _serve_parent
+from hostline._feed import ANYTHING, parameters_of
 from hostline._isolated import main_module, pickles
+
+PLAIN = (types.FunctionType, staticmethod)
 
 
 class Host:
@@ -34,21 +38,31 @@ class Host:
         """The method for one run, which leaves no context variable behind."""
         return functools.partial(self.context.copy().run, getattr(self.target, name))
 
-    def build(self, recipe: bytes, argv: list[str], main: main_module.Origin) -> list[str]:
-        """Returns the names of the methods that can be found without running the object's code."""
+    def build(
+        self, recipe: bytes, argv: list[str], main: main_module.Origin
+    ) -> tuple[str, dict[str, str]]:
+        """Returns the parameters of the object and of its methods. It runs none of its code."""
         sys.argv[:] = argv
         main_module.adopt(main)
         factory, args, kwargs = pickles.load(recipe)
         self.target = target = factory(*args, **kwargs)
         names = (name for name in dir(target) if not name.startswith("__"))
-        return [name for name in names if callable(inspect.getattr_static(target, name, None))]
+        found = {name: inspect.getattr_static(target, name, None) for name in names}
+        # Only a plain function is sure to run no code when it is bound or inspected.
+        return parameters_of(target), {
+            name: parameters_of(getattr(target, name)) if isinstance(it, PLAIN) else ANYTHING
+            for name, it in found.items()
+            if callable(it)
+        }
 
-    def check_method(self, name: str) -> None:
-        if not callable(getattr(self.target, name)):
+    def check_method(self, name: str) -> str:
+        """Returns its parameters."""
+        if not callable(method := getattr(self.target, name)):
             raise AttributeError(
                 f"Isolated: {name!r} of the {type(self.target).__name__} is not a method; "
                 "add a method that returns it"
             )
+        return parameters_of(method)
 
     def call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
         return getattr(self.target, name)(*args, **kwargs)

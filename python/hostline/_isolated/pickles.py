@@ -56,9 +56,9 @@ def dump(value: object, what: str, is_reply: bool = False) -> tuple[bytes, pickl
         ) from error
 
 
-def dump_recipe(recipe: object) -> tuple[bytes, list[object]]:
+def dump_with_shared(value: object, what: str) -> tuple[bytes, list[object]]:
     """With the shareable objects in it, which must live for as long as it may be loaded."""
-    pickled, pickler = dump(recipe, "Isolated: the factory or an argument")
+    pickled, pickler = dump(value, what)
     met = (value for _, value in pickler.memo.copy().values())
     return pickled, [value for value in met if isinstance(value, Buffer | Semaphore)]
 

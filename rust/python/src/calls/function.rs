@@ -8,6 +8,7 @@ use hostline_runtime::calls::{Function, Report, Run};
 use hostline_runtime::{Kind, Owner, View};
 use pyo3_ffi::{Py_REFCNT, PyErr_WriteUnraisable};
 
+use super::feed::Names;
 use super::{Answer, Convention, Outs, Target};
 use crate::error::{self, Exception};
 use crate::{Gil, Held, Object, imported, name, with_gil, without_gil};
@@ -16,7 +17,8 @@ use crate::{Gil, Held, Object, imported, name, with_gil, without_gil};
 const BRIEF_COPY_BYTES: usize = 256 << 10;
 
 pub struct PythonFunction {
-    callable: Held,
+    pub(super) callable: Held,
+    pub(super) names: Names,
     /// That of the line that made the call. Each replay runs in a copy of it.
     context: Held,
     name: Arc<str>,
@@ -34,6 +36,7 @@ impl PythonFunction {
             context: Held::new(
                 imported!(callable.gil(), c"contextvars", c"copy_context")?.call(&[])?,
             ),
+            names: Names::new(&convention),
             convention,
             has_warned: AtomicBool::new(false),
         })

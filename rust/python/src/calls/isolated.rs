@@ -4,10 +4,14 @@
 //! argument, then the method's name, then a pickle of the other arguments, with a zero byte after
 //! each part but the last. A call that passes only arrays and tokens pickles nothing.
 
-use anyhow::{Context, Result};
-use hostline_runtime::Kind;
-use hostline_runtime::remote::{Handler, Job, RemoteFunction, Thrown, append, to_vec};
+use std::sync::Arc;
 
+use anyhow::{Context, Result};
+use hostline_runtime::calls::{Function, Run};
+use hostline_runtime::remote::{Handler, Job, RemoteFunction, Thrown, append, to_vec};
+use hostline_runtime::{Buffer, Kind, gpu};
+
+use super::feed::Names;
 use super::{Convention, Outs, Target};
 use crate::ffi::isolated::unwrap_process;
 use crate::{Gil, Held, Object, error, imported, name, with_gil};
@@ -22,7 +26,33 @@ pub fn is_isolated(function: &Object) -> Result<bool> {
     Ok(function.is_instance(imported!(function.gil(), c"hostline._isolated", c"Remote")?))
 }
 
-pub fn function(method: &Object, convention: &Convention) -> Result<RemoteFunction> {
+/// It holds no Python object until it is fed, so a call's end needs no GIL.
+pub struct IsolatedMethod {
+    remote: RemoteFunction,
+    pub(super) names: Names,
+    /// As `hostline._feed.parameters_of` gave them in the child.
+    pub(super) parameters: Box<str>,
+}
+
+impl Function for IsolatedMethod {
+    fn name(&self) -> Arc<str> {
+        self.remote.name()
+    }
+
+    fn run(&self, run: &Run) -> Result<()> {
+        self.remote.run(run)
+    }
+
+    fn staging(&self, nbytes: usize, gpu: Option<&'static gpu::Context>) -> Option<Result<Buffer>> {
+        self.remote.staging(nbytes, gpu)
+    }
+
+    fn note_capture(&self) {
+        self.remote.note_capture();
+    }
+}
+
+pub fn function(method: &Object, convention: &Convention) -> Result<IsolatedMethod> {
     let gil = method.gil();
     let (process, name) = (method.getattr(name!(c"_process"))?, method.getattr(name!(c"_name"))?);
     let process = unwrap_process(&process).context("the isolated process was never started")?;
@@ -56,7 +86,11 @@ pub fn function(method: &Object, convention: &Convention) -> Result<RemoteFuncti
         let pickle = imported!(gil, c"hostline._isolated.pickles", c"dump_arguments")?;
         append(&mut recipe, pickle.call(&[&objects, &label])?.as_bytes()?)?;
     }
-    RemoteFunction::new(process.clone(), label.as_str()?.into(), recipe)
+    Ok(IsolatedMethod {
+        parameters: method.getattr(name!(c"_parameters"))?.as_str()?.into(),
+        remote: RemoteFunction::new(process.clone(), label.as_str()?.into(), recipe)?,
+        names: Names::new(convention),
+    })
 }
 
 fn read_recipe(gil: Gil, recipe: &[u8]) -> Result<(&str, Convention)> {
@@ -103,8 +137,9 @@ impl Host {
         let (name, convention) = read_recipe(gil, job.recipe)?;
         let name = gil.str(name)?;
         let method = host.call_method(name!(c"in_fresh_context"), &[&name])?;
+        let values = (!job.values.is_empty()).then(|| unpickle(gil, job.values)).transpose()?;
         let answer = convention.invoke(
-            Target { function: &method, context: None, values: None },
+            Target { function: &method, context: None, values: values.as_ref() },
             job.args,
             job.outs,
         )?;

@@ -1,8 +1,10 @@
 //! Turning the arguments of `call` and its kin into a runtime [`Call`].
 
 mod convention;
+pub mod feed;
 mod function;
 pub mod isolated;
+pub mod launch;
 mod native;
 pub mod wake;
 

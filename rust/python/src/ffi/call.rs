@@ -20,6 +20,11 @@ mod bridge {
     unsafe extern "C++" {
         include!("shim.hpp");
         type Object = crate::Object;
+
+        #[cxx_name = "wrap"]
+        fn wrap_task(task: Box<PyTask>) -> Result<Object>;
+        #[cxx_name = "unwrap"]
+        fn unwrap_task(object: &Object) -> *const PyTask;
     }
 
     /// The keywords of every kind of call.
@@ -74,6 +79,11 @@ pub use bridge::{CallKeywords, NotifyKeywords};
 
 /// The second field is what a join writes.
 pub struct PyTask(pub Prompt<Task>, Mutex<Writes>);
+
+/// For a recorded call, whose command buffer knows what it writes.
+pub fn wrap_recorded(gil: Gil, task: Task) -> Result<Object> {
+    Ok(bridge::wrap_task(Box::new(PyTask(Prompt::new(gil, task), Mutex::default())))?)
+}
 
 impl<'a> NotifyKeywords<'a> {
     pub fn parse(&self) -> Result<Keywords<'a>> {
@@ -153,6 +163,11 @@ fn call_here(function: &Object, args: &Object, out: &Object, copies: bool) -> Re
         }
         call.run_here()
     })
+}
+
+pub fn unwrap_task(object: &Object) -> Option<&PyTask> {
+    // SAFETY: the result is null or lies in `object`.
+    unsafe { bridge::unwrap_task(object).as_ref() }
 }
 
 fn current_run() -> Result<u64, Raised> {

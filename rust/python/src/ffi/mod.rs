@@ -12,6 +12,7 @@ pub mod module;
 pub mod profile;
 pub mod queue;
 pub mod sharing;
+pub mod steps;
 pub mod timeline;
 pub mod view;
 pub mod xla;

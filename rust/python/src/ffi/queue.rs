@@ -27,6 +27,7 @@ mod bridge {
         include!("hostline/python/call.rs.h");
         type Object = crate::Object;
         type CallKeywords<'a> = crate::ffi::call::CallKeywords<'a>;
+        type NotifyKeywords<'a> = crate::ffi::call::NotifyKeywords<'a>;
 
         #[cxx_name = "unwrap"]
         fn unwrap_commands(object: &Object) -> *const PyCommandBuffer;
@@ -92,7 +93,13 @@ mod bridge {
             function: &Object,
             args: &Object,
             keywords: CallKeywords,
-        ) -> Result<()>;
+        ) -> Result<Object>;
+        fn commands_notify(
+            commands: &PyCommandBuffer,
+            function: &Object,
+            args: &Object,
+            keywords: NotifyKeywords,
+        ) -> Result<Object>;
         fn commands_trace(commands: &PyCommandBuffer, key: &Object, arrays: &Object) -> Result<()>;
         fn commands_end(commands: &PyCommandBuffer) -> Result<()>;
         fn commands_repr(commands: &PyCommandBuffer) -> String;
@@ -108,10 +115,10 @@ mod bridge {
     }
 }
 
-use bridge::{CallKeywords, OrderKeywords};
+use bridge::{CallKeywords, NotifyKeywords, OrderKeywords};
 
 /// The lock is never held while Python code runs.
-pub struct PyCommandBuffer(Prompt<CommandBuffer>, Mutex<Writes>);
+pub struct PyCommandBuffer(pub Prompt<CommandBuffer>, Mutex<Writes>);
 
 impl PyCommandBuffer {
     fn will_write<'a>(&self, gil: Gil, views: impl IntoIterator<Item = &'a View>) {
@@ -119,10 +126,16 @@ impl PyCommandBuffer {
     }
 
     /// Call it each time that the buffer has been queued.
-    fn note_writes(&self) -> Result<()> {
+    pub fn note_writes(&self) -> Result<()> {
         let writes = lock(&self.1).clone();
         writes.note()
     }
+}
+
+pub fn commands_of(object: &Object) -> Result<&PyCommandBuffer> {
+    // SAFETY: the result is null or lies in `object`.
+    let commands = unsafe { bridge::unwrap_commands(object).as_ref() };
+    commands.ok_or_else(|| object.wrong_type("commands", "a CommandBuffer"))
 }
 
 impl OrderKeywords<'_> {
@@ -187,9 +200,7 @@ fn queue_execute(device: &Object, commands: &Object, order: OrderKeywords) -> Re
             true => commands.items()?,
             false => [commands.clone()].into_iter().collect(),
         };
-        // SAFETY: the result is null or lies in the item.
-        let given = items.iter().map(|item| unsafe { bridge::unwrap_commands(item).as_ref() });
-        let Some(given) = given.collect::<Option<Vec<_>>>() else {
+        let Ok(given) = items.iter().map(commands_of).collect::<Result<Vec<_>>>() else {
             return Err(commands.wrong_type("commands", "a CommandBuffer or a list of them"));
         };
         let commands: Vec<_> = given.iter().map(|commands| commands.0.clone()).collect();
@@ -277,12 +288,30 @@ fn commands_call(
     function: &Object,
     args: &Object,
     keywords: CallKeywords,
-) -> Result<(), Raised> {
-    guard("CommandBuffer.call", |gil| {
-        let call = prepare(function, &args.items()?, keywords.parse()?)?.call;
-        let outs: Vec<_> = call.signature.destinations().cloned().collect();
-        commands.0.call(call).map(|_| commands.will_write(gil, &outs))
-    })
+) -> Result<Object, Raised> {
+    guard("CommandBuffer.call", |_| record_call(commands, function, args, keywords.parse()?))
+}
+
+fn commands_notify(
+    commands: &PyCommandBuffer,
+    function: &Object,
+    args: &Object,
+    keywords: NotifyKeywords,
+) -> Result<Object, Raised> {
+    guard("CommandBuffer.notify", |_| record_call(commands, function, args, keywords.parse()?))
+}
+
+fn record_call(
+    commands: &PyCommandBuffer,
+    function: &Object,
+    args: &Object,
+    keywords: Keywords,
+) -> Result<Object> {
+    let (gil, call) = (function.gil(), prepare(function, &args.items()?, keywords)?.call);
+    let outs: Vec<_> = call.signature.destinations().cloned().collect();
+    let task = commands.0.call(call)?;
+    commands.will_write(gil, &outs);
+    call::wrap_recorded(gil, task)
 }
 
 fn commands_trace(commands: &PyCommandBuffer, key: &Object, arrays: &Object) -> Result<(), Raised> {

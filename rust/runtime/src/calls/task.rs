@@ -179,12 +179,9 @@ impl Task {
         ReadyCallback(id.ok().map(|id| (self.state.clone(), id)))
     }
 
-    /// Gives `values` to the replays that `stream` is given from now on, until the next feed. It
-    /// waits for no replay, but can block as queuing does. The values are kept until a later feed
-    /// has replaced them in the stream's order, and the runs that had them have ended.
-    pub fn feed(&self, values: Values, stream: &Stream) -> Result<()> {
+    /// The function, or why [`Task::feed`] would refuse any values.
+    pub fn function_to_feed(&self) -> Result<Arc<dyn Function>> {
         self.check_process()?;
-        self.check_stream("feed", stream)?;
         let name = self.name();
         require!(
             self.is_captured(),
@@ -192,11 +189,22 @@ impl Task {
             "feed: the call of {name} is neither captured nor recorded, and runs once; pass the \
              values as its arguments"
         );
-        require!(
-            self.function().is_some(),
-            Value,
-            "feed: the task of {name} is closed, or its graph is gone; capture the call again"
-        );
+        let Some(function) = self.state.function() else {
+            fail!(
+                Value,
+                "feed: the task of {name} is closed, or its graph or command buffer is gone; \
+                 capture or record the call again"
+            );
+        };
+        Ok(function)
+    }
+
+    /// Gives `values` to the replays that `stream` is given from now on, until the next feed. It
+    /// waits for no replay, but can block as queuing does. The values are kept until a later feed
+    /// has replaced them in the stream's order, and the runs that had them have ended.
+    pub fn feed(&self, values: Values, stream: &Stream) -> Result<()> {
+        self.function_to_feed()?;
+        self.check_stream("feed", stream)?;
         let state = self.state.clone();
         let Some(stream) = stream.gpu() else {
             return on_cpu::in_order(stream, move || state.set_values(values));

@@ -27,6 +27,13 @@ pub struct RemoteFunction {
 /// The value of a task whose handler answered with bytes.
 pub struct Returned(pub Vec<u8>);
 
+/// What the task of a remote function is fed. Each run gives `bytes` to the child's handler.
+pub struct Fed {
+    pub bytes: Vec<u8>,
+    /// What the bytes name, and the child opens.
+    pub _owner: Option<Owner>,
+}
+
 impl RemoteFunction {
     /// Each run gives `recipe` to the child's [`super::Handler`].
     pub fn new(process: Arc<Process>, name: Arc<str>, recipe: Vec<u8>) -> Result<RemoteFunction> {
@@ -51,7 +58,10 @@ impl RemoteFunction {
         let arg_count = arrays.len();
         arrays.extend(run.outs().iter().map(|out| arena.locate(out).expect("it is staged")));
         let (recipe, is_replay) = (&self.recipe, run.is_replay());
-        let request = Request { recipe, run: Some(run.index()), is_replay, arg_count, arrays };
+        let fed = run.values().and_then(|values| values.downcast_ref::<Fed>());
+        let values = fed.map_or(&[][..], |fed| &fed.bytes);
+        let request =
+            Request { recipe, values, run: Some(run.index()), is_replay, arg_count, arrays };
         let value = child.exchange(&request)?.map_err(Thrown::into_report)?;
         run.finish((!value.is_empty()).then(|| Box::new(Returned(value)) as Owner));
         Ok(())

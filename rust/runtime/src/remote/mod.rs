@@ -15,7 +15,7 @@ mod server;
 mod wire;
 
 pub use connection::close_all;
-pub use function::{RemoteFunction, Returned};
+pub use function::{Fed, RemoteFunction, Returned};
 pub use process::Process;
 pub use server::{Handler, Job, serve};
 pub use wire::{Thrown, append, to_vec};

@@ -29,6 +29,8 @@ const MAX_MAPPINGS_OF_OTHERS: usize = 32;
 
 pub struct Job<'a> {
     pub recipe: &'a [u8],
+    /// The bytes of the last [`super::Fed`], or none.
+    pub values: &'a [u8],
     /// False for [`super::Process::ask`].
     pub is_run: bool,
     pub is_replay: bool,
@@ -126,7 +128,7 @@ impl Server {
     }
 
     fn answer(&self, message: &[u8], mappings: &mut Mappings) -> Result<Reply> {
-        let Request { recipe, run, is_replay, arg_count, arrays } = Request::read(message)?;
+        let Request { recipe, values, run, is_replay, arg_count, arrays } = Request::read(message)?;
         let view = |(index, array)| match (mappings.view(array)?, index < arg_count) {
             (out, false) => Ok(out),
             (arg, true) if arg.nbytes() > MAX_COPIED_BYTES => Ok(arg.with_readonly(true)),
@@ -135,7 +137,7 @@ impl Server {
         let views: SmallVec<[View; 4]> =
             arrays.iter().enumerate().map(view).collect::<Result<_>>()?;
         let (args, outs) = views.split_at(arg_count);
-        let job = Job { recipe, is_run: run.is_some(), is_replay, args, outs };
+        let job = Job { recipe, values, is_run: run.is_some(), is_replay, args, outs };
         let reply = as_run(run, None, || {
             let _mode = DefaultFloatMode::enter();
             self.handler.handle(&job)

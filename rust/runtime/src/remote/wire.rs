@@ -22,6 +22,7 @@ pub(super) struct Array {
 #[derive(Debug, Default, PartialEq)]
 pub(super) struct Request<'a> {
     pub recipe: &'a [u8],
+    pub values: &'a [u8],
     /// The run's index; `None` outside any stream.
     pub run: Option<u64>,
     pub is_replay: bool,
@@ -112,6 +113,7 @@ impl<'a> Request<'a> {
             write!(name, "{dtype}").expect("a vector takes any bytes");
             put_bytes(message, &name)?;
         }
+        put_bytes(message, self.values)?;
         // It comes last, so that nothing makes the vector grow past it.
         append(message, self.recipe)
     }
@@ -132,7 +134,7 @@ impl<'a> Request<'a> {
                 dtype: DType::parse(reader.text()?)?,
             });
         }
-        Ok(Request { recipe: reader.0, ..request })
+        Ok(Request { values: reader.bytes()?, recipe: reader.0, ..request })
     }
 }
 
@@ -177,7 +179,14 @@ mod tests {
         for (run, recipe) in [(None, &b""[..]), (Some(0), b"a\0b"), (Some(1 << 50), &[7; 999])] {
             let arrays = [array("bfloat16", &[]), array("V12", &[0, 3]), array("bool", &[1; 64])];
             let arrays = arrays.into_iter().collect();
-            let request = Request { recipe, run, is_replay: run.is_some(), arg_count: 2, arrays };
+            let request = Request {
+                recipe,
+                values: &recipe[recipe.len() / 2..],
+                run,
+                is_replay: run.is_some(),
+                arg_count: 2,
+                arrays,
+            };
             assert_eq!(Request::read(&written(&request)).unwrap(), request);
         }
     }

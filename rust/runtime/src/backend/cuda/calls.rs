@@ -216,7 +216,8 @@ impl Driver for Cuda {
     }
 
     fn begin_capture(&self, stream: &StreamHandle) -> Result<()> {
-        let mode = CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
+        // A launch runs other libraries, whose allocators call `cudaMalloc` and query events.
+        let mode = CU_STREAM_CAPTURE_MODE_RELAXED;
         unsafe { cu!(cuStreamBeginCapture_v2(stream.get() as _, mode)) }
     }
 

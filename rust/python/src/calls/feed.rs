@@ -1,0 +1,67 @@
+//! The keywords of `Task.feed`, as values for a function's later runs.
+
+use std::any::Any;
+use std::sync::{Arc, OnceLock};
+
+use anyhow::Result;
+use hostline_runtime::calls::{Function, Values};
+use hostline_runtime::fail;
+use hostline_runtime::remote::{Fed, to_vec};
+
+use super::Convention;
+use super::function::PythonFunction;
+use super::isolated::IsolatedMethod;
+use crate::{Held, Object, imported};
+
+/// Which names one call can be fed.
+pub struct Names {
+    by_position: usize,
+    in_place: bool,
+    /// A `hostline._feed.Names`, from the first feed on.
+    checker: OnceLock<Held>,
+}
+
+impl Names {
+    pub fn new(convention: &Convention) -> Names {
+        let (by_position, in_place) = (convention.args.len(), convention.in_place);
+        Names { by_position, in_place, checker: OnceLock::new() }
+    }
+
+    fn check(
+        &self,
+        values: &Object,
+        call: &str,
+        parameters: impl FnOnce() -> Result<Object>,
+    ) -> Result<()> {
+        let gil = values.gil();
+        let checker = match self.checker.get() {
+            Some(checker) => checker,
+            None => {
+                let (call, count) = (gil.str(call)?, gil.uint(self.by_position as u64)?);
+                let args = [&call, &parameters()?, &count, &gil.bool(self.in_place)];
+                let checker = imported!(gil, c"hostline._feed", c"Names")?.call(&args)?;
+                self.checker.get_or_init(|| Held::new(checker))
+            }
+        };
+        checker.get(gil).call(&[values]).map(drop)
+    }
+}
+
+/// `values` is a dictionary that nobody else has, and `call` the name of the task.
+pub fn values_for(function: &dyn Function, call: &str, values: &Object) -> Result<Values> {
+    let (gil, function) = (values.gil(), function as &dyn Any);
+    if let Some(function) = function.downcast_ref::<PythonFunction>() {
+        let describe = imported!(gil, c"hostline._feed", c"parameters_of")?;
+        function.names.check(values, call, || describe.call(&[function.callable.get(gil)]))?;
+        return Ok(Arc::new(Held::new(values.clone())));
+    }
+    let Some(method) = function.downcast_ref::<IsolatedMethod>() else {
+        fail!(Type, "{call} is native, and takes no Python values; reach them through user_data");
+    };
+    method.names.check(values, call, || gil.str(&method.parameters))?;
+    let what = gil.str(&format!("a value that is fed to {call}"))?;
+    let dump = imported!(gil, c"hostline._isolated.pickles", c"dump_with_shared")?;
+    let dumped = dump.call(&[values, &what])?.items()?;
+    let shared = dumped[1].is_true()?.then(|| Box::new(Held::new(dumped[1].clone())) as _);
+    Ok(Arc::new(Fed { bytes: to_vec(dumped[0].as_bytes()?)?, _owner: shared }))
+}
