@@ -11,6 +11,7 @@ use anyhow::Result;
 
 use super::{Context, Driver, Event, GpuStream, system};
 use crate::Deadline;
+use crate::threads::process::PerProcess;
 use crate::threads::reaper::Reaper;
 use crate::threads::{lock, wait};
 
@@ -58,16 +59,22 @@ impl Context {
         Box::new(move || match self.enter_relaxed() {
             Ok(_entered) => release(self.driver()),
             // What it owns may still be in the driver's use.
-            Err(_) => std::mem::forget(release),
+            Err(_) => abandon(release),
         })
     }
+}
+
+/// Never drops it, but keeps it within reach, so that a program's leak checker does not count it.
+fn abandon(release: impl Send + 'static) {
+    static ABANDONED: PerProcess<Mutex<Vec<Box<dyn Send>>>> = PerProcess::new();
+    lock(ABANDONED.get()).push(Box::new(release));
 }
 
 /// Runs `release` on a reaper, after the work that is now queued on every stream that hostline can
 /// reach. A context-wide event or wait would reach the others too, but breaks any capture.
 pub(super) fn after_all_work(release: Release) {
     if !system::is_open() {
-        return std::mem::forget(release);
+        return abandon(release);
     }
     let mut awaiting = lock(&AWAITING_WORK);
     awaiting.push(release);
