@@ -17,6 +17,9 @@ use crate::{Axes, Axis, Mapping, Offsets};
 
 pub type Order = SmallVec<[usize; 6]>;
 
+/// With fewer boxes along an axis, one more costs more than aligning them saves.
+const FEWEST_SHIFTED: usize = 6;
+
 /// An axis along which there are several boxes.
 #[derive(Debug)]
 struct GridAxis {
@@ -49,15 +52,10 @@ pub struct Place {
 
 impl Grid {
     /// Shifts the first axis so that boxes start on cache lines of one side, where that aligns all
-    /// their runs. It takes one more box, so the axis must have `fewest` already.
-    fn align(
-        &mut self,
-        all: &[Axis],
-        side: fn(&Axis) -> isize,
-        misalignment: usize,
-        fewest: usize,
-    ) {
-        let Some(first) = self.axes.first_mut().filter(|first| first.count >= fewest) else {
+    /// their runs. It takes one more box, so the axis must have some already.
+    fn align(&mut self, all: &[Axis], side: fn(&Axis) -> isize, misalignment: usize) {
+        let Some(first) = self.axes.first_mut().filter(|first| first.count >= FEWEST_SHIFTED)
+        else {
             return;
         };
         let Ok(stride @ 1..) = usize::try_from(side(&first.whole)) else { return };
@@ -146,10 +144,14 @@ impl Blocks {
         let onward = sizer.onward(&extents);
         let cut = |index: usize| GridAxis::new(whole[index], extents[index], 0);
         let mut along_source = Grid { axes: onward.iter().map(|&index| cut(index)).collect() };
-        along_source.align(&whole, |axis| axis.src, misalignment[0], 8);
+        along_source.align(&whole, |axis| axis.src, misalignment[0]);
         let others = (0..whole.len()).filter(|index| !onward.contains(index)).map(cut);
         let mut across = Grid { axes: others.filter(|axis| axis.count > 1).collect() };
-        across.align(&whole, |axis| axis.dst, misalignment[1], 12);
+        // Where blocks have whole rows of the destination, they follow the source here.
+        match across.axes.first().is_some_and(|first| first.whole.dst >= LINE as isize) {
+            true => across.align(&whole, |axis| axis.src, misalignment[0]),
+            false => across.align(&whole, |axis| axis.dst, misalignment[1]),
+        }
 
         let rows = count(&axes[destination_run(&axes, itemsize).0..]);
         let longest = (PANEL_ROWS / rows).clamp(1, 128);

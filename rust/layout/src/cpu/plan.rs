@@ -35,8 +35,12 @@ const CONVERTED_BLOCK: usize = STAGED_BYTES / 3;
 /// next block goes on with them, while each row of the destination has a line to carry.
 const STAGED: BlockGoal =
     BlockGoal { smallest: 8 << 10, source_run: LINE, destination_run: 8 * LINE };
-/// Without a stage, it pays to read few rows at once.
-const DIRECT: BlockGoal = BlockGoal { source_run: 4 * LINE, destination_run: 2 * LINE, ..STAGED };
+/// A conversion has more work between blocks.
+const CONVERTED: BlockGoal = BlockGoal { smallest: 16 << 10, ..STAGED };
+/// Without a stage, it pays to read few rows of memory at once.
+const STREAMED: BlockGoal = BlockGoal { source_run: 4 * LINE, destination_run: 2 * LINE, ..STAGED };
+/// In the caches, what counts is the work between blocks and at their ragged edges.
+const CACHED: BlockGoal = BlockGoal { smallest: 16 << 10, destination_run: 4 * LINE, ..STREAMED };
 
 /// What a plan is made for. The tests set it to reach every path with small arrays.
 #[derive(Clone, Copy)]
@@ -57,10 +61,9 @@ impl Policy {
     /// For a job that writes `nbytes` in all.
     pub fn new(set: &'static InstructionSet, nbytes: usize) -> Policy {
         let streams = nbytes >= STREAMED_BYTES;
-        let block_bytes = if streams { 32 << 10 } else { 16 << 10 };
         Policy {
             set,
-            block_bytes,
+            block_bytes: 32 << 10,
             streams,
             caches_long_runs: streams && nbytes < STREAMED_LONG_RUN_BYTES,
             misalignment: [0; 2],
@@ -157,23 +160,22 @@ impl Plan {
             && destination_run(&mapping.axes, mapping.itemsize).1 >= STREAMED_RUN;
         let is_in_order = source_order(&mapping.axes).is_sorted();
         let cut = |goal| Blocks::new(&mapping, widest, goal, budget, misalignment);
-        let direct = if is_in_order { BlockGoal { smallest: budget, ..DIRECT } } else { DIRECT };
 
         let (blocks, work, flush) = if let Some(size) = problem.factor_size {
-            let (blocks, sizes) = (cut(STAGED), [mapping.src_itemsize, size, mapping.itemsize]);
+            let (blocks, sizes) = (cut(CONVERTED), [mapping.src_itemsize, size, mapping.itemsize]);
             let (converter, flush) =
                 BlockConverter::new(&blocks.axes, sizes, arrays, streams, policy);
             (blocks, BlockWork::Convert(Box::new(converter)), flush)
         } else if has_long_runs {
-            let blocks = cut(direct);
+            let blocks = cut(STREAMED);
             let items = Items::new(&blocks.axes, blocks.itemsize, streams);
             (blocks, BlockWork::Move(Kernel::Items(items)), None)
         } else if streams
-            && let Some((blocks, kernel)) = streaming(cut(direct), policy, misalignment[1])
+            && let Some((blocks, kernel)) = streaming(cut(STREAMED), policy, misalignment[1])
         {
             (blocks, BlockWork::Move(kernel), None)
         } else {
-            let blocks = cut(if streams { STAGED } else { direct });
+            let blocks = cut(if streams { STAGED } else { CACHED });
             let (kernel, flush) = choose_kernel(&blocks, streams, policy);
             (blocks, BlockWork::Move(kernel), flush)
         };

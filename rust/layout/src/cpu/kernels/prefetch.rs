@@ -1,6 +1,9 @@
 //! Which lines of the source to ask for, and when. The hardware cannot guess them: a block is many
 //! short runs.
 
+use std::mem;
+
+use super::CHUNK;
 use crate::cpu::blocks::{copy_offsets, count, source_order};
 use crate::cpu::simd::{LINE, Vector};
 use crate::{Axes, Axis};
@@ -73,12 +76,14 @@ pub struct Prefetcher<'a> {
     /// Lines of coming blocks that have not been asked for, in order.
     pub coming: [Lines<'a>; 2],
     pace: usize,
+    /// Bytes that the kernel has moved since lines were last asked for.
+    progress: usize,
 }
 
 impl<'a> Prefetcher<'a> {
     #[inline(always)]
     pub fn new(prefetch: Option<&Prefetch>) -> Prefetcher<'a> {
-        Prefetcher { coming: Default::default(), pace: prefetch.map_or(0, |it| it.pace) }
+        Prefetcher { pace: prefetch.map_or(0, |it| it.pace), ..Prefetcher::default() }
     }
 
     #[inline(always)]
@@ -90,9 +95,14 @@ impl<'a> Prefetcher<'a> {
     /// The CPU has `V`.
     #[inline(always)]
     pub unsafe fn advance<V: Vector>(&mut self, moved: usize) {
-        if !self.is_idle() {
+        if self.is_idle() {
+            return;
+        }
+        self.progress += moved;
+        if self.progress >= CHUNK {
+            let count = (mem::take(&mut self.progress) * self.pace).div_ceil(PACE_BYTES);
             // SAFETY: the caller's condition.
-            unsafe { self.issue::<V>((moved * self.pace).div_ceil(PACE_BYTES)) }
+            unsafe { self.issue::<V>(count) }
         }
     }
 

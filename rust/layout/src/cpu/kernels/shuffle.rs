@@ -116,6 +116,9 @@ impl Shuffle {
         let (Axis { extent, src, dst, .. }, step) = (self.along, self.step as isize);
         // The last vector is moved back, so that every window starts at an item of the block.
         let (leading, last) = ((extent - 1) / self.step, extent as isize - step);
+        let (group, vector_bytes) = (CHUNK / W::BYTES, (step * dst) as usize);
+        // The bytes of a row's last group of vectors.
+        let rest = extent * dst as usize - leading.saturating_sub(1) / group * group * vector_bytes;
         // SAFETY: a window starts in the array, and is read in place only if it ends there too.
         // A vector covers items of the block alone, or is masked, or has room in a stage.
         unsafe {
@@ -132,21 +135,19 @@ impl Shuffle {
                     continue;
                 }
                 let (mut index, mut left) = (0, leading);
-                while left > 0 {
-                    let count = left.min(CHUNK / W::BYTES);
+                loop {
+                    let count = left.min(group);
+                    left -= count;
+                    prefetcher.advance::<V>(if left > 0 { count * vector_bytes } else { rest });
                     for _ in 0..count {
-                        store(
-                            build(from.offset(index * src), &windows),
-                            to.offset(index * dst),
-                            mask,
-                            streams,
-                        );
+                        let vector = build(from.offset(index * src), &windows);
+                        store(vector, to.offset(index * dst), mask, streams);
                         index += step;
                     }
-                    prefetcher.advance::<V>(count * (step * dst) as usize);
-                    left -= count;
+                    if left == 0 {
+                        break;
+                    }
                 }
-                prefetcher.advance::<V>((extent - index as usize) * dst as usize);
                 store(
                     build(from.offset(last * src), &windows),
                     to.offset(last * dst),
