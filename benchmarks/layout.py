@@ -1,13 +1,15 @@
-"""Times hostline's transposes beside a plain copy and its peers, and checks every answer.
+"""Times hostline's copies beside a plain copy and its peers, and checks every answer.
 
-A share is the plain copy's time over a contender's. On the CPU, the plain copy is the fastest of
-NumPy's on one thread, NumPy's on all threads, and torch's. Each time is the best of its rounds.
+A share is the plain copy's time over a contender's. On the CPU, the plain copy is the fastest in
+that run of hostline's own, torch's, and NumPy's on one thread and on all. A conversion's plain copy
+reads and writes as many bytes as it does. Each time is the best of its rounds.
 """
 
 import argparse
 import functools
 import math
 import os
+import random
 import statistics
 import time
 from collections.abc import Callable, Iterable
@@ -16,18 +18,25 @@ from pathlib import Path
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 import layout_shapes as shapes
+import layout_workloads as workloads
 import numpy as np
 import torch
 from layout_contenders import PLAIN, Contender, across_the_bus, on_cpu, on_gpu
 from layout_shapes import Case
+from layout_workloads import Workload
 
 import hostline as hl
 
-SECTIONS = ["listed", "generated", "sweep", "calls", "pinned"]
+SECTIONS = {
+    "cpu": ["listed", "generated", "cached", "stepped", "pages", "frames", "conversions", "calls"],
+    "cuda": ["listed", "generated", "pinned", "calls"],
+}
 # The geometric mean and the worst share that hostline aims for.
 TARGETS = {
-    ("cpu", "listed"): (0.8, 0.5),
-    ("cpu", "generated"): (0.7, 0.4),
+    ("cpu", "listed"): (0.7, 0.45),
+    ("cpu", "generated"): (0.65, 0.42),
+    ("cpu", "cached"): (0.5, 0.3),
+    ("cpu", "pages"): (0.85, 0.85),
     ("cuda", "listed"): (0.9, 0.7),
     ("cuda", "generated"): (0.85, 0.6),
     ("cuda", "pinned"): (0.8, 0.8),
@@ -40,6 +49,7 @@ ROUND = 0.004
 PATIENCE = 0.3
 
 Times = dict[str, float]
+Results = list[tuple[str, Times]]
 
 
 def time_round(contender: Contender, repeats: int) -> float:
@@ -82,31 +92,45 @@ def verdict(is_met: bool) -> str:
     return "met" if is_met else "MISSED"
 
 
-def compare(
-    cases: Iterable[Case], set_up: Callable[[Case], list[Contender]], rounds: int, as_shares: bool
-) -> list[tuple[Case, Times]]:
+def report(cases: Iterable[Workload], rounds: int, as_shares: bool) -> Results:
     results = []
-    for case in cases:
-        times = measure(set_up(case), rounds)
-        results.append((case, times))
+    for label, nbytes, contenders in cases:
+        times = measure(contenders, rounds)
+        results.append((label, times))
+        cells = [f"{nbytes / 2**20:8.3f} MiB"]
         if as_shares:
-            cells = [f"{PLAIN} {case.nbytes / times[PLAIN] / 1e9:6.1f} GB/s"]
-            cells += [
-                f"{name} {times[PLAIN] / t:.2f}" for name, t in times.items() if name != PLAIN
-            ]
+            cells += [f"{PLAIN} {nbytes / times[PLAIN] / 1e9:6.1f} GB/s"]
+            cells += [f"{n} {times[PLAIN] / t:.2f}" for n, t in times.items() if n != PLAIN]
         else:
-            cells = [f"{case.nbytes:>10} B", *(f"{n} {t * 1e6:9.1f} µs" for n, t in times.items())]
+            cells += [f"{name} {t * 1e6:9.1f} µs" for name, t in times.items()]
         cells += [f"BEHIND {name}" for name in peers_ahead(times)]
-        print(f"{case.name:{40 if as_shares else 8}}", *cells, sep="  ", flush=True)
+        print(f"{label:40}", *cells, sep="  ", flush=True)
     return results
 
 
-def summarise(results: list[tuple[Case, Times]], target: tuple[float, float]) -> None:
+def compare(
+    cases: Iterable[Case], set_up: Callable[[Case], list[Contender]], rounds: int, as_shares: bool
+) -> Results:
+    return report(((case.name, case.nbytes, set_up(case)) for case in cases), rounds, as_shares)
+
+
+def count_behind(results: Results) -> None:
+    behind = sum(bool(peers_ahead(times)) for _, times in results)
+    print(f"10% behind a peer in {behind} of {len(results)} cases; target 0: {verdict(not behind)}")
+
+
+def report_speedup(results: Results, peer: str, target: float | None) -> None:
+    ratios = [times[peer] / times["hostline"] for _, times in results]
+    line = f"from {min(ratios):.2f} to {max(ratios):.2f} times as fast as {peer}"
+    print(f"{line}; target {target:g}: {verdict(min(ratios) >= target)}" if target else line)
+
+
+def summarise(results: Results, target: tuple[float, float] | None) -> None:
     for name in dict.fromkeys(name for _, times in results for name in times if name != PLAIN):
         shares = [times[PLAIN] / times[name] for _, times in results if name in times]
         mean, worst = statistics.geometric_mean(shares), min(shares)
         line = f"{name:16} geometric mean {mean:.2f}, worst {worst:.2f}"
-        if name == "hostline":
+        if name == "hostline" and target:
             is_met = mean >= target[0] and worst >= target[1]
             line += f"; target {target[0]:.2f} and {target[1]:.2f}: {verdict(is_met)}"
         print(line)
@@ -155,7 +179,7 @@ def time_planning(device: str, count: int) -> None:
     report_call("first call on a shape, over the second: median", statistics.median(extra), 50)
 
 
-def draw(results: list[tuple[Case, Times]], device: str, path: Path) -> None:
+def draw(results: Results, device: str, path: Path) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(8, 1.4 + 0.27 * len(results)), layout="constrained")
@@ -170,7 +194,7 @@ def draw(results: list[tuple[Case, Times]], device: str, path: Path) -> None:
             [r[1] for r in rows], [r[0] for r in rows], size, marker=marker, label=name, zorder=3
         )
     axes.axvline(1, color="grey", linewidth=1)
-    axes.set_yticks(range(len(results)), [case.name for case, _ in results], parse_math=False)
+    axes.set_yticks(range(len(results)), [name for name, _ in results], parse_math=False)
     axes.set(xlim=(0, None), ylim=(len(results) - 0.5, -0.5))
     axes.set_xlabel(
         f"Speed on the {'CPU' if device == 'cpu' else 'GPU'}, as a share of a plain copy"
@@ -185,11 +209,21 @@ def draw(results: list[tuple[Case, Times]], device: str, path: Path) -> None:
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
-    parser.add_argument("--sections", nargs="+", choices=SECTIONS, default=SECTIONS)
+    parser.add_argument(
+        "--sections",
+        nargs="+",
+        choices=sorted({"sweep"}.union(*SECTIONS.values())),
+        help="by default, all that the device has but sweep",
+    )
     parser.add_argument("--count", type=int, default=30, help="how many shapes to generate")
-    parser.add_argument("--seed", type=int, default=0, help="for the generated shapes")
+    parser.add_argument(
+        "--seed",
+        type=int,
+        default=random.randrange(10**6),
+        help="for the generated shapes; new on each run",
+    )
     parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--no-peers", dest="peers", action="store_false")
+    parser.add_argument("--no-peers", dest="peers", action="store_false", help="for transposes")
     parser.add_argument("--chart", type=Path, default=Path("build/layout.png"))
     parser.add_argument(
         "--quick", action="store_true", help="a few small cases, to check that it all works"
@@ -197,46 +231,80 @@ def parse_arguments() -> argparse.Namespace:
     options = parser.parse_args()
     if min(options.count, options.rounds) < 1:
         parser.error("--count and --rounds must be at least 1")
+    options.sections = options.sections or SECTIONS[options.device]
+    if missing := set(options.sections) - {"sweep", *SECTIONS[options.device]}:
+        parser.error(f"--device {options.device} has no section {', '.join(sorted(missing))}")
     if options.device == "cuda" and not torch.cuda.is_available():
         parser.error("--device cuda needs a GPU and a CUDA build of torch")
     return options
 
 
+def time_transposes(section: str, options: argparse.Namespace) -> None:
+    device, quick, rounds = options.device, options.quick, options.rounds
+    set_up = on_cpu if device == "cpu" else on_gpu
+    # On the CPU, peers take seconds for each large array, and one table of them says enough.
+    peers = options.peers and (device, section) != ("cpu", "generated")
+
+    def run(cases: list[Case], as_shares: bool = True) -> Results:
+        cases = [case.resized(1 << 20) for case in cases[::15]] if quick else cases
+        return compare(cases, lambda c: set_up(c, peers, section == "listed"), rounds, as_shares)
+
+    if section == "listed":
+        results = run(shapes.listed())
+        summarise(results, TARGETS[device, section])
+        draw(results, device, options.chart)
+    elif section == "generated":
+        summarise(run(shapes.generated(options.count, options.seed)), TARGETS[device, section])
+    elif section == "cached":
+        results = run(shapes.in_cache(options.count, options.seed))
+        summarise(results, TARGETS[device, section])
+        results += run(shapes.listed_in_cache())
+        if peers:
+            count_behind(results)
+    else:
+        results = run(shapes.sweep(1 << 30), as_shares=False)
+        if peers:
+            count_behind(results)
+
+
+def time_section(section: str, options: argparse.Namespace) -> None:
+    device, quick, rounds = options.device, options.quick, options.rounds
+    if section == "stepped":
+        results = report(workloads.stepped([64] if quick else [300, 1500]), rounds, False)
+        report_speedup(results, "NumPy", 1)
+    elif section == "pages":
+        results = report(workloads.pages(*((2, 8) if quick else (32, 128))), rounds, True)
+        summarise(results, TARGETS[device, section])
+    elif section == "frames":
+        cases = (workloads.frames(1 if quick else 8, d, not quick) for d in ("float16", "float32"))
+        results = report(cases, rounds, False)
+        report_speedup(results, "torch", 4)
+        if not quick:
+            report_speedup(results, "torch.compile", None)
+    elif section == "conversions":
+        summarise(report(workloads.conversions(128 if quick else 4000), rounds, True), None)
+    elif section == "calls":
+        time_calls(device, rounds)
+        time_planning(device, 5 if quick else 200)
+    elif section == "pinned":
+        transfers = [case.resized(1 << 20) if quick else case for case in shapes.listed()[::3]]
+        for upward in (True, False):
+            print("to the GPU" if upward else "from the GPU")
+            set_up = functools.partial(across_the_bus, upward=upward)
+            summarise(compare(transfers, set_up, rounds, True), TARGETS[device, section])
+    else:
+        time_transposes(section, options)
+
+
 def main() -> None:
     options = parse_arguments()
-    device, quick = options.device, options.quick
-    rounds = 2 if quick else options.rounds
-    set_up = on_cpu if device == "cpu" else on_gpu
-    tables = {"listed": shapes.listed(), "generated": shapes.generated(options.count, options.seed)}
-    if quick:
-        tables = {name: [c.resized(1 << 20) for c in cases[::15]] for name, cases in tables.items()}
+    print(f"Shapes are generated from --seed {options.seed}.")
+    if options.quick:
+        options.rounds = 2
         print("With --quick the arrays are small, and the targets do not apply.")
-
     for section in options.sections:
-        if section == "pinned" and device == "cpu":
-            continue
         print(f"\n# {section}")
-        if section in tables:
-            results = compare(
-                tables[section], lambda c: set_up(c, options.peers, True), rounds, True
-            )
-            summarise(results, TARGETS[device, section])
-            if section == "listed":
-                draw(results, device, options.chart)
-        elif section == "sweep":
-            cases = shapes.sweep(1 << (10 if quick else 30))
-            results = compare(cases, lambda c: set_up(c, options.peers, False), rounds, False)
-            behind = sum(bool(peers_ahead(times)) for _, times in results)
-            print(f"hostline is behind a peer in {behind} of {len(results)} cases")
-        elif section == "calls":
-            time_calls(device, rounds)
-            time_planning(device, 5 if quick else 200)
-        else:
-            for upward in (True, False):
-                print("to the GPU" if upward else "from the GPU")
-                set_up_transfer = functools.partial(across_the_bus, upward=upward)
-                results = compare(tables["listed"][::3], set_up_transfer, rounds, True)
-                summarise(results, TARGETS[device, section])
+        time_section(section, options)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """One transpose set up for hostline, for its peers and as a plain copy, on either device."""
 
+import math
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -34,6 +35,8 @@ class Contender:
     wait: Callable[[], Any] = nothing
     # Spoils the destination, so that an earlier contender's answer cannot pass for this one's.
     spoil: Callable[[], Any] = nothing
+    # Without one, the answer must have the same bits.
+    tolerance: float | None = None
 
     def check(self) -> None:
         self.spoil()
@@ -42,7 +45,13 @@ class Contender:
         if hasattr(result, "__cuda_array_interface__"):
             result = torch.from_dlpack(result).cpu()
         actual = np.asarray(result)
-        if not (actual.flags.c_contiguous and same_bits(actual, self.expected)):
+        if self.tolerance is None:
+            is_right = actual.flags.c_contiguous and same_bits(actual, self.expected)
+        else:
+            is_right = torch.allclose(
+                torch.from_numpy(actual), torch.from_numpy(self.expected), 0, self.tolerance
+            )
+        if not is_right:
             raise SystemExit(f"{self.name} gave a wrong answer")
 
 
@@ -50,12 +59,41 @@ def same_bits(a: Any, b: Any) -> bool:
     return a.shape == b.shape and np.array_equal(a.view(np.uint8), b.view(np.uint8))
 
 
-def sample(case: Case) -> tuple[Any, Any]:
-    """Random values with no NaN among them, and their transpose by NumPy."""
-    words = np.random.default_rng(0).integers(0, 2**64, case.nbytes // 8 + 1, np.uint64)
+def noise(shape: tuple[int, ...], dtype: str) -> Any:
+    """Random values with no NaN among them."""
+    nbytes = math.prod(shape) * np.dtype(dtype).itemsize
+    words = np.random.default_rng(0).integers(0, 2**64, nbytes // 8 + 1, np.uint64)
     words &= 0x3F3F3F3F3F3F3F3F
-    x = words.view(np.uint8)[: case.nbytes].view(case.dtype).reshape(case.shape)
+    return words.view(np.uint8)[:nbytes].view(dtype).reshape(shape)
+
+
+def sample(case: Case) -> tuple[Any, Any]:
+    """An array, and its transpose by NumPy."""
+    x = noise(case.shape, case.dtype)
     return x, x.transpose(case.perm).copy()
+
+
+def assign(destination: Any, source: Any) -> Any:
+    destination[...] = source
+    return destination
+
+
+def plain_copies(x: Any, out: Any) -> list[Contender]:
+    """Every way at hand to copy a dense array on the CPU. The fastest of them counts."""
+    t, t_out = torch.from_numpy(x), torch.from_numpy(out)
+    slices = [np.array_split(array.ravel(), CPUS) for array in (out, x)]
+
+    def copy_on_all_threads() -> Any:
+        list(POOL.map(assign, *slices))
+        return out
+
+    runs: list[Callable[[], Any]] = [
+        lambda: assign(out, x),
+        copy_on_all_threads,
+        lambda: t_out.copy_(t),
+        lambda: hl.copy(x, out) or out,
+    ]
+    return [Contender(PLAIN, run, x, spoil=lambda: out.fill(0)) for run in runs]
 
 
 def xla(x: Any, perm: tuple[int, ...], expected: Any, platform: str) -> Contender:
@@ -76,27 +114,13 @@ def on_cpu(case: Case, peers: bool, fresh: bool) -> list[Contender]:
     """Every contender reads the same memory, and all but XLA write the same."""
     (x, expected), perm = sample(case), case.perm
     out = np.empty_like(expected)
-    flat, t, t_out = out.reshape(x.shape), torch.from_numpy(x), torch.from_numpy(out)
-    t_flat = torch.from_numpy(flat)
-    slices = [np.array_split(array.ravel(), CPUS) for array in (flat, x)]
+    t, t_out = torch.from_numpy(x), torch.from_numpy(out)
 
-    def into_out(name: str, run: Callable[[], Any], expected: Any = expected) -> Contender:
+    def into_out(name: str, run: Callable[[], Any]) -> Contender:
         return Contender(name, run, expected, spoil=lambda: out.fill(0))
 
-    def assign(destination: Any, source: Any) -> Any:
-        destination[...] = source
-        return destination
-
-    def copy_on_all_threads() -> Any:
-        list(POOL.map(assign, *slices))
-        return flat
-
-    contenders = [
-        into_out(PLAIN, lambda: assign(flat, x), x),
-        into_out(PLAIN, copy_on_all_threads, x),
-        into_out(PLAIN, lambda: t_flat.copy_(t), x),
-        into_out("hostline", lambda: hl.transpose(x, perm, out=out)),
-    ]
+    contenders = plain_copies(x, out.reshape(x.shape))
+    contenders.append(into_out("hostline", lambda: hl.transpose(x, perm, out=out)))
     if peers:
         contenders += [
             into_out("NumPy", lambda: assign(out, x.transpose(perm))),

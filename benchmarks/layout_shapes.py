@@ -59,6 +59,22 @@ def generated(count: int, seed: int, nbytes: int = 200_000_000) -> list[Case]:
     return cases
 
 
+def in_cache(count: int, seed: int) -> list[Case]:
+    """Generated cases from 64 KiB to 6 MiB, evenly spread over the logarithm of the size."""
+    rng = random.Random(seed)
+    sizes = [round((64 << 10) * 96 ** ((index + 0.5) / count)) for index in range(count)]
+    return [generated(5, rng.getrandbits(32), size)[index % 5] for index, size in enumerate(sizes)]
+
+
+def listed_in_cache() -> list[Case]:
+    return [
+        Case("attention-heads, 128 tokens", "float16", (1, 128, 32, 128), (0, 2, 1, 3)),
+        Case("attention-heads, 512 tokens", "float16", (1, 512, 32, 128), (0, 2, 1, 3)),
+        Case("attention-keys, 128 tokens", "float16", (1, 128, 32, 128), (0, 2, 3, 1)),
+        Case("image", "uint8", (1080, 1920), (1, 0)),
+    ]
+
+
 def sweep(largest: int) -> list[Case]:
     """Four everyday kinds of copy, at sizes from 1 KiB up by factors of four."""
     cases = []
