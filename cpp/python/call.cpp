@@ -3,11 +3,6 @@
 #include "shim.hpp"
 
 namespace hostline::python {
-namespace {
-
-HOSTLINE_PYTHON_NAME(Generator, "Generator[Any, None, Any]");
-
-}  // namespace
 
 // A traceback or a result often leads back to its task.
 static int traverse_task(PyObject* self, visitproc visit, void* arg) {
@@ -37,8 +32,6 @@ HOSTLINE_TOPIC(call, module) {
            "Join once. A captured call is joined before its capture ends.")
       .def("close", &task_close,
            "Lets go of the function. A run that has not started fails, as do later replays.")
-      .def("__await__", typed<Generator()>(&task_await))
-      .def("_when_ready", typed<void(py::Thunk)>(&task_when_ready))
       .def("__repr__", &task_repr);
 
   // The public functions are in Python, where torch.compile can trace them.

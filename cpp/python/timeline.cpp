@@ -7,15 +7,11 @@ namespace hostline::python {
 namespace {
 
 HOSTLINE_PYTHON_NAME(Event, "Event");
-HOSTLINE_PYTHON_NAME(Subscription, "_Subscription");
 using Reduced = py::Tuple<py::Any, py::Any>;
-using Waiting = py::Coroutine<py::Any, py::Any, py::Bool>;
 
 }  // namespace
 
 HOSTLINE_TOPIC(timeline, module) {
-  Class<PySubscription>(module, "_Subscription", nb::is_final(), "Dropping it cancels a wake-up.");
-
   Class<PyEvent>(module, "Event", nb::is_weak_referenceable(), nb::is_final(),
                  "A CUDA event from `Semaphore.export_timepoint`.\n\n"
                  "`wait_event` of a torch or CuPy stream accepts it. Keep it while its handle is "
@@ -57,9 +53,6 @@ HOSTLINE_TOPIC(timeline, module) {
            "timeout"_a = nb::none(),
            "Waits until the value is at least `value`. Returns `False` after `timeout` seconds.\n\n"
            "Raises `SemaphoreError` if the semaphore has failed or fails meanwhile.")
-      .def("wait_async", typed<Waiting(py::Int, py::Float)>(&semaphore_wait_async),
-           "value"_a.none(), "timeout"_a = nb::none(),
-           "`wait` as a coroutine for asyncio. It needs no thread, and can be cancelled.")
       .def("fail", typed<void(py::Str)>(&semaphore_fail), "message"_a.none(),
            "Makes every wait and query raise `SemaphoreError` with the first such message.\n\n"
            "Queued work that waits for the semaphore is skipped, and its signals fail too.")
@@ -92,10 +85,6 @@ HOSTLINE_TOPIC(timeline, module) {
       .def("wait", typed<bool(py::Float)>(&fence_wait), "timeout"_a = nb::none(),
            "Waits for every timepoint. Returns `False` after `timeout` seconds.\n\n"
            "Raises `SemaphoreError` as soon as any of the semaphores fails.")
-      .def("wait_async", typed<Waiting(py::Float)>(&fence_wait_async), "timeout"_a = nb::none(),
-           "`wait` as a coroutine for asyncio, for the timepoints that the fence has now.\n\n"
-           "It needs no thread, and can be cancelled.")
-      .def("_when_reached", typed<Subscription(py::Thunk)>(&fence_when_reached))
       .def("__repr__", &fence_repr);
 
   nb::borrow<Class<PyDevice>>(module.attr("Device"))

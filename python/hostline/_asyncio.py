@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import Callable, Generator
 from typing import Any
 
-from hostline._core import Fence, Task
+from hostline._core import Fence, Stream, Task
 
 
 async def until(
@@ -48,3 +48,12 @@ async def await_fence(fence: Fence, timeout: float | None) -> bool:
         return True
     await until(fence._when_reached, timeout)
     return fence.wait(0)
+
+
+async def await_stream(stream: Stream, synchronized: Fence, timeout: float | None) -> None:
+    if not await await_fence(synchronized, timeout):
+        raise TimeoutError(
+            f"synchronize_async: the stream on {stream.device.uri} is still busy at the timeout; "
+            "its work goes on"
+        )
+    stream._check()

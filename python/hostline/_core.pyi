@@ -81,11 +81,25 @@ class Task:
         Lets go of the function. A run that has not started fails, as do later replays.
         """
 
+    def __repr__(self) -> str: ...
+
     def __await__(self) -> Generator[Any, None, Any]: ...
 
-    def _when_ready(self, arg: Callable[[], object], /) -> None: ...
+    def add_done_callback(self, fn: Callable[[Task], object]) -> None:
+        """
+        Calls `fn(task)` once `result` would not wait: here and now, or later on a worker.
 
-    def __repr__(self) -> str: ...
+        Later callbacks run one at a time, a task's in the order in which they were added, each
+        in the context that added it. No stream waits for them. An exception is printed. Reach
+        an event loop with `call_soon_threadsafe`. A captured task raises `ValueError`.
+        """
+
+    def remove_done_callback(self, fn: Callable[[Task], object]) -> int:
+        """
+        Removes the waiting callbacks that equal `fn`, and returns how many there were.
+        """
+
+    def _when_ready(self, callback: Callable[[], object], may_block: bool = False) -> _Subscription: ...
 
     def feed(self, *, stream: StreamLike | None = None, **values: Any) -> None:
         """
@@ -348,6 +362,16 @@ class Stream:
         A signal that is not yet issued parks the stream, as a call does. If the semaphore
         fails, or after `max_stall` seconds, the stream goes on and `synchronize` raises.
         """
+
+    def synchronize_async(self, timeout: float | None = None) -> Coroutine[Any, Any, None]:
+        """
+        `synchronize` as a coroutine for asyncio, for the work that is queued now.
+
+        It queues a marker, needs no thread, and can be cancelled. The work then goes on, and
+        its failure is left for the next to ask.
+        """
+
+    def _check(self) -> None: ...
 
 def device(uri: DeviceLike | None = None) -> Device:
     """
@@ -766,9 +790,6 @@ class CommandBuffer:
 def is_nvls_supported() -> bool:
     """Whether there are GPUs, and all of them can multicast over NVLink."""
 
-class _Subscription:
-    """Dropping it cancels a wake-up."""
-
 class Event:
     """
     A CUDA event from `Semaphore.export_timepoint`.
@@ -848,11 +869,6 @@ class Semaphore:
         Raises `SemaphoreError` if the semaphore has failed or fails meanwhile.
         """
 
-    def wait_async(self, value: int, timeout: float | None = None) -> Coroutine[Any, Any, bool]:
-        """
-        `wait` as a coroutine for asyncio. It needs no thread, and can be cancelled.
-        """
-
     def fail(self, message: str) -> None:
         """
         Makes every wait and query raise `SemaphoreError` with the first such message.
@@ -875,6 +891,11 @@ class Semaphore:
         """
 
     def __repr__(self) -> str: ...
+
+    def wait_async(self, value: int, timeout: float | None = None) -> Coroutine[Any, Any, bool]:
+        """
+        `wait` as a coroutine for asyncio. It needs no thread, and can be cancelled.
+        """
 
 class Fence:
     """
@@ -915,6 +936,8 @@ class Fence:
         Raises `SemaphoreError` as soon as any of the semaphores fails.
         """
 
+    def __repr__(self) -> str: ...
+
     def wait_async(self, timeout: float | None = None) -> Coroutine[Any, Any, bool]:
         """
         `wait` as a coroutine for asyncio, for the timepoints that the fence has now.
@@ -924,11 +947,12 @@ class Fence:
 
     def _when_reached(self, arg: Callable[[], object], /) -> _Subscription: ...
 
-    def __repr__(self) -> str: ...
-
 def _hold_inherited_semaphores() -> None: ...
 
 def _release_semaphores(failure: Optional[str], drain: bool) -> None: ...
+
+class _Subscription:
+    """Dropping it cancels a wake-up."""
 
 def _xla_handler(on_gpu: bool) -> int: ...
 

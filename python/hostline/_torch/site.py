@@ -190,7 +190,7 @@ def snapshot(value: Any) -> Any:
 def wait(task: Task) -> None:
     """Leaves a failure for `check`, as a call on a named stream does."""
     ready = threading.Event()
-    task._when_ready(ready.set)
+    _subscription = task._when_ready(ready.set)
     ready.wait()
 
 

@@ -7,13 +7,21 @@ use hostline_runtime::threads::queue::Queue;
 
 use crate::{Held, Object, with_gil};
 
-/// A closure that has `callback()` called soon, and never blocks. Callbacks share one queue, so
-/// however many are due, one worker waits for the GIL. They must not block or raise.
-pub fn waker(callback: &Object) -> impl FnOnce() + Send + Sync + 'static {
-    static DUE: PerProcess<Arc<Queue>> = PerProcess::new();
-    let callback = Held::new(callback.clone());
-    move || {
-        let call = move |_hold| _ = with_gil(|gil| drop(callback.into_inner(gil).call(&[])));
-        DUE.get_or(Queue::new).push(call);
+/// Callbacks that run in turn, so that however many are due, one worker waits for the GIL.
+pub struct Wakers(PerProcess<Arc<Queue>>);
+
+/// They end waits, and must not block.
+pub static PROMPT: Wakers = Wakers(PerProcess::new());
+/// They run the user's code, which may take its time.
+pub static USERS: Wakers = Wakers(PerProcess::new());
+
+impl Wakers {
+    /// A closure that has `callback()` called soon, and never blocks. What that raises is lost.
+    pub fn waker(&'static self, callback: &Object) -> impl FnOnce() + Send + Sync + use<> {
+        let callback = Held::new(callback.clone());
+        move || {
+            let call = move |_hold| _ = with_gil(|gil| drop(callback.into_inner(gil).call(&[])));
+            self.0.get_or(Queue::new).push(call);
+        }
     }
 }

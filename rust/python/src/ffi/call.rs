@@ -9,11 +9,11 @@ use std::sync::Mutex;
 use std::time::Duration;
 
 use crate::array::{self, Writes};
-use crate::calls::{Keywords, Prepared, isolated, prepare, wake};
+use crate::calls::{Keywords, Prepared, isolated, prepare};
 use crate::error::Exception;
 use crate::gil::Prompt;
 use crate::operands::name_of;
-use crate::{Gil, Held, Object, Raised, convert, guard, imported, streams, without_gil};
+use crate::{Gil, Held, Object, Raised, convert, guard, streams, without_gil};
 
 #[cxx::bridge(namespace = "hostline::python")]
 mod bridge {
@@ -68,8 +68,6 @@ mod bridge {
         fn task_join(task: &PyTask, stream: &Object) -> Result<()>;
         fn task_close(task: &PyTask) -> Result<()>;
         fn task_repr(task: &PyTask) -> String;
-        fn task_when_ready(task: &PyTask, callback: &Object);
-        fn task_await(task: &Object) -> Result<Object>;
         /// The address of the value or exception that the task owns, for the cycle collector.
         fn task_referent(task: &PyTask) -> usize;
     }
@@ -243,14 +241,4 @@ fn task_repr(task: &PyTask) -> String {
         (false, false) => "pending".into(),
     };
     format!("<hostline.Task of {} on {}: {state}>", task.0.name(), task.0.stream().device())
-}
-
-fn task_when_ready(task: &PyTask, callback: &Object) {
-    task.0.when_ready(wake::waker(callback)).detach();
-}
-
-fn task_await(task: &Object) -> Result<Object, Raised> {
-    guard("Task.__await__", |gil| {
-        imported!(gil, c"hostline._asyncio", c"await_task")?.call(&[task])
-    })
 }

@@ -15,4 +15,5 @@ pub mod sharing;
 pub mod steps;
 pub mod timeline;
 pub mod view;
+pub mod waiting;
 pub mod xla;

@@ -1,17 +1,15 @@
 //! `Semaphore`, `Fence` and `Event`.
 
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
 
 use anyhow::Result;
 use hostline_runtime::gpu::Event;
 use hostline_runtime::threads::lock;
-use hostline_runtime::{Device, Fence, Semaphore, Subscription, fail, require};
+use hostline_runtime::{Device, Fence, Semaphore, fail, require};
 use pyo3_ffi::{PyBool_Check, PyFloat_Check, PyList_Check, PyTuple_Check};
 
 use super::device::{unwrap_stream, wrap_device};
 use super::sharing;
-use crate::calls::wake;
 use crate::gil::Prompt;
 use crate::{Gil, Object, Raised, convert, guard, imported, name, streams, without_gil};
 
@@ -49,11 +47,6 @@ mod bridge {
             value: &Object,
             timeout: &Object,
         ) -> Result<bool>;
-        fn semaphore_wait_async(
-            semaphore: &PySemaphore,
-            value: &Object,
-            timeout: &Object,
-        ) -> Result<Object>;
         fn semaphore_fail(semaphore: &PySemaphore, message: &Object) -> Result<()>;
         fn semaphore_import(semaphore: &PySemaphore, value: &Object, event: &Object) -> Result<()>;
         fn semaphore_export(semaphore: &PySemaphore, value: &Object) -> Result<Box<PyEvent>>;
@@ -66,8 +59,6 @@ mod bridge {
             max_stall: &Object,
         ) -> Result<()>;
 
-        type PySubscription;
-
         type PyFence;
         fn fence_new() -> Result<Box<PyFence>>;
         fn fence_create_at(semaphore: &Object, value: &Object) -> Result<Box<PyFence>>;
@@ -78,8 +69,6 @@ mod bridge {
         fn fence_signal(fence: &PyFence) -> Result<()>;
         fn fence_fail(fence: &PyFence, message: &Object) -> Result<()>;
         fn fence_wait(fence: &PyFence, timeout: &Object) -> Result<bool>;
-        fn fence_wait_async(fence: &PyFence, timeout: &Object) -> Result<Object>;
-        fn fence_when_reached(fence: &PyFence, callback: &Object) -> Result<Box<PySubscription>>;
         fn fence_repr(fence: &PyFence) -> String;
 
         type PyEvent;
@@ -92,9 +81,6 @@ mod bridge {
 }
 
 pub struct PySemaphore(Prompt<Semaphore>);
-pub struct PySubscription(
-    #[expect(dead_code, reason = "dropping it cancels")] Prompt<Vec<Subscription>>,
-);
 /// Its lock is never held while Python code runs or the GIL is let go.
 pub struct PyFence(Prompt<Mutex<Fence>>);
 pub struct PyEvent(Arc<Event>);
@@ -104,12 +90,12 @@ fn unwrap_semaphore(object: &Object) -> Option<&Semaphore> {
     unsafe { bridge::unwrap_semaphore(object).as_ref() }.map(|semaphore| &*semaphore.0)
 }
 
-fn semaphore_of(object: &Object) -> Result<&Semaphore> {
+pub fn semaphore_of(object: &Object) -> Result<&Semaphore> {
     let expected = "a Semaphore from device.create_semaphore()";
     unwrap_semaphore(object).ok_or_else(|| object.wrong_type("semaphore", expected))
 }
 
-fn value_of(value: &Object) -> Result<u64> {
+pub fn value_of(value: &Object) -> Result<u64> {
     value.to_int("the value (0 to 2**64 - 1)")
 }
 
@@ -245,24 +231,6 @@ fn semaphore_wait(
     })
 }
 
-fn semaphore_wait_async(
-    semaphore: &PySemaphore,
-    value: &Object,
-    timeout: &Object,
-) -> Result<Object, Raised> {
-    guard("Semaphore.wait_async", |_| {
-        await_fence(Fence::at(&semaphore.0, value_of(value)?), timeout)
-    })
-}
-
-fn await_fence(fence: Fence, timeout: &Object) -> Result<Object> {
-    let (gil, remaining) = (timeout.gil(), convert::deadline(timeout)?.remaining());
-    let timeout =
-        if remaining == Duration::MAX { gil.none() } else { gil.float(remaining.as_secs_f64())? };
-    let fence = bridge::fence_to_object(wrap_fence(gil, fence))?;
-    imported!(gil, c"hostline._asyncio", c"await_fence")?.call(&[&fence, &timeout])
-}
-
 fn semaphore_fail(semaphore: &PySemaphore, message: &Object) -> Result<(), Raised> {
     guard("Semaphore.fail", |_| semaphore.0.fail(convert::text(message, "message")?))
 }
@@ -336,6 +304,10 @@ fn wrap_fence(gil: Gil, fence: Fence) -> Box<PyFence> {
     Box::new(PyFence(Prompt::new(gil, Mutex::new(fence))))
 }
 
+pub fn fence_to_object(gil: Gil, fence: Fence) -> Result<Object> {
+    Ok(bridge::fence_to_object(wrap_fence(gil, fence))?)
+}
+
 fn fence_new() -> Result<Box<PyFence>, Raised> {
     guard("Fence", |gil| Ok(wrap_fence(gil, Fence::default())))
 }
@@ -381,20 +353,6 @@ fn fence_wait(fence: &PyFence, timeout: &Object) -> Result<bool, Raised> {
         let deadline = convert::deadline(timeout)?;
         let fence = lock(&fence.0).clone();
         Ok(fence.is_reached()? || without_gil(gil, || fence.wait(deadline))?)
-    })
-}
-
-fn fence_wait_async(fence: &PyFence, timeout: &Object) -> Result<Object, Raised> {
-    guard("Fence.wait_async", |_| {
-        let fence = lock(&fence.0).clone();
-        await_fence(fence, timeout)
-    })
-}
-
-fn fence_when_reached(fence: &PyFence, callback: &Object) -> Result<Box<PySubscription>, Raised> {
-    guard("Fence.wait_async", |gil| {
-        let subscriptions = lock(&fence.0).when_reached(wake::waker(callback))?;
-        Ok(Box::new(PySubscription(Prompt::new(gil, subscriptions))))
     })
 }
 

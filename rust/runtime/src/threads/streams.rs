@@ -79,13 +79,16 @@ impl StreamSet {
     /// Waits for the functions that graphs have left running. The host cannot tell which stream a
     /// graph was replayed on, so every stream waits for them all.
     pub(crate) fn wait_for_replays(&self, deadline: Deadline) -> Result<bool> {
-        let mut replayed = lock(self.replayed.get());
-        replayed.retain(|_, (queue, steps)| !queue.has_finished(*steps));
-        let pending: Vec<_> = replayed.values().cloned().collect();
-        drop(replayed);
-        pending
+        self.pending_replays()
             .iter()
             .try_fold(true, |done, (queue, steps)| Ok(done && queue.wait_for(*steps, deadline)?))
+    }
+
+    /// The queues that have such functions, each with how far it must run to be past them.
+    pub(crate) fn pending_replays(&self) -> Vec<(Arc<Queue>, u64)> {
+        let mut replayed = lock(self.replayed.get());
+        replayed.retain(|_, (queue, steps)| !queue.has_finished(*steps));
+        replayed.values().cloned().collect()
     }
 
     pub(crate) fn add(self: &Arc<Self>) -> Arc<StreamState> {

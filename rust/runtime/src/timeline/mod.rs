@@ -20,6 +20,7 @@ mod queues;
 mod semaphore;
 mod shared;
 mod stream_pool;
+mod synchronize;
 mod work;
 mod workers;
 

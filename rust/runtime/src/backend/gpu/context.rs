@@ -123,7 +123,7 @@ impl Context {
     }
 
     /// Waits until the host has acted on all that the GPU has finished so far.
-    pub(super) fn catch_up(&'static self, deadline: Deadline) -> Result<bool> {
+    pub(crate) fn catch_up(&'static self, deadline: Deadline) -> Result<bool> {
         self.run_completions();
         super::collect_failures();
         Ok(self.poller().catch_up(deadline)? && self.streams.set.wait_for_cleanups(deadline)?)

@@ -110,7 +110,7 @@ impl Context {
     }
 
     /// Returns the error that has killed the context, if one has.
-    pub(super) fn check_alive(&self) -> Result<()> {
+    pub(crate) fn check_alive(&self) -> Result<()> {
         let _entered = self.enter_relaxed()?;
         self.driver().is_idle(&self.memory_stream).map(drop)
     }

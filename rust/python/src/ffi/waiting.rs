@@ -1,0 +1,149 @@
+//! Waits for event loops, and callbacks. None has a thread.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use hostline_runtime::{Fence, require};
+
+use super::call::PyTask;
+use super::device::unwrap_stream;
+use super::timeline::{fence_of, fence_to_object, queue_on, semaphore_of, value_of};
+use crate::calls::wake;
+use crate::gil::Prompt;
+use crate::{Gil, Object, Raised, convert, guard, imported};
+
+#[cxx::bridge(namespace = "hostline::python")]
+mod bridge {
+    unsafe extern "C++" {
+        include!("shim.hpp");
+        type Object = crate::Object;
+    }
+
+    extern "Rust" {
+        type PySubscription;
+        fn fence_when_reached(fence: &Object, callback: &Object) -> Result<Box<PySubscription>>;
+        fn task_when_ready(
+            task: &Object,
+            callback: &Object,
+            may_block: bool,
+        ) -> Result<Box<PySubscription>>;
+
+        fn semaphore_wait_async(
+            semaphore: &Object,
+            value: &Object,
+            timeout: &Object,
+        ) -> Result<Object>;
+        fn fence_wait_async(fence: &Object, timeout: &Object) -> Result<Object>;
+        fn stream_synchronize_async(stream: &Object, timeout: &Object) -> Result<Object>;
+        fn stream_check(stream: &Object) -> Result<()>;
+        fn task_await(task: &Object) -> Result<Object>;
+        fn task_add_done_callback(task: &Object, function: &Object) -> Result<()>;
+        fn task_remove_done_callback(task: &Object, function: &Object) -> Result<Object>;
+    }
+}
+
+pub struct PySubscription(
+    #[expect(dead_code, reason = "dropping it cancels")] Prompt<Box<dyn Send + Sync>>,
+);
+
+fn subscribed(gil: Gil, subscription: impl Send + Sync + 'static) -> Box<PySubscription> {
+    Box::new(PySubscription(Prompt::new(gil, Box::new(subscription))))
+}
+
+fn task_of(task: &Object) -> Result<&PyTask> {
+    super::call::unwrap_task(task).ok_or_else(|| task.wrong_type("self", "a Task"))
+}
+
+/// The seconds of a `timeout`, or `None` for no limit.
+fn seconds(timeout: &Object) -> Result<Object> {
+    match convert::deadline(timeout)?.remaining() {
+        Duration::MAX => Ok(timeout.gil().none()),
+        time => timeout.gil().float(time.as_secs_f64()),
+    }
+}
+
+fn await_fence(fence: Fence, timeout: &Object) -> Result<Object> {
+    let gil = timeout.gil();
+    let arguments = [&fence_to_object(gil, fence)?, &seconds(timeout)?];
+    imported!(gil, c"hostline._asyncio", c"await_fence")?.call(&arguments)
+}
+
+fn fence_when_reached(fence: &Object, callback: &Object) -> Result<Box<PySubscription>, Raised> {
+    guard("Fence.wait_async", |gil| {
+        Ok(subscribed(gil, fence_of(fence, "self")?.when_reached(wake::PROMPT.waker(callback))?))
+    })
+}
+
+fn task_when_ready(
+    task: &Object,
+    callback: &Object,
+    may_block: bool,
+) -> Result<Box<PySubscription>, Raised> {
+    guard("Task", |gil| {
+        let wakers = if may_block { &wake::USERS } else { &wake::PROMPT };
+        Ok(subscribed(gil, task_of(task)?.0.when_ready(wakers.waker(callback))))
+    })
+}
+
+fn semaphore_wait_async(
+    semaphore: &Object,
+    value: &Object,
+    timeout: &Object,
+) -> Result<Object, Raised> {
+    guard("Semaphore.wait_async", |_| {
+        await_fence(Fence::at(semaphore_of(semaphore)?, value_of(value)?), timeout)
+    })
+}
+
+fn fence_wait_async(fence: &Object, timeout: &Object) -> Result<Object, Raised> {
+    guard("Fence.wait_async", |_| await_fence(fence_of(fence, "self")?, timeout))
+}
+
+fn stream_synchronize_async(object: &Object, timeout: &Object) -> Result<Object, Raised> {
+    guard("Stream.synchronize_async", |gil| {
+        let stream = unwrap_stream(object).ok_or_else(|| object.wrong_type("self", "a Stream"))?;
+        let timeout = seconds(timeout)?;
+        stream.device().check_may_wait("synchronize_async")?;
+        let fence =
+            fence_to_object(gil, queue_on(gil, stream.device(), || stream.when_synchronized())?)?;
+        imported!(gil, c"hostline._asyncio", c"await_stream")?.call(&[object, &fence, &timeout])
+    })
+}
+
+fn stream_check(object: &Object) -> Result<(), Raised> {
+    guard("Stream.synchronize_async", |gil| {
+        let stream = unwrap_stream(object).ok_or_else(|| object.wrong_type("self", "a Stream"))?;
+        queue_on(gil, stream.device(), || stream.check())
+    })
+}
+
+fn task_await(task: &Object) -> Result<Object, Raised> {
+    guard("Task.__await__", |gil| {
+        imported!(gil, c"hostline._asyncio", c"await_task")?.call(&[task])
+    })
+}
+
+fn task_add_done_callback(object: &Object, function: &Object) -> Result<(), Raised> {
+    guard("Task.add_done_callback", |gil| {
+        let task = &task_of(object)?.0;
+        require!(
+            !task.is_captured(),
+            Value,
+            "the task of {} stands for all its replays, and so is never done; use hl.notify",
+            task.name()
+        );
+        if !function.is_callable() {
+            return Err(function.wrong_type("fn", "callable"));
+        }
+        let is_ready = gil.bool(task.is_ready());
+        imported!(gil, c"hostline._done_callbacks", c"add")?
+            .call(&[object, function, &is_ready])
+            .map(drop)
+    })
+}
+
+fn task_remove_done_callback(task: &Object, function: &Object) -> Result<Object, Raised> {
+    guard("Task.remove_done_callback", |gil| {
+        imported!(gil, c"hostline._done_callbacks", c"remove")?.call(&[task, function])
+    })
+}

@@ -1,0 +1,72 @@
+//! `synchronize` for those who must not block, as a fence.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+
+use super::{Fence, Semaphore};
+use crate::threads::process::PerProcess;
+use crate::threads::queue::Queue;
+use crate::{Deadline, Stream, failure, require};
+
+/// For the waits that are over in moments. One worker makes them all, however many are due.
+static BRIEF_WAITS: PerProcess<Arc<Queue>> = PerProcess::new();
+
+impl Stream {
+    /// A fence that is reached when [`Stream::synchronize`] would return, if it were called now.
+    /// [`Stream::check`] then gives that one's result. It can block as queuing a copy does.
+    pub fn when_synchronized(&self) -> Result<Fence> {
+        let done = self.device().create_semaphore(0);
+        let (fence, stream) = (Fence::at(&done, 1), self.clone());
+        let Some(gpu) = self.gpu() else {
+            after(vec![self.state().work().clone()], move || stream.signal_after_background(done));
+            return Ok(fence);
+        };
+        let (mut work, context) = (gpu.enqueue()?, gpu.context());
+        require!(
+            !work.is_captured(),
+            Value,
+            "cannot wait for a stream that is being captured; end the capture first"
+        );
+        work.on_completion(move |_| {
+            briefly(move || {
+                _ = context.catch_up(Deadline::NEVER);
+                stream.signal_after_background(done);
+            })
+        });
+        Ok(fence)
+    }
+
+    /// Returns the death of its GPU's context, or its oldest failure that nobody has seen.
+    pub fn check(&self) -> Result<()> {
+        self.gpu().map(|gpu| gpu.context().check_alive()).transpose()?;
+        failure::check_stream(self.state())
+    }
+
+    fn signal_after_background(self, done: Semaphore) {
+        let state = self.state().clone();
+        let mut queues = Vec::from_iter(state.set.pending_replays().into_iter().map(|it| it.0));
+        queues.push(state.background().clone());
+        after(queues, move || {
+            briefly(move || {
+                _ = state.set.wait_for_cleanups(Deadline::NEVER);
+                _ = done.signal(1);
+            })
+        });
+    }
+}
+
+fn briefly(wait: impl FnOnce() + Send + 'static) {
+    BRIEF_WAITS.get_or(Queue::new).push(|_hold| wait());
+}
+
+/// Calls `then` once each queue in turn has run the steps that it has.
+fn after(mut queues: Vec<Arc<Queue>>, then: impl FnOnce() + Send + 'static) {
+    match std::iter::from_fn(|| queues.pop()).find(|queue| queue.backlog() > 0) {
+        Some(queue) => queue.push(|hold| {
+            drop(hold);
+            after(queues, then);
+        }),
+        None => then(),
+    }
+}
