@@ -143,7 +143,7 @@ def test_a_want_of_resources_here_is_told(run_script):
         worker = hl.Isolated(Worker)
         with room_for(4 << 20), pytest.raises(MemoryError):
             worker.apply(bytes, 100 << 20)
-        with room_for(68 << 20), pytest.raises(hl.Error, match="no thread can be started"):
+        with room_for(68 << 20), pytest.raises(hl.Error, match="cannot start a thread"):
             hl.Isolated(Worker)
         limits = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (3, limits[1]))

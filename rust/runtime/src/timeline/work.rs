@@ -69,7 +69,8 @@ impl Transfer {
             };
             return device.with_idle_stream(run);
         }
-        self.run_here(device.host_threads()).map_err(|error| {
+        // A released buffer is a misuse of the queue, and not a failure of the transfer.
+        self.resolved()?.run_here(device.host_threads()).map_err(|error| {
             let origin = Origin { stream: device.default_stream().clone(), captured: None };
             Failure::of_transfer(self.name(), error, origin).to_error()
         })
