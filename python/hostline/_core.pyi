@@ -83,6 +83,23 @@ class Task:
 
     def __repr__(self) -> str: ...
 
+    def feed(self, *, stream: StreamLike | None = None, **values: Any) -> None:
+        """
+        Has the replays queued after it call `fn(*args, **values)`, until the next feed.
+
+        It is for a captured or recorded call, and takes its place in `stream`, which must be
+        the one that replays the call; `None` is `current_stream`. It never waits for a
+        replay, and no skip, failure or timeout puts values and replays out of step. Each feed
+        replaces all values of the last, which are let go once the stream has reached it and
+        the runs that had them have ended.
+
+        Values pass by reference, arrays too, so leave them unchanged until their replays have
+        run. An `Isolated` method gets them pickled, as they are now.
+
+        Raises `TypeError` for a name that `fn` lacks and for a `Native`, and `ValueError`
+        under capture and for a task that is closed or runs only once. Any thread may call it.
+        """
+
     def __await__(self) -> Generator[Any, None, Any]: ...
 
     def add_done_callback(self, fn: Callable[[Task], object]) -> None:
@@ -100,23 +117,6 @@ class Task:
         """
 
     def _when_ready(self, callback: Callable[[], object], may_block: bool = False) -> _Subscription: ...
-
-    def feed(self, *, stream: StreamLike | None = None, **values: Any) -> None:
-        """
-        Has the replays queued after it call `fn(*args, **values)`, until the next feed.
-
-        It is for a captured or recorded call, and takes its place in `stream`, which must be
-        the one that replays the call; `None` is `current_stream`. It never waits for a
-        replay, and no skip, failure or timeout puts values and replays out of step. Each feed
-        replaces all values of the last, which are let go once the stream has reached it and
-        the runs that had them have ended.
-
-        Values pass by reference, arrays too, so leave them unchanged until their replays have
-        run. An `Isolated` method gets them pickled, as they are now.
-
-        Raises `TypeError` for a name that `fn` lacks and for a `Native`, and `ValueError`
-        under capture and for a task that is closed or runs only once. Any thread may call it.
-        """
 
 def _call(arg0: Function, arg1: tuple[Any, ...], arg2: Array, arg3: StreamLike, arg4: bool, arg5: bool, arg6: Any, arg7: float, arg8: Optional[Array], arg9: Optional[str], /) -> Task: ...
 
