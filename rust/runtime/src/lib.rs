@@ -32,7 +32,7 @@ pub use host_work::HostWork;
 pub use hostline_layout::error::{Fault, Kind};
 pub use hostline_layout::{DType, Layout, Tuple, fail, require};
 pub use memory::{
-    Buffer, BufferUsage, DebugSink, Device, DeviceKind, MemoryType, Owner, Place, Request,
+    Backed, Buffer, BufferUsage, DebugSink, Device, DeviceKind, MemoryType, Owner, Place, Request,
     Statistics, Totals, View, dlpack, flag_names,
 };
 pub use profile::ProfileMode;

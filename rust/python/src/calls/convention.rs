@@ -149,9 +149,10 @@ impl Answer {
                 self.results.push(view);
                 self.lenders.push(result);
             }
-            None => self
-                .results
-                .push(array::require_for(&result, "its value", array::Hold::UntilReturn)?.view),
+            None => {
+                let array = array::require_for(&result, "its value", array::Hold::UntilReturn)?;
+                self.results.push(array.view.resolved()?.into_owned());
+            }
         }
         Ok(())
     }

@@ -181,6 +181,10 @@ fn buffer_fill_zero(
         let is_mapped_next =
             range.is_host() && stream.is_none() && !target.stream.is_capturing()?;
         let is_now = target.done_on_return || is_mapped_next;
+        // There it is not queued work: it writes at once, as a mapping does.
+        if is_now && hostline_runtime::calls::current_run().is_some() {
+            range.buffer().resolve_committed()?;
+        }
         let (run, fill) = (
             if is_now { Stream::transfer_now } else { Stream::transfer },
             Transfer::fill(range, &[0])?,

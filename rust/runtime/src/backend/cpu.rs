@@ -11,7 +11,7 @@ use crate::failure::{Divert, Failure, Origin};
 use crate::threads::streams::StreamState;
 use crate::threads::wait::check_interrupt;
 use crate::transfer::Pair;
-use crate::{Deadline, Device, Transfer, View};
+use crate::{Backed, Deadline, Device, Transfer, View};
 
 #[derive(Clone)]
 pub(crate) struct CpuStream {
@@ -30,11 +30,11 @@ impl StreamBackend for CpuStream {
         &self.state
     }
 
-    fn transfer(&self, transfer: &Transfer, divert: Option<&Divert>) -> Result<()> {
+    fn transfer(&self, transfer: &Backed<Transfer>, divert: Option<&Divert>) -> Result<()> {
         cpu::settings()?;
         self.state.work().check_room()?;
         let (transfer, CpuStream { state, threads }, divert) =
-            (transfer.clone(), self.clone(), divert.cloned());
+            (Transfer::clone(transfer), self.clone(), divert.cloned());
         self.state.work().push(move |_hold| {
             if let Err(error) = transfer.run_here(threads) {
                 let origin = Origin { stream: state, captured: None };

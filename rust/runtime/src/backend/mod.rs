@@ -16,7 +16,7 @@ pub use drivers::{DeviceInfo, Driver};
 
 use crate::failure::Divert;
 use crate::threads::streams::StreamState;
-use crate::{Deadline, Transfer};
+use crate::{Backed, Deadline, Transfer};
 
 /// The makers of GPUs. A process uses the first whose driver starts.
 const VENDORS: &[gpu::Vendor] = &[cuda::VENDOR];
@@ -24,8 +24,8 @@ const VENDORS: &[gpu::Vendor] = &[cuda::VENDOR];
 pub(crate) trait StreamBackend {
     fn state(&self) -> &Arc<StreamState>;
 
-    /// Queues it after all earlier work, and keeps its arrays until it ends. Its views are resolved.
-    fn transfer(&self, transfer: &Transfer, divert: Option<&Divert>) -> Result<()>;
+    /// Queues it after all earlier work, and keeps its arrays until it ends.
+    fn transfer(&self, transfer: &Backed<Transfer>, divert: Option<&Divert>) -> Result<()>;
 
     /// Waits for the work queued so far, but not for the background. Returns false at the deadline.
     fn wait(&self, deadline: Deadline) -> Result<bool>;

@@ -12,7 +12,7 @@ use super::{Mode, Output};
 use crate::backend::cpu::{copy_on_host, run_pairs};
 use crate::threads::lock;
 use crate::transfer::{Pair, side};
-use crate::{Buffer, DType, Device, Fault, Kind, Layout, Operand, Transfer, Tuple, View, require};
+use crate::{Backed, Buffer, DType, Device, Fault, Kind, Layout, Operand, Transfer, Tuple, View, require};
 
 /// The arrays of one side of a call.
 pub type Views = SmallVec<[View; 2]>;
@@ -160,11 +160,11 @@ impl Arrays {
 /// The slices that an operand selects now: a plain view, or a selection by a constant index.
 #[inline]
 fn read_selection(operand: &Operand, source: Source) -> Result<Operand> {
-    let view = operand.view.resolved()?.into_owned();
+    let operand = Backed::new(Cow::Borrowed(operand))?.into_owned();
     if operand.selection.is_none() {
-        return Ok(view.into());
+        return Ok(operand);
     }
-    let operand = operand.map_controls(&mut |control| control.resolved().map(Cow::into_owned))?;
+    let view = operand.view.clone();
     let selection = side(&operand).selection.expect("it is a selection");
     let axis = selection.axis;
     let extent = if let Source::Selected { extent } = source { extent } else { view.shape()[axis] };

@@ -9,11 +9,12 @@ use super::arrays::BadSelection;
 use super::site::Site;
 use super::state::TaskState;
 use super::{Failure, Function, Run, Task, on_cpu, on_gpu, starvation};
+use crate::memory::HasViews;
 use crate::profile::{self, Track};
 use crate::threads::process::PerProcess;
 use crate::threads::streams::{StreamSet, StreamState};
 use crate::transfer::{check_integer, check_reach};
-use crate::{Deadline, Device, Fault, Operand, Stream, View, require};
+use crate::{Backed, Deadline, Device, Fault, Operand, Stream, View, require};
 
 pub const DEFAULT_MAX_STALL: f64 = 30.0;
 /// A kernel never waits without a limit, so `max_stall` has one too: a day.
@@ -164,20 +165,21 @@ impl Signature {
         }
         Ok(())
     }
+}
 
-    /// Has it use what work must use; see [`View::resolved`].
-    pub(super) fn resolve(&mut self) -> Result<()> {
-        if self.views().all(|view| view.buffer().address() != 0) {
-            return Ok(());
+impl HasViews for Signature {
+    fn views(&self) -> impl Iterator<Item = &View> {
+        Signature::views(self)
+    }
+
+    fn map_views(&self, map: &mut dyn FnMut(&View) -> Result<View>) -> Result<Signature> {
+        let mut mapped = self.clone();
+        let outs = mapped.outs.iter_mut().map(|out| &mut out.operand);
+        for operand in mapped.args.iter_mut().chain(outs) {
+            *operand = operand.map_views(map)?;
         }
-        let mut resolve = |view: &View| view.resolved().map(Cow::into_owned);
-        for operand in self.args.iter_mut().chain(self.outs.iter_mut().map(|out| &mut out.operand))
-        {
-            *operand =
-                Operand { view: resolve(&operand.view)?, ..operand.map_controls(&mut resolve)? };
-        }
-        self.options.when = self.options.when.as_ref().map(resolve).transpose()?;
-        Ok(())
+        mapped.options.when = self.options.when.as_ref().map(map).transpose()?;
+        Ok(mapped)
     }
 }
 
@@ -197,11 +199,11 @@ impl Call {
     fn queue_task(self, stream: &Stream, is_attended: bool) -> Result<Task> {
         let Call { function, mut signature } = self;
         signature.check("call", stream.device())?;
-        signature.resolve()?;
+        let name = signature.options.name.take();
+        let signature = Backed::<Signature>::new(Cow::Owned(signature))?;
         if function.needs_gil() {
             starvation::note_gil_was_had();
         }
-        let name = signature.options.name.take();
         let work = stream.gpu().map(|stream| stream.enqueue()).transpose()?;
         let is_captured = work.as_ref().is_some_and(|work| work.is_captured());
         let state = TaskState::new(function, name, stream.state().clone(), is_captured);
@@ -211,7 +213,7 @@ impl Call {
             }
             None => on_cpu::queue(
                 stream,
-                Site::on_cpu(state.clone(), None, signature, stream.device()),
+                Site::on_cpu(state.clone(), None, signature.into_owned(), stream.device()),
                 0,
                 is_attended,
             )?,

@@ -17,7 +17,7 @@ use crate::profile::Label;
 use crate::threads::pool::Job;
 use crate::threads::streams::StreamState;
 use crate::transfer::Pair;
-use crate::{Buffer, DType, Fault, Kind, Layout, Operand, Stream, View, require};
+use crate::{Backed, Buffer, DType, Fault, Kind, Layout, Operand, Stream, View, require};
 
 const ALIGNMENT: usize = 64;
 /// The doorbell carries all of so small an array sooner than another kernel could select from it.
@@ -162,12 +162,12 @@ impl<'a> Stager<'a> {
     }
 }
 
-/// Queues a call whose views are resolved. With a `closer`, the stream is being captured.
+/// With a `closer`, the stream is being captured.
 pub(super) fn queue(
     mut work: Enqueue,
     task: &Arc<TaskState>,
     closer: Option<Arc<Closer>>,
-    signature: &Signature,
+    signature: &Backed<Signature>,
 ) -> Result<Option<super::Join>> {
     let (stream, context, capture) = (work.stream(), work.context(), work.capture_id());
     let nbytes = Stager::lay_out(signature, task.is_captured, None)?.nbytes;

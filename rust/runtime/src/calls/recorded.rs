@@ -1,5 +1,6 @@
 //! A call in a command buffer.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 
 use anyhow::Result;
@@ -8,7 +9,7 @@ use super::site::Site;
 use super::state::{Closer, TaskState};
 use super::{Call, Join, Signature, Task, on_cpu, on_gpu};
 use crate::failure::Divert;
-use crate::{Device, Stream};
+use crate::{Backed, Device, Stream};
 
 /// It keeps all of its arrays, also those that a graph only borrows.
 pub(crate) struct Recorded {
@@ -58,8 +59,7 @@ impl Recorded {
                 false,
             );
         };
-        let mut signature = self.signature.clone();
-        signature.resolve()?;
+        let signature = Backed::new(Cow::Borrowed(&self.signature))?;
         on_gpu::queue(gpu.enqueue()?, &self.task, Some(self.closer.clone()), &signature)
     }
 }

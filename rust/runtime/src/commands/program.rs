@@ -121,7 +121,7 @@ impl Program {
         let may_fail_on_gpu = device.context().is_some() && commands.iter().any(may_fail);
         Ok(Program {
             graph: device.context().map(capture).transpose()?,
-            transient: views.clone().filter(|view| view.buffer().address() == 0).cloned().collect(),
+            transient: views.clone().filter(|view| view.buffer().is_deferred()).cloned().collect(),
             on_gpu: views.map(View::buffer).filter(is_own).cloned().collect(),
             nbytes: commands.iter().map(Command::nbytes).fold(0, usize::saturating_add),
             can_fail: may_fail_on_gpu || commands.iter().any(|it| !matches!(it, Command::Transfer(_))),

@@ -4,6 +4,7 @@ use std::any::Any;
 use std::sync::atomic::{AtomicU8, Ordering};
 use std::sync::{Arc, Weak};
 
+use super::deferred::Deferred;
 use super::heap::Lease;
 use super::uses::Uses;
 use super::{BufferUsage, Device, MemoryType, Request};
@@ -102,9 +103,21 @@ impl Buffer {
         Buffer(Arc::new(Allocation { foreign: true, ..plain }))
     }
 
-    /// 0 for a [deferred](Buffer::deferred) buffer; see [`super::View::resolved`].
+    /// Panics for a [deferred](Buffer::deferred) buffer, which has none; see [`super::Backed`].
+    #[inline]
     pub fn address(&self) -> usize {
+        assert!(!self.is_deferred(), "a buffer from queue_alloca has no address of its own");
         self.0.address
+    }
+
+    #[inline]
+    pub fn is_deferred(&self) -> bool {
+        self.shell().is_some()
+    }
+
+    #[inline]
+    pub(super) fn shell(&self) -> Option<&Deferred> {
+        if self.0.address == 0 { self.owner().downcast_ref() } else { None }
     }
 
     pub fn nbytes(&self) -> usize {

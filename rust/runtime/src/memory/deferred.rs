@@ -1,15 +1,62 @@
 //! Buffers whose memory comes and goes with queued work.
 //!
-//! Such a buffer is a shell at address 0. Whoever uses it takes the real buffer out and keeps that,
-//! so a release can come at any time and leaves nothing dangling.
+//! Such a buffer is a shell with no address. Whoever uses it takes the real buffer out and keeps
+//! that, so a release can come at any time and leaves nothing dangling.
 
+use std::borrow::Cow;
+use std::ops::Deref;
 use std::sync::Mutex;
 
 use anyhow::Result;
 
-use super::{Buffer, Request};
+use super::{Buffer, Request, View};
 use crate::threads::lock;
 use crate::{Device, Kind, fail, require};
+
+/// An array, or work on arrays, with each shell replaced by its memory. Back ends take nothing else.
+pub struct Backed<'a, T: Clone>(Cow<'a, T>);
+
+/// What can be [`Backed`].
+pub trait HasViews: Clone {
+    fn views(&self) -> impl Iterator<Item = &View>;
+
+    /// The same with another array for each of [`HasViews::views`].
+    fn map_views(&self, map: &mut dyn FnMut(&View) -> Result<View>) -> Result<Self>;
+}
+
+impl<'a, T: HasViews> Backed<'a, T> {
+    /// It allocates the memory that work needs before its commit, and fails after a release.
+    #[inline]
+    pub(crate) fn new(value: Cow<'a, T>) -> Result<Self> {
+        if !value.views().any(|view| view.buffer().is_deferred()) {
+            return Ok(Backed(value));
+        }
+        let mut resolve = |view: &View| Ok(view.over(view.buffer().resolve()?).into_owned());
+        Ok(Backed(Cow::Owned(value.map_views(&mut resolve)?)))
+    }
+
+    pub fn into_owned(self) -> T {
+        self.0.into_owned()
+    }
+}
+
+impl<T: Clone> Deref for Backed<'_, T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        &self.0
+    }
+}
+
+impl HasViews for View {
+    fn views(&self) -> impl Iterator<Item = &View> {
+        std::iter::once(self)
+    }
+
+    fn map_views(&self, map: &mut dyn FnMut(&View) -> Result<View>) -> Result<View> {
+        map(self)
+    }
+}
 
 pub(super) struct Deferred {
     request: Request,
@@ -37,7 +84,7 @@ impl Buffer {
     pub fn deferred(device: &Device, nbytes: usize) -> Result<Buffer> {
         let request = Request::new(device, nbytes, false)?;
         let shell = Box::new(Deferred { request, state: Mutex::default() });
-        // SAFETY: every use of the bytes resolves the shell first.
+        // SAFETY: a shell gives out no address.
         Ok(unsafe { Buffer::granted(0, nbytes, device.clone(), &request, shell) })
     }
 
@@ -81,16 +128,12 @@ impl Buffer {
         }
     }
 
-    fn shell(&self) -> Option<&Deferred> {
-        if self.address() == 0 { self.owner().downcast_ref::<Deferred>() } else { None }
-    }
-
     pub(super) fn check_not_released(&self) -> Result<()> {
         self.shell().map_or(Ok(()), |shell| lock(&shell.state).check_not_released(Kind::Value))
     }
 
     /// A deferred buffer's memory, allocated now if work needs it before its commit.
-    pub(super) fn resolve(&self) -> Result<Option<Buffer>> {
+    fn resolve(&self) -> Result<Option<Buffer>> {
         let Some(shell) = self.shell() else { return Ok(None) };
         let mut fresh = None;
         loop {
@@ -106,7 +149,7 @@ impl Buffer {
     }
 
     /// A deferred buffer's memory, between its commit and its release.
-    pub(super) fn resolve_committed(&self) -> Result<Option<Buffer>> {
+    pub fn resolve_committed(&self) -> Result<Option<Buffer>> {
         let Some(shell) = self.shell() else { return Ok(None) };
         let state = lock(&shell.state);
         state.check_not_released(Kind::Buffer)?;

@@ -19,6 +19,8 @@ mod view;
 pub(crate) use buffer::WeakBuffer;
 pub use buffer::{Buffer, Owner, Place};
 pub(crate) use cache::size_class;
+pub use deferred::Backed;
+pub(crate) use deferred::HasViews;
 pub(crate) use device::Address;
 pub use device::{DebugSink, Device, DeviceKind};
 pub use flags::{BufferUsage, MemoryType, flag_names};

@@ -5,7 +5,7 @@ use std::fmt;
 
 use anyhow::{Context as _, Result};
 
-use super::{Buffer, BufferUsage, Owner, Place, flag_names};
+use super::{Backed, Buffer, BufferUsage, Owner, Place, flag_names};
 use crate::{DType, Device, Layout, Tuple, require};
 
 /// Every element lies inside the buffer, which the view keeps alive.
@@ -111,11 +111,8 @@ impl View {
 
     /// The view that work must use: for a deferred buffer, that of its memory. It can allocate.
     #[inline]
-    pub fn resolved(&self) -> Result<Cow<'_, View>> {
-        if self.buffer.address() != 0 {
-            return Ok(Cow::Borrowed(self));
-        }
-        Ok(self.over(self.buffer.resolve()?))
+    pub fn resolved(&self) -> Result<Backed<'_, View>> {
+        Backed::new(Cow::Borrowed(self))
     }
 
     /// The view whose address other code may be given.
@@ -138,7 +135,7 @@ impl View {
         self.lend_address()
     }
 
-    fn over(&self, memory: Option<Buffer>) -> Cow<'_, View> {
+    pub(super) fn over(&self, memory: Option<Buffer>) -> Cow<'_, View> {
         memory.map_or(Cow::Borrowed(self), |buffer| {
             Cow::Owned(View { buffer, layout: self.layout.clone(), ..*self })
         })
@@ -184,7 +181,8 @@ impl View {
         self.offset
     }
 
-    /// The address of the first element.
+    /// The address of the first element; see [`Buffer::address`].
+    #[inline]
     pub fn address(&self) -> usize {
         self.buffer.address() + self.offset
     }

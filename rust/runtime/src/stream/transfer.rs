@@ -32,7 +32,7 @@ impl Stream {
         if transfer.is_empty() {
             return Ok(());
         }
-        self.traced(|| label(transfer), || self.backend().transfer(&*transfer.resolved()?, divert))
+        self.traced(|| label(transfer), || self.backend().transfer(&transfer.resolved()?, divert))
     }
 
     /// Queues it, waits for the stream, and gives its failure, which is told to nobody else.

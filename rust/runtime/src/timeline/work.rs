@@ -170,7 +170,7 @@ impl Work {
     pub fn issue(&self, work: &mut Enqueue) -> Result<()> {
         self.attempt(|| match self {
             // It reads no index, so only the host's part of it can fail, for want of memory.
-            Work::Transfer(transfer) => work.transfer(&*transfer.resolved()?, None),
+            Work::Transfer(transfer) => work.transfer(&transfer.resolved()?, None),
             Work::Execute(programs) => {
                 programs.iter().try_for_each(|program| program.launch(work.stream()))
             }

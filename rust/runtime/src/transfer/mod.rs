@@ -12,7 +12,8 @@ use anyhow::{Context as _, Result};
 use hostline_layout::{Conversion, Real};
 use smallvec::SmallVec;
 
-use crate::{Device, DeviceKind, Layout, Tuple, View, require};
+use crate::memory::HasViews;
+use crate::{Backed, Device, DeviceKind, Layout, Tuple, View, require};
 pub(crate) use borrowed::{side, typed};
 pub(crate) use operand::check_integer;
 pub use operand::{Count, Operand, Selection};
@@ -196,7 +197,7 @@ impl Transfer {
 
     /// Every array that it reads or writes.
     pub fn views(&self) -> impl Iterator<Item = &View> {
-        self.pairs.iter().flat_map(Pair::views).chain(self.condition())
+        self.pairs.iter().flat_map(Pair::views).chain(self.condition.as_deref())
     }
 
     pub fn destinations(&self) -> impl Iterator<Item = &View> {
@@ -225,6 +226,15 @@ impl Transfer {
         }
     }
 
+    /// What work must use; see [`View::resolved`].
+    #[inline]
+    pub(crate) fn resolved(&self) -> Result<Backed<'_, Transfer>> {
+        Backed::new(Cow::Borrowed(self))
+    }
+}
+
+/// What a back end needs to run a transfer.
+impl Backed<'_, Transfer> {
     pub(crate) fn pairs(&self) -> &[Pair] {
         &self.pairs
     }
@@ -232,21 +242,21 @@ impl Transfer {
     pub(crate) fn condition(&self) -> Option<&View> {
         self.condition.as_deref()
     }
+}
 
-    /// What work must use; see [`View::resolved`].
-    #[inline]
-    pub(crate) fn resolved(&self) -> Result<Cow<'_, Transfer>> {
-        if self.views().all(|view| view.buffer().address() != 0) {
-            return Ok(Cow::Borrowed(self));
+impl HasViews for Transfer {
+    fn views(&self) -> impl Iterator<Item = &View> {
+        Transfer::views(self)
+    }
+
+    fn map_views(&self, map: &mut dyn FnMut(&View) -> Result<View>) -> Result<Transfer> {
+        let mut mapped = self.clone();
+        for pair in &mut mapped.pairs {
+            (pair.src, pair.dst) = (pair.src.map_views(map)?, pair.dst.map_views(map)?);
+            *pair = pair.clone().map_factors(map)?;
         }
-        let mut resolve = |view: &View| view.resolved().map(Cow::into_owned);
-        let mut resolved = self.clone();
-        for pair in &mut resolved.pairs {
-            *pair = pair.map_controls(&mut resolve)?.map_factors(&mut resolve)?;
-            (pair.src.view, pair.dst.view) = (resolve(&pair.src.view)?, resolve(&pair.dst.view)?);
-        }
-        resolved.condition = self.condition().map(resolve).transpose()?.map(Box::new);
-        Ok(Cow::Owned(resolved))
+        mapped.condition = self.condition.as_deref().map(map).transpose()?.map(Box::new);
+        Ok(mapped)
     }
 }
 

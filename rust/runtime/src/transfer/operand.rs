@@ -6,6 +6,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use hostline_layout::Real;
 
+use crate::memory::HasViews;
 use crate::{DType, Device, Layout, Place, Tuple, View, fail, require};
 
 /// An array, or a selection of one.
@@ -37,6 +38,16 @@ pub enum Count {
 impl From<View> for Operand {
     fn from(view: View) -> Operand {
         Operand { view, selection: None }
+    }
+}
+
+impl HasViews for Operand {
+    fn views(&self) -> impl Iterator<Item = &View> {
+        self.controls().chain([&self.view])
+    }
+
+    fn map_views(&self, map: &mut dyn FnMut(&View) -> Result<View>) -> Result<Operand> {
+        Ok(Operand { view: map(&self.view)?, ..self.map_controls(map)? })
     }
 }
 

@@ -15,6 +15,8 @@ use crate::{View, require};
 struct Access<'a> {
     /// Tells apart buffers that have no memory yet, and so no address.
     space: usize,
+    /// Where its first element is in that space.
+    first: usize,
     span: Range<usize>,
     view: &'a View,
     pair: usize,
@@ -23,11 +25,10 @@ struct Access<'a> {
 
 impl Access<'_> {
     fn conflicts_with(&self, other: &Access) -> bool {
-        let (a, b) = (self.view, other.view);
         (self.writes || other.writes)
             && self.pair != other.pair
             && self.space == other.space
-            && may_share_bytes(a.address(), a.layout(), b.address(), b.layout())
+            && may_share_bytes(self.first, self.view.layout(), other.first, other.view.layout())
     }
 }
 
@@ -42,10 +43,14 @@ fn sweep(operation: &str, pairs: &[Pair]) -> Result<()> {
         for (operand, writes) in [(src, false), (dst, true)] {
             let (view, span) = (&operand.view, operand.view.layout().span());
             if !pairs[pair].is_selected() {
-                let space = if view.buffer().address() == 0 { view.buffer().id() } else { 0 };
-                let start = view.address().wrapping_add_signed(span.start);
+                let (space, first) = match view.buffer().is_deferred() {
+                    true => (view.buffer().id(), view.offset()),
+                    false => (0, view.address()),
+                };
+                let start = first.wrapping_add_signed(span.start);
                 accesses.push(Access {
                     space,
+                    first,
                     span: start..start + span.len(),
                     view,
                     pair,

@@ -11,7 +11,7 @@ use crate::backend::StreamBackend;
 use crate::failure::Divert;
 use crate::threads::streams::{StreamSet, StreamState};
 use crate::threads::{lock, push_weak};
-use crate::{Deadline, Fault, Kind, Owner, Transfer, require};
+use crate::{Backed, Deadline, Fault, Kind, Owner, Transfer, require};
 
 const LEGACY: usize = 1;
 const PER_THREAD: usize = 2;
@@ -201,7 +201,7 @@ impl StreamBackend for GpuStream {
         &self.0.state
     }
 
-    fn transfer(&self, transfer: &Transfer, divert: Option<&Divert>) -> Result<()> {
+    fn transfer(&self, transfer: &Backed<Transfer>, divert: Option<&Divert>) -> Result<()> {
         self.enqueue()?.transfer(transfer, divert)
     }
 

@@ -26,7 +26,7 @@ use super::{Context, Enqueue, GpuStream};
 use crate::backend::cpu::copy_on_host;
 use crate::failure::{Divert, Failure};
 use crate::transfer::Pair;
-use crate::{Transfer, View};
+use crate::{Backed, Transfer, View};
 use crossing::Crossing;
 use route::Router;
 pub(crate) use status::collect_failures;
@@ -35,8 +35,7 @@ pub(crate) use status::collect_failures;
 type OnFailure = Arc<dyn Fn(anyhow::Error) + Send + Sync>;
 
 impl Enqueue<'_> {
-    /// Queues a transfer whose views are resolved.
-    pub(crate) fn transfer(&mut self, transfer: &Transfer, divert: Option<&Divert>) -> Result<()> {
+    pub(crate) fn transfer(&mut self, transfer: &Backed<Transfer>, divert: Option<&Divert>) -> Result<()> {
         if let ([pair], None) = (transfer.pairs(), transfer.condition())
             && pair.is_plain()
             && !transfer.is_on_host()
