@@ -11,6 +11,8 @@ mod on_cpu;
 mod on_gpu;
 mod probe;
 mod race;
+#[cfg(test)]
+mod race_tests;
 mod reason;
 mod recorded;
 mod run;
