@@ -1,5 +1,5 @@
 //! The trace file, in the JSON object form of Chrome's Trace Event Format. Each write replaces the
-//! file's closing lines, so it is complete after every one.
+//! file's closing lines, so it is complete after every one, and one that fails is undone.
 
 use std::collections::{BTreeMap, HashMap};
 use std::fs::File;
@@ -56,6 +56,18 @@ fn microseconds(nanoseconds: u64) -> f64 {
     nanoseconds as f64 / 1e3
 }
 
+/// Makes `bytes` all that follows the first `kept` of a file. After an error it is as it was.
+fn replace_end(file: &File, kept: u64, bytes: &[u8]) -> std::io::Result<()> {
+    let (length, end) = (file.metadata()?.len(), kept + bytes.len() as u64);
+    let mut former = vec![0; length.min(end).saturating_sub(kept) as usize];
+    file.read_exact_at(&mut former, kept)?;
+    file.write_all_at(bytes, kept).inspect_err(|_| {
+        _ = file.set_len(length);
+        _ = file.write_all_at(&former, kept);
+    })?;
+    if length > end { file.set_len(end) } else { Ok(()) }
+}
+
 impl Writer {
     pub fn create(path: &Path, uri: &str, name: &str, mode: ProfileMode) -> Result<Writer> {
         let refuse = |error: std::io::Error| {
@@ -66,8 +78,9 @@ impl Writer {
         let process = format!("hostline {uri} ({name})");
         let first =
             json!({"ph": "M", "name": "process_name", "pid": PID, "args": {"name": process}});
+        let mut options = File::options();
         let mut writer = Writer {
-            file: File::create(path).map_err(refuse)?,
+            file: options.read(true).write(true).create(true).open(path).map_err(refuse)?,
             path: path.into(),
             origin: Instant::now(),
             about: json!({
@@ -115,8 +128,7 @@ impl Writer {
         let end = self.written + self.text.len() as u64;
         let closing =
             format!("\n],\n\"displayTimeUnit\": \"ns\",\n\"otherData\": {}}}\n", self.about);
-        self.file.write_all_at(&self.text, self.written)?;
-        self.file.write_all_at(closing.as_bytes(), end)?;
+        replace_end(&self.file, self.written, &[&self.text, closing.as_bytes()].concat())?;
         (self.written, self.text) = (end, Vec::new());
         Ok(())
     }
