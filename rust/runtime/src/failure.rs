@@ -5,16 +5,21 @@
 
 use std::collections::VecDeque;
 use std::fmt;
+use std::fs::File;
 use std::io::Write;
+use std::mem::ManuallyDrop;
+use std::os::fd::FromRawFd;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, mpsc};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
 use crate::threads::process::PerProcess;
 use crate::threads::streams::{StreamSet, StreamState};
-use crate::threads::{lock, pool};
+use crate::threads::lock;
+use crate::threads::queue::Queue;
+use crate::threads::wait::spin;
 use crate::{Fault, Kind};
 
 /// Past this, a failure is only counted, in the newest one of its stream or captured call.
@@ -23,6 +28,8 @@ const PRINTS_A_PERIOD: u32 = 5;
 const PRINT_PERIOD: Duration = Duration::from_secs(10);
 /// Ample for a write to stderr, unless that is a full pipe.
 const PRINT_TIME: Duration = Duration::from_millis(20);
+/// Past this many texts behind a write that is stuck, the next is dropped.
+const MAX_UNWRITTEN: u64 = 64;
 
 /// A function's error with more to print than its message: a traceback, say.
 #[derive(Debug)]
@@ -173,22 +180,20 @@ impl Failure {
 
 /// As [`Failure::print`], for what has nobody else to tell.
 pub(crate) fn print(text: String, wait: bool) {
-    static IS_WRITING: PerProcess<Mutex<()>> = PerProcess::new();
-    let (written, is_written) = mpsc::sync_channel(1);
-    pool::spawn(move || {
-        // Behind a write that is stuck, the text is dropped, so that workers do not pile up.
-        let mut turn = None;
-        crate::threads::wait::spin(PRINT_TIME, || {
-            turn = IS_WRITING.get().try_lock().ok();
-            turn.is_some()
-        });
-        if turn.is_some() {
-            _ = std::io::stderr().write_all(format!("hostline: {text}").as_bytes());
-        }
-        _ = written.send(());
+    static WRITES: PerProcess<Arc<Queue>> = PerProcess::new();
+    let writes = WRITES.get_or(Queue::new);
+    let ahead = writes.backlog();
+    if ahead >= MAX_UNWRITTEN {
+        return;
+    }
+    writes.push(move |_hold| {
+        // Not through `Stderr`, whose lock a fork can leave held.
+        // SAFETY: the descriptor is only written to, and never closed.
+        let mut stderr = ManuallyDrop::new(unsafe { File::from_raw_fd(libc::STDERR_FILENO) });
+        _ = stderr.write_all(format!("hostline: {text}").as_bytes());
     });
-    if wait {
-        _ = is_written.recv_timeout(PRINT_TIME);
+    if wait && ahead == 0 {
+        spin(PRINT_TIME, || writes.backlog() == 0);
     }
 }
 

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 
+use crate::threads::process::once;
 use crate::{Fault, Kind};
 
 pub struct Settings {
@@ -19,7 +20,7 @@ pub struct Settings {
 
 pub fn settings() -> Result<&'static Settings> {
     static SETTINGS: OnceLock<Result<Settings, Fault>> = OnceLock::new();
-    let read = SETTINGS.get_or_init(|| {
+    let read = once(&SETTINGS, || {
         let seconds = |seconds| Duration::try_from_secs_f64(seconds).ok();
         Ok(Settings {
             spin: variable("HOSTLINE_SPIN", "seconds from 0 up, such as 0.1", 0.1, seconds)?,

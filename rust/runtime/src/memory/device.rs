@@ -2,12 +2,13 @@
 
 use std::any::Any;
 use std::fmt;
-use std::sync::{Arc, Mutex, Once, OnceLock};
+use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, Mutex, OnceLock};
 
 use anyhow::Result;
 
 use super::{HOST, Heap, Owner, Supplier};
-use crate::threads::process::{LetGo, PerProcess, let_go_at_exit, once};
+use crate::threads::process::{LetGo, PerProcess, at_least_once, let_go_at_exit, once};
 use crate::threads::streams::{StreamSet, StreamState};
 use crate::threads::{callback, lock, unique_id};
 
@@ -47,7 +48,7 @@ struct Shared {
     default_stream: Arc<StreamState>,
     queue_state: PerProcess<Owner>,
     debug_sink: Mutex<Option<DebugSink>>,
-    has_had_sink: Once,
+    has_had_sink: AtomicBool,
 }
 
 /// The embedder's receiver of traces. It is dropped on any thread.
@@ -78,7 +79,7 @@ impl Device {
             default_stream,
             queue_state: PerProcess::new(),
             debug_sink: Mutex::default(),
-            has_had_sink: Once::new(),
+            has_had_sink: AtomicBool::new(false),
         }))
     }
 
@@ -122,7 +123,7 @@ impl Device {
     }
 
     pub fn set_debug_sink(&self, sink: Option<DebugSink>) {
-        self.0.has_had_sink.call_once(|| let_go_at_exit(&self.0));
+        at_least_once(&self.0.has_had_sink, || let_go_at_exit(&self.0));
         let _former = std::mem::replace(&mut *lock(&self.0.debug_sink), sink);
     }
 

@@ -5,7 +5,8 @@ use std::collections::BTreeMap;
 use std::io::ErrorKind;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixListener;
-use std::sync::{Arc, Mutex, MutexGuard, Once};
+use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use anyhow::Result;
@@ -14,6 +15,7 @@ use rustix::event::epoll;
 use super::handle::Name;
 use super::socket::{self, Parcel};
 use crate::memory::os_error;
+use crate::threads::process::at_least_once;
 use crate::threads::{lock, pool};
 
 /// The pause after a failure, such as a want of descriptors, that leaves the caller waiting.
@@ -66,7 +68,7 @@ impl Drop for Listing {
 fn server() -> MutexGuard<'static, Server> {
     thread_local!(static HELD: RefCell<Option<MutexGuard<'static, Server>>> = const { RefCell::new(None) });
     extern "C" fn before_fork() {
-        HELD.set(Some(lock(&SERVER)));
+        HELD.set(HELD.take().or_else(|| Some(lock(&SERVER))));
     }
     extern "C" fn in_parent() {
         HELD.take();
@@ -77,9 +79,9 @@ fn server() -> MutexGuard<'static, Server> {
             server.offers.clear();
         }
     }
-    static WATCH: Once = Once::new();
+    static IS_WATCHING: AtomicBool = AtomicBool::new(false);
     // SAFETY: the handlers take a lock that nobody holds across a fork, and close descriptors.
-    WATCH.call_once(|| unsafe {
+    at_least_once(&IS_WATCHING, || unsafe {
         libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child));
     });
     lock(&SERVER)

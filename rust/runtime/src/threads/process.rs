@@ -3,21 +3,31 @@
 use std::marker::PhantomData;
 use std::ptr;
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, Ordering};
-use std::sync::{Arc, Mutex, Once, OnceLock, Weak};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use super::{lock, push_weak};
 
 static FORKS: AtomicU32 = AtomicU32::new(0);
 
-/// How many forks lie between this process and the one that first asked.
+/// A number that is higher in a forked child than in its parent.
 pub fn generation() -> u32 {
     extern "C" fn count_fork() {
         FORKS.fetch_add(1, Ordering::Relaxed);
     }
-    static WATCH: Once = Once::new();
+    static IS_WATCHING: AtomicBool = AtomicBool::new(false);
     // SAFETY: the handler only touches an atomic, which is safe in a forked child.
-    WATCH.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(count_fork)) });
+    at_least_once(&IS_WATCHING, || _ = unsafe { libc::pthread_atfork(None, None, Some(count_fork)) });
     FORKS.load(Ordering::Relaxed)
+}
+
+/// As `Once::call_once`, but threads that race each call `act`. One that registers a fork's handlers
+/// waits for a fork that is under way, whose child would then wait for it for ever.
+#[inline]
+pub(crate) fn at_least_once(is_done: &AtomicBool, act: impl FnOnce()) {
+    if !is_done.load(Ordering::Acquire) {
+        act();
+        is_done.store(true, Ordering::Release);
+    }
 }
 
 /// As `OnceLock::get_or_init`, but threads that race each call `make`. So a fork meanwhile leaves

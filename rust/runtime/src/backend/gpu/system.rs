@@ -2,7 +2,7 @@
 
 use std::sync::OnceLock;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize};
 
 use anyhow::Result;
 
@@ -28,6 +28,13 @@ static USERS: AtomicUsize = AtomicUsize::new(0);
 
 /// The first driver that starts, or else why the first does not.
 fn load() -> Result<Loaded, Fault> {
+    static FIRST: AtomicU32 = AtomicU32::new(u32::MAX);
+    // Its locks may be held by a thread that this process does not have.
+    if FIRST.fetch_min(generation(), SeqCst) < generation() {
+        let message = "this process was forked while another thread was starting the GPUs' \
+                       driver, and cannot use it; start it with the spawn method";
+        return Err(Fault { kind: Kind::Device(NOT_INITIALIZED), message: message.into() });
+    }
     let attempts = VENDORS.iter().map(|vendor| match (vendor.load)() {
         Ok(driver) => Ok(Loaded { name: vendor.name, driver, generation: generation() }),
         Err(error) => Err(Fault {
