@@ -1,5 +1,6 @@
 //! Waits that end at a deadline and that the embedder can interrupt.
 
+use std::cell::Cell;
 use std::sync::atomic::{AtomicUsize, Ordering, fence};
 use std::sync::{Condvar, Mutex, OnceLock};
 use std::time::{Duration, Instant};
@@ -32,8 +33,17 @@ pub(crate) fn check_interrupt() -> Result<()> {
     Ok(())
 }
 
+thread_local! {
+    /// How long this thread has waited since it last asked. Many short waits can make a long one.
+    static WAITED: Cell<Duration> = const { Cell::new(Duration::ZERO) };
+}
+
 /// What a wait asks once a period.
 fn check_may_go_on() -> Result<()> {
+    if WAITED.get() < INTERRUPT_PERIOD {
+        return Ok(());
+    }
+    WAITED.set(Duration::ZERO);
     check_interrupt()?;
     // A worker's wait is part of queued work, whose own waiter is the one to be told.
     if pool::on_worker() { Ok(()) } else { pool::check_progress() }
@@ -106,16 +116,14 @@ pub(crate) fn nap(time: Duration, nap: Duration, mut ready: impl FnMut() -> bool
 /// share of the time waited so far.
 pub fn poll(deadline: Deadline, mut ready: impl FnMut() -> Result<bool>) -> Result<bool> {
     let start = Instant::now();
-    let mut next_check = INTERRUPT_PERIOD;
+    let mut counted = Duration::ZERO;
     while !ready()? {
         let (waited, remaining) = (start.elapsed(), deadline.remaining());
         if remaining.is_zero() {
             return Ok(false);
         }
-        if waited >= next_check {
-            next_check = waited + INTERRUPT_PERIOD;
-            check_may_go_on()?;
-        }
+        WAITED.set(WAITED.get() + waited - std::mem::replace(&mut counted, waited));
+        check_may_go_on()?;
         if waited < Duration::from_millis(1) {
             std::thread::yield_now();
         } else {
@@ -155,7 +163,6 @@ impl Notifier {
     }
 
     fn sleep(&self, deadline: Deadline, mut ready: impl FnMut() -> bool) -> Result<bool> {
-        let mut next_check = Deadline::after(INTERRUPT_PERIOD);
         loop {
             fence(Ordering::SeqCst);
             let seen = *lock(&self.notices);
@@ -165,12 +172,11 @@ impl Notifier {
             if deadline.remaining().is_zero() {
                 return Ok(false);
             }
-            if next_check.remaining().is_zero() {
-                check_may_go_on()?;
-                next_check = Deadline::after(INTERRUPT_PERIOD);
-            }
-            let time = deadline.remaining().min(next_check.remaining());
+            check_may_go_on()?;
+            let (start, until_check) = (Instant::now(), INTERRUPT_PERIOD.saturating_sub(WAITED.get()));
+            let time = deadline.remaining().min(until_check);
             drop(self.noticed.wait_timeout_while(lock(&self.notices), time, |now| *now == seen));
+            WAITED.set(WAITED.get() + start.elapsed());
         }
     }
 }
