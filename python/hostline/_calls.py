@@ -1,6 +1,7 @@
 """The rare steps of a call, which are simpler in Python than through the C API."""
 
 import contextvars
+import sys
 import traceback
 import warnings
 
@@ -15,6 +16,21 @@ def name_of(function: object) -> str:
 def format_traceback(error: BaseException) -> str:
     text = "".join(traceback.format_exception(error))
     return text.encode(errors="backslashreplace").decode()
+
+
+def reset_torch_gpus(has_context: bool) -> None:
+    """Gives this thread the current streams and GPU of a new one.
+
+    Unless the thread has used CUDA it makes no call of it, which could wait for a parked stream.
+    """
+    torch = sys.modules["torch"]
+    for index in range(len(torch.cuda.default_generators)):
+        if torch._C._cuda_getCurrentRawStream(index):
+            torch.cuda.set_stream(torch.cuda.default_stream(index))
+            has_context = True
+    if has_context:
+        # Unlike set_device, this makes no context on a GPU that the process does not use.
+        torch.cuda._maybe_exchange_device(0)
 
 
 def warn_of_kept_argument(name: str) -> None:

@@ -66,6 +66,20 @@ fn torch_uses_gpu(gil: Gil) -> Result<bool> {
         .map_or(Ok(false), |ask| ask.call(&[])?.is_true())
 }
 
+/// Undoes what a function has changed of torch's state on a worker, which any call may get next.
+#[inline]
+pub fn reset_worker(gil: Gil) -> Result<()> {
+    let Some(is_enabled) = loaded!(gil, c"torch", c"is_grad_enabled")? else { return Ok(()) };
+    if !is_enabled.call(&[])?.is_true()? {
+        imported!(gil, c"torch", c"set_grad_enabled")?.call(&[&gil.bool(true)])?;
+    }
+    if torch_uses_gpu(gil)? {
+        let has_context = gil.bool(gpu::has_context());
+        imported!(gil, c"hostline._calls", c"reset_torch_gpus")?.call(&[&has_context])?;
+    }
+    Ok(())
+}
+
 /// Whether hostline or a framework has started to use a GPU. Asking starts nothing.
 pub fn gpu_in_use(gil: Gil) -> Result<bool> {
     Ok(gpu::is_open()

@@ -29,12 +29,20 @@ impl Drop for DefaultFloatMode {
 #[cfg(target_arch = "x86_64")]
 #[inline]
 pub(super) fn replace(mode: u64) -> u64 {
-    let (mode, mut previous) = (mode as u32, 0u32);
-    // SAFETY: each instruction touches one of the two words, and `mode` has no reserved bit set.
+    // The upper half says how the x87's mode, which `long double` and the C library follow, differs
+    // from its default.
+    const X87_DEFAULT: u16 = 0x037f;
+    let (sse, x87) = (mode as u32, (mode >> 32) as u16 ^ X87_DEFAULT);
+    let (mut previous, mut previous_x87) = (0u32, 0u16);
+    // SAFETY: each instruction touches one of the four words, and `mode` has no reserved bit set.
     unsafe {
-        asm!("stmxcsr [{}]", "ldmxcsr [{}]", in(reg) &mut previous, in(reg) &mode, options(nostack))
-    };
-    previous.into()
+        asm!("stmxcsr [{}]", "ldmxcsr [{}]", in(reg) &mut previous, in(reg) &sse, options(nostack));
+        asm!("fnstcw [{}]", in(reg) &mut previous_x87, options(nostack));
+        if previous_x87 != x87 {
+            asm!("fnclex", "fldcw [{}]", in(reg) &x87, options(nostack));
+        }
+    }
+    u64::from(previous) | u64::from(previous_x87 ^ X87_DEFAULT) << 32
 }
 
 #[cfg(target_arch = "aarch64")]

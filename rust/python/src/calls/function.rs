@@ -5,13 +5,14 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::Result;
 use hostline_runtime::calls::{Function, Report, Run};
+use hostline_runtime::threads::pool;
 use hostline_runtime::{Kind, Owner, View};
 use pyo3_ffi::{Py_REFCNT, PyErr_WriteUnraisable};
 
 use super::feed::Names;
 use super::{Answer, Convention, Outs, Target};
 use crate::error::{self, Exception};
-use crate::{Gil, Held, Object, imported, name, with_gil, without_gil};
+use crate::{Gil, Held, Object, frameworks, imported, name, with_gil, without_gil};
 
 /// Results above this size are copied without the GIL.
 const BRIEF_COPY_BYTES: usize = 256 << 10;
@@ -91,7 +92,12 @@ impl Function for PythonFunction {
 
     fn run(&self, run: &Run) -> Result<()> {
         let outcome = with_gil(|gil| match run.got_gil() {
-            true => self.run_with_gil(gil, run).map_err(|error| report(gil, error)),
+            true => {
+                let outcome = self.run_with_gil(gil, run).map_err(|error| report(gil, error));
+                // XLA may run it on the user's own thread.
+                _ = pool::on_worker().then(|| frameworks::reset_worker(gil));
+                outcome
+            }
             false => Ok(()),
         });
         outcome.unwrap_or_else(|| Err(Kind::Runtime.error("Python is shutting down")))

@@ -2,6 +2,7 @@
 
 pub mod callback;
 mod fifo;
+mod inherited;
 pub mod pool;
 pub mod process;
 pub mod queue;

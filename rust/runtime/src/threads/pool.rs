@@ -11,7 +11,9 @@ use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use hostline_layout::cpu::DefaultFloatMode;
 
+use super::inherited::follow_main_thread;
 use super::process::PerProcess;
 use super::{lock, wait};
 use crate::Kind;
@@ -86,6 +88,11 @@ pub(super) fn check_progress() -> Result<()> {
 
 /// Starts a detached thread with a stack as large as a main thread's.
 pub(crate) fn start_thread(name: &str, body: impl FnOnce() + Send + 'static) -> Result<()> {
+    let body = || {
+        let _mode = DefaultFloatMode::enter();
+        follow_main_thread();
+        body();
+    };
     let started = thread::Builder::new().name(name.into()).stack_size(8 << 20).spawn(body);
     started.map(drop).map_err(|error| {
         Kind::Runtime.error(format_args!(
@@ -142,6 +149,7 @@ impl Pool {
             state.parked.push(me.clone());
             let (may_end, since) = (state.workers > MIN_WORKERS, Instant::now());
             drop(state);
+            follow_main_thread();
             if may_end {
                 thread::park_timeout(IDLE_TIME)
             } else {
