@@ -5,6 +5,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Condvar, Mutex, PoisonError};
 use std::time::Duration;
 
+use anyhow::Result;
+
 use super::process::PerProcess;
 use super::{lock, pool};
 
@@ -37,13 +39,21 @@ impl<T: Send + 'static> Reaper<T> {
         });
         let mut items = lock(&bin.items);
         items.push(item);
-        if !bin.has_thread.load(Ordering::Relaxed) {
-            let started = pool::start_thread("hostline-reaper", || self.run(bin));
-            bin.has_thread.store(started.is_ok(), Ordering::Relaxed);
-        } else if items.len() == 1 {
-            drop(items);
+        let is_first = items.len() == 1;
+        drop(items);
+        if self.start().is_ok() && is_first {
             bin.filled.notify_one();
         }
+    }
+
+    /// Starts its thread if it has items and none, and says why it cannot. The items wait meanwhile.
+    pub fn start(&'static self) -> Result<()> {
+        let Some(bin) = self.bin.existing() else { return Ok(()) };
+        if bin.has_thread.load(Ordering::Relaxed) || bin.has_thread.swap(true, Ordering::Relaxed) {
+            return Ok(());
+        }
+        pool::start_thread("hostline-reaper", || self.run(bin))
+            .inspect_err(|_| bin.has_thread.store(false, Ordering::Relaxed))
     }
 
     /// Whether this process has ever given it an item.
@@ -51,21 +61,13 @@ impl<T: Send + 'static> Reaper<T> {
         self.bin.existing().is_some()
     }
 
-    /// Releases on this thread what is waiting.
-    fn release_now(&self) {
-        let Some(bin) = self.bin.existing() else { return };
-        let batch = std::mem::take(&mut *lock(&bin.items));
-        if !batch.is_empty() {
-            (self.release)(batch);
-        }
-    }
-
     fn run(&self, bin: &Bin<T>) {
         loop {
             let filled = bin.filled.wait_while(lock(&bin.items), |items| items.is_empty());
             drop(filled.unwrap_or_else(PoisonError::into_inner));
             std::thread::sleep(GATHER);
-            self.release_now();
+            let batch = std::mem::take(&mut *lock(&bin.items));
+            (self.release)(batch);
         }
     }
 }

@@ -130,7 +130,10 @@ pub(super) fn wait() -> Result<()> {
         let pending = Arc::new(());
         let marker = pending.clone();
         defer(Box::new(|| drop(marker)));
-        wait::poll(Deadline::NEVER, || Ok(Arc::strong_count(&pending) == 1 || !system::is_open()))
+        wait::poll(Deadline::NEVER, || {
+            RELEASES.start().and(BLOCKING.start())?;
+            Ok(Arc::strong_count(&pending) == 1 || !system::is_open())
+        })
     };
     let is_captured = |stream: GpuStream| !stream.enqueue().is_ok_and(|work| !work.is_captured());
     let no_work = || {
