@@ -35,12 +35,13 @@ pub(super) fn queue(
             }
         }),
         Mode::Notify => {
-            queue.push(move |hold| Run::new(site, state, index).notify(holding(hold), true))
+            let step = move |hold| Run::new(site, state, index).notify(holding(hold), true);
+            queue.push_as(is_attended, step);
         }
         Mode::Deferred => {
             let run = Run::new(site, state, index);
             let join = Join::Cpu(run.clone());
-            queue.push(move |_hold| run.defer());
+            queue.push_as(is_attended, move |_hold| run.defer());
             return Ok(Some(join));
         }
     }
