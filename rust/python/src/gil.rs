@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::marker::PhantomData;
 use std::mem::ManuallyDrop;
 use std::ops::Deref;
-use std::ptr;
+use std::ptr::{self, NonNull};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
 use std::time::{Duration, Instant};
@@ -52,7 +52,7 @@ pub fn entered<T>(gil: Gil, body: impl FnOnce() -> T) -> T {
     }
     let outer = ENTERED.replace(true);
     let value = body();
-    while !GARBAGE.load(Relaxed).is_null() {
+    while !GARBAGE.load(Relaxed).is_null() || !TAKEN.load(Relaxed).is_null() {
         collect(gil);
     }
     ENTERED.set(outer);
@@ -199,6 +199,9 @@ impl<T> Deferred<T> {
 
 /// The head of a stack without a lock, which a fork could leave held.
 static GARBAGE: AtomicPtr<Link> = AtomicPtr::new(ptr::null_mut());
+/// What is left of the garbage that is being freed. A destructor can let go of the GIL, and a thread
+/// that then returns from a wait must still be able to free its call's arguments.
+static TAKEN: AtomicPtr<Link> = AtomicPtr::new(ptr::null_mut());
 static COLLECTION_DUE: AtomicBool = AtomicBool::new(false);
 
 struct Link {
@@ -235,13 +238,14 @@ static REAPER: Reaper<()> = Reaper::new(|_| _ = with_gil(|_| COLLECTION_DUE.stor
 fn collect(gil: Gil) {
     // A destructor can get here while an exception is on its way, which deleters must not see.
     let raised = take_raised(gil);
-    let mut link = GARBAGE.swap(ptr::null_mut(), SeqCst);
-    while !link.is_null() {
-        // SAFETY: the swap made this thread the only owner of the nodes.
+    let take = |list: &AtomicPtr<Link>| NonNull::new(list.swap(ptr::null_mut(), SeqCst));
+    let mut own = take(&GARBAGE);
+    while let Some(link) = own.or_else(|| take(&TAKEN)) {
+        // SAFETY: a swap made this thread the only owner of the node.
         unsafe {
             let Link { next, free } = link.read();
-            free(link);
-            link = next;
+            own = NonNull::new(TAKEN.swap(next, SeqCst));
+            free(link.as_ptr());
         }
     }
     if let Some(exception) = raised {
