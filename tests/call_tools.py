@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import gc
+import textwrap
 import threading
 import time
 
@@ -21,6 +22,17 @@ BLOCKERS = {
     "synchronize": "stream.synchronize(keep_gil=True)",
 }
 
+PRELUDE = """
+import ctypes, gc, os, sys, threading, time
+import numpy as np
+import cuda_driver as cu
+import hostline as hl
+from call_tools import *
+
+# Returns 0 whatever it is given.
+NATIVE = hl.Native(ctypes.CDLL(None).sched_yield)
+"""
+
 
 class Tensor(ctypes.Structure):
     _fields_ = (
@@ -34,6 +46,11 @@ class Tensor(ctypes.Structure):
         ("strides", ctypes.POINTER(ctypes.c_int64)),
         ("byte_offset", ctypes.c_uint64),
     )
+
+
+def program(body):
+    """A script with the usual imports."""
+    return PRELUDE + textwrap.dedent(body)
 
 
 def put(values, device):

@@ -4,28 +4,12 @@ import signal
 import subprocess
 import sys
 import sysconfig
-import textwrap
 
 import pytest
 
 import cuda_driver as cu
 import hostline as hl
-from call_tools import BLOCKERS
-
-PRELUDE = """
-import ctypes, gc, os, sys, threading, time
-import numpy as np
-import cuda_driver as cu
-import hostline as hl
-from call_tools import *
-
-# Returns 0 whatever it is given.
-NATIVE = hl.Native(ctypes.CDLL(None).sched_yield)
-"""
-
-
-def program(body):
-    return PRELUDE + textwrap.dedent(body)
+from call_tools import BLOCKERS, program
 
 
 def blocked_with_the_gil(queue, blocker, check):

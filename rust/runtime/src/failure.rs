@@ -15,10 +15,10 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
-use crate::threads::process::PerProcess;
-use crate::threads::streams::{StreamSet, StreamState};
 use crate::threads::lock;
+use crate::threads::process::PerProcess;
 use crate::threads::queue::Queue;
+use crate::threads::streams::{StreamSet, StreamState};
 use crate::threads::wait::spin;
 use crate::{Fault, Kind};
 

@@ -12,7 +12,9 @@ use super::{Mode, Output};
 use crate::backend::cpu::{copy_on_host, run_pairs};
 use crate::threads::lock;
 use crate::transfer::{Pair, side};
-use crate::{Backed, Buffer, DType, Device, Fault, Kind, Layout, Operand, Transfer, Tuple, View, require};
+use crate::{
+    Backed, Buffer, DType, Device, Fault, Kind, Layout, Operand, Transfer, Tuple, View, require,
+};
 
 /// The arrays of one side of a call.
 pub type Views = SmallVec<[View; 2]>;

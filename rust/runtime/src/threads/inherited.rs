@@ -18,6 +18,8 @@ pub(super) fn follow_main_thread() {
 fn change_signal_mask(how: i32, signals: u64) -> u64 {
     let mut former = 0u64;
     // SAFETY: the kernel reads and writes one word each, and both are locals.
-    unsafe { libc::syscall(libc::SYS_rt_sigprocmask, how, &signals, &mut former, size_of::<u64>()) };
+    unsafe {
+        libc::syscall(libc::SYS_rt_sigprocmask, how, &signals, &mut former, size_of::<u64>())
+    };
     former
 }

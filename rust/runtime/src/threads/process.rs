@@ -16,7 +16,9 @@ pub fn generation() -> u32 {
     }
     static IS_WATCHING: AtomicBool = AtomicBool::new(false);
     // SAFETY: the handler only touches an atomic, which is safe in a forked child.
-    at_least_once(&IS_WATCHING, || _ = unsafe { libc::pthread_atfork(None, None, Some(count_fork)) });
+    at_least_once(&IS_WATCHING, || {
+        _ = unsafe { libc::pthread_atfork(None, None, Some(count_fork)) }
+    });
     FORKS.load(Ordering::Relaxed)
 }
 

@@ -173,7 +173,8 @@ impl Notifier {
                 return Ok(false);
             }
             check_may_go_on()?;
-            let (start, until_check) = (Instant::now(), INTERRUPT_PERIOD.saturating_sub(WAITED.get()));
+            let (start, until_check) =
+                (Instant::now(), INTERRUPT_PERIOD.saturating_sub(WAITED.get()));
             let time = deadline.remaining().min(until_check);
             drop(self.noticed.wait_timeout_while(lock(&self.notices), time, |now| *now == seen));
             WAITED.set(WAITED.get() + start.elapsed());

@@ -35,7 +35,11 @@ pub(crate) use status::collect_failures;
 type OnFailure = Arc<dyn Fn(anyhow::Error) + Send + Sync>;
 
 impl Enqueue<'_> {
-    pub(crate) fn transfer(&mut self, transfer: &Backed<Transfer>, divert: Option<&Divert>) -> Result<()> {
+    pub(crate) fn transfer(
+        &mut self,
+        transfer: &Backed<Transfer>,
+        divert: Option<&Divert>,
+    ) -> Result<()> {
         if let ([pair], None) = (transfer.pairs(), transfer.condition())
             && pair.is_plain()
             && !transfer.is_on_host()

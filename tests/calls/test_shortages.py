@@ -1,0 +1,242 @@
+"""Every failure is told and nothing hangs, also when threads, memory or a pipe run out."""
+
+import gc
+import json
+import subprocess
+import sys
+
+import pytest
+
+import hostline as hl
+from call_tools import PATIENCE, eventually, explode, program
+
+ROOM = "from isolated_objects import room_for\nimport pytest\n"
+
+
+def test_with_no_thread_to_be_had_waits_fail_and_the_work_goes_on_later(run_script):
+    script = program("""
+        cpu, x = hl.device("cpu"), np.arange(4)
+        stream, semaphore, out = cpu.create_stream(), cpu.create_semaphore(), np.zeros_like(x)
+        with room_for(4 << 20):
+            task = hl.call(lambda: 1, stream=stream)
+            cpu.queue_call(np.negative, x, out=out, signal=[(semaphore, 1)])
+            signalled = lambda: semaphore.wait(1)
+            for wait in (task.result, stream.synchronize, cpu.synchronize, signalled):
+                with pytest.raises(hl.Error, match="cannot start a thread"):
+                    wait()
+            assert (hl.transpose(np.ones((512, 512), "f4")) == 1).all()
+        assert task.result(60) == 1 and semaphore.wait(1, 60) and (out == -x).all()
+    """)
+    run_script(ROOM + script)
+
+
+@pytest.mark.standin
+def test_with_no_thread_to_be_had_a_gpu_refuses_calls_and_trims(run_script):
+    script = program("""
+        gpu = hl.device("cuda")
+        stream, x = gpu.create_stream(), hl.empty(4, "int8", gpu)
+        with room_for(4 << 20):
+            for attempt in (lambda: hl.call(len, x, stream=stream).result(), gpu.allocator.trim):
+                with pytest.raises(hl.Error, match="cannot start a thread"):
+                    attempt()
+        assert hl.call(len, x, stream=stream).result(60) == 4
+        gpu.allocator.trim()
+    """)
+    run_script(ROOM + script)
+
+
+def test_work_whose_temporary_cannot_be_had_says_so(run_script):
+    script = program("""
+        cpu, x = hl.device("cpu"), np.zeros((16_384, 16_384), np.uint8)
+        stream, semaphore = cpu.create_stream(), cpu.create_semaphore()
+        hl.notify(int, stream=stream).result()
+        with room_for(100 << 20):
+            with pytest.raises(MemoryError):
+                hl.copy(x.T, x)
+            for queue in (
+                lambda: hl.copy(x.T, x, stream=stream),
+                lambda: hl.notify(len, x, stream=stream),
+                lambda: hl.call(len, x, stream=stream, join=False),
+                lambda: hl.call(lambda: x.T, out=x, stream=stream),
+                lambda: hl.call(dict, out=x, in_place=True, stream=stream, on_error="keep"),
+            ):
+                queue()
+                with pytest.raises(hl.CallbackError) as caught:
+                    stream.synchronize(60)
+                assert isinstance(caught.value.__cause__, MemoryError), caught.value
+            cpu.queue_copy(x.T, x, signal=[(semaphore, 1)])
+            with pytest.raises(hl.SemaphoreError, match="allocate"):
+                semaphore.wait(1, 60)
+    """)
+    run_script(ROOM + script)
+
+
+def test_a_trace_stays_whole_on_a_full_disk(run_script, tmp_path):
+    script = program("""
+        import json, pathlib, resource
+        import pytest
+
+        def limit(nbytes):
+            resource.setrlimit(resource.RLIMIT_FSIZE, (nbytes, resource.RLIM_INFINITY))
+
+        def trace(count):
+            for _ in range(count):
+                hl.copy(np.ones(4), np.empty(4))
+
+        cpu, path = hl.device("cpu"), pathlib.Path(sys.argv[1])
+        cpu.begin_profiling(path)
+        trace(3)
+        cpu.flush_profiling()
+        earlier = path.read_bytes()
+        trace(100)
+        for nbytes in (0, len(earlier) - 20, len(earlier), len(earlier) + 500):
+            limit(nbytes)
+            with pytest.raises(hl.Error, match=path.name):
+                cpu.flush_profiling()
+            assert path.read_bytes() == earlier
+        limit(resource.RLIM_INFINITY)
+        cpu.end_profiling()
+        earlier = path.read_bytes()
+        limit(50)
+        with pytest.raises(ValueError, match=path.name):
+            cpu.begin_profiling(path)
+        assert path.read_bytes() == earlier
+    """)
+    path = tmp_path / "trace.json"
+    run_script(script, path)
+    assert sum(event["ph"] == "X" for event in json.loads(path.read_text())["traceEvents"]) == 103
+    with hl.device("cpu").profile(path):
+        pass
+    assert len(json.loads(path.read_text())["traceEvents"]) == 1
+
+
+def test_a_full_stderr_stalls_neither_the_stream_nor_the_exit(device):
+    script = program(f"""
+        import contextlib
+
+        os.set_blocking(2, False)
+        with contextlib.suppress(BlockingIOError):
+            while True:
+                os.write(2, bytes(4096))
+        os.set_blocking(2, True)
+        stream = hl.device("{device}").create_stream()
+        for _ in range(20):
+            hl.call(explode, stream=stream)
+        assert hl.call(lambda: 1, stream=stream).result(30) == 1
+        hl.notify(explode, stream=stream)
+    """)
+    with subprocess.Popen([sys.executable, "-c", script], stderr=subprocess.PIPE) as process:
+        try:
+            assert process.wait(PATIENCE) == 0
+        finally:
+            process.kill()
+
+
+def test_a_dropped_devices_failure_is_not_the_next_ones():
+    for _ in range(20):
+        device = hl.driver("cpu").create_default_device()
+        device.synchronize()
+        device.stream.synchronize()
+        task = hl.call(explode, stream=device.stream)
+        eventually(task.done)
+        del task, device
+        gc.collect(0)
+    for _ in range(20):
+        with pytest.raises(hl.CallbackError, match="boom"):
+            hl.check()
+
+
+def test_idle_threads_end_and_free_their_python_state(run_script):
+    run_script(
+        program("""
+        import weakref
+
+        class State:
+            pass
+
+        def slow():
+            local.state = State()
+            states.add(local.state)
+            together.wait(60)
+
+        def threads():
+            return len(os.listdir("/proc/self/task"))
+
+        before, cpu = threads(), hl.device("cpu")
+        local, states, together = threading.local(), weakref.WeakSet(), threading.Barrier(200)
+        for _ in range(200):
+            hl.call(slow, stream=cpu.create_stream(), max_stall=100)
+        cpu.synchronize()
+        assert threads() >= 200 and len(states) == 200
+        eventually(lambda: threads() <= before + 5 and len(states) <= 2)
+        assert hl.call(lambda: 1).result() == 1
+    """)
+    )
+
+
+BUSY = {
+    "allocating": 'hl.empty(4, "f4")',
+    "misusing": 'hl.empty(4, "no type")',
+    "raising": "hl.call(explode, stream=stream), stream.synchronize()",
+    "queuing": "cpu.queue_execute(commands), cpu.queue_call(len, x), cpu.synchronize()",
+}
+
+
+@pytest.mark.parametrize("busy", BUSY)
+def test_a_child_that_is_forked_at_any_moment_works(run_script, busy):
+    script = f"""
+        import contextlib, os, signal, threading, warnings
+        import numpy as np
+        import hostline as hl
+
+        def explode():
+            raise ValueError("boom")
+
+        def work():
+            with contextlib.suppress(hl.CallbackError, TypeError, ValueError):
+                {BUSY[busy]}
+
+        def work_for_ever():
+            while True:
+                work()
+
+        cpu, x = hl.device("cpu"), np.ones(4)
+        stream, commands = cpu.create_stream(), cpu.create_command_buffer()
+        commands.call(np.negative, x, out=x)
+        commands.end()
+        warnings.simplefilter("ignore")
+        threading.Thread(target=work_for_ever, daemon=True).start()
+        for _ in range(int(os.environ.get("FORKS", 40))):
+            if (child := os.fork()) == 0:
+                signal.alarm(20)
+                work()
+                os._exit(hl.call(lambda: 7).result())
+            assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 7
+    """
+    without_gpus = {"LD_LIBRARY_PATH": None, "HOSTLINE_STANDIN": None, "CUDA_VISIBLE_DEVICES": ""}
+    run_script(script, env={"RUST_BACKTRACE": "1"} | without_gpus)
+
+
+def test_ctrl_c_ends_a_wait_for_streams_that_end_one_by_one(run_script):
+    run_script(
+        program("""
+        import signal
+        import pytest
+
+        def step(number):
+            turns[number].wait(60)
+            time.sleep(0.005 if number else 0.02)
+            if number == 5:
+                os.kill(os.getpid(), signal.SIGINT)
+            turns[number + 1].set()
+
+        cpu, turns = hl.device("cpu"), [threading.Event() for _ in range(101)]
+        for number in range(100):
+            hl.call(step, number, stream=cpu.create_stream(), max_stall=100)
+        with pytest.raises(KeyboardInterrupt):
+            turns[0].set()
+            cpu.synchronize()
+        assert not turns[-1].is_set()
+        cpu.synchronize()
+    """)
+    )
