@@ -3,7 +3,7 @@
 //! Input is validated here, above the back ends. Every type may be used and dropped on any thread,
 //! and whatever is queued keeps alive all that it needs. Each module uses only those before it:
 //!
-//! settings ← threads ← failure ← profile ← memory ← transfer ← backend ← stream ← sharing ← allocator
+//! threads ← settings ← failure ← profile ← memory ← transfer ← backend ← stream ← sharing ← allocator
 //! ← calls ← remote ← timeline ← commands ← host_work ← profiler ← exit
 
 mod allocator;

@@ -117,7 +117,7 @@ impl Buffer {
 
     #[inline]
     pub(super) fn shell(&self) -> Option<&Deferred> {
-        if self.0.address == 0 { self.owner().downcast_ref() } else { None }
+        if self.0.address == 0 { self.owner().downcast_ref::<Deferred>() } else { None }
     }
 
     pub fn nbytes(&self) -> usize {
