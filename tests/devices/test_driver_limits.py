@@ -91,3 +91,40 @@ def test_synchronize_keeps_to_the_callers_deadline(cuda, busy_with):
     go.set()
     stream.synchronize(PATIENCE)
     assert 0.01 <= min(waits) < 0.5 and stream.query()
+
+
+@pytest.mark.standin
+def test_nothing_calls_cuda_once_exit_has_begun(run_script):
+    script = """
+        import numpy as np, cuda_driver as cu, hostline as hl
+
+        x, stream = hl.zeros(4, "int32", "cuda"), hl.device("cuda").create_stream()
+        kept = hl.Buffer(8, "cuda", shareable=True), hl.zeros(4, "int32", "cpu", pinned=True)
+        with cu.capture(foreign := cu.Stream()) as graph:
+            hl.call(np.negative, x, out=x, stream=foreign)
+        graph.replay()
+        for _ in range(20):
+            hl.call(np.negative, hl.zeros(4, "int32", "cuda"), out=x, stream=stream)
+    """
+    assert run_script(script, env={"STANDIN_LOG": "1"}).stderr == ""
+
+
+@pytest.mark.standin
+@pytest.mark.parametrize("hardware_queues", [2, 8])
+def test_queues_make_no_more_streams_than_there_are_hardware_queues(run_script, hardware_queues):
+    script = f"""
+        import cuda_driver as cu, hostline as hl
+
+        gpu, outside = hl.device("cuda"), cu.Stream()
+        source, lines = hl.zeros(4, "int32", gpu), [gpu.create_semaphore() for _ in range(40)]
+        targets = [hl.empty(4, "int32", gpu) for _ in lines]
+        before = cu.standin.calls("cuStreamCreate")
+        with cu.Latch(outside):
+            for line, target in zip(lines, targets):
+                line.import_timepoint(1, (event := outside.record()).handle)
+                gpu.queue_copy(source, target, wait=[(line, 1)], signal=[(line, 2)])
+        assert all(line.wait(2, 60) for line in lines)
+        assert cu.standin.calls("cuStreamCreate") - before <= {hardware_queues}
+        assert not any(target.numpy().any() for target in targets)
+    """
+    run_script(script, env={"CUDA_DEVICE_MAX_CONNECTIONS": str(hardware_queues)})

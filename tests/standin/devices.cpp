@@ -100,7 +100,7 @@ CUresult cuInit(unsigned flags) {
       Context& context = contexts.emplace_back();
       context.device = device;
       context.hardware_queues.resize(
-          std::max<int64_t>(setting("CUDA_DEVICE_MAX_CONNECTIONS", 256), 1));
+          std::max<int64_t>(setting("CUDA_DEVICE_MAX_CONNECTIONS", 8), 1));
     }
     pthread_atfork(nullptr, nullptr, [] { forked_after_init = true; });
   });

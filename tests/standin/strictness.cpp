@@ -28,7 +28,7 @@ const bool watching_since_load = (watch_for_exit(), true);
 
 bool& is_chosen(Choice choice) {
   static bool chosen[] = {setting("STANDIN_FREE_WAITS", 1) != 0,
-                          setting("STANDIN_MAPPING_WAITS", 0) != 0};
+                          setting("STANDIN_MAPPING_WAITS", 1) != 0};
   return chosen[int(choice)];
 }
 
@@ -57,13 +57,9 @@ void perhaps_drain(Choice choice, Context& context) {
 }
 
 void admit(std::string_view function) {
-  static const bool holds_up_others = setting("STANDIN_WAITS_HOLD_UP_OTHERS", 0);
-  static const bool ends_at_exit = setting("STANDIN_ENDS_AT_EXIT", 0);
   watch_for_exit();
-  if (holds_up_others && !is_thread_local(function)) {
-    wait_until([] { return exclusive_waits == 0; });
-  }
-  if (ends_at_exit && exit_has_begun) {
+  if (!is_thread_local(function)) wait_until([] { return exclusive_waits == 0; });
+  if (exit_has_begun) {
     report("called after exit had begun");
     throw CUDA_ERROR_DEINITIALIZED;
   }

@@ -78,18 +78,6 @@ def test_calls_need_a_current_context():
         on_another_thread(lambda: cu.Stream() and create("cuMemAlloc_v2", 16))
 
 
-@only_standin
-def test_hundreds_of_streams_wait_at_once():
-    streams = [cu.Stream() for _ in range(200)]
-    latches = [cu.Latch(stream) for stream in streams]
-    latches[-1].wait_until_reached()
-    for stream, latch in zip(streams, latches, strict=True):
-        assert not stream.query()
-        latch.release()
-    cu.synchronize()
-    assert not any(latch.expired for latch in latches)
-
-
 def test_latch_gives_up(stream):
     with pytest.raises(AssertionError, match="ran out of time"), cu.Latch(stream, limit=0.01):
         stream.synchronize()
