@@ -1,6 +1,7 @@
 """Two GPUs in one process."""
 
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -52,7 +53,7 @@ def test_a_call_takes_arrays_of_either_gpu(gpus):
         assert_same(outs[1], values.T**2)
     with pytest.raises(ValueError, match="say where with stream="):
         hl.call(print, *args)
-    with pytest.raises(ValueError, match="pass a stream of its GPU"):
+    with pytest.raises(ValueError, match="a stream of its GPU"):
         hl.call(print, out=args[0], stream=gpus[1].stream)
 
 
@@ -111,14 +112,13 @@ def test_without_peer_access_a_buffer_stays_on_its_gpu(run_script):
 
 def test_the_cache_keeps_pinned_memory_that_the_other_gpu_uses(gpus):
     device = hl.driver("cuda").create_device(0, allocators=["caching"])
-    stream, values = cu.Stream(1), cu.upload(np.full(64, 7, np.uint8), 1)
+    stream, values = gpus[1].create_stream(), cu.upload(np.full(64, 7, np.uint8), 1)
     address = (view := hl.empty(64, "uint8", device, pinned=True)).address
-    with cu.Latch(stream):
+    with cu.Latch(stream, device=1):
         with cu.context(1):
-            cu.call("cuMemcpyAsync", address, values.address, 64, stream.handle)
+            cu.call("cuMemcpyAsync", address, values.address, 64, stream.__cuda_stream__()[1])
         del view
-        if cu.standin.active:
-            cu.standin.wait_until_blocked()
+        time.sleep(0.1)  # Time for a release that is too early.
         other = hl.zeros(64, "uint8", device, pinned=True)
     stream.synchronize()
     assert not other.numpy().any()

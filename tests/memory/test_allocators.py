@@ -3,6 +3,7 @@
 import ctypes
 import itertools
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -269,13 +270,15 @@ def test_the_cache_keeps_what_queued_work_uses(device):
 )
 def test_the_cache_keeps_what_another_librarys_work_uses(cuda, pinned, lend):
     device, stream = fresh(cuda, "caching"), cu.Stream()
+    known = hl.as_stream(stream)
     address = lend(view := hl.zeros(64, "int32", device, pinned))
     with cu.Latch(stream):
         with cu.context():
             cu.call("cuMemsetD8Async", address, 7, 256, stream.handle)
         del view
+        time.sleep(0.05)  # Time for a release that is too early.
         others = [hl.zeros(64, "int32", device, pinned) for _ in range(3)]
-    stream.synchronize()
+    known.synchronize()
     assert not any(other.numpy().any() for other in others)
     cuda.allocator.trim()
     assert hl.empty(64, "int32", device, pinned).address == address
