@@ -141,6 +141,8 @@ def test_calls_keep_it_alive_and_then_it_ends(stream):
     thread.start()
     thread.join()
     pid = made[0].pid
+    # The first call registers memory, which the driver may make wait for the stream.
+    hl.call(made[0].times, 4, stream=stream).result(PATIENCE)
     with held(stream):
         task = hl.call(made.pop().times, 4, stream=stream)
     assert task.result(PATIENCE) == 8
