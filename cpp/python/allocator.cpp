@@ -11,7 +11,8 @@ HOSTLINE_PYTHON_NAME(Allocator, "Allocator");
 }  // namespace
 
 HOSTLINE_TOPIC(device_allocator, module) {
-  Class<PyAllocator>(module, "Allocator", nb::is_weak_referenceable(), nb::is_final(),
+  Class<PyAllocator>(module, "Allocator", collected<PyAllocator>(), nb::is_weak_referenceable(),
+                     nb::is_final(),
                      "Where all of a device's buffers come from. Any thread may use it.")
       .def_prop_ro("device", typed<py::Device()>(&allocator_device),
                    "The device that it allocates for.")

@@ -4,9 +4,16 @@
 
 namespace hostline::python {
 
+// The sink may be one of the device's own methods, and a method has no way to break a cycle.
+static int clear_device(PyObject* self) {
+  if (nb::inst_ready(self)) set_debug_sink(nb::borrow(self), nb::none());
+  return 0;
+}
+
 HOSTLINE_TOPIC(device, module) {
-  Class<PyDevice>(module, "Device", nb::is_weak_referenceable(), nb::is_final(),
-                  "The CPU, or one GPU. `hostline.device` opens one.")
+  const PyType_Slot clear{Py_tp_clear, reinterpret_cast<void*>(clear_device)};
+  Class<PyDevice>(module, "Device", collected<PyDevice>(clear), nb::is_weak_referenceable(),
+                  nb::is_final(), "The CPU, or one GPU. `hostline.device` opens one.")
       .def_prop_ro("uri", &device_uri, "A name that `hostline.device` accepts.")
       .def_prop_ro("name", &device_name, "The hardware's model.")
       .def_prop_ro("kind", &device_kind, "`\"cpu\"` or `\"cuda\"`.")
@@ -21,7 +28,8 @@ HOSTLINE_TOPIC(device, module) {
       .def("__str__", &device_uri)
       .def("__repr__", &device_repr);
 
-  Class<PyStream>(module, "Stream", nb::is_weak_referenceable(), nb::is_final(),
+  Class<PyStream>(module, "Stream", collected<PyStream>(), nb::is_weak_referenceable(),
+                  nb::is_final(),
                   "Work that runs first in, first out. Dropping a stream cancels nothing.")
       .def_prop_ro("device", typed<py::Device()>(&stream_device), "The device that runs the work.")
       .def("synchronize", typed<void(py::Float)>(&stream_synchronize), "timeout"_a = nb::none(),

@@ -106,11 +106,10 @@ void declare_view(nb::module_& module, nb::type_slots slots) {
 
 HOSTLINE_TOPIC(memory, module) {
   const auto [get, release] = buffer_slots();
-  const PyType_Slot slots[] = {{Py_bf_getbuffer, reinterpret_cast<void*>(get)},
-                               {Py_bf_releasebuffer, reinterpret_cast<void*>(release)},
-                               {0, nullptr}};
-  declare_buffer(module, slots);
-  declare_view(module, slots);
+  const PyType_Slot getter{Py_bf_getbuffer, reinterpret_cast<void*>(get)};
+  const PyType_Slot releaser{Py_bf_releasebuffer, reinterpret_cast<void*>(release)};
+  declare_buffer(module, collected<PyBuffer>(getter, releaser));
+  declare_view(module, collected<PyView>(getter, releaser));
 
   module.def("empty",
              typed<py::BufferView(py::Integers, py::DTypeLike, py::DeviceLike, bool)>(&empty),

@@ -19,7 +19,8 @@ HOSTLINE_PYTHON_NAME(DebugSink, "DebugSink");
 
 HOSTLINE_TOPIC(queue, module) {
   Class<PyCommandBuffer>(
-      module, "CommandBuffer", nb::is_weak_referenceable(), nb::is_final(),
+      module, "CommandBuffer", collected<PyCommandBuffer>(), nb::is_weak_referenceable(),
+      nb::is_final(),
       "Work that is recorded once, and run by `Stream.execute` or `Device.queue_execute`.\n\n"
       "Record the commands in order, call `end`, and run it any number of times. On a GPU it is a\n"
       "CUDA graph. Each run reads its arrays, flags, indices and counts afresh. It keeps alive\n"

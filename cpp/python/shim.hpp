@@ -48,6 +48,20 @@ const T* unwrap(const Object& object) {
   return &*nb::inst_ptr<Instance<T>>(object)->value;
 }
 
+// The slots of a class that holds Python objects, which Rust's `traverse` shows to the collector.
+template <typename T, typename... Slots>
+nb::type_slots collected(Slots... others) {
+  const traverseproc slot = [](PyObject* self, visitproc visit, void* arg) {
+    Py_VISIT(Py_TYPE(self));
+    if (!nb::inst_ready(self)) return 0;
+    const T& value = *nb::inst_ptr<Instance<T>>(self)->value;
+    return traverse(value, reinterpret_cast<size_t>(visit), reinterpret_cast<size_t>(arg));
+  };
+  static const PyType_Slot slots[] = {
+      {Py_tp_traverse, reinterpret_cast<void*>(slot)}, others..., {}};
+  return slots;
+}
+
 // An object, or a new instance, as one of the types of signatures.hpp.
 template <typename Type>
 Type named(Object object) {

@@ -28,7 +28,7 @@ HOSTLINE_TOPIC(timeline, module) {
       .def("__repr__", &event_repr);
 
   Class<PySemaphore>(
-      module, "Semaphore", nb::is_weak_referenceable(), nb::is_final(),
+      module, "Semaphore", collected<PySemaphore>(), nb::is_weak_referenceable(), nb::is_final(),
       "A rising 64-bit counter, from `Device.create_semaphore`.\n\n"
       "Any thread and any device may use it, and other processes if it is shareable.")
       .def("export", typed<py::Bytes()>(&semaphore_handle),

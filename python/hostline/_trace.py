@@ -7,6 +7,9 @@ from collections.abc import Iterator
 from hostline._core import Device
 from hostline._typing import NumPyArray, PathLike
 
+# A device of `hostline.device` can be asked for again, so its object and its sink must stay.
+kept_devices: set[Device] = set()
+
 
 def debug_sink(device: Device, key: str, *arrays: NumPyArray) -> None:
     """Gives one trace to the sink that the device has now."""

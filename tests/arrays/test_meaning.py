@@ -169,7 +169,6 @@ def test_the_look_inside_a_container_is_bounded(cuda):
         hl.call(len, loop)
 
 
-@pytest.mark.gpu
 def test_cupy_strides_that_its_export_loses():
     cupy = pytest.importorskip("cupy")
     values = noise((64,), "uint8")

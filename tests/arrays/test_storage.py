@@ -157,7 +157,6 @@ def test_a_lazy_clone_is_not_written_through():
     assert (x.tolist(), twin.tolist()) == ([1, 1, 1], [0, 0, 0])
 
 
-@pytest.mark.gpu
 def test_a_gpu_tensors_old_storage_is_not_reused(cuda):
     x, out = torch.full((SIZE,), 7.0, device="cuda"), torch.zeros(SIZE, device="cuda")
     stream, address = cuda.create_stream(), x.data_ptr()

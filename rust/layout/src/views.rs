@@ -39,9 +39,7 @@ impl Layout {
         let Some(index) = position(index, extent) else {
             fail!(Index, "index {index} is out of bounds for axis {axis}; its extent is {extent}");
         };
-        let layout =
-            self.edited(|shape, strides| _ = (shape.remove(axis), strides.remove(axis)))?;
-        Ok((index as isize * self.strides()[axis], layout))
+        Ok((index as isize * self.strides()[axis], self.without_axis(axis)))
     }
 
     /// Every `step`th position of `range` along an axis. A negative step begins at the last.

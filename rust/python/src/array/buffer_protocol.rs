@@ -1,5 +1,6 @@
 //! The buffer protocol.
 
+use std::borrow::Cow;
 use std::ffi::{CString, c_int};
 use std::ptr;
 
@@ -109,7 +110,8 @@ fn check_request(view: &View, flags: c_int) -> Result<Option<CString>> {
 /// What a consumer's `Py_buffer` points into, beside its exporter.
 struct Loan {
     format: Option<CString>,
-    _memory: Prompt<Buffer>,
+    /// The memory of a queued allocation, which its exporter does not hold.
+    _memory: Option<Prompt<Buffer>>,
 }
 
 /// The `bf_getbuffer` of `BufferView` and `Buffer`.
@@ -131,8 +133,9 @@ pub unsafe extern "C" fn get(
         };
         let (answer, layout) = (&mut *answer, view.layout());
         let (format, lent) = (check_request(view, flags)?, view.lend()?);
-        let loan =
-            Box::leak(Box::new(Loan { format, _memory: Prompt::new(gil, lent.buffer().clone()) }));
+        let _memory =
+            matches!(lent, Cow::Owned(_)).then(|| Prompt::new(gil, lent.buffer().clone()));
+        let loan = Box::leak(Box::new(Loan { format, _memory }));
         answer.format = loan.format.as_ref().map_or(ptr::null(), |it| it.as_ptr()).cast_mut();
         answer.internal = ptr::from_mut(loan).cast();
         answer.buf = lent.address() as *mut _;

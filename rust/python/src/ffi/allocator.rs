@@ -8,8 +8,10 @@ use pyo3_ffi::PyLong_CheckExact;
 
 use super::device::wrap_device;
 use super::{buffer, view};
+use crate::collector::OnDevice;
 use crate::{
-    Gil, Object, Raised, array, convert, dtype, guard, imported, name, streams, without_gil,
+    Gil, Object, Raised, array, collected, convert, dtype, guard, imported, name, streams,
+    without_gil,
 };
 
 #[cxx::bridge(namespace = "hostline::python")]
@@ -24,6 +26,8 @@ mod bridge {
 
     extern "Rust" {
         type PyAllocator;
+        #[cxx_name = "traverse"]
+        unsafe fn traverse_allocator(value: &PyAllocator, visit: usize, argument: usize) -> i32;
         fn device_allocator(device: &Object) -> Result<Object>;
         fn allocator_device(allocator: &PyAllocator) -> Result<Object>;
         fn allocate_buffer(
@@ -47,7 +51,8 @@ mod bridge {
     }
 }
 
-pub struct PyAllocator(Device);
+pub struct PyAllocator(OnDevice<Device>);
+collected!(traverse_allocator, PyAllocator => .0);
 
 /// It keeps the GIL where it can: to get it back from a busy thread takes far longer than a small
 /// or cached allocation.
@@ -106,7 +111,8 @@ impl PyAllocator {
 fn device_allocator(device: &Object) -> Result<Object, Raised> {
     guard("Device.allocator", |gil| {
         let device = streams::device_of(device)?;
-        let wrap = || Ok(bridge::wrap_allocator(Box::new(PyAllocator(device.clone())))?);
+        let allocator = || PyAllocator(OnDevice::new(gil, device.clone(), |device| device));
+        let wrap = || Ok(bridge::wrap_allocator(Box::new(allocator()))?);
         convert::interned(gil, device.id() + 1, wrap)
     })
 }

@@ -8,9 +8,9 @@ use hostline_runtime::{
 use super::device::wrap_device;
 use super::{allocator, sharing, view};
 use crate::array::{self, Array, buffer_protocol};
+use crate::collector::ClaimedView;
 use crate::frameworks::Origin;
-use crate::gil::Prompt;
-use crate::{Gil, Object, Raised, convert, dtype, guard, streams, without_gil};
+use crate::{Gil, Object, Raised, collected, convert, dtype, guard, streams, without_gil};
 
 #[cxx::bridge(namespace = "hostline::python")]
 mod bridge {
@@ -26,6 +26,8 @@ mod bridge {
 
     extern "Rust" {
         type PyBuffer;
+        #[cxx_name = "traverse"]
+        unsafe fn traverse_buffer(value: &PyBuffer, visit: usize, argument: usize) -> i32;
         /// The value of `instance`, which is being constructed.
         fn new_buffer(
             instance: &Object,
@@ -65,7 +67,8 @@ mod bridge {
 }
 
 /// All of a buffer as bytes, read-only if it came from a read-only array.
-pub struct PyBuffer(pub Prompt<View>);
+pub struct PyBuffer(pub ClaimedView);
+collected!(traverse_buffer, PyBuffer => .0);
 
 /// The one Python object of a buffer.
 pub fn wrap(gil: Gil, buffer: &Buffer, readonly: bool) -> Result<Object> {
@@ -101,7 +104,7 @@ impl PyBuffer {
         }
         let layout = Layout::dense(&[buffer.nbytes()], 1)?;
         let bytes = View::new(buffer, 0, layout, DType::UINT8)?.with_readonly(readonly);
-        Ok(Box::new(PyBuffer(Prompt::new(gil, bytes))))
+        Ok(Box::new(PyBuffer(ClaimedView::new(gil, bytes))))
     }
 }
 

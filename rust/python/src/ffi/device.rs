@@ -1,10 +1,14 @@
 //! `Device` and `Stream`.
 
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
 use anyhow::Result;
+use hostline_runtime::threads::lock;
 use hostline_runtime::{Device, Stream, fail, gpu};
 
-use crate::gil::Prompt;
-use crate::{Gil, Object, Raised, convert, guard, streams, without_gil};
+use crate::collector::{OnDevice, Traverse};
+use crate::{Gil, Object, Raised, cached, collected, convert, guard, name, streams, without_gil};
 
 #[cxx::bridge(namespace = "hostline::python")]
 mod bridge {
@@ -24,6 +28,8 @@ mod bridge {
 
     extern "Rust" {
         type PyDevice;
+        #[cxx_name = "traverse"]
+        unsafe fn traverse_device(value: &PyDevice, visit: usize, argument: usize) -> i32;
         fn open_device(uri: &Object) -> Result<Object>;
         fn device_uri(device: &PyDevice) -> &str;
         fn device_name(device: &PyDevice) -> String;
@@ -33,10 +39,14 @@ mod bridge {
         fn device_stream(device: &PyDevice) -> Result<Object>;
         fn device_create_stream(device: &PyDevice) -> Result<Object>;
         fn device_synchronize(device: &PyDevice, timeout: &Object) -> Result<()>;
+        fn debug_sink(device: &PyDevice) -> Result<Object>;
+        fn set_debug_sink(device: &Object, sink: &Object) -> Result<()>;
         fn describe_cpu() -> Result<Object>;
         fn describe_cuda() -> Result<Object>;
 
         type PyStream;
+        #[cxx_name = "traverse"]
+        unsafe fn traverse_stream(value: &PyStream, visit: usize, argument: usize) -> i32;
         fn as_stream(stream: &Object) -> Result<Object>;
         fn current_stream(device: &Object) -> Result<Object>;
         fn stream_device(stream: &PyStream) -> Result<Object>;
@@ -50,12 +60,58 @@ mod bridge {
     }
 }
 
-pub struct PyDevice(pub Device);
-pub struct PyStream(pub Prompt<Stream>);
+pub struct PyDevice(pub Device, Sink);
+collected!(traverse_device, PyDevice => .1);
+
+/// A device's `debug_sink`. Its lock is never held while Python code runs.
+struct Sink {
+    function: Mutex<Option<Object>>,
+    /// A driver made the device, so this object lives as long as anything leads to it.
+    is_created: bool,
+}
+
+// SAFETY: the function is reached only with a `Gil`.
+unsafe impl Sync for Sink {}
+
+/// How many such devices there are. Most programs have none.
+static CREATED: AtomicUsize = AtomicUsize::new(0);
+
+impl Traverse for Sink {
+    fn traverse(&self, _: Gil, visit: &mut dyn FnMut(&Object)) {
+        lock(&self.function).iter().for_each(visit);
+    }
+}
+
+impl Drop for Sink {
+    fn drop(&mut self) {
+        CREATED.fetch_sub(self.is_created.into(), Ordering::Relaxed);
+    }
+}
+
+pub struct PyStream(pub OnDevice<Stream>);
+collected!(traverse_stream, PyStream => .0);
 
 pub fn wrap_device(gil: Gil, device: &Device) -> Result<Object> {
+    intern(gil, device, false)
+}
+
+/// The object of a device that a driver has just made.
+pub fn wrap_created(gil: Gil, device: &Device) -> Result<Object> {
+    intern(gil, device, true)
+}
+
+/// The object of `device`, at least if a driver made it.
+#[inline]
+pub fn find_created(gil: Gil, device: &Device) -> Option<Object> {
+    let may_be = CREATED.load(Ordering::Relaxed) > 0 && device != Device::cpu();
+    may_be.then(|| wrap_device(gil, device).ok()).flatten()
+}
+
+fn intern(gil: Gil, device: &Device, is_created: bool) -> Result<Object> {
     convert::interned(gil, device.id(), || {
-        Ok(bridge::wrap_device(Box::new(PyDevice(device.clone())))?)
+        CREATED.fetch_add(is_created.into(), Ordering::Relaxed);
+        let sink = Sink { function: Mutex::default(), is_created };
+        Ok(bridge::wrap_device(Box::new(PyDevice(device.clone(), sink)))?)
     })
 }
 
@@ -65,7 +121,7 @@ pub fn unwrap_device(object: &Object) -> Option<&Device> {
 }
 
 pub fn wrap_stream(gil: Gil, stream: Stream) -> Result<Object> {
-    Ok(bridge::wrap_stream(Box::new(PyStream(Prompt::new(gil, stream))))?)
+    Ok(bridge::wrap_stream(Box::new(PyStream(OnDevice::new(gil, stream, Stream::device))))?)
 }
 
 pub fn unwrap_stream(object: &Object) -> Option<&Stream> {
@@ -111,6 +167,30 @@ fn device_synchronize(device: &PyDevice, timeout: &Object) -> Result<(), Raised>
     guard("Device.synchronize", |gil| {
         let deadline = convert::deadline(timeout)?;
         without_gil(gil, || device.0.synchronize(deadline))
+    })
+}
+
+fn debug_sink(device: &PyDevice) -> Result<Object, Raised> {
+    guard("Device.debug_sink", |gil| {
+        Ok(lock(&device.1.function).clone().unwrap_or_else(|| gil.none()))
+    })
+}
+
+fn set_debug_sink(device: &Object, function: &Object) -> Result<(), Raised> {
+    guard("Device.debug_sink", |gil| {
+        // SAFETY: the result is null or lies in `device`.
+        let value = unsafe { bridge::unwrap_device(device).as_ref() };
+        let PyDevice(_, sink) = value.ok_or_else(|| device.wrong_type("self", "a Device"))?;
+        if !function.is_none() && !function.is_callable() {
+            return Err(function.wrong_type("debug_sink", "a function of (key, arrays), or None"));
+        }
+        let _former = std::mem::replace(&mut *lock(&sink.function), function.optional().cloned());
+        if sink.is_created || function.is_none() {
+            return Ok(());
+        }
+        // Holding the module has Python clear it at exit, which frees the sink.
+        let module = cached!(gil, gil.import(c"hostline._trace"))?;
+        module.getattr(name!(c"kept_devices"))?.call_method(name!(c"add"), &[device]).map(drop)
     })
 }
 

@@ -4,7 +4,7 @@ use anyhow::Result;
 use hostline_runtime::{Device, DeviceInfo, Driver, require};
 use pyo3_ffi::{PyDict_Check, PyList_Check, PyTuple_Check, PyUnicode_Check};
 
-use super::device::wrap_device;
+use super::device::wrap_created;
 use crate::{Gil, Object, Raised, cached, guard, imported, name, without_gil};
 
 #[cxx::bridge(namespace = "hostline::python")]
@@ -102,7 +102,7 @@ fn create(
         }
         Some(other) => return Err(other.wrong_type("allocators", "a list such as [\"caching\"]")),
     };
-    wrap_device(gil, &without_gil(gil, || make(&layers))?)
+    wrap_created(gil, &without_gil(gil, || make(&layers))?)
 }
 
 fn create_default_device(driver: &PyDriver, allocators: &Object) -> Result<Object, Raised> {

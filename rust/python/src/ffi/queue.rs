@@ -1,6 +1,6 @@
 //! A device's queue operations, `CommandBuffer`, and the debug sink.
 
-use std::sync::{Arc, Mutex};
+use std::sync::Mutex;
 
 use anyhow::Result;
 use hostline_runtime::calls::{Mode, Options};
@@ -15,10 +15,10 @@ use super::{buffer, call};
 use crate::array::Hold;
 use crate::array::Writes;
 use crate::calls::{Keywords, Prepared, prepare};
-use crate::gil::Prompt;
+use crate::collector::OnDevice;
 use crate::operands::{self, Imports};
 use crate::streams::device_of;
-use crate::{Gil, Held, Object, Raised, array, convert, guard, imported, without_gil};
+use crate::{Gil, Object, Raised, array, collected, convert, guard, imported, without_gil};
 
 #[cxx::bridge(namespace = "hostline::python")]
 mod bridge {
@@ -66,6 +66,8 @@ mod bridge {
         fn queue_dealloca(device: &Object, buffer: &Object, order: OrderKeywords) -> Result<()>;
 
         type PyCommandBuffer;
+        #[cxx_name = "traverse"]
+        unsafe fn traverse_commands(value: &PyCommandBuffer, visit: usize, argument: usize) -> i32;
         fn create_command_buffer(device: &Object) -> Result<Box<PyCommandBuffer>>;
         fn commands_device(commands: &PyCommandBuffer) -> Result<Object>;
         fn commands_copy(
@@ -104,8 +106,6 @@ mod bridge {
         fn commands_end(commands: &PyCommandBuffer) -> Result<()>;
         fn commands_repr(commands: &PyCommandBuffer) -> String;
 
-        fn debug_sink(device: &Object) -> Result<Object>;
-        fn set_debug_sink(device: &Object, sink: &Object) -> Result<()>;
         fn device_trace(
             device: &Object,
             key: &Object,
@@ -118,7 +118,8 @@ mod bridge {
 use bridge::{CallKeywords, NotifyKeywords, OrderKeywords};
 
 /// The lock is never held while Python code runs.
-pub struct PyCommandBuffer(pub Prompt<CommandBuffer>, Mutex<Writes>);
+pub struct PyCommandBuffer(pub OnDevice<CommandBuffer>, Mutex<Writes>);
+collected!(traverse_commands, PyCommandBuffer => .0);
 
 impl PyCommandBuffer {
     fn will_write<'a>(&self, gil: Gil, views: impl IntoIterator<Item = &'a View>) {
@@ -228,7 +229,7 @@ fn queue_dealloca(device: &Object, buffer: &Object, order: OrderKeywords) -> Res
 fn create_command_buffer(device: &Object) -> Result<Box<PyCommandBuffer>, Raised> {
     guard("Device.create_command_buffer", |gil| {
         Ok(Box::new(PyCommandBuffer(
-            Prompt::new(gil, device_of(device)?.create_command_buffer()),
+            OnDevice::new(gil, device_of(device)?.create_command_buffer(), CommandBuffer::device),
             Mutex::default(),
         )))
     })
@@ -331,24 +332,6 @@ fn commands_end(commands: &PyCommandBuffer) -> Result<(), Raised> {
 fn commands_repr(commands: &PyCommandBuffer) -> String {
     let state = if commands.0.is_ended() { "ended" } else { "recording" };
     format!("<hostline.CommandBuffer on {}: {state}>", commands.0.device())
-}
-
-fn debug_sink(device: &Object) -> Result<Object, Raised> {
-    guard("Device.debug_sink", |gil| {
-        let sink = device_of(device)?.debug_sink();
-        let sink = sink.as_ref().and_then(|sink| sink.downcast_ref::<Held>());
-        Ok(sink.map_or_else(|| gil.none(), |sink| sink.get(gil).clone()))
-    })
-}
-
-fn set_debug_sink(device: &Object, sink: &Object) -> Result<(), Raised> {
-    guard("Device.debug_sink", |_| {
-        if !sink.is_none() && !sink.is_callable() {
-            return Err(sink.wrong_type("debug_sink", "a function of (key, arrays), or None"));
-        }
-        let sink = sink.optional().map(|sink| Arc::new(Held::new(sink.clone())) as _);
-        device_of(device).map(|device| device.set_debug_sink(sink))
-    })
 }
 
 fn prepare_trace(device: &Object, key: &Object, arrays: &Object) -> Result<Prepared> {

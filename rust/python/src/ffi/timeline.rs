@@ -10,8 +10,9 @@ use pyo3_ffi::{PyBool_Check, PyFloat_Check, PyList_Check, PyTuple_Check};
 
 use super::device::{unwrap_stream, wrap_device};
 use super::sharing;
+use crate::collector::OnDevice;
 use crate::gil::Prompt;
-use crate::{Gil, Object, Raised, convert, guard, imported, name, streams, without_gil};
+use crate::{Gil, Object, Raised, collected, convert, guard, imported, name, streams, without_gil};
 
 #[cxx::bridge(namespace = "hostline::python")]
 mod bridge {
@@ -29,6 +30,8 @@ mod bridge {
 
     extern "Rust" {
         type PySemaphore;
+        #[cxx_name = "traverse"]
+        unsafe fn traverse_semaphore(value: &PySemaphore, visit: usize, argument: usize) -> i32;
         fn create_semaphore(
             device: &Object,
             initial_value: &Object,
@@ -80,7 +83,8 @@ mod bridge {
     }
 }
 
-pub struct PySemaphore(Prompt<Semaphore>);
+pub struct PySemaphore(OnDevice<Semaphore>);
+collected!(traverse_semaphore, PySemaphore => .0);
 /// Its lock is never held while Python code runs or the GIL is let go.
 pub struct PyFence(Prompt<Mutex<Fence>>);
 pub struct PyEvent(Arc<Event>);
@@ -142,7 +146,7 @@ fn wrap_semaphore(gil: Gil, semaphore: Semaphore) -> Result<Box<PySemaphore>> {
     if semaphore.is_shareable() {
         opener(gil)?;
     }
-    Ok(Box::new(PySemaphore(Prompt::new(gil, semaphore))))
+    Ok(Box::new(PySemaphore(OnDevice::new(gil, semaphore, Semaphore::device))))
 }
 
 /// Teaches multiprocessing about semaphores, and returns the function that unpickles one.

@@ -5,8 +5,8 @@ use hostline_runtime::{BufferUsage, Device, Layout, Place, Request, Tuple, View,
 
 use super::device::wrap_device;
 use crate::array::{self, buffer_protocol, cuda_interface, dlpack, index};
-use crate::gil::Prompt;
-use crate::{Gil, Object, Raised, convert, dtype, guard, name, numpy, streams};
+use crate::collector::ClaimedView;
+use crate::{Gil, Object, Raised, collected, convert, dtype, guard, name, numpy, streams};
 
 #[cxx::bridge(namespace = "hostline::python")]
 mod bridge {
@@ -22,6 +22,8 @@ mod bridge {
 
     extern "Rust" {
         type PyView;
+        #[cxx_name = "traverse"]
+        unsafe fn traverse_view(value: &PyView, visit: usize, argument: usize) -> i32;
         fn empty(shape: &Object, dtype: &Object, device: &Object, pinned: bool) -> Result<Object>;
         fn zeros(shape: &Object, dtype: &Object, device: &Object, pinned: bool) -> Result<Object>;
         fn asview(array: &Object) -> Result<Object>;
@@ -60,10 +62,11 @@ mod bridge {
     }
 }
 
-pub struct PyView(Prompt<View>);
+pub struct PyView(ClaimedView);
+collected!(traverse_view, PyView => .0);
 
 pub fn wrap(gil: Gil, view: View) -> Result<Object> {
-    Ok(bridge::wrap_view(Box::new(PyView(Prompt::new(gil, view))))?)
+    Ok(bridge::wrap_view(Box::new(PyView(ClaimedView::new(gil, view))))?)
 }
 
 pub fn unwrap(object: &Object) -> Option<&View> {

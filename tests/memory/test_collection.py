@@ -1,0 +1,113 @@
+"""The cycle collector sees through whatever holds a Python object, and frees nothing in use."""
+
+import gc
+import weakref
+
+import numpy as np
+import pytest
+
+import hostline as hl
+from call_tools import eventually, held
+
+
+class Engine:
+    def __init__(self):
+        self.seen = []
+
+    def log(self, *args):
+        self.seen.append(args)
+
+
+class Values(np.ndarray):
+    pass
+
+
+class Bytes(bytearray):
+    pass
+
+
+def fresh(device):
+    return hl.driver(device.kind).create_default_device()
+
+
+def with_sink(engine, device):
+    own = engine.device = fresh(device)
+    own.debug_sink = engine.log
+    engine.parts = [own.stream, own.allocator, own.create_semaphore(), own.create_command_buffer()]
+    engine.parts += [hl.Buffer(4, own), hl.empty(4, "uint8", own)[1:]]
+    own.trace("key", engine.parts[-1], stream=own.stream)
+    own.synchronize()
+
+
+def with_own_method(engine, device):
+    own = fresh(device)
+    own.debug_sink = own.trace
+    return own
+
+
+def with_views(kind):
+    def tie(engine, _):
+        array = kind()
+        array.engine, view = engine, hl.asview(array)
+        engine.views = [view, view[1:], view.buffer, view.map()]
+
+    return tie
+
+
+def with_result(engine, device):
+    engine.task = hl.call(lambda: engine, stream=device.stream)
+    engine.task.result()
+
+
+CYCLES = {
+    "sink": with_sink,
+    "own method": with_own_method,
+    "array": with_views(lambda: np.zeros(3).view(Values)),
+    "buffer": with_views(lambda: Bytes(3)),
+    "tensor": with_views(lambda: pytest.importorskip("torch").zeros(3)),
+    "result": with_result,
+}
+
+
+@pytest.mark.parametrize("cycle", CYCLES)
+def test_a_cycle_is_collected(device, cycle):
+    engine = Engine()
+    watched = CYCLES[cycle](engine, device) or engine
+    reference = weakref.ref(watched)
+    gc.collect(0)
+    assert reference() is watched and isinstance(engine.seen, list)
+    del engine, watched
+    eventually(lambda: gc.collect() is None or reference() is None)
+
+
+def test_a_sink_lives_while_anything_leads_to_its_device(device):
+    engine, own = Engine(), fresh(device)
+    own.debug_sink = engine.log
+    stream, seen = own.create_stream(), engine.seen
+    del engine, own
+    gc.collect()
+    stream.device.trace("key", stream=stream)
+    stream.synchronize()
+    assert seen == [("key", [])]
+
+
+def test_a_cached_devices_sink_outlives_its_users():
+    hl.device("cpu://?threads=3").debug_sink = print
+    gc.collect()
+    assert hl.device("cpu://?threads=3").debug_sink is print
+    hl.device("cpu://?threads=3").debug_sink = None
+
+
+def test_an_array_is_not_collected_under_a_slice_or_queued_work():
+    stream, out, array = hl.device("cpu").create_stream(), np.zeros(2, np.uint8), Bytes(b"abc")
+    array.view = hl.asview(array)
+    part, reference = array.view[1:], weakref.ref(array)
+    del array
+    gc.collect()
+    with held(stream):
+        hl.copy(part, out, stream=stream)
+        del part
+        gc.collect()
+        assert reference() is not None
+    stream.synchronize()
+    assert out.tobytes() == b"bc"
