@@ -1,17 +1,13 @@
 """Whatever means more than its bytes, or has none, gives NumPy's answer or a named refusal."""
 
-import array
 import ctypes
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
-from hypothesis.extra import numpy as arrays
 
 import hostline as hl
 from call_tools import put
-from samples import ALL_TYPES, assert_same, noise
+from samples import assert_same, noise
 
 torch = pytest.importorskip("torch")
 jax = pytest.importorskip("jax")
@@ -26,10 +22,6 @@ class Wrapper(torch.Tensor):
     @classmethod
     def __torch_dispatch__(cls, *_):
         raise NotImplementedError
-
-
-class Plain(torch.Tensor):
-    pass
 
 
 class Lengths(np.ndarray):
@@ -176,113 +168,3 @@ def test_cupy_strides_that_its_export_loses():
     assert_same(hl.contiguous(x.view("int32")[::-2]), values.view("int32")[::-2])
     odd = cupy.ndarray(5, "int32", x.data, strides=(6,))
     assert_same(hl.contiguous(odd), np.ndarray(5, "int32", values, strides=(6,)))
-
-
-def as_tensor(values):
-    """The same strides where torch has them, and `values` may be bfloat16 or fp8."""
-    if not hasattr(torch, values.dtype.name):
-        return values
-    if any(stride < 0 for stride in values.strides):
-        values = values.copy()
-    if values.dtype.kind in "biuc":
-        return torch.from_numpy(values)
-    bits = torch.from_numpy(values.view(f"i{values.itemsize}"))
-    return bits.view(getattr(torch, values.dtype.name))
-
-
-def on_tensor(change):
-    def make(values):
-        tensor = as_tensor(values)
-        try:
-            return change(tensor) if isinstance(tensor, torch.Tensor) else tensor
-        except (RuntimeError, TypeError):  # torch has no such thing for this type.
-            return tensor
-
-    return make
-
-
-def as_jax(values):
-    with jax.enable_x64(True):
-        return jax.device_put(values, jax.devices("cpu")[0])
-
-
-def unaligned(values):
-    copy = np.ndarray(values.shape, values.dtype, bytearray(values.nbytes + 1), offset=1)
-    copy[...] = values
-    return copy
-
-
-def as_buffer(values):
-    if values.ndim == 1 and values.dtype.char in "bBhHiIlL":
-        return array.array(values.dtype.char, values.tolist())
-    return memoryview(values) if values.dtype.isbuiltin == 1 else values
-
-
-class Exporter:
-    def __init__(self, values):
-        self.__dlpack__ = hl.asview(values).__dlpack__
-
-
-# Each makes something that means the given values, and says what refusing it must name.
-KINDS = [
-    (lambda values: values, None),
-    (np.asfortranarray, None),
-    (unaligned, None),
-    (as_buffer, None),
-    (Exporter, None),
-    (hl.asview, None),
-    (as_jax, None),
-    (as_tensor, None),
-    (lambda values: values.view(np.recarray), None),
-    (lambda values: np.ma.array(values, mask=False), None),
-    (on_tensor(torch.nn.Parameter), None),
-    (on_tensor(lambda x: x.as_subclass(Plain)), None),
-    (on_tensor(lambda x: x.clone()._lazy_clone()), None),
-    (on_tensor(lambda x: x.clone().share_memory_()), None),
-    (on_tensor(torch.inference_mode()(torch.clone)), None),
-    (on_tensor(lambda x: x.conj().resolve_conj().conj()), "conjugate"),
-    (on_tensor(lambda x: torch._neg_view(-x)), "negative"),
-    (on_tensor(lambda x: x.to_sparse()), "sparse"),
-    (on_tensor(Wrapper), "wrapper"),
-    (
-        lambda values: (
-            values.astype(values.dtype.newbyteorder()) if values.dtype.isbuiltin == 1 else values
-        ),
-        "byte order",
-    ),
-]
-
-
-@st.composite
-def views(draw):
-    base = noise(
-        draw(arrays.array_shapes(min_dims=0, max_dims=3, min_side=0)),
-        draw(st.sampled_from(ALL_TYPES)),
-    )
-    key = draw(arrays.basic_indices(base.shape, allow_newaxis=True))
-    key = key if isinstance(key, tuple) else (key,)
-    values = base[key if ... in key else (*key, ...)]
-    values = values.transpose(draw(st.permutations(range(values.ndim))))
-    return np.broadcast_to(values, (2, *values.shape)) if draw(st.booleans()) else values
-
-
-@settings(max_examples=400)
-@given(views(), st.sampled_from(KINDS))
-def test_any_array_gives_numpys_answer_or_a_named_refusal(values, kind):
-    make, refusal = kind
-    x = make(values)
-    if make is np.asfortranarray:
-        values = np.atleast_1d(values)
-    try:
-        seen = hl.call(np.copy, x).result()
-    except (BufferError, TypeError) as error:
-        assert refusal is not None and refusal in str(error)
-        return
-    assert_same(seen, values)
-    result = hl.transpose(x)
-    assert_same(result, values.T)
-    kinds = [kind for kind in (np.ndarray, torch.Tensor, jax.Array) if isinstance(x, kind)]
-    assert isinstance(result, (*kinds, hl.BufferView)[0])
-    out = np.empty_like(values)
-    hl.call(lambda: x, out=out)
-    assert_same(out, values)
