@@ -7,15 +7,15 @@ import numpy as np
 
 
 def explain_subclass(array: Any) -> str | None:
-    """What a subclass of `ndarray` means beyond its bytes, if anything."""
-    if array.dtype.names is not None:
+    """What a subclass of `ndarray`, or an array's proxy, means beyond its bytes, if anything."""
+    if isinstance(array, np.ndarray) and array.dtype.names is not None:
         return None  # Its fields may be attributes, and its type is refused.
     mask = getattr(array, "mask", None)
     if isinstance(mask, np.ndarray | np.bool_) and mask.any():
         return "has a mask that hides some elements; pass x.filled(value), or data and mask apart"
     for name in ("unit", "units"):
         if getattr(array, name, None) is not None:
-            return f"has {name} that its bytes do not carry; pass numpy.asarray(x)"
+            return f"has {name} that its bytes do not carry; pass its bare values"
     return None
 
 
@@ -45,6 +45,8 @@ def explain_tensor(tensor: Any) -> str | None:
         return f"its layout is {tensor.layout}; pass tensor.to_dense()"
     if tensor.is_quantized:
         return "it is quantised; pass tensor.dequantize() or tensor.int_repr()"
+    if str(tensor.dtype).startswith("torch.bits"):
+        return f"{tensor.dtype} holds no numbers; pass tensor.view(torch.uint8)"
     if tensor.is_meta:
         return "it is a meta tensor; pass one on the CPU or a GPU"
     if tensor._is_zerotensor():
@@ -57,6 +59,20 @@ def explain_tensor(tensor: Any) -> str | None:
             f"its storage has been freed or resized, and has {nbytes} bytes of the {needed} that "
             "it needs; restore the storage first"
         )
+    return None
+
+
+def explain_jax_array(array: Any) -> str | None:
+    """Why JAX cannot export an array, and what to pass instead."""
+    jax = modules["jax"]
+    if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
+        return "it holds random keys; pass jax.random.key_data(keys)"
+    if array.is_deleted():
+        return "it has been deleted or donated; pass a live one"
+    if len(array.sharding.device_set) > 1:
+        return "it is sharded or replicated; pass one shard, such as x.addressable_data(0)"
+    if array.dtype.name in ("int1", "uint1", "int2", "uint2", "int4", "uint4"):
+        return f"{array.dtype} is not of whole bytes; pass x.astype('int8')"
     return None
 
 

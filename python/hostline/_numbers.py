@@ -18,8 +18,8 @@ def convert(value: object, dtype: np.dtype[Any]) -> NDArray[Any]:
     An integer must stay exactly what it is. A float may be rounded to another float type, but may
     not overflow it, and an infinity or NaN must exist in it.
     """
-    _refuse_masks(value)
-    natural = _as_array(value)
+    value = _with_numpy_arrays(value)
+    natural = np.asarray(value)
     if natural.dtype == dtype and (dtype.kind in "biuV" or natural.ndim == 0):
         return natural
     if dtype.type is np.void:
@@ -48,6 +48,8 @@ def _cast(value: object, natural: NDArray[Any], dtype: np.dtype[Any]) -> NDArray
     kept = converted.astype(wide_type)
     # NumPy's choice of one type for a list may have rounded its large integers already.
     doubtful = (kept != wide) | (abs(wide) >= _WHOLE_FLOATS)
+    if natural.dtype.type in (np.longdouble, np.clongdouble):
+        doubtful |= wide != natural
     if not doubtful.any():
         return converted
     given = np.array(value if natural.ndim else natural, dtype=object)
@@ -89,13 +91,6 @@ def _is_complex(dtype: np.dtype[Any]) -> bool:
     return dtype.kind == "c" or "complex" in dtype.type.__name__
 
 
-def _as_array(value: Any) -> NDArray[Any]:
-    if hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray):
-        # `__array__` knows neither bfloat16 nor tensors that require grad.
-        return np.array(modules["hostline"].asview(value))
-    return np.asarray(value)
-
-
 def _as_opaque(value: object, natural: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
     """An opaque element takes a typed value or bytes of its size, or an integer that fits."""
     if isinstance(value, int):
@@ -109,12 +104,18 @@ def _as_opaque(value: object, natural: NDArray[Any], dtype: np.dtype[Any]) -> ND
     return natural.view(dtype)
 
 
-def _refuse_masks(value: object, depth: int = 64) -> None:
+def _with_numpy_arrays(value: object, depth: int = 64) -> object:
+    """The same lists, with each array in them checked, and NumPy's."""
     if isinstance(value, np.ndarray):
         if why := explain_subclass(value):
             raise TypeError(f"this {type(value).__name__} {why}")
-    elif isinstance(value, list | tuple) and not set(map(type, value)) <= {int, float, bool}:
+    elif isinstance(value, list | tuple):
+        if set(map(type, value)) <= {int, float, bool}:
+            return value
         if depth == 0:
             raise ValueError("the lists are nested more than 64 deep; give a flatter array")
-        for item in value:
-            _refuse_masks(item, depth - 1)
+        return [_with_numpy_arrays(item, depth - 1) for item in value]
+    elif hasattr(value, "__dlpack__") and not isinstance(value, np.generic):
+        # `__array__` knows neither bfloat16 nor tensors that require grad.
+        return np.array(modules["hostline"].asview(value))
+    return value

@@ -1,6 +1,7 @@
 """Whatever means more than its bytes, or has none, gives NumPy's answer or a named refusal."""
 
 import ctypes
+import weakref
 
 import numpy as np
 import pytest
@@ -26,6 +27,19 @@ class Wrapper(torch.Tensor):
 
 class Lengths(np.ndarray):
     unit = "m"
+
+
+class Proxy:
+    def __init__(self, array, **own):
+        vars(self).update(own, array=array)
+
+    def __getattr__(self, name):
+        return getattr(self.array, name)
+
+
+class Exporter:
+    def __init__(self, array):
+        self.__dlpack__ = lambda **keywords: array.__dlpack__(**keywords)
 
 
 def zero_gradient(x):
@@ -75,6 +89,13 @@ REFUSED = {
     "V4": lambda x: x.numpy().view("i2,i2").view(np.recarray),
     "deleted": deleted,
     "donated": donated,
+    "key_data": lambda _: jax.random.key(0),
+    "bits8": lambda x: x.view(torch.bits8),
+    "autograd's zero": lambda x: Proxy(zero_gradient(x)),
+    "resolve_neg": lambda x: Proxy(torch._neg_view(x)),
+    "hides some": lambda x: Proxy(np.ma.masked_equal(x.numpy(), 3)),
+    "units": lambda x: Proxy(x.numpy(), units="m"),
+    "no memory at its address": lambda x: Exporter(zero_gradient(x).detach()),
     "whole bytes": lambda _: jax.numpy.ones(4, "int4"),
 }
 
@@ -111,6 +132,25 @@ def test_a_transforms_tensors_are_refused_with_the_remedy(transform, name):
         transform(lambda x: hl.call(print, x[1:]))(torch.ones(2, 3))
 
 
+@pytest.mark.parametrize("transform", [jax.jit, jax.grad, jax.vmap])
+def test_a_tracer_is_refused_with_the_remedy(transform):
+    with pytest.raises(TypeError, match="tracer.*hostline.jax.pure_callback"):
+        transform(lambda x: hl.call(print, x))(jax.numpy.ones(2))
+
+
+def test_a_proxy_stands_for_its_tensor():
+    x = torch.zeros(3, requires_grad=True)
+    hl.copy(np.ones(3, np.float32), weakref.proxy(x))
+    assert (x.tolist(), x._version) == ([1, 1, 1], 1)
+
+
+def test_tensors_in_a_returned_list_are_read_as_any_other():
+    out = np.zeros(2, np.int64)
+    items = [torch.tensor(2.0, dtype=torch.bfloat16, requires_grad=True), torch.tensor(2**62 + 1)]
+    hl.call(lambda: items, out=out)
+    assert out.tolist() == [2, 2**62 + 1]
+
+
 def test_a_mask_that_hides_nothing_is_no_mask():
     assert hl.call(np.mean, np.ma.masked_equal([1.0, 3.0], -999)).result() == 2
 
@@ -136,8 +176,14 @@ def test_a_jax_result_keeps_its_device_and_its_width(run_script):
             x = jax.device_put(jax.numpy.array([2**40 + 1]), jax.devices()[1])
         y = hl.contiguous(x)
         assert (y.devices(), y.dtype, y.tolist()) == (x.devices(), x.dtype, [2**40 + 1]), y
+        mesh = jax.sharding.Mesh(jax.devices(), ["axis"])
+        try:
+            hl.asview(jax.device_put(1.0, jax.NamedSharding(mesh, jax.P())))
+        except BufferError as error:
+            print(error)
     """
-    run_script(script, env={"JAX_NUM_CPU_DEVICES": "2", "JAX_PLATFORMS": "cpu"})
+    result = run_script(script, env={"JAX_NUM_CPU_DEVICES": "2", "JAX_PLATFORMS": "cpu"})
+    assert "replicated; pass one shard" in result.stdout
 
 
 @pytest.mark.skipif(torch.__version__ < (2, 10), reason="there the type is refused")

@@ -66,6 +66,7 @@ def test_results_are_exact(value, name):
         ([1e39j], "complex64"),
         (-1e9, "float16"),
         (-math.inf, "float8_e4m3fn"),
+        ([np.longdouble(2**40) + np.longdouble(2) ** -20], "int64"),
         (2, "bool"),
         (math.nan, "int32"),
     ],

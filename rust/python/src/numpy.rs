@@ -143,7 +143,7 @@ pub unsafe fn view_of(
 }
 
 #[cold]
-fn refuse_mask_or_unit(array: &Object) -> Result<()> {
+pub fn refuse_mask_or_unit(array: &Object) -> Result<()> {
     let why = imported!(array.gil(), c"hostline._arrays", c"explain_subclass")?.call(&[array])?;
     require!(why.is_none(), Type, "this {} {}", array.type_name(), why.escaped());
     Ok(())

@@ -70,8 +70,29 @@ fn consume_as<M: Capsuled>(capsule: &Object) -> Result<View> {
             PyCapsule_SetName(capsule.as_ptr(), M::USED.as_ptr());
             Box::new(Deferred::new(Managed::from_raw(raw)))
         })?;
+        require_mapped(&view)?;
         Ok(view.with_readonly((*raw).flags().contains(DlpackFlags::READ_ONLY)))
     }
+}
+
+/// torch exports a tensor that has no memory as an offset from null. Real memory is seldom so low.
+fn require_mapped(view: &View) -> Result<()> {
+    let address = view.address();
+    if address >> 32 != 0 || view.nbytes() == 0 {
+        return Ok(());
+    }
+    // SAFETY: neither call touches the address, and the second writes one byte for one page.
+    let is_mapped = unsafe {
+        let page = address - address % libc::sysconf(libc::_SC_PAGESIZE) as usize;
+        libc::mincore(page as *mut _, 1, &mut 0) == 0
+    };
+    require!(
+        is_mapped,
+        Buffer,
+        "the exported array has no memory at its address, {address:#x}, as with torch's zero and \
+         wrapper tensors; pass the tensor itself, or export a plain one"
+    );
+    Ok(())
 }
 
 /// As [`streams::open_gpu`], if the device is a GPU.

@@ -11,10 +11,9 @@ mod torch;
 use std::collections::VecDeque;
 
 use anyhow::{Context, Result};
-use hostline_runtime::{Fault, Kind, Layout, Owner, Stream, View, fail};
+use hostline_runtime::{Layout, Owner, Stream, View, fail};
 use pyo3_ffi::*;
 
-use crate::error::Exception;
 use crate::frameworks::Origin;
 use crate::{Gil, Object, convert, ffi, imported, name, numpy, without_gil};
 use exchange::Exchange;
@@ -130,7 +129,7 @@ fn import_other(object: &Object, hold: Hold) -> Result<Option<Array>> {
         Origin::Torch => torch::import(object, hold)?,
         Origin::Jax => import_jax(object)?,
         Origin::CuPy => import_cupy(object)?,
-        _ => match import_by_protocol(object)? {
+        _ => match import_by_protocol(object, hold)? {
             Some(imported) => imported,
             None => return Ok(None),
         },
@@ -138,13 +137,16 @@ fn import_other(object: &Object, hold: Hold) -> Result<Option<Array>> {
     Ok(Some(Array { view, origin, producer }))
 }
 
-fn import_by_protocol(object: &Object) -> Result<Option<(View, Producer)>> {
+fn import_by_protocol(object: &Object, hold: Hold) -> Result<Option<(View, Producer)>> {
     Ok(if object.passes(PyBytes_Check) || object.passes(PyType_Check) || is_numpy_scalar(object)? {
         None
     } else if let Some(exchange) = Exchange::of(&object.class())? {
         Some(exchange.import(object)?)
-    } else if object.find_attr(name!(c"__dlpack__"))?.is_some() {
-        Some(dlpack::import(object, Origin::Other)?)
+    } else if let Some(method) = object.find_attr(name!(c"__dlpack__"))? {
+        match import_behind_proxy(object, &method, hold)? {
+            Some(array) => Some((array.view, array.producer)),
+            None => Some(dlpack::import(object, Origin::Other)?),
+        }
     } else if let Some(interface) = object.find_attr(name!(c"__cuda_array_interface__"))? {
         Some(cuda_interface::import(object, &interface)?)
     } else if buffer_protocol::is_supported(object) {
@@ -154,18 +156,28 @@ fn import_by_protocol(object: &Object) -> Result<Option<(View, Producer)>> {
     })
 }
 
+/// A proxy hands out the `__dlpack__` of a framework's array, which says less than that array does.
+fn import_behind_proxy(proxy: &Object, method: &Object, hold: Hold) -> Result<Option<Array>> {
+    let Some(array) = method.find_attr(name!(c"__self__"))?.filter(|it| !it.is(proxy)) else {
+        return Ok(None);
+    };
+    if !numpy::is_array(&array)? && Origin::of(&array)? == Origin::Other {
+        return Ok(None);
+    }
+    numpy::refuse_mask_or_unit(proxy)?;
+    import_for(&array, hold)
+}
+
 /// The export holds the memory, also if the array is then donated or deleted.
 fn import_jax(array: &Object) -> Result<(View, Producer)> {
-    let runtime_error = imported!(array.gil(), c"builtins", c"RuntimeError")?;
-    match dlpack::import(array, Origin::Jax) {
-        Ok((view, producer)) => Ok((view.with_readonly(true), producer)),
-        Err(error) if Exception::matches(&error, runtime_error) => {
-            let message = "JAX cannot share this array; pass one of whole bytes that has been \
-                           neither deleted nor donated";
-            Err(error.context(Fault { kind: Kind::Buffer, message: message.into() }))
+    let (view, producer) = dlpack::import(array, Origin::Jax).or_else(|cause| {
+        let explain = imported!(array.gil(), c"hostline._arrays", c"explain_jax_array")?;
+        match explain.call(&[array])?.optional() {
+            Some(why) => fail!(Buffer, "JAX cannot share this array: {}", why.escaped()),
+            None => Err(cause),
         }
-        Err(error) => Err(error),
-    }
+    })?;
+    Ok((view.with_readonly(true), producer))
 }
 
 /// CuPy's export rounds strides that are not whole elements, such as a record's field has.
