@@ -40,3 +40,14 @@ def warn_of_kept_argument(name: str) -> None:
         RuntimeWarning,
         stacklevel=1,
     )
+
+
+def name_of_thread(ident: int, native_id: int) -> str | None:
+    """A new thread takes over an ended one's `ident` at once, so only `native_id` can find that."""
+    # Importing it here could make this worker its main thread.
+    if (threading := sys.modules.get("threading")) is None:
+        return None
+    if native_id:
+        threads = [*threading.enumerate(), *getattr(threading, "_dangling", ())]
+        return next((thread.name for thread in threads if thread.native_id == native_id), None)
+    return next((thread.name for thread in threading.enumerate() if thread.ident == ident), None)

@@ -20,6 +20,7 @@ CORE_TESTS = [
     "memory/test_memory.py",
     "arrays/test_dlpack.py",
     "arrays/test_stream_choice.py",
+    "calls/test_gil_holder.py",
     "package/test_package.py",
     "package/test_exit.py",
     "package/test_selftest.py",

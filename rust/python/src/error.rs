@@ -161,6 +161,7 @@ pub fn to_exception(gil: Gil, error: &anyhow::Error) -> Object {
         }
         _ => {}
     }
+    crate::gil_holder::name_threads(gil);
     let exception = create(gil, kind.unwrap_or(Kind::Runtime), &format!("{error:#}"));
     if let Some(cause) = cause {
         // SAFETY: both are exceptions, and the call takes the new reference.

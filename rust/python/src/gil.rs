@@ -134,7 +134,10 @@ pub fn with_gil<T>(body: impl FnOnce(Gil) -> T) -> Option<T> {
     }
     // SAFETY: it is held until `_attached` is dropped.
     let gil = unsafe { Gil::assume() };
-    Some(entered(gil, || body(gil)))
+    Some(entered(gil, || {
+        crate::gil_holder::name_threads(gil);
+        body(gil)
+    }))
 }
 
 /// For a worker that is about to end.

@@ -12,6 +12,7 @@ mod exit;
 pub mod ffi;
 pub mod frameworks;
 pub mod gil;
+mod gil_holder;
 pub mod numbers;
 pub mod numpy;
 pub mod object;

@@ -1,0 +1,107 @@
+"""A timeout for want of the GIL names the thread that held it, and the line that it was on."""
+
+import ctypes
+import functools
+import sys
+import sysconfig
+import threading
+
+import pytest
+
+import hostline as hl
+from call_tools import PATIENCE
+
+pytestmark = pytest.mark.skipif(
+    sysconfig.get_config_var("Py_GIL_DISABLED") == 1, reason="there is no GIL"
+)
+
+# The interpreter lets go of the GIL neither after the subscript nor before the call that follows.
+STEP = """
+def {name}(queue, table, token):
+    tasks = queue()
+    for _ in (
+        1,
+    ):{gap}
+        word = table[token]
+        word += 1
+    return elsewhere(tasks)
+
+def elsewhere(tasks):
+    return tasks
+"""
+
+
+class Token:
+    """As a GPU tensor does, it becomes an index in C code that waits with the GIL."""
+
+    __index__ = staticmethod(functools.partial(ctypes.PyDLL(None).usleep, 600_000))
+
+
+@pytest.fixture(autouse=True)
+def no_switch_before_the_subscript():
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(0.3)
+    yield
+    sys.setswitchinterval(interval)
+
+
+def queue():
+    stream = hl.device("cpu").create_stream()
+    return [hl.call(int, stream=stream, max_stall=0.2) for _ in range(3)]
+
+
+def define(name, file, gap=0):
+    scope = {}
+    exec(compile(STEP.format(name=name, gap="\n" * gap), file, "exec"), scope)
+    return functools.partial(scope[name], queue, [0], Token())
+
+
+def assert_all_name(tasks, holder):
+    assert len(tasks) == 3
+    for task in tasks:
+        with pytest.raises(hl.CallbackTimeout, match="never got the GIL") as raised:
+            task.result(PATIENCE)
+        assert f"{holder} held the GIL" in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("name", "file", "gap"), [("step", "engine.py", 0), ("étape", "/引擎/\U0001f680.py", 5000)]
+)
+def test_it_names_the_line_of_a_subscript(name, file, gap):
+    assert_all_name(define(name, file, gap)(), f'"MainThread" (in {name} at {file}:{7 + gap})')
+
+
+def test_it_finds_the_holder_among_threads_and_after_its_end():
+    done, tasks, step = threading.Event(), [], define("step", "engine.py")
+
+    def poll():
+        while not done.wait(0.001):
+            pass
+
+    holder = threading.Thread(target=lambda: tasks.extend(step()), name="sampler")
+    others = [threading.Thread(target=target) for target in (done.wait, poll, done.wait)]
+    try:
+        for thread in (*others[:2], holder, others[2]):
+            thread.start()
+        holder.join()
+    finally:
+        done.set()
+    assert_all_name(tasks, '"sampler" (in step at engine.py:7)')
+
+
+def test_in_a_library_it_adds_the_users_line():
+    step = define("launch", "/env/site-packages/kernels.py")
+    tasks, line = step(), sys._getframe().f_lineno
+    caller = f"test_in_a_library_it_adds_the_users_line at {__file__}:{line}"
+    assert_all_name(tasks, f"(in launch at /env/site-packages/kernels.py:7, under {caller})")
+
+
+def test_a_failure_that_is_printed_at_once_has_the_line(run_script):
+    result = run_script("""
+        import ctypes, sys, hostline as hl
+        sys.setswitchinterval(100)
+        sleep, stream = ctypes.PyDLL(None).usleep, hl.device("cpu").stream
+        hl.call(int, stream=stream, max_stall=0.2)
+        sleep(600_000)
+    """)
+    assert "(in <module> at <string>:6) held the GIL" in result.stderr
