@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import hostline as hl
-from call_tools import eventually, held
+from call_tools import PATIENCE, eventually, held
 
 
 class Engine:
@@ -59,7 +59,26 @@ def with_result(engine, device):
     engine.task.result()
 
 
+def recorded(engine, device):
+    commands = device.create_command_buffer()
+    commands.call(engine.log, "step", engine)
+    commands.trace("key")
+    commands.end()
+    return commands
+
+
+def with_commands(engine, device):
+    own = fresh(device)
+    own.debug_sink = engine.log
+    engine.commands, engine.recording = recorded(engine, own), own.create_command_buffer()
+    engine.task = engine.recording.call(engine.log)
+    engine.recording.launch(engine.log)
+    own.queue_execute(engine.commands)
+    own.synchronize()
+
+
 CYCLES = {
+    "commands": with_commands,
     "sink": with_sink,
     "own method": with_own_method,
     "array": with_views(lambda: np.zeros(3).view(Values)),
@@ -89,6 +108,32 @@ def test_a_sink_lives_while_anything_leads_to_its_device(device):
     stream.device.trace("key", stream=stream)
     stream.synchronize()
     assert seen == [("key", [])]
+
+
+def test_a_command_buffers_functions_live_while_a_run_is_queued(device):
+    engine, gate = Engine(), device.create_semaphore()
+    engine.commands, seen = recorded(engine, device), engine.seen
+    device.queue_execute(engine.commands, wait=(gate, 1), signal=(gate, 2))
+    reference = weakref.ref(engine)
+    del engine
+    gc.collect()
+    assert reference() is not None
+    gate.signal(1)
+    assert gate.wait(2, PATIENCE) and seen.pop() == ("step", reference())
+    eventually(lambda: gc.collect() is None or reference() is None)
+
+
+def test_an_ended_buffer_with_a_launch_is_collected(device):
+    engine = Engine()
+    commands = engine.commands = device.create_command_buffer()
+    commands.launch(engine.log)
+    engine.task = commands.call(engine.log)
+    commands.end()
+    device.stream.execute(commands)
+    device.synchronize()
+    reference = weakref.ref(engine)
+    del engine, commands
+    eventually(lambda: gc.collect() is None or reference() is None)
 
 
 def test_a_cached_devices_sink_outlives_its_users():

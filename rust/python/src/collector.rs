@@ -7,13 +7,15 @@ use std::ffi::{c_int, c_void};
 use std::ops::Deref;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex, Weak};
 
+use hostline_runtime::threads::lock;
 use hostline_runtime::{Device, View};
 use pyo3_ffi::visitproc;
 
 use crate::array::lender::Lender;
 use crate::gil::Prompt;
-use crate::{Gil, Object, ffi};
+use crate::{Gil, Held, Object, ffi};
 
 /// The value of a class that is declared with the shim's `collected`.
 pub trait Traverse {
@@ -151,6 +153,39 @@ impl Traverse for ClaimedView {
             && claims.count.load(Relaxed) == self.buffer().holders()
         {
             visit(array);
+        }
+    }
+}
+
+/// A second reference to each object that a recorded function holds. Its command buffer always
+/// reports these, so the objects stay reachable if a run starts between the collector's passes.
+pub struct Shown(Vec<Held>);
+
+impl Shown {
+    /// The function keeps the result, and its own references to `objects`, for as long as it lives.
+    pub fn new<'a>(objects: impl IntoIterator<Item = &'a Object>) -> Arc<Shown> {
+        Arc::new(Shown(objects.into_iter().cloned().map(Held::new).collect()))
+    }
+}
+
+/// The functions of a command buffer.
+#[derive(Default)]
+pub struct Recorded(Mutex<Vec<Weak<Shown>>>);
+
+impl Recorded {
+    pub fn add(&self, shown: &Arc<Shown>) {
+        lock(&self.0).push(Arc::downgrade(shown));
+    }
+
+    /// As [`Traverse::traverse`]. With `is_shared`, something else may yet call the functions.
+    pub fn traverse(&self, gil: Gil, is_shared: bool, visit: &mut dyn FnMut(&Object)) {
+        for shown in lock(&self.0).iter().filter_map(Weak::upgrade) {
+            for object in shown.0.iter().map(|held| held.get(gil)) {
+                visit(object);
+                if !is_shared {
+                    visit(object);
+                }
+            }
         }
     }
 }

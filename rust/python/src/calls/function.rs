@@ -1,7 +1,8 @@
 //! A Python callable as a call's function.
 
-use std::sync::Arc;
+use std::any::Any;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 
 use anyhow::Result;
 use hostline_runtime::calls::{Function, Report, Run};
@@ -11,6 +12,7 @@ use pyo3_ffi::{Py_REFCNT, PyErr_WriteUnraisable};
 
 use super::feed::Names;
 use super::{Answer, Convention, Outs, Target};
+use crate::collector::Shown;
 use crate::error::{self, Exception};
 use crate::{Gil, Held, Object, frameworks, imported, name, with_gil, without_gil};
 
@@ -25,6 +27,7 @@ pub struct PythonFunction {
     name: Arc<str>,
     convention: Convention,
     has_warned: AtomicBool,
+    shown: OnceLock<Arc<Shown>>,
 }
 
 impl PythonFunction {
@@ -40,6 +43,7 @@ impl PythonFunction {
             names: Names::new(&convention),
             convention,
             has_warned: AtomicBool::new(false),
+            shown: OnceLock::new(),
         })
     }
 
@@ -106,6 +110,14 @@ impl Function for PythonFunction {
     fn needs_gil(&self) -> bool {
         true
     }
+}
+
+/// What `function` holds, if it is Python's, for the one command buffer that records it.
+pub fn show(gil: Gil, function: &dyn Function) -> Option<&Arc<Shown>> {
+    let function: &PythonFunction = (function as &dyn Any).downcast_ref()?;
+    let args = function.convention.args.iter().flatten();
+    let held = [&function.callable, &function.context].into_iter().chain(args);
+    Some(function.shown.get_or_init(|| Shown::new(held.map(|it| it.get(gil)))))
 }
 
 /// Adds the traceback as text, so that printing it later needs no GIL.

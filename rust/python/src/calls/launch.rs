@@ -6,6 +6,7 @@ use anyhow::Result;
 use hostline_runtime::{Kind, Launch, Stream, require};
 
 use super::report;
+use crate::collector::Shown;
 use crate::ffi::device::wrap_stream;
 use crate::{Gil, Held, Object, imported, name, with_gil};
 
@@ -13,6 +14,7 @@ pub struct PythonLaunch {
     /// A `hostline._launch.Launch`.
     launch: Held,
     name: Arc<str>,
+    pub shown: Arc<Shown>,
 }
 
 impl PythonLaunch {
@@ -23,7 +25,11 @@ impl PythonLaunch {
         }
         let name = imported!(gil, c"hostline._calls", c"name_of")?.call(&[function])?.to_text()?;
         let launch = imported!(gil, c"hostline._launch", c"Launch")?.call(&[commands, function])?;
-        Ok(PythonLaunch { launch: Held::new(launch), name: name.into() })
+        Ok(PythonLaunch {
+            shown: Shown::new([&launch]),
+            launch: Held::new(launch),
+            name: name.into(),
+        })
     }
 
     fn launch_with_gil(&self, gil: Gil, stream: &Stream) -> Result<()> {

@@ -17,7 +17,7 @@ use pyo3_ffi::{PyList_Check, PyLong_CheckExact, PyTuple_Check, PyUnicode_Check};
 use smallvec::SmallVec;
 
 pub use convention::{Answer, Convention, Outs, Target};
-pub use function::report;
+pub use function::{report, show};
 
 use crate::array::{self, Hold};
 use crate::operands::Imports;

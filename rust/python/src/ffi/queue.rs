@@ -3,7 +3,7 @@
 use std::sync::Mutex;
 
 use anyhow::Result;
-use hostline_runtime::calls::{Mode, Options};
+use hostline_runtime::calls::{Call, Mode, Options, Task};
 use hostline_runtime::threads::lock;
 use hostline_runtime::{CommandBuffer, Order, Transfer, View};
 use pyo3_ffi::{PyList_Check, PyTuple_Check};
@@ -14,8 +14,8 @@ use super::timeline::{fence_of, queue_on};
 use super::{buffer, call};
 use crate::array::Hold;
 use crate::array::Writes;
-use crate::calls::{Keywords, Prepared, prepare};
-use crate::collector::OnDevice;
+use crate::calls::{Keywords, Prepared, prepare, show};
+use crate::collector::{OnDevice, Recorded, Traverse};
 use crate::operands::{self, Imports};
 use crate::streams::device_of;
 use crate::{Gil, Object, Raised, array, collected, convert, guard, imported, without_gil};
@@ -118,10 +118,23 @@ mod bridge {
 use bridge::{CallKeywords, NotifyKeywords, OrderKeywords};
 
 /// The lock is never held while Python code runs.
-pub struct PyCommandBuffer(pub OnDevice<CommandBuffer>, Mutex<Writes>);
-collected!(traverse_commands, PyCommandBuffer => .0);
+pub struct PyCommandBuffer(pub OnDevice<CommandBuffer>, Mutex<Writes>, pub Recorded);
+collected!(traverse_commands, PyCommandBuffer);
+
+impl Traverse for PyCommandBuffer {
+    fn traverse(&self, gil: Gil, visit: &mut dyn FnMut(&Object)) {
+        self.0.traverse(gil, visit);
+        self.2.traverse(gil, self.0.is_shared(), visit);
+    }
+}
 
 impl PyCommandBuffer {
+    fn record(&self, gil: Gil, call: Call) -> Result<Task> {
+        let outs: Vec<_> = call.signature.destinations().cloned().collect();
+        show(gil, &*call.function).inspect(|shown| self.2.add(shown));
+        self.0.call(call).inspect(|_| self.will_write(gil, &outs))
+    }
+
     fn will_write<'a>(&self, gil: Gil, views: impl IntoIterator<Item = &'a View>) {
         views.into_iter().for_each(|view| lock(&self.1).add(gil, view));
     }
@@ -231,6 +244,7 @@ fn create_command_buffer(device: &Object) -> Result<Box<PyCommandBuffer>, Raised
         Ok(Box::new(PyCommandBuffer(
             OnDevice::new(gil, device_of(device)?.create_command_buffer(), CommandBuffer::device),
             Mutex::default(),
+            Recorded::default(),
         )))
     })
 }
@@ -309,18 +323,13 @@ fn record_call(
     keywords: Keywords,
 ) -> Result<Object> {
     let (gil, call) = (function.gil(), prepare(function, &args.items()?, keywords)?.call);
-    let outs: Vec<_> = call.signature.destinations().cloned().collect();
-    let task = commands.0.call(call)?;
-    commands.will_write(gil, &outs);
-    call::wrap_recorded(gil, task)
+    call::wrap_recorded(gil, commands.record(gil, call)?)
 }
 
 fn commands_trace(commands: &PyCommandBuffer, key: &Object, arrays: &Object) -> Result<(), Raised> {
     guard("CommandBuffer.trace", |gil| {
-        commands
-            .0
-            .call(prepare_trace(&wrap_device(gil, commands.0.device())?, key, arrays)?.call)
-            .map(drop)
+        let device = wrap_device(gil, commands.0.device())?;
+        commands.record(gil, prepare_trace(&device, key, arrays)?.call).map(drop)
     })
 }
 

@@ -59,6 +59,8 @@ fn commands_join(commands: &Object, task: &Object) -> Result<(), Raised> {
 
 fn commands_launch(commands: &Object, function: &Object) -> Result<(), Raised> {
     guard("CommandBuffer.launch", |_| {
-        commands_of(commands)?.0.launch(Arc::new(PythonLaunch::new(commands, function)?))
+        let (buffer, launch) = (commands_of(commands)?, PythonLaunch::new(commands, function)?);
+        buffer.2.add(&launch.shown);
+        buffer.0.launch(Arc::new(launch))
     })
 }

@@ -163,8 +163,10 @@ impl CommandBuffer {
 
     /// Whether a queued run or another handle holds what it has recorded.
     pub fn is_shared(&self) -> bool {
+        // A cycle collector asks, which must not wait while `end` builds a graph.
+        let Ok(state) = self.0.state.try_lock() else { return true };
         Arc::strong_count(&self.0) > 1
-            || matches!(&*lock(&self.0.state), State::Ended(program) if program.is_running())
+            || matches!(&*state, State::Ended(program) if program.is_running())
     }
 
     /// Ends the recording, and on a GPU builds the graph. If that fails, it is still recording.
