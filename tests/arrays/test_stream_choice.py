@@ -82,7 +82,7 @@ def test_arrays_of_two_gpus_need_a_stream(cuda):
         (np.zeros(6, np.int64), None, TypeError, "int64 and the destination int32"),
         (np.zeros(5, np.int32), None, ValueError, r"\(5,\) and the destination \(6,\)"),
         (np.zeros(6, ">i4"), None, TypeError, "^copy: src: dtype >i4"),
-        ([0] * 6, None, TypeError, "^copy: src must be an array"),
+        ([0] * 6, None, TypeError, "^copy: src is a list and dst is a BufferView"),
         (None, None, TypeError, "^copy: src must be an array"),
         (np.zeros(6, np.int32), "now", TypeError, "^copy: stream must be"),
     ],
@@ -95,7 +95,7 @@ def test_a_refused_copy_writes_nothing(device, source, stream, error, message):
 
 
 def test_a_cpu_stream_cannot_reach_a_gpu(cuda):
-    with pytest.raises(ValueError, match="pass a stream of cuda:0"):
+    with pytest.raises(ValueError, match="use cuda:0 or one of its streams"):
         hl.contiguous(on(cuda, VALUES), stream=hl.device("cpu").stream)
 
 
