@@ -114,13 +114,14 @@ fuzz-copies: compilers
 	HOSTLINE_FUZZ_SECONDS=$(SECONDS) cargo test -p hostline-layout --lib ::fuzz -- --nocapture
 
 ARM := aarch64-unknown-linux-gnu
+# qemu-user aborts when the child of a fork starts a thread, so that test is skipped.
 test-neon: compilers
 	$(call need,qemu-aarch64 --version,qemu-aarch64 is missing: install Debian's qemu-user)
 	$(call need,aarch64-linux-gnu-gcc --version,a linker for Arm is missing: install Debian's gcc-aarch64-linux-gnu)
 	$(call need,ls "$$(rustc --print target-libdir --target $(ARM))",Rust's library for Arm is missing: run 'rustup target add $(ARM)')
 	CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER=aarch64-linux-gnu-gcc \
 	  CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER='qemu-aarch64 -L /usr/aarch64-linux-gnu' \
-	  cargo test --target $(ARM) -p hostline-layout --lib cpu::
+	  cargo test --target $(ARM) -p hostline-layout --lib cpu:: -- --skip forked
 
 lint: lint-sources lint-rust
 
