@@ -40,11 +40,12 @@ impl Job {
         &mut self,
         pairs: &[Pair],
         policy: impl Fn(usize) -> Policy,
+        interrupt: &mut Interrupt,
     ) -> Result<()> {
         let mut selected = SmallVec::<[_; 1]>::with_capacity(pairs.len());
         for (position, pair) in pairs.iter().enumerate() {
             // SAFETY: the caller's conditions.
-            selected.push(match (unsafe { select(pair) }, pairs.len()) {
+            selected.push(match (unsafe { select(pair, interrupt) }, pairs.len()) {
                 (sides, 1) => sides?,
                 (sides, _) => sides.with_context(|| format!("pair {position} of the copy"))?,
             });

@@ -71,7 +71,7 @@ pub unsafe fn copy_pairs(
     let _mode = pairs.iter().any(|pair| pair.convert.is_some()).then(DefaultFloatMode::enter);
     let mut job = Job::default();
     // SAFETY: the caller's conditions, which hold until this returns.
-    unsafe { job.prepare(pairs, |nbytes| Policy::new(settings.set, nbytes)) }?;
+    unsafe { job.prepare(pairs, |nbytes| Policy::new(settings.set, nbytes), &mut interrupt) }?;
     job.run(threads.min(settings.threads), &mut interrupt)
 }
 

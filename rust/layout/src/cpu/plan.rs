@@ -18,10 +18,8 @@ pub const STAGED_BYTES: usize = (96 << 10) + 33 * LINE;
 // A staged row takes more than a line, so no block that fits has more rows than a panel may.
 const _: () = assert!(STAGED_BYTES / LINE <= PANEL_ROWS);
 
-/// From here on, a destination would not stay in a core's caches, so it is written past them.
-const STREAMED_BYTES: usize = 3 << 20;
-/// The hardware foresees runs of a line or more, which gain from the shared cache up to here.
-const STREAMED_LONG_RUN_BYTES: usize = 8 << 20;
+/// From here on, a destination would not stay in the shared cache, so it is written past it.
+const STREAMED_BYTES: usize = 8 << 20;
 /// Runs that are contiguous on both sides go straight to the destination from this length on.
 const LONG_RUN: usize = 4096;
 /// With longer runs than this, the hardware prefetches better alone.
@@ -49,8 +47,6 @@ pub struct Policy {
     pub block_bytes: usize,
     /// Whether the destination is too large to be worth keeping in the caches.
     pub streams: bool,
-    /// Whether runs of a line or more are kept in the caches all the same.
-    pub caches_long_runs: bool,
     /// How far into a cache line each array's first element lies.
     pub misalignment: [usize; 2],
     /// Picks a kernel by number, in place of the cheapest.
@@ -60,12 +56,10 @@ pub struct Policy {
 impl Policy {
     /// For a job that writes `nbytes` in all.
     pub fn new(set: &'static InstructionSet, nbytes: usize) -> Policy {
-        let streams = nbytes >= STREAMED_BYTES;
         Policy {
             set,
             block_bytes: 32 << 10,
-            streams,
-            caches_long_runs: streams && nbytes < STREAMED_LONG_RUN_BYTES,
+            streams: nbytes >= STREAMED_BYTES,
             misalignment: [0; 2],
             choice: None,
         }
@@ -73,8 +67,7 @@ impl Policy {
 
     /// Tells apart the policies of a process, for the cache. A test's own choices have none.
     pub fn key(&self) -> Option<u64> {
-        let flags = [self.streams, self.caches_long_runs].map(usize::from);
-        let bytes = flags.into_iter().chain(self.misalignment).chain([self.set.lanes]);
+        let bytes = [self.streams.into(), self.set.lanes].into_iter().chain(self.misalignment);
         self.choice
             .is_none()
             .then(|| bytes.fold(self.block_bytes, |key, byte| key << 7 | byte) as u64)
@@ -155,9 +148,8 @@ impl Plan {
         let misalignment =
             [0, 1].map(|side| policy.misalignment[side].wrapping_add_signed(offsets[side]) % LINE);
         let has_long_runs = mapping.itemsize >= LONG_RUN.min(budget + 1);
-        let streams = policy.streams
-            && !(mapping.itemsize >= LINE && policy.caches_long_runs)
-            && destination_run(&mapping.axes, mapping.itemsize).1 >= STREAMED_RUN;
+        let streams =
+            policy.streams && destination_run(&mapping.axes, mapping.itemsize).1 >= STREAMED_RUN;
         let is_in_order = source_order(&mapping.axes).is_sorted();
         let cut = |goal| Blocks::new(&mapping, widest, goal, budget, misalignment);
 
@@ -183,7 +175,7 @@ impl Plan {
         // Within the caches, prefetching costs more than it saves.
         let prefetches = match streams {
             true => mapping.itemsize <= PREFETCHED_RUN,
-            false => policy.streams && !is_in_order && mapping.itemsize < LINE,
+            false => policy.streams && !is_in_order,
         };
         let prefetch = prefetches.then(|| Prefetch::new(&blocks.axes, [src_size, blocks.itemsize]));
         Plan {

@@ -5,7 +5,10 @@ use std::borrow::Cow;
 
 use anyhow::Result;
 
+use super::Interrupt;
 use crate::{Array, Count, Layout, Pair, Real, Selection, Typed, fail, require};
+
+const INDICES_PER_POLL: isize = 1 << 16;
 
 /// The slices that one side takes along `axis`, all within its array.
 pub struct Indices {
@@ -46,7 +49,7 @@ impl<'a> Selected<'a> {
 ///
 /// # Safety
 /// The pair's indices and counts can be read.
-pub unsafe fn select<'a>(pair: &Pair<'a>) -> Result<[Selected<'a>; 2]> {
+pub unsafe fn select<'a>(pair: &Pair<'a>, interrupt: &mut Interrupt) -> Result<[Selected<'a>; 2]> {
     let sides = [(&pair.src, "source"), (&pair.dst, "destination")];
     let mut selected = sides.map(|(side, _)| Selected::whole(side.array));
     let mut counted = None;
@@ -80,8 +83,9 @@ pub unsafe fn select<'a>(pair: &Pair<'a>) -> Result<[Selected<'a>; 2]> {
         if let Some(Selection { axis, index: Some(index), .. }) = side.selection {
             let count = selected.layout.shape()[axis];
             // SAFETY: the caller's condition, and the count is within the limit.
-            let list =
-                unsafe { read_indices(side.array.layout.shape()[axis], axis, index, count, name) }?;
+            let list = unsafe {
+                read_indices(side.array.layout.shape()[axis], axis, index, count, name, interrupt)
+            }?;
             selected.indices = Some(Indices { axis, list });
         }
     }
@@ -102,7 +106,18 @@ pub unsafe fn read_selection(
         let count = count.map_or(Ok(limit), |count| read_count(count, limit, "array"))?;
         Ok((
             count,
-            index.map(|index| read_indices(extent, axis, index, count, "array")).transpose()?,
+            index
+                .map(|index| {
+                    read_indices(
+                        extent,
+                        axis,
+                        index,
+                        count,
+                        "array",
+                        &mut Interrupt::new(&|| Ok(())),
+                    )
+                })
+                .transpose()?,
         ))
     }
 }
@@ -128,6 +143,7 @@ unsafe fn read_indices(
     index: Typed,
     count: usize,
     name: &str,
+    interrupt: &mut Interrupt,
 ) -> Result<Vec<isize>> {
     let real = Real::of(index.dtype)?;
     let (mut list, stride) = (Vec::new(), index.array.layout.strides()[0]);
@@ -135,6 +151,9 @@ unsafe fn read_indices(
         fail!(Memory, "cannot allocate a copy of {count} indices; free memory, or select fewer")
     }
     for position in 0..count as isize {
+        if (position + 1) % INDICES_PER_POLL == 0 {
+            interrupt.poll()?;
+        }
         // SAFETY: the index has at least `count` elements.
         let value = unsafe { read_integer(index.array.address.offset(position * stride), real) };
         require!(

@@ -10,7 +10,7 @@ use super::{
 use crate::cpu::job::Job;
 use crate::cpu::kernels::Kernel;
 use crate::cpu::plan::{BlockWork, SCRATCH_BYTES};
-use crate::cpu::{HostMemory, copy};
+use crate::cpu::{HostMemory, Interrupt, copy};
 use crate::{Array, Layout, Pair};
 
 /// Calls `visit` with the index of every element's first byte, in both arrays.
@@ -69,7 +69,14 @@ impl Checker {
             let dst = Array { address: self.dst.start.wrapping_add(dst_at), layout: to }.into();
             let mut job = Job::default();
             // SAFETY: both layouts were placed within their own arenas.
-            unsafe { job.prepare(&[Pair { src, dst, convert: None }], |_| policy).unwrap() };
+            unsafe {
+                job.prepare(
+                    &[Pair { src, dst, convert: None }],
+                    |_| policy,
+                    &mut Interrupt::new(&|| Ok(())),
+                )
+                .unwrap()
+            };
             let task = &job.phases().next().unwrap()[0];
             let plan = &task.plan;
             let BlockWork::Move(kernel) = &plan.work else { unreachable!("this is a copy") };

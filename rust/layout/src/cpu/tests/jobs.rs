@@ -117,6 +117,29 @@ fn the_check_ends_a_long_copy() {
 }
 
 #[test]
+fn the_check_is_asked_while_a_long_index_is_read() {
+    let [src, mut dst] = [1 << 12, 1 << 27].map(Guarded::new);
+    let (limit, zero) = (dst.len, AtomicI64::new(0));
+    let (one, all) = (Layout::dense(&[1], 1).unwrap(), Layout::dense(&[limit], 1).unwrap());
+    let zeros = Layout::new(&[limit], &[0], 8).unwrap();
+    let array = Array { address: zero.as_ptr().cast(), layout: &zeros };
+    let index = Some(Typed { array, dtype: DType::parse("int64").unwrap() });
+    // SAFETY: the mapping is open.
+    unsafe { src.start.write(1) };
+    let pair = Pair {
+        src: Side {
+            array: Array { address: src.start, layout: &one },
+            selection: Some(Selection { axis: 0, limit, index, count: None }),
+        },
+        dst: Array { address: dst.start, layout: &all }.into(),
+        convert: None,
+    };
+    // SAFETY: every array is as its layout says.
+    let error = unsafe { copy_pairs(&[pair], 1, &|| Err(Kind::Interrupted.error("stop"))) };
+    assert_eq!((Kind::of(&error.unwrap_err()), dst.bytes()[0]), (Kind::Interrupted, 0));
+}
+
+#[test]
 fn a_temporary_that_cannot_be_had_is_a_memory_error() {
     let memory = Guarded::new(1 << 20);
     let error = transpose_to_layers([&memory; 2], 1 << 40, 1 << 20, &|| Ok(())).unwrap_err();

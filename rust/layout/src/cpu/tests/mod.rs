@@ -87,7 +87,6 @@ fn random_policy(rng: &mut Rng, set: &'static InstructionSet) -> Policy {
     Policy {
         block_bytes: 1 << rng.usize(7..17),
         streams: rng.bool(),
-        caches_long_runs: rng.usize(0..4) == 0,
         misalignment: [rng.usize(0..64), rng.usize(0..64)],
         choice: rng.bool().then(|| rng.usize(0..420)),
         ..Policy::new(set, 0)

@@ -6,6 +6,7 @@ use super::{
     ARENA_BYTES, Fuzzing, Guarded, available_sets, is_same_value, random_layout, random_policy,
     random_shape, read_bits,
 };
+use crate::cpu::Interrupt;
 use crate::cpu::job::Job;
 use crate::cpu::plan::SCRATCH_BYTES;
 use crate::{
@@ -267,7 +268,7 @@ fn fuzz() {
             let (policy, mut job) = (random_policy(&mut rng, set), Job::default());
             // SAFETY: the pairs' arrays lie in the arena, and those of different pairs are apart.
             unsafe {
-                job.prepare(&pairs, |_| policy).unwrap();
+                job.prepare(&pairs, |_| policy, &mut Interrupt::new(&|| Ok(()))).unwrap();
                 for task in job.phases().flatten() {
                     let cut = rng.usize(0..task.panels());
                     (set.run_blocks)(task, cut..task.panels(), scratch.start);

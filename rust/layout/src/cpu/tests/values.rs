@@ -72,7 +72,14 @@ fn every_pair_of_types_gives_what_is_defined() {
                 check(convert, &codes, &expected, |pair| {
                     let mut job = Job::default();
                     // SAFETY: both arrays outlive the job.
-                    unsafe { job.prepare(&[pair], |nbytes| Policy::new(set, nbytes)).unwrap() };
+                    unsafe {
+                        job.prepare(
+                            &[pair],
+                            |nbytes| Policy::new(set, nbytes),
+                            &mut Interrupt::new(&|| Ok(())),
+                        )
+                        .unwrap()
+                    };
                     job.run(1, &mut Interrupt::new(&|| Ok(()))).unwrap();
                 });
             }
