@@ -32,6 +32,7 @@ HOSTLINE_TOPIC(call, module) {
            "Join once. A captured call is joined before its capture ends.")
       .def("close", &task_close,
            "Lets go of the function. A run that has not started fails, as do later replays.")
+      .def("_print_failures", &task_print_failures)
       .def("__repr__", &task_repr);
 
   // The public functions are in Python, where torch.compile can trace them.

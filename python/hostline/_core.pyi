@@ -81,6 +81,8 @@ class Task:
         Lets go of the function. A run that has not started fails, as do later replays.
         """
 
+    def _print_failures(self) -> None: ...
+
     def __repr__(self) -> str: ...
 
     def feed(self, *, stream: StreamLike | None = None, **values: Any) -> None:

@@ -139,9 +139,9 @@ def test_dynamic_shapes_do_not_stop_capture():
         hl.call(scale, y, len(x) + 1, n, rate, out=y, max_stall=20.0)
         return y + 1
 
-    for size in (2, 3):
+    for size, replays in ((2, [0, 0, 1, 2, 3]), (3, [0, 0, 1, 2, 3]), (2, [4, 5, 6, 7, 8])):
         x, runs = torch.ones(size, device="cuda"), []
         for n in range(2, 7):
             with torch.compiler.set_stance("fail_on_recompile" if runs or size > 2 else "default"):
                 assert step(x, n, n / 2).tolist() == [2 * (size + 1) + 1.5 * n + 1] * size
-        assert runs == [0, 0, 1, 2, 3]
+        assert runs == replays

@@ -1,6 +1,5 @@
 """A traced call at run time."""
 
-import collections
 import contextvars
 import dataclasses
 import itertools
@@ -59,40 +58,52 @@ def is_capturing() -> bool:
     return bool(torch.cuda.is_current_stream_capturing())
 
 
-class Relay:
-    """Gets each step's Python values to a call in Inductor's CUDA graph, however far the GPU lags.
+class Feeder:
+    """Feeds each step's Python values to a call's tasks in Inductor's CUDA graphs.
 
-    When they change, the step writes a new ticket in stream order. The captured call reads the
-    ticket as one more argument.
+    Only Inductor knows which of the graphs a step will replay, so all of them are fed.
     """
 
-    def __init__(self, device: Any) -> None:
-        self.ticket = torch.zeros((), dtype=torch.int64, device=device)
-        self._steps: collections.deque[tuple[int, Sequence[Any]]] = collections.deque()
+    def __init__(self) -> None:
+        self._tasks: list[Task] = []
+        self._fed: Sequence[Any] = ()
 
-    def update(self, values: Sequence[Any]) -> None:
-        """Costs nothing until a graph has been captured."""
-        if self._steps:
-            number, newest = self._steps[-1]
-            if not all(map(operator.is_, values, newest)):
-                self._steps.append((number + 1, values))
-                self.ticket.fill_(number + 1)
+    def feed(self, values: Sequence[Any], stream: Stream) -> None:
+        if self._tasks and not all(map(operator.is_, values, self._fed)):
+            for task in tuple(self._tasks):
+                try:
+                    task.feed(stream=stream, values=values)
+                except ValueError:  # Its graph is gone.
+                    self._tasks.remove(task)
+            self._fed = values
 
-    def function(self, plan: Plan, values: Sequence[Any], sizes: Sequence[int]) -> Any:
-        """What to capture. It takes the ticket, then the arguments that are arrays."""
-        if not self._steps:
-            self._steps.append((0, values))
+    def add(self, task: Task, values: Sequence[Any]) -> None:
+        """`values` are those that the task was captured with, and the others have been fed."""
+        task._print_failures()
+        self._tasks.append(task)
+        self._fed = values
 
-        def replay(ticket: Any, *arrays: Any, **out: Any) -> Any:
-            while self._steps[0][0] < ticket:
-                self._steps.popleft()
-            parts, given = Parts(self._steps[0][1], integers=sizes), iter(arrays)
-            slots = zip(plan.args, plan.is_array, strict=True)
-            args = [next(given) if is_array else recipe(parts) for recipe, is_array in slots]
-            return plan.fn(parts)(*args, **out)
 
-        replay.__qualname__ = name_of(plan.fn(Parts(values, integers=sizes)))
-        return replay
+def _fed_function(plan: Plan, captured: Sequence[Any], sizes: Sequence[int]) -> Any:
+    """What to capture. It takes the arguments that are arrays, and builds the rest."""
+
+    def replay(*arrays: Any, values: Sequence[Any] = captured, **out: Any) -> Any:
+        parts, given = Parts(values, integers=sizes), iter(arrays)
+        slots = zip(plan.args, plan.is_array, strict=True)
+        args = [next(given) if is_array else recipe(parts) for recipe, is_array in slots]
+        return plan.fn(parts)(*args, **out)
+
+    replay.__qualname__ = name_of(plan.fn(Parts(captured, integers=sizes)))
+    return replay
+
+
+class _OnThread(threading.local):
+    """Inductor keeps CUDA graphs for each thread."""
+
+    def __init__(self) -> None:
+        self.feeder = Feeder()
+        self.is_fed = False
+        self.entered_on: Stream | None = None
 
 
 class Site:
@@ -105,20 +116,18 @@ class Site:
         self.fixed_values: Sequence[Any] = ()
         self._gpu = None if plan.gpu is None else device(plan.gpu)
         self._entered_on: Stream | None = None
-        # Inductor keeps CUDA graphs for each thread.
-        self._thread = threading.local()
+        self._thread = _OnThread()
 
     @internals.never_trace
     def stage(self, *values: Any) -> None:
         """Runs before the graph, and so also where a replay stands in for the operator."""
-        self._thread.is_relayed = False
-        self._thread.entered_on = self._gpu and current_stream(self._gpu)
-        # The user's own capture is replayed without this step, so it keeps these values.
-        if self.plan.gpu is not None and not self.plan.is_fixed and not is_capturing():
-            if not hasattr(self._thread, "relay"):
-                self._thread.relay = Relay(self.plan.gpu)
-            self._thread.is_relayed = True
-            self._thread.relay.update(values)
+        thread = self._thread
+        if self._gpu is not None:
+            thread.entered_on = current_stream(self._gpu)
+            # The user's own capture is replayed without this step, so it keeps these values.
+            thread.is_fed = not self.plan.is_fixed and not is_capturing()
+            if thread.is_fed:
+                thread.feeder.feed(values, thread.entered_on)
         _staged.calls[self.key] = (self, values)
 
     @internals.never_trace
@@ -135,7 +144,7 @@ class Site:
 
     def stream(self) -> Stream | None:
         """Inductor warms up and records on a stream of its own, which the user cannot wait for."""
-        entered_on = getattr(self._thread, "entered_on", self._entered_on)
+        entered_on = self._thread.entered_on or self._entered_on
         if entered_on is None or (current := current_stream(self._gpu)) == entered_on:
             return None
         return current._on_behalf_of(entered_on)
@@ -160,13 +169,14 @@ class Site:
         args = [recipe(parts) for recipe in plan.args]
         if on_host and is_joined and is_python(fn):
             args = [snapshot(arg) for arg in args]
-        if getattr(self._thread, "is_relayed", False) and is_capturing():
-            relay = self._thread.relay
-            fn = relay.function(plan, parts.values, parts.integers)
-            args = [relay.ticket, *itertools.compress(args, plan.is_array)]
+        if is_fed := self._thread.is_fed and is_capturing():
+            fn = _fed_function(plan, parts.values, parts.integers)
+            args = list(itertools.compress(args, plan.is_array))
         keywords["stream"] = self.stream() or stream
         task = self.context.copy().run(entry, fn, *args, **keywords)
-        if on_host and stream is None:
+        if is_fed:
+            self._thread.feeder.add(task, parts.values)
+        elif on_host and stream is None:
             task.result()
         elif on_host and not is_later:
             wait(task)

@@ -68,6 +68,7 @@ mod bridge {
         fn task_join(task: &PyTask, stream: &Object) -> Result<()>;
         fn task_close(task: &PyTask) -> Result<()>;
         fn task_repr(task: &PyTask) -> String;
+        fn task_print_failures(task: &PyTask);
         /// The address of the value or exception that the task owns, for the cycle collector.
         fn task_referent(task: &PyTask) -> usize;
     }
@@ -206,6 +207,10 @@ fn task_referent(task: &PyTask) -> usize {
 
 fn task_done(task: &PyTask) -> bool {
     task.0.done()
+}
+
+fn task_print_failures(task: &PyTask) {
+    task.0.print_failures();
 }
 
 fn task_runs(task: &PyTask) -> u64 {

@@ -251,6 +251,13 @@ impl Task {
         }
     }
 
+    /// Has failures printed as if no task were held, for a holder that never asks for results.
+    pub fn print_failures(&self) {
+        if !self.state.is_inherited() {
+            self.state.orphan();
+        }
+    }
+
     /// For a recorded call, its device's default stream.
     pub fn stream(&self) -> &Stream {
         &self.stream
