@@ -89,16 +89,18 @@ def test_a_kept_selection_stays_as_it_was_and_a_bad_one_is_refused():
 
 def test_a_named_failure_keeps_its_output(kind, prepare):
     @prepare
-    def step(x, fn):
+    def step(x, n):
         y = x * 2
-        hl.call(fn, x, out=y, on_error="keep", name="grammar", stream=stream)
+        hl.call(
+            lambda a: a + (n or explode()), x, out=y, on_error="keep", name="grammar", stream=stream
+        )
         return y + 1
 
     x = torch.ones(1, device=kind)
     stream = hl.device("cpu").create_stream() if kind == "cpu" else None
-    assert step(x, lambda a: a + 5).item() == 7
+    assert step(x, 5).item() == 7
     for _ in range(3):
         with no_recompiling():
-            assert step(x, explode).item() == 3
+            assert step(x, 0).item() == 3
         with pytest.raises(hl.CallbackError, match="grammar failed.*boom"):
             (stream or hl.current_stream(kind)).synchronize(PATIENCE)

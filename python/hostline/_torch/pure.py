@@ -150,7 +150,7 @@ def _run(tensors: list[Any], integers: list[int], text: str) -> list[Any]:
         # The failure is told later, and a gradient of zeros would train on meanwhile.
         each = out if isinstance(out, tuple) else [out]
         on_error = [math.nan if _is_differentiable(it) else 0 for it in each if it is not None]
-        options = {"out": out, "on_error": on_error, "stream": found.stream()}
+        options: dict[str, Any] = {"out": out, "on_error": on_error, "stream": found.stream()}
         found.context.copy().run(_entry.call, fn, *args, **options)
     return results
 
