@@ -13,14 +13,31 @@ HOSTLINE_PYTHON_NAME(Allocator, "Allocator");
 HOSTLINE_TOPIC(device_allocator, module) {
   Class<PyAllocator>(module, "Allocator", collected<PyAllocator>(), nb::is_weak_referenceable(),
                      nb::is_final(),
-                     "Where all of a device's buffers come from. Any thread may use it.")
+                     R"doc(
+Where all of a device's buffers come from. Any thread may use it.
+
+Allocating is legal during a capture. Dropping a buffer never blocks: a background thread
+gives a GPU's memory back. A block is never reused while hostline's queued work or a graph
+uses it.
+
+GPU or pinned memory that was lent to another library (exported, mapped, or asked for its
+`address`) is reused only after the work that was queued, at its drop, on the streams that
+hostline knows of: the default stream, its own, and those that a live `as_stream` wraps. So
+a tensor over it may be dropped while kernels are queued there. Keep it for as long as any
+other stream, or another library's graph, uses it.
+)doc")
       .def_prop_ro("device", typed<py::Device()>(&allocator_device),
                    "The device that it allocates for.")
       .def("allocate_buffer",
            typed<py::Buffer(py::Index, py::MemoryType, py::BufferUsage)>(&allocate_buffer),
            "nbytes"_a, "memory_type"_a = nb::none(), "usage"_a = nb::none(),
-           "Allocates a buffer of unspecified contents.\n\n"
-           "By default the memory is the device's own, and the usage is `BufferUsage.DEFAULT`.")
+           R"doc(
+Allocates a buffer of unspecified contents.
+
+By default the memory is the device's own, and the usage is `BufferUsage.DEFAULT`.
+
+`MemoryType` and `BufferUsage` say what each flag gives.
+)doc")
       .def("allocate_buffer_copy",
            typed<py::BufferView(py::Array, py::MemoryType, py::BufferUsage, py::DTypeLike)>(
                &allocate_buffer_copy),
@@ -35,7 +52,14 @@ HOSTLINE_TOPIC(device_allocator, module) {
            "GPU.\n\n"
            "Raises `hostline.Error` if the debug layer has found an overrun.")
       .def_prop_ro("statistics", typed<py::Dict<py::Str, py::Int>()>(&allocator_statistics),
-                   "`{host,device}_bytes_{peak,allocated,freed}`, in bytes as they were asked for.")
+                   R"doc(
+`{host,device}_bytes_{peak,allocated,freed}`, in bytes as they were asked for.
+
+It counts `empty`, `zeros`, `Buffer` and `queue_alloca` too. `DEVICE_LOCAL` memory is the
+device's, also on the CPU, and the rest is the host's. A buffer is freed when its last view,
+export and queued use have gone. Idle cached blocks, staging and buffers opened from other
+processes are not counted.
+)doc")
       .def_prop_ro("formatted_statistics", &allocator_formatted_statistics,
                    "The statistics as a table.")
       .def("__repr__", &allocator_repr);

@@ -16,13 +16,24 @@ static int traverse_task(PyObject* self, visitproc visit, void* arg) {
 HOSTLINE_TOPIC(call, module) {
   static const PyType_Slot slots[] = {{Py_tp_traverse, reinterpret_cast<void*>(traverse_task)}, {}};
   Class<PyTask>(module, "Task", nb::type_slots(slots), nb::is_weak_referenceable(), nb::is_final(),
-                "A queued call, or all replays of a captured one. Dropping it cancels nothing.\n\n"
-                "Any thread may use it, and asyncio can await it.")
-      .def(
-          "result", typed<py::Any(py::Float)>(&task_result), "timeout"_a = nb::none(),
-          "Waits, and returns the function's value (`None` with `out`).\n\n"
-          "Raises `CallbackError` if the call failed, and `TimeoutError` after `timeout` seconds.\n"
-          "A captured task does not wait, and raises its first failure not yet reported.")
+                R"doc(
+A queued call, or all replays of a captured one. Dropping it cancels nothing.
+
+Any thread may use it, and asyncio can await it.
+
+CUDA does not tell the host which stream a graph was replayed on. So `Stream.synchronize`
+waits for the notifications, and raises the failures, of every graph on its GPU; and
+captured functions take turns with those of the stream that they were captured on. Two
+replays of one call that overlap on different streams run one after the other.
+)doc")
+      .def("result", typed<py::Any(py::Float)>(&task_result), "timeout"_a = nb::none(),
+           R"doc(
+Waits until `out` is written, and returns the function's value (`None` with `out`).
+
+Raises `CallbackError` if the call failed, and `TimeoutError` after `timeout` seconds. A
+captured task does not wait, and raises its first failure not yet reported. `await task` is
+the same for asyncio.
+)doc")
       .def("done", &task_done,
            "Whether the function has ended or failed; for a captured task, at least once.")
       .def_prop_ro("runs", &task_runs, "How many runs have ended, failed ones included.")
@@ -56,7 +67,13 @@ HOSTLINE_TOPIC(call, module) {
              "args"_a, "out"_a, "copies"_a);
   module.def("current_run", &current_run,
              "Inside a callback: which replay this is, from 0, counting failed ones too.");
-  module.def("check", &check, "Raises the oldest failure that nobody has seen. Never waits.");
+  module.def("check", &check, R"doc(
+Raises the oldest failure that nobody has seen. Never waits.
+
+A failure is seen once `Task.result`, a `synchronize` or this has raised it. Up to 1,024 are
+kept, and the rest are counted in the newest one's message. A failure whose task nobody
+holds is also printed to stderr at once, five times in ten seconds at most.
+)doc");
 }
 
 }  // namespace hostline::python

@@ -8,13 +8,44 @@ HOSTLINE_TOPIC(copy, module) {
   module.def("copy", typed<void(py::Operands, py::Operands, py::StreamLike, py::Str)>(&copy),
              "src"_a.none(), "dst"_a.none(), nb::kw_only(), "stream"_a = nb::none(),
              "name"_a = nb::none(),
-             "Copies between arrays of equal shape and dtype, in any strides, on any devices.\n\n"
-             "Either side may be a `select`. Overlap gives the result of copying through a\n"
-             "temporary. The copy is queued, and keeps its arrays alive; with an ordinary host\n"
-             "array and no `stream` it is done on return. `name` shows in traces and errors.\n\n"
-             "Two lists, of up to 1,048,576 items, are copied pair by pair as one piece of work.\n"
-             "All pairs are checked before any is written. None may write what another reads or\n"
-             "writes.");
+             R"doc(
+Copies between arrays of equal shape and dtype, in any strides, on any devices.
+
+The copy is bit-exact: nothing is converted or broadcast. It is queued, can be captured, and
+keeps its arrays alive; with an ordinary host array and no `stream` it is done on return,
+and Ctrl-C may leave it written in part. Either side may be a `select`. `name` shows in
+traces and errors.
+
+Two lists, of up to 1,048,576 items, are copied pair by pair as one piece of work. All pairs
+are checked before any is written. None may write what another reads or writes: plain arrays
+are checked for that, and selections are yours to keep apart.
+
+Arrays that share bytes give the result of copying through a temporary of their size. Those
+that only interleave, as two columns do, need none. Only the destination's elements are
+written. The gaps between the source's may be read, but nothing before its first or after
+its last.
+
+Unequal dtypes raise `TypeError`. Unequal shapes, strides whose span overflows 63 bits, and
+a destination that is read-only or overlaps itself raise `ValueError`. The search for such
+an overlap gives up, and refuses, after about a million steps; slices and transposes take a
+few.
+
+On a GPU, pinned host memory is the faster choice: the host's part of a copy needs no GIL,
+but the stream waits for it. One thread's copies on one stream share this staging, and a
+graph keeps its own:
+
+| The other array | Staging |
+|---|---|
+| In the same GPU | None, unless they overlap |
+| Pinned, with gaps or of up to 64 KiB | None |
+| Pinned otherwise | Up to 32 MiB in the GPU |
+| Pageable | Up to 64 MiB pinned, and 32 MiB in the GPU |
+| In another GPU | Up to 32 MiB in each |
+
+A broadcast source crosses the bus once. Selections, lists and conversions need no staging
+between a GPU and pinned memory, and leave most of the GPU to other work; with pageable
+memory or another GPU they go through a temporary of the pair's size.
+)doc");
   module.def(
       "convert",
       typed<void(py::Operands, py::Operands, py::Factor, py::Factor, py::StreamLike, py::Str)>(
@@ -37,16 +68,27 @@ HOSTLINE_TOPIC(copy, module) {
   module.def("_describe_selection",
              typed<py::Tuple<py::Tuple<py::Int, py::Etc>, py::Any>(py::Any)>(&describe_selection),
              "selection"_a);
-  module.def(
-      "transpose", typed<py::Array(py::Array, py::Integers, py::Array, py::StreamLike)>(&transpose),
-      "x"_a.none(), "axes"_a = nb::none(), nb::kw_only(), "out"_a = nb::none(),
-      "stream"_a = nb::none(),
-      "A dense copy with its axes reordered as by `numpy.transpose`.\n\n"
-      "The result is `out`, or else a new array of the same kind as `x` (NumPy, torch, CuPy\n"
-      "or JAX; otherwise a `BufferView`). It is queued as `copy` is.");
+  module.def("transpose",
+             typed<py::Array(py::Array, py::Integers, py::Array, py::StreamLike)>(&transpose),
+             "x"_a.none(), "axes"_a = nb::none(), nb::kw_only(), "out"_a = nb::none(),
+             "stream"_a = nb::none(),
+             R"doc(
+A dense copy with its axes reordered as by `numpy.transpose`.
+
+The result is `out`, or else a new array of the same kind as `x` (NumPy, torch, CuPy or JAX;
+otherwise a `BufferView`). It is queued as `copy` is.
+
+On a GPU, torch's and CuPy's results come from their own allocators. `out` saves an
+allocation and its page faults, and may be `x`. Axes that repeat, are out of range or are
+too few raise `ValueError`.
+)doc");
   module.def("contiguous", typed<py::Array(py::Array, py::StreamLike)>(&contiguous), "x"_a.none(),
              nb::kw_only(), "stream"_a = nb::none(),
-             "A dense copy of the same kind as `x`: `transpose` with no reordering.");
+             R"doc(
+A dense copy of the same kind as `x`: `transpose` with no reordering.
+
+It is a new array even where `x` is dense already.
+)doc");
 }
 
 }  // namespace hostline::python

@@ -16,7 +16,12 @@ void construct_buffer(nb::pointer_and_handle<Instance<PyBuffer>> self, const py:
 
 void declare_buffer(nb::module_& module, nb::type_slots slots) {
   Class<PyBuffer>(module, "Buffer", slots, nb::is_weak_referenceable(), nb::is_final(),
-                  "Bytes on a device. As an array, it is flat and of type `uint8`.")
+                  R"doc(
+Bytes on a device. As an array, it is flat and of type `uint8`.
+
+Views, buffers, mappings and exports each keep the memory alive, so they can be dropped in
+any order and on any thread.
+)doc")
       .def("__init__", &construct_buffer, "nbytes"_a, "device"_a = nb::none(), "pinned"_a = false,
            "shareable"_a = false,
            "Allocates zeroed memory; `device` and `pinned` are as for `hostline.empty`.\n\n"
@@ -31,7 +36,11 @@ void declare_buffer(nb::module_& module, nb::type_slots slots) {
                    "The device that holds the memory: the CPU if it is pinned.")
       .def("fill_zero", typed<void(py::Index, py::Index, py::StreamLike)>(&buffer_fill_zero),
            "offset"_a = 0, "length"_a = nb::none(), nb::kw_only(), "stream"_a = nb::none(),
-           "Zeroes `length` bytes from `offset`, by default up to the end.")
+           R"doc(
+Zeroes `length` bytes from `offset`, by default up to the end.
+
+On host memory with no `stream` it is done on return, and otherwise queued.
+)doc")
       .def(
           "view",
           typed<py::BufferView(py::Integers, py::DTypeLike, py::Integers, py::Index)>(&buffer_view),
@@ -50,8 +59,19 @@ void declare_buffer(nb::module_& module, nb::type_slots slots) {
 
 void declare_view(nb::module_& module, nb::type_slots slots) {
   Class<PyView>(module, "BufferView", slots, nb::is_weak_referenceable(), nb::is_final(),
-                "An array that every framework can share: a shape, strides and a dtype over a "
-                "`Buffer`.")
+                R"doc(
+An array that every framework can share: a shape, strides and a dtype over a `Buffer`.
+
+| Consumer | Call | Limits |
+|---|---|---|
+| NumPy | `np.asarray`, `np.from_dlpack` | Host memory. Its DLPack has no bfloat16 or fp8 |
+| torch | `torch.from_dlpack` | No negative strides. It ignores the read-only flag |
+| CuPy | `cupy.from_dlpack`, `cupy.asarray` | It ignores the read-only flag |
+| JAX | `jax.numpy.from_dlpack` | Dense views, which it takes for constant |
+
+In `__dlpack__`, a read-only view with no `max_version`, and strides that are not whole
+elements, need `copy=True`. `stream=-1` waits for nothing.
+)doc")
       .def_prop_ro("shape", typed<py::Tuple<py::Int, py::Etc>()>(&view_shape),
                    "The extent of each axis.")
       .def_prop_ro("ndim", &view_ndim, "The number of axes.")
@@ -114,15 +134,26 @@ HOSTLINE_TOPIC(memory, module) {
   module.def("empty",
              typed<py::BufferView(py::Integers, py::DTypeLike, py::DeviceLike, bool)>(&empty),
              "shape"_a, "dtype"_a, "device"_a = nb::none(), "pinned"_a = false,
-             "Allocates a dense array of unspecified contents.\n\n"
-             "`device=None` is the current GPU if there is one, else the CPU. With `pinned` it is\n"
-             "host memory that GPUs copy at full speed, and without a wait.");
+             R"doc(
+Allocates a dense array of unspecified contents.
+
+`device=None` is the current GPU if there is one, else the CPU. With `pinned` it is host
+memory that GPUs copy at full speed, and without a wait.
+
+Pinned memory has the CPU as its `device`, and with no GPU it is ordinary memory. Host
+memory is aligned to 64 bytes.
+)doc");
   module.def("zeros",
              typed<py::BufferView(py::Integers, py::DTypeLike, py::DeviceLike, bool)>(&zeros),
              "shape"_a, "dtype"_a, "device"_a = nb::none(), "pinned"_a = false,
              "As `empty`, with zeros that are in place on return.");
   module.def("asview", typed<py::BufferView(py::Array)>(&asview), "array"_a.none(),
-             "A view of an array or a DLPack capsule, never a copy. Read-only stays read-only.");
+             R"doc(
+A view of an array or a DLPack capsule, never a copy. Read-only stays read-only.
+
+A capsule can be imported once. One whose type, shape, device or version is refused stays
+unconsumed.
+)doc");
 }
 
 }  // namespace hostline::python

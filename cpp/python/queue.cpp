@@ -18,13 +18,17 @@ HOSTLINE_PYTHON_NAME(DebugSink, "DebugSink");
 }  // namespace
 
 HOSTLINE_TOPIC(queue, module) {
-  Class<PyCommandBuffer>(
-      module, "CommandBuffer", collected<PyCommandBuffer>(), nb::is_weak_referenceable(),
-      nb::is_final(),
-      "Work that is recorded once, and run by `Stream.execute` or `Device.queue_execute`.\n\n"
-      "Record the commands in order, call `end`, and run it any number of times. On a GPU it is a\n"
-      "CUDA graph. Each run reads its arrays, flags, indices and counts afresh. It keeps alive\n"
-      "all that it records, and any thread may use it.")
+  Class<PyCommandBuffer>(module, "CommandBuffer", collected<PyCommandBuffer>(),
+                         nb::is_weak_referenceable(), nb::is_final(),
+                         R"doc(
+Work that is recorded once, and run by `Stream.execute` or `Device.queue_execute`.
+
+Record the commands in order, call `end`, and run it any number of times. On a GPU it is a
+CUDA graph. Each run reads its arrays, flags, indices and counts afresh. It keeps alive all
+that it records, and any thread may use it.
+
+Its functions may refer back to it: the cycle is collected once no run is queued.
+)doc")
       .def_prop_ro("device", typed<py::Device()>(&commands_device), "The device that runs it.")
       .def("copy", typed<void(py::Operands, py::Operands, py::Str)>(&commands_copy), "src"_a.none(),
            "dst"_a.none(), nb::kw_only(), "name"_a = nb::none(),
@@ -68,7 +72,12 @@ HOSTLINE_TOPIC(queue, module) {
           },
           "key"_a.none(), "arrays"_a,
           "Records giving snapshots of arrays to the device's `debug_sink`.")
-      .def("end", &commands_end, "Ends the recording, after which the buffer can be executed.")
+      .def("end", &commands_end, R"doc(
+Ends the recording, after which the buffer can be executed.
+
+Recording afterwards, or executing before, raises `ValueError`. On a GPU, the queued
+allocations that it uses get their memory now, and it holds that for as long as it lives.
+)doc")
       .def("__repr__", &commands_repr);
 
   nb::borrow<Class<PyDevice>>(module.attr("Device"))
@@ -112,8 +121,15 @@ HOSTLINE_TOPIC(queue, module) {
              const py::Timepoints& wait,
              const py::Timepoints& signal) { queue_execute(self, commands, {wait, signal}); },
           "commands"_a.none(), ORDER_ARGUMENTS,
-          "Runs ended command buffers one after another, ordered as `queue_copy` is.\n\n"
-          "An empty list only passes `wait` on to `signal`.")
+          R"doc(
+Runs ended command buffers one after another, ordered as `queue_copy` is.
+
+An empty list only passes `wait` on to `signal`.
+
+If a function fails, the rest of its buffer runs, later buffers are skipped, and the signals
+fail. The signals wait for the buffers' traces. Nothing orders `Task.feed` with it, so run a
+buffer that is fed with `Stream.execute`.
+)doc")
       .def(
           "queue_alloca",
           [](const Object& self, const py::Int& nbytes, const py::Timepoints& wait,
@@ -128,12 +144,21 @@ HOSTLINE_TOPIC(queue, module) {
           [](const Object& self, const py::Buffer& buffer, const py::Timepoints& wait,
              const py::Timepoints& signal) { queue_dealloca(self, buffer, {wait, signal}); },
           "buffer"_a.none(), ORDER_ARGUMENTS,
-          "Releases a buffer from `queue_alloca` when `wait` is reached. Later uses fail.")
+          R"doc(
+Releases a buffer from `queue_alloca` when `wait` is reached. Later uses fail.
+
+Work that names it after the release is refused, and work that was already waiting fails.
+)doc")
       .def("create_command_buffer", &create_command_buffer, "Starts recording a command buffer.")
       .def_prop_rw("debug_sink", typed<py::Optional<DebugSink>()>(&debug_sink),
                    typed<void(py::Optional<DebugSink>)>(&set_debug_sink),
                    nb::for_setter(nb::arg().none()),
-                   "`fn(key, arrays)`, which gets every trace. `None` prints them to stderr.")
+                   R"doc(
+`fn(key, arrays)`, which gets every trace. `None` prints them to stderr.
+
+`arrays` is a list of NumPy arrays, which it may keep. A trace goes to the sink that is set
+when it arrives.
+)doc")
       .def(
           "trace",
           [](const Object& self, const py::Str& key, const nb::args& arrays,

@@ -13,9 +13,13 @@ using Reduced = py::Tuple<py::Any, py::Any>;
 
 HOSTLINE_TOPIC(timeline, module) {
   Class<PyEvent>(module, "Event", nb::is_weak_referenceable(), nb::is_final(),
-                 "A CUDA event from `Semaphore.export_timepoint`.\n\n"
-                 "`wait_event` of a torch or CuPy stream accepts it. Keep it while its handle is "
-                 "used.")
+                 R"doc(
+A CUDA event from `Semaphore.export_timepoint`.
+
+`wait_event` of a torch or CuPy stream accepts it. Keep it while its handle is used.
+
+An event cannot carry a failure, so ask the semaphore for that.
+)doc")
       .def_prop_ro("handle", &event_handle, "The `cudaEvent_t`. Do not record or destroy it.")
       .def_prop_ro("cuda_event", &event_handle, "`handle`, by torch's name.")
       .def_prop_ro("ptr", &event_handle, "`handle`, by CuPy's name.")
@@ -27,21 +31,43 @@ HOSTLINE_TOPIC(timeline, module) {
            "Has later work on a GPU's stream, by default the current one, wait for the event.")
       .def("__repr__", &event_repr);
 
-  Class<PySemaphore>(
-      module, "Semaphore", collected<PySemaphore>(), nb::is_weak_referenceable(), nb::is_final(),
-      "A rising 64-bit counter, from `Device.create_semaphore`.\n\n"
-      "Any thread and any device may use it, and other processes if it is shareable.")
+  Class<PySemaphore>(module, "Semaphore", collected<PySemaphore>(), nb::is_weak_referenceable(),
+                     nb::is_final(),
+                     R"doc(
+A rising 64-bit counter, from `Device.create_semaphore`.
+
+Any thread and any device may use it, and other processes if it is shareable.
+
+A callback that would have to wait for a semaphore of its own device gets an error instead.
+So does a forked child that uses its parent's, unless it is shareable.
+)doc")
       .def("export", typed<py::Bytes()>(&semaphore_handle),
            "The handle of a shareable semaphore, valid while any process holds the semaphore.")
-      .def_static(
-          "open", typed<py::Semaphore(py::Bytes, py::DeviceLike)>(&semaphore_open), "handle"_a,
-          "device"_a = nb::none(),
-          "Opens a semaphore that a process of the same user has exported. Pickling does the "
-          "same.\n\n"
-          "This process holds it until it drops it or exits normally. Any other end of a holder, "
-          "as\n"
-          "by a signal, `os._exit` or an uncaught exception, fails it and names that process.\n"
-          "Its `device` is the CPU by default, and any device may use it.")
+      .def_static("open", typed<py::Semaphore(py::Bytes, py::DeviceLike)>(&semaphore_open),
+                  "handle"_a, "device"_a = nb::none(),
+                  R"doc(
+Opens a semaphore that a process of the same user has exported. Pickling does the same.
+
+Waits, fences, queues, streams, asyncio and failure all work across processes. Its `device`
+is the CPU by default, and any device may use it.
+
+A process holds it from creating or opening it until it drops it; queued work counts as a
+reference. A forked worker of `multiprocessing` holds an inherited one from its first use.
+Any other fork can use it, and holds it only by opening it.
+
+- If a holder drops it or exits normally (by returning, `sys.exit` or C's `exit`), it goes
+  on. That holder's queued work that would signal it gets two seconds, and then fails it.
+- If a holder is killed, crashes, or calls `os._exit` or `exec`, it fails within 0.1 s, with
+  that process's id in the message.
+- If a holder ends by an uncaught exception, it fails and names the exception. Where
+  `multiprocessing` has handled a worker's exception before its exit handlers run, as on
+  Python 3.13, the exit counts as normal.
+
+Another process gets a failure's message, up to 64 KiB, and not its `__cause__`. It sees a
+GPU's signal once the signaller's host has, and cannot export that value as an event
+earlier. Nothing runs while nothing waits; a process that waits looks for lost holders every
+40 ms.
+)doc")
       .def("_reduce", typed<Reduced(bool)>(&semaphore_reduce), "in_transit"_a)
       .def("__reduce__",
            [](const PySemaphore& self) { return named<Reduced>(semaphore_reduce(self, false)); })
@@ -102,9 +128,16 @@ HOSTLINE_TOPIC(timeline, module) {
            "value"_a.none(), "Signals `value` after the work queued so far. Raises under capture.")
       .def("wait", typed<void(py::Semaphore, py::Int, py::Float)>(&stream_wait),
            "semaphore"_a.none(), "value"_a.none(), "max_stall"_a.none() = 30.0,
-           "Has later work wait for `value`. Raises under capture.\n\n"
-           "A signal that is not yet issued parks the stream, as a call does. If the semaphore\n"
-           "fails, or after `max_stall` seconds, the stream goes on and `synchronize` raises.");
+           R"doc(
+Has later work wait for `value`. Raises under capture.
+
+A signal that is not yet issued parks the stream, as a call does. If the semaphore fails, or
+after `max_stall` seconds, the stream goes on and `synchronize` raises.
+
+It raises `SemaphoreError` or `CallbackTimeout` then. A signal that is issued to a GPU makes
+this an event wait. Parking suits a signal from the host: a parked CUDA stream can hold up
+GPU work that is queued later, so wait for such work with a queue operation.
+)doc");
 }
 
 }  // namespace hostline::python

@@ -50,14 +50,20 @@ class Task:
     A queued call, or all replays of a captured one. Dropping it cancels nothing.
 
     Any thread may use it, and asyncio can await it.
+
+    CUDA does not tell the host which stream a graph was replayed on. So `Stream.synchronize`
+    waits for the notifications, and raises the failures, of every graph on its GPU; and
+    captured functions take turns with those of the stream that they were captured on. Two
+    replays of one call that overlap on different streams run one after the other.
     """
 
     def result(self, timeout: float | None = None) -> Any:
         """
-        Waits, and returns the function's value (`None` with `out`).
+        Waits until `out` is written, and returns the function's value (`None` with `out`).
 
-        Raises `CallbackError` if the call failed, and `TimeoutError` after `timeout` seconds.
-        A captured task does not wait, and raises its first failure not yet reported.
+        Raises `CallbackError` if the call failed, and `TimeoutError` after `timeout` seconds. A
+        captured task does not wait, and raises its first failure not yet reported. `await task` is
+        the same for asyncio.
         """
 
     def done(self) -> bool:
@@ -132,19 +138,52 @@ def current_run() -> int:
     """
 
 def check() -> None:
-    """Raises the oldest failure that nobody has seen. Never waits."""
+    """
+    Raises the oldest failure that nobody has seen. Never waits.
+
+    A failure is seen once `Task.result`, a `synchronize` or this has raised it. Up to 1,024 are
+    kept, and the rest are counted in the newest one's message. A failure whose task nobody
+    holds is also printed to stderr at once, five times in ten seconds at most.
+    """
 
 def copy(src: Operands, dst: Operands, *, stream: StreamLike | None = None, name: str | None = None) -> None:
     """
     Copies between arrays of equal shape and dtype, in any strides, on any devices.
 
-    Either side may be a `select`. Overlap gives the result of copying through a
-    temporary. The copy is queued, and keeps its arrays alive; with an ordinary host
-    array and no `stream` it is done on return. `name` shows in traces and errors.
+    The copy is bit-exact: nothing is converted or broadcast. It is queued, can be captured, and
+    keeps its arrays alive; with an ordinary host array and no `stream` it is done on return,
+    and Ctrl-C may leave it written in part. Either side may be a `select`. `name` shows in
+    traces and errors.
 
-    Two lists, of up to 1,048,576 items, are copied pair by pair as one piece of work.
-    All pairs are checked before any is written. None may write what another reads or
-    writes.
+    Two lists, of up to 1,048,576 items, are copied pair by pair as one piece of work. All pairs
+    are checked before any is written. None may write what another reads or writes: plain arrays
+    are checked for that, and selections are yours to keep apart.
+
+    Arrays that share bytes give the result of copying through a temporary of their size. Those
+    that only interleave, as two columns do, need none. Only the destination's elements are
+    written. The gaps between the source's may be read, but nothing before its first or after
+    its last.
+
+    Unequal dtypes raise `TypeError`. Unequal shapes, strides whose span overflows 63 bits, and
+    a destination that is read-only or overlaps itself raise `ValueError`. The search for such
+    an overlap gives up, and refuses, after about a million steps; slices and transposes take a
+    few.
+
+    On a GPU, pinned host memory is the faster choice: the host's part of a copy needs no GIL,
+    but the stream waits for it. One thread's copies on one stream share this staging, and a
+    graph keeps its own:
+
+    | The other array | Staging |
+    |---|---|
+    | In the same GPU, unless they overlap |
+    | Pinned, with gaps or of up to 64 KiB | None |
+    | Pinned otherwise | Up to 32 MiB in the GPU |
+    | Pageable | Up to 64 MiB pinned, and 32 MiB in the GPU |
+    | In another GPU | Up to 32 MiB in each |
+
+    A broadcast source crosses the bus once. Selections, lists and conversions need no staging
+    between a GPU and pinned memory, and leave most of the GPU to other work; with pageable
+    memory or another GPU they go through a temporary of the pair's size.
     """
 
 def convert(src: Operands, dst: Operands, *, scale: Factor | None = None, bias: Factor | None = None, stream: StreamLike | None = None, name: str | None = None) -> None:
@@ -174,15 +213,50 @@ def transpose(x: Array, axes: Integers | None = None, *, out: Array | None = Non
     """
     A dense copy with its axes reordered as by `numpy.transpose`.
 
-    The result is `out`, or else a new array of the same kind as `x` (NumPy, torch, CuPy
-    or JAX; otherwise a `BufferView`). It is queued as `copy` is.
+    The result is `out`, or else a new array of the same kind as `x` (NumPy, torch, CuPy or JAX;
+    otherwise a `BufferView`). It is queued as `copy` is.
+
+    On a GPU, torch's and CuPy's results come from their own allocators. `out` saves an
+    allocation and its page faults, and may be `x`. Axes that repeat, are out of range or are
+    too few raise `ValueError`.
     """
 
 def contiguous(x: Array, *, stream: StreamLike | None = None) -> Array:
-    """A dense copy of the same kind as `x`: `transpose` with no reordering."""
+    """
+    A dense copy of the same kind as `x`: `transpose` with no reordering.
+
+    It is a new array even where `x` is dense already.
+    """
 
 class Device:
-    """The CPU, or one GPU. `hostline.device` opens one."""
+    """
+    The CPU, or one GPU. `hostline.device` opens one.
+
+    Its `queue_` methods take `wait` and `signal`: a `Fence`, a `(semaphore, value)` pair, or a
+    list of those. Nothing else orders such an operation: not the order of queuing, and not the
+    stream on which a framework writes its arrays. Tie it to a stream with `Stream.signal` or
+    `Semaphore.import_timepoint`. It never blocks, keeps its arrays alive, and may be queued
+    before the work that it waits for, on any device. A host copy of up to 64 KiB that is ready
+    is done at once.
+
+    - If a wait fails, the work is skipped and its signals fail with the same message, down a
+      chain of any length. So to cancel held work and free what it holds, fail a semaphore that
+      it waits for.
+    - If a function raises or passes `max_stall`, or memory runs out, the signals fail, with the
+      exception as the `__cause__`. With no signal it is printed, and `check` or `synchronize`
+      raises it.
+    - If the last reference to an awaited semaphore goes, and nothing queued signals it, its
+      waits fail, unless it is shareable.
+    - A signal that would not rise, or that the operation also waits for, is a `ValueError`, and
+      nothing is queued. One that a higher value overtakes later changes nothing.
+
+    Waiting work is held on the host, where it makes no CUDA call and parks no stream. The
+    exception is a GPU's copy, or command buffer without functions, that waits for another such
+    operation already issued, or for exactly the value of an issued `Stream.signal` or an
+    imported event. That is issued at once, behind a CUDA event, and cannot be recalled: if its
+    wait fails afterwards, it runs and its signals fail. What waits for a function is always
+    held until the function has succeeded.
+    """
 
     @property
     def uri(self) -> str:
@@ -209,9 +283,10 @@ class Device:
 
     def synchronize(self, timeout: float | None = None) -> None:
         """
-        Waits for the work queued so far on every stream.
+        Waits for the work queued so far on every stream, and raises an unseen failure.
 
-        Raises `TimeoutError` after `timeout` seconds; the work goes on.
+        It waits for queue operations until none can go on without a further signal. Raises
+        `TimeoutError` after `timeout` seconds; the work goes on.
         """
 
     def __str__(self) -> str: ...
@@ -228,19 +303,56 @@ class Device:
         """
         Starts a Chrome-format trace of the work queued from now on, which Perfetto opens.
 
-        `mode="queue"` records host times only, and adds nothing to a GPU's streams.
+        It replaces the file, or raises `ValueError`. Devices of one GPU share one trace, and one
+        that is open at exit is flushed. While no device is profiled, work pays only for the load of
+        a flag.
+
+        With `mode="device"`, a GPU's spans show when it ran the work, at the cost of two timed
+        events and a marker each. With `mode="queue"` they show when the host issued it, and nothing
+        is added to a stream. On the CPU device both show when the work ran.
+
+        | Track | Spans |
+        |---|---|
+        | `stream N` | Copies, fills, calls, signals and waits; on a GPU also queued copies and graphs |
+        | `stream N functions` | Every function of a GPU; `notify` and `join=False` on the CPU |
+        | `queue` | The queue operations that the host runs or waits for |
+        | `host` | Signals from the host |
+        | `spans` | Each `hostline.span` that ends during the trace, in the host's time |
+
+        Spans that overlap get further rows, such as `queue (2)`, and an arrow leads from a signal
+        to the work that waited for it. Of a CUDA graph that you capture yourself, the trace has
+        each replay's functions. For other libraries' kernels, use `begin_external_capture`.
+
+        | A span's argument | Meaning |
+        |---|---|
+        | `bytes` | The size of its arrays |
+        | `span` | The spans in which it was queued, captured or recorded, as `outer/inner` |
+        | `stall_us` | How long the stream waited for a function, as the host saw it |
+        | `gil_wait_us` | How long the function waited for the GIL |
+        | `run` | Which replay it was |
+        | `held_us` | The time from the queuing of a queue operation to its start |
+        | `waits`, `signals` | Its timepoints |
+        | `error` | The message of failed work |
+
+        A call's category is `call`; on a GPU, a span of category `doorbell` is the same call as the
+        GPU saw it. The file's `otherData` has `format` (`"hostline-trace"`), `version` (1),
+        `device`, `mode` and `dropped_spans`.
         """
 
     def flush_profiling(self) -> None:
         """
         Writes what has finished so far, and leaves a complete file. Waits for no work.
+
+        Up to 1,048,576 spans wait in memory. Later ones are dropped until the next flush, which
+        counts them in `dropped_spans` and says so on stderr.
         """
 
     def end_profiling(self, timeout: float | None = None) -> None:
         """
         Waits for the traced work, writes it, and ends the trace.
 
-        Raises `TimeoutError` after `timeout` seconds; the trace goes on.
+        Raises `TimeoutError` after `timeout` seconds. After that, or a failed write, the trace goes
+        on with nothing lost.
         """
 
     def profile(self, path: PathLike, mode: str = 'device') -> ContextManager[None]:
@@ -251,6 +363,10 @@ class Device:
         For `"nsight"`: starts the CUDA profiler and an NVTX range named `label`.
 
         Nsight names its own report; `file_path` gets a trace in the mode `"queue"`.
+
+        Run the program under `nsys profile --capture-range=cudaProfilerApi`. The default label is
+        `hostline`, and the CPU device has the range alone. Each `hostline.span`, the queuing of
+        each call and copy, and each run of a function is an NVTX range too.
         """
 
     def end_external_capture(self) -> None:
@@ -280,6 +396,10 @@ class Device:
         Runs ended command buffers one after another, ordered as `queue_copy` is.
 
         An empty list only passes `wait` on to `signal`.
+
+        If a function fails, the rest of its buffer runs, later buffers are skipped, and the signals
+        fail. The signals wait for the buffers' traces. Nothing orders `Task.feed` with it, so run a
+        buffer that is fed with `Stream.execute`.
         """
 
     def queue_alloca(self, nbytes: int, wait: Timepoints | None = None, signal: Timepoints | None = None) -> Buffer:
@@ -292,6 +412,8 @@ class Device:
     def queue_dealloca(self, buffer: Buffer, wait: Timepoints | None = None, signal: Timepoints | None = None) -> None:
         """
         Releases a buffer from `queue_alloca` when `wait` is reached. Later uses fail.
+
+        Work that names it after the release is refused, and work that was already waiting fails.
         """
 
     def create_command_buffer(self) -> CommandBuffer:
@@ -301,6 +423,9 @@ class Device:
     def debug_sink(self) -> Optional[DebugSink]:
         """
         `fn(key, arrays)`, which gets every trace. `None` prints them to stderr.
+
+        `arrays` is a list of NumPy arrays, which it may keep. A trace goes to the sink that is set
+        when it arrives.
         """
 
     @debug_sink.setter
@@ -319,7 +444,11 @@ class Device:
         """
 
 class Stream:
-    """Work that runs first in, first out. Dropping a stream cancels nothing."""
+    """
+    Work that runs first in, first out. Dropping a stream cancels nothing.
+
+    It is asynchronous on the CPU device too, and any thread may use it.
+    """
 
     @property
     def device(self) -> Device:
@@ -329,7 +458,9 @@ class Stream:
         """
         Waits for the work queued so far, and raises a failure that nobody has seen.
 
-        Raises `TimeoutError` after `timeout` seconds; the work goes on.
+        That work includes `notify` and `join=False` functions. Raises `TimeoutError` after
+        `timeout` seconds; the work goes on. From a callback on its own device it raises `Error`,
+        since it would deadlock.
         """
 
     def query(self) -> bool:
@@ -361,8 +492,12 @@ class Stream:
         """
         Has later work wait for `value`. Raises under capture.
 
-        A signal that is not yet issued parks the stream, as a call does. If the semaphore
-        fails, or after `max_stall` seconds, the stream goes on and `synchronize` raises.
+        A signal that is not yet issued parks the stream, as a call does. If the semaphore fails, or
+        after `max_stall` seconds, the stream goes on and `synchronize` raises.
+
+        It raises `SemaphoreError` or `CallbackTimeout` then. A signal that is issued to a GPU makes
+        this an event wait. Parking suits a signal from the host: a parked CUDA stream can hold up
+        GPU work that is queued later, so wait for such work with a queue operation.
         """
 
     def synchronize_async(self, timeout: float | None = None) -> Coroutine[Any, Any, None]:
@@ -379,9 +514,12 @@ def device(uri: DeviceLike | None = None) -> Device:
     """
     Opens a device. Equal spellings give one object.
 
-    `uri` is `"cpu"`, `"cpu://?threads=2"`, `"cuda"` (the thread's current GPU),
-    `"cuda:1"`, `"cuda://GPU-<uuid>"` or a `torch.device`. `None` is the current GPU
-    if there is one, else the CPU.
+    `uri` is `"cpu"`, `"cpu://?threads=2"`, `"cuda"` (the thread's current GPU), `"cuda:1"`,
+    `"cuda://GPU-<uuid>"` or a `torch.device`. `None` is the current GPU if there is one, else
+    the CPU.
+
+    `threads` caps the threads of one copy. A GPU is used through its primary context; if it
+    cannot be opened, `DeviceError` says why.
     """
 
 def as_stream(stream: StreamLike) -> Stream:
@@ -404,7 +542,19 @@ def _describe_cpu() -> tuple[str, int]: ...
 def _describe_cuda() -> tuple[int, tuple[tuple[str, str], ...]]: ...
 
 class Allocator:
-    """Where all of a device's buffers come from. Any thread may use it."""
+    """
+    Where all of a device's buffers come from. Any thread may use it.
+
+    Allocating is legal during a capture. Dropping a buffer never blocks: a background thread
+    gives a GPU's memory back. A block is never reused while hostline's queued work or a graph
+    uses it.
+
+    GPU or pinned memory that was lent to another library (exported, mapped, or asked for its
+    `address`) is reused only after the work that was queued, at its drop, on the streams that
+    hostline knows of: the default stream, its own, and those that a live `as_stream` wraps. So
+    a tensor over it may be dropped while kernels are queued there. Keep it for as long as any
+    other stream, or another library's graph, uses it.
+    """
 
     @property
     def device(self) -> Device:
@@ -415,6 +565,8 @@ class Allocator:
         Allocates a buffer of unspecified contents.
 
         By default the memory is the device's own, and the usage is `BufferUsage.DEFAULT`.
+
+        `MemoryType` and `BufferUsage` say what each flag gives.
         """
 
     def allocate_buffer_copy(self, array: Array, memory_type: MemoryType | None = None, usage: BufferUsage | None = None, dtype: DTypeLike | None = None) -> BufferView:
@@ -440,6 +592,11 @@ class Allocator:
     def statistics(self) -> dict[str, int]:
         """
         `{host,device}_bytes_{peak,allocated,freed}`, in bytes as they were asked for.
+
+        It counts `empty`, `zeros`, `Buffer` and `queue_alloca` too. `DEVICE_LOCAL` memory is the
+        device's, also on the CPU, and the rest is the host's. A buffer is freed when its last view,
+        export and queued use have gone. Idle cached blocks, staging and buffers opened from other
+        processes are not counted.
         """
 
     @property
@@ -450,8 +607,19 @@ class Allocator:
 
 class Driver:
     """
-    The devices of one kind. Each device that it creates is a new object, with an
-    allocator of its own.
+    The devices of one kind. Each that it creates is new, with an allocator of its own.
+
+    Devices of one GPU share its primary context, and their arrays mix freely. `allocators` is a
+    list of layers; in either order the debug layer lies above the cache, and shareable buffers
+    pass through neither.
+
+    - `"caching"` keeps up to 1 GiB of freed blocks, and `"caching:268435456"` that many bytes.
+      Sizes are rounded up to one of four steps for each power of two, and to 256 bytes. Past
+      the limit, the longest idle go first. If memory runs out, the cache is emptied and the
+      allocation tried again. A hit makes no driver call.
+    - `"debug"` fills new memory that is not zeroed with `0xCD`, freed memory with `0xDD`, and
+      256 bytes on each side of a buffer with `0xFD`. A write to those guards is found when the
+      buffer is freed: it is printed with its offset, and the next `Allocator.trim` raises it.
     """
 
     @property
@@ -459,7 +627,11 @@ class Driver:
         """`"cpu"` or `"cuda"`."""
 
     def query_available_devices(self) -> list[dict[str, Any]]:
-        """The `device_id`, `path` and `name` of each device. It opens none."""
+        """
+        The `device_id`, `path` and `name` of each device. It opens none.
+
+        A GPU's `path` is its UUID, so its URI is `f"cuda://{path}"`.
+        """
 
     def create_default_device(self, allocators: Sequence[str] | None = None) -> Device:
         """
@@ -511,7 +683,12 @@ class _Process:
 def _serve_parent(arg0: int, arg1: object, /) -> None: ...
 
 class Buffer:
-    """Bytes on a device. As an array, it is flat and of type `uint8`."""
+    """
+    Bytes on a device. As an array, it is flat and of type `uint8`.
+
+    Views, buffers, mappings and exports each keep the memory alive, so they can be dropped in
+    any order and on any thread.
+    """
 
     def __init__(self, nbytes: SupportsIndex, device: DeviceLike | None = None, pinned: bool = False, shareable: bool = False) -> None:
         """
@@ -545,7 +722,11 @@ class Buffer:
         """The device that holds the memory: the CPU if it is pinned."""
 
     def fill_zero(self, offset: SupportsIndex = 0, length: SupportsIndex | None = None, *, stream: StreamLike | None = None) -> None:
-        """Zeroes `length` bytes from `offset`, by default up to the end."""
+        """
+        Zeroes `length` bytes from `offset`, by default up to the end.
+
+        On host memory with no `stream` it is done on return, and otherwise queued.
+        """
 
     def view(self, shape: Integers, dtype: DTypeLike, strides: Integers | None = None, offset: SupportsIndex = 0) -> BufferView:
         """
@@ -570,9 +751,20 @@ class Buffer:
 
     def export(self) -> bytes:
         """
-        The handle of a shareable buffer, valid while any process holds the buffer.
+        The 40-byte handle of a shareable buffer. It waits for no work on the buffer.
 
-        It waits for no work on the buffer.
+        A process that has exported or opened a buffer holds it until it drops it. Memory and handle
+        stay valid while there is any holder, the exporter or not, and the kernel frees both with
+        the last, so a crash leaves nothing behind. A forked child can use the host buffers that it
+        inherits, and holds them by exporting them again.
+
+        A handle or a pickle keeps nothing alive, so hold the buffer until it has been opened. The
+        queues, pipes and pools of `multiprocessing` do that until the message is received or the
+        sender exits.
+
+        Host memory is an anonymous file, in whole pages, that takes no room in `/dev/shm`. A GPU's
+        comes from CUDA's virtual memory API, is mapped for every peer, and is rounded to the GPU's
+        granularity, or to the multicast one where `is_nvls_supported`.
         """
 
     @staticmethod
@@ -581,6 +773,18 @@ class Buffer:
         Maps a buffer that a process of the same user has exported, without a copy.
 
         Given a GPU as `device`, host memory is pinned, and a peer's memory becomes that GPU's.
+
+        That needs peer access, and makes no context on the peer; unpickling, or no `device`, opens
+        the peer. A process that has the buffer already gets that one back. Nothing orders the work
+        of different processes: use a shareable semaphore.
+
+        - Holders answer on an abstract Unix socket, without the GIL, so both processes must be on
+          one host and in one network namespace. Otherwise, or if the opener cannot see the GPU,
+          this raises `ValueError`; with no answer in 20 s, `TimeoutError`.
+        - Pinning shared host memory needs a GPU that reaches registered memory at its host address,
+          as do `Isolated` calls on a GPU. Otherwise it raises `DeviceError`.
+        - A buffer takes two file descriptors in each holder, and one for each message on its way.
+          After a `MemoryError` for those, raise `ulimit -n`.
         """
 
     def _reduce(self, in_transit: bool) -> tuple[Any, Any]: ...
@@ -596,6 +800,16 @@ class Buffer:
 class BufferView:
     """
     An array that every framework can share: a shape, strides and a dtype over a `Buffer`.
+
+    | Consumer | Call | Limits |
+    |---|---|---|
+    | NumPy | `np.asarray`, `np.from_dlpack` | Host memory. Its DLPack has no bfloat16 or fp8 |
+    | torch | `torch.from_dlpack` | No negative strides. It ignores the read-only flag |
+    | CuPy | `cupy.from_dlpack`, `cupy.asarray` | It ignores the read-only flag |
+    | JAX | `jax.numpy.from_dlpack` | Dense views, which it takes for constant |
+
+    In `__dlpack__`, a read-only view with no `max_version`, and strides that are not whole
+    elements, need `copy=True`. `stream=-1` waits for nothing.
     """
 
     @property
@@ -705,8 +919,11 @@ def empty(shape: Integers, dtype: DTypeLike, device: DeviceLike | None = None, p
     """
     Allocates a dense array of unspecified contents.
 
-    `device=None` is the current GPU if there is one, else the CPU. With `pinned` it is
-    host memory that GPUs copy at full speed, and without a wait.
+    `device=None` is the current GPU if there is one, else the CPU. With `pinned` it is host
+    memory that GPUs copy at full speed, and without a wait.
+
+    Pinned memory has the CPU as its `device`, and with no GPU it is ordinary memory. Host
+    memory is aligned to 64 bytes.
     """
 
 def zeros(shape: Integers, dtype: DTypeLike, device: DeviceLike | None = None, pinned: bool = False) -> BufferView:
@@ -715,6 +932,9 @@ def zeros(shape: Integers, dtype: DTypeLike, device: DeviceLike | None = None, p
 def asview(array: Array) -> BufferView:
     """
     A view of an array or a DLPack capsule, never a copy. Read-only stays read-only.
+
+    A capsule can be imported once. One whose type, shape, device or version is refused stays
+    unconsumed.
     """
 
 class CommandBuffer:
@@ -722,8 +942,10 @@ class CommandBuffer:
     Work that is recorded once, and run by `Stream.execute` or `Device.queue_execute`.
 
     Record the commands in order, call `end`, and run it any number of times. On a GPU it is a
-    CUDA graph. Each run reads its arrays, flags, indices and counts afresh. It keeps alive
-    all that it records, and any thread may use it.
+    CUDA graph. Each run reads its arrays, flags, indices and counts afresh. It keeps alive all
+    that it records, and any thread may use it.
+
+    Its functions may refer back to it: the cycle is collected once no run is queued.
     """
 
     @property
@@ -764,7 +986,12 @@ class CommandBuffer:
         """Records giving snapshots of arrays to the device's `debug_sink`."""
 
     def end(self) -> None:
-        """Ends the recording, after which the buffer can be executed."""
+        """
+        Ends the recording, after which the buffer can be executed.
+
+        Recording afterwards, or executing before, raises `ValueError`. On a GPU, the queued
+        allocations that it uses get their memory now, and it holds that for as long as it lives.
+        """
 
     def __repr__(self) -> str: ...
 
@@ -797,6 +1024,8 @@ class Event:
     A CUDA event from `Semaphore.export_timepoint`.
 
     `wait_event` of a torch or CuPy stream accepts it. Keep it while its handle is used.
+
+    An event cannot carry a failure, so ask the semaphore for that.
     """
 
     @property
@@ -831,6 +1060,9 @@ class Semaphore:
     A rising 64-bit counter, from `Device.create_semaphore`.
 
     Any thread and any device may use it, and other processes if it is shareable.
+
+    A callback that would have to wait for a semaphore of its own device gets an error instead.
+    So does a forked child that uses its parent's, unless it is shareable.
     """
 
     def export(self) -> bytes:
@@ -843,9 +1075,25 @@ class Semaphore:
         """
         Opens a semaphore that a process of the same user has exported. Pickling does the same.
 
-        This process holds it until it drops it or exits normally. Any other end of a holder, as
-        by a signal, `os._exit` or an uncaught exception, fails it and names that process.
-        Its `device` is the CPU by default, and any device may use it.
+        Waits, fences, queues, streams, asyncio and failure all work across processes. Its `device`
+        is the CPU by default, and any device may use it.
+
+        A process holds it from creating or opening it until it drops it; queued work counts as a
+        reference. A forked worker of `multiprocessing` holds an inherited one from its first use.
+        Any other fork can use it, and holds it only by opening it.
+
+        - If a holder drops it or exits normally (by returning, `sys.exit` or C's `exit`), it goes
+          on. That holder's queued work that would signal it gets two seconds, and then fails it.
+        - If a holder is killed, crashes, or calls `os._exit` or `exec`, it fails within 0.1 s, with
+          that process's id in the message.
+        - If a holder ends by an uncaught exception, it fails and names the exception. Where
+          `multiprocessing` has handled a worker's exception before its exit handlers run, as on
+          Python 3.13, the exit counts as normal.
+
+        Another process gets a failure's message, up to 64 KiB, and not its `__cause__`. It sees a
+        GPU's signal once the signaller's host has, and cannot export that value as an event
+        earlier. Nothing runs while nothing waits; a process that waits looks for lost holders every
+        40 ms.
         """
 
     def _reduce(self, in_transit: bool) -> tuple[Any, Any]: ...

@@ -2,7 +2,11 @@
 
 
 class Error(RuntimeError):
-    """The base of hostline's run-time errors."""
+    """The base of hostline's run-time errors.
+
+    Misuse raises `TypeError`, `ValueError`, `IndexError`, `BufferError` or `MemoryError` instead,
+    at the call, before anything is queued or written. A wait that runs out raises `TimeoutError`.
+    """
 
     __module__ = "hostline"
 
@@ -16,7 +20,12 @@ class DeviceError(Error):
 
 
 class CallbackError(Error):
-    """A queued function failed. Its exception is the `__cause__`."""
+    """A queued function failed. Its exception is the `__cause__`.
+
+    It also stands for a result of the wrong count, shape or dtype, a capture that ended without
+    `Task.join`, and a queued copy's bad index or count. If its cause is a `DeviceError`, a kernel
+    has killed the context, and the process must be restarted.
+    """
 
     __module__ = "hostline"
     run: int = 0
@@ -24,7 +33,21 @@ class CallbackError(Error):
 
 
 class CallbackTimeout(CallbackError):
-    """A stream waited `max_stall` seconds for a function, and went on without it."""
+    """A stream waited `max_stall` seconds for a function, and went on without it.
+
+    A watchdog releases the stream, with no need of the GIL or of CUDA, and a late result is
+    discarded. The message says which of these happened:
+
+    - The function never got the GIL. On CPython 3.10 to 3.14 the message names the thread that held
+      it, and the function, file and line that it was in; where that is a library's code, it adds
+      the nearest line of your own. A failure that is printed before the GIL is free has the
+      thread's number in place of its name. Python calls on every stream then fail at once until the
+      GIL is had again, so keep every `max_stall` well above the GIL's switch interval.
+    - It started but had not finished. Raise `max_stall`, or find what it waits for.
+    - An earlier run is still running. Replays fail at once until that one returns.
+    - An earlier `notify` or `join=False` function is still running. Give it a stream of its own.
+    - The GPU heard nothing from the host: the process was stopped, as by a debugger.
+    """
 
     __module__ = "hostline"
 

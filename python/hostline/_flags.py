@@ -4,7 +4,20 @@ import enum
 
 
 class MemoryType(enum.IntFlag):
-    """Whose memory a buffer is, and who can reach it."""
+    """Whose memory a buffer is, and who can reach it.
+
+    A buffer has at least the flags that were asked for. On the CPU all memory is the host's. On a
+    GPU:
+
+    | Asked for | Memory |
+    |---|---|
+    | Nothing, `DEVICE_LOCAL` or `DEVICE_VISIBLE` | The GPU's |
+    | `DEVICE_VISIBLE` with a `HOST_` flag | Pinned host memory |
+    | `HOST_` flags alone | Ordinary host memory |
+    | `DEVICE_LOCAL` with a `HOST_` flag | `ValueError` |
+
+    The `device` of host memory is the CPU, whichever allocator made it.
+    """
 
     __module__ = "hostline"
 
@@ -19,7 +32,15 @@ class MemoryType(enum.IntFlag):
 
 
 class BufferUsage(enum.IntFlag):
-    """What a buffer may be used for. Any other use is refused."""
+    """What a buffer may be used for. Any other use is refused.
+
+    Without `TRANSFER`, work raises `ValueError`. Without `MAPPING`, host memory raises
+    `BufferError` from `map`, `numpy`, the buffer protocol and DLPack. Without `SHARING`, which
+    `shareable=True` adds, `export` raises `BufferError` and pickling `TypeError`.
+
+    A GPU's own memory cannot be mapped. It drops `MAPPING` from `DEFAULT`, refuses it without
+    `TRANSFER`, and needs no flag for DLPack.
+    """
 
     __module__ = "hostline"
 

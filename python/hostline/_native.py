@@ -22,6 +22,8 @@ class Native:
     `address` is an integer, a ctypes or cffi function, or a numba `cfunc`. `user_data` is an
     integer, or a ctypes or cffi object whose address is passed. Queued and captured calls keep
     such objects alive; what an integer points to must outlive them.
+
+    A `None` among a call's arguments or outputs is left out.
     """
 
     __module__ = "hostline"

@@ -4,6 +4,13 @@ A callback gets read-only NumPy arrays, which it may keep, and runs in a fresh c
 (`contextvars`) of the line that traced it. An exception in it is logged to `hostline.jax`, and
 reaches the caller as JAX's runtime error, with the traceback in its message. So does a wrong count,
 shape or dtype of results.
+
+Both work on the CPU and on CUDA, under `jit`, `vmap`, `scan`, `cond` and `shard_map`, with pytrees
+and keyword arguments. `jax.effects_barrier()` waits for them. Types narrower than a byte arrive as
+ml_dtypes arrays.
+
+They share JAX's private rules for effects, batching and sharding, and so need JAX 0.10.1 to 0.12.
+Where a part is missing, an `ImportError` names those versions.
 """
 
 from collections.abc import Callable

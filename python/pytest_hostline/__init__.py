@@ -57,6 +57,8 @@ def hostline_benchmark(request: pytest.FixtureRequest) -> Benchmark:
     """Times a callable, as `hostline.bench.measure` does, and records the figure for this test.
 
     The test's parameters become axes. `name=` tells several measurements of one test apart.
+
+    What a test registers with `bench.register` is dropped when it ends.
     """
     from ._plugin import Benchmark
 

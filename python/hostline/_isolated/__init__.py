@@ -38,18 +38,38 @@ class Remote:
 class Isolated(Remote):
     """Builds `factory(*args, **kwargs)` in a new Python process, and stands for it in this one.
 
-    A method of it, given to `call` or `notify`, is rung through shared memory, so this process's
-    GIL can neither delay nor deadlock it. Host arrays are copied; other arguments are pickled once.
-    Called directly, a method is an ordinary remote call. If the object is callable, so is this.
+    A method of it can be the function of any call, eager, captured or recorded. It is rung through
+    shared memory, so this process's GIL can neither delay nor deadlock it. Pass the method itself,
+    or the `Isolated` if its object is callable: a lambda or a `partial` around it needs this
+    process's GIL. Called directly, a method is an ordinary remote call, in no stream, with all of
+    its arguments pickled. Data attributes are out of reach. Any thread may use it.
 
-    The factory and all arguments are pickled. What the new process cannot import, such as a closure
-    or a notebook's class, travels by value through cloudpickle. What the factory raises is raised
-    here. Each run starts in the default floating-point mode, and in a fresh copy of the process's
-    own `contextvars`, which only the factory and direct calls change.
+    **What crosses.** A GPU writes arguments to the shared memory and reads results from there; host
+    arrays are copied. The method gets dense arrays, may keep them even in a graph, and may use
+    `current_run`. Other arguments are pickled once and unpickled for each replay, so give large or
+    changing state to the factory. A value with no `out` is pickled. An exception becomes the
+    `__cause__` of the `CallbackError` (a direct call raises it as it is), and its own `__cause__`
+    holds the remote traceback; one that cannot be pickled arrives as an `Error` with its text.
 
-    If the process dies, its calls fail until `restart`. It ends at `close()` or the end of a `with`
-    block (at once after Ctrl-C), when nothing refers to it any more, and with this process. Any
-    thread may use it.
+    **The process** is a fresh interpreter with this one's `sys.path`, environment and working
+    directory, and imports only hostline and what the pickles name. For a class at the top level of
+    the main script it imports that script, so keep the rest under `if __name__ == "__main__":`.
+    What it cannot import, such as a closure or a notebook's class, travels by value through
+    cloudpickle, with copies of the globals that it uses; an instance that comes back has your own
+    class. What the factory raises is raised here.
+
+    **Threads.** Calls that do not overlap run on its main thread, where the factory ran, which
+    spins for `HOSTLINE_SPIN` seconds after each and then sleeps. Calls that overlap (of different
+    streams, direct ones, and those after a timeout) run on further threads under its one GIL. So an
+    object that several streams use must be thread-safe, and parallel work needs several processes.
+    Each run starts in the default floating-point mode, and in a fresh copy of the process's own
+    `contextvars`, which only the factory and direct calls change.
+
+    **How it ends.** If it dies, its calls fail at once, with its exit status, until `restart`. It
+    ends at `close()` or the end of a `with` block, when nothing refers to it any more (queued and
+    captured calls do), and with this process, even one that is killed. Ctrl-C interrupts your wait
+    alone, unless it ends the `with` block: then the process ends at once. After `fork` it stays
+    with the parent, and the child's calls raise.
     """
 
     __module__ = "hostline"
@@ -100,6 +120,9 @@ class Isolated(Remote):
         """Gives queued calls `timeout` seconds, fails those that are left, and ends the process.
 
         Later replays of captured calls fail, so synchronize first. Closing twice does nothing.
+
+        New calls raise. The process gets two seconds to exit, or is killed at once if a method
+        still runs.
         """
         self._process.close(timeout)
 

@@ -88,6 +88,26 @@ def compare(ref: Source, new: Source, threshold: float = DEFAULT_THRESHOLD) -> C
     States match by benchmark and axis values. A change is `SLOW` or `FAST` if it is beyond both
     `threshold`, which is in percent, and the noise. A file that is absent raises `OSError`, and
     one that is damaged `ValueError`.
+
+    | Status | Meaning |
+    |---|---|
+    | `SAME` | The change is within the threshold |
+    | `SLOW`, `FAST` | It is beyond both the threshold and the noise |
+    | `NOISY` | Beyond the threshold only, or a CPU median moved and the quickest samples did not |
+    | `FAIL` | The state fails in `new`, and did not in `ref` |
+    | `NO DATA` | It was skipped, or has no time that both share |
+
+    It compares the first of these that both runs have:
+
+    - The minimum of CPU-only times, if within 25% of their tenth percentile, since other work on a
+      host only ever adds time. The noise is the distance between those two in the slower run.
+    - The median of cold GPU or CPU-only times, which outliers leave alone. The noise is half the
+      interquartile range, or half the interval if that is wider, of both runs in quadrature.
+    - The mean, which is all that older NVBench files have, with both deviations in quadrature.
+
+    CPU-only runs also record how fast and how busy the host was, and what that explains counts as
+    noise, up to 90%. On a busy host a slowdown of a few percent is therefore `NOISY`: decide it
+    with `compare_functions`.
     """
     fraction = as_fraction("compare", threshold)
     ref, new = _load("ref", ref), _load("new", new)

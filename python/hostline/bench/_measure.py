@@ -104,6 +104,20 @@ def measure(
     doubt on the figure is issued as a `RuntimeWarning`: drift, throttling, work left on another
     stream, or a result that is not ready, such as a future or a JAX array. A function whose call
     runs none of its body, an `async def` or a generator, raises `TypeError`.
+
+    At least six samples are taken, and while the times drift, the older half is dropped as warm-up.
+    The result's `method` says what was timed:
+
+    - `"graph"`: up to 128 calls in one graph, or one for a cold cache. That is GPU work and the
+      gaps between kernels; the Python in `fn` runs only while it is captured.
+    - `"events"`: one call, queued behind a kernel that holds the stream. That is GPU work and a few
+      microseconds for the events.
+    - `"clock"`: all that `fn` does before it returns, on the host's clock. If it leaves work on the
+      CPU device, each sample waits for that, with a warning. For JAX, time `lambda:
+      f(x).block_until_ready()` with `device="cpu"`.
+
+    A function that queues nothing on the timed GPU stream is timed on the host with a warning, or
+    refused if you named a GPU.
     """
     plan = _Plan("measure", [fn], device, stream, cache, graph, min_time, max_time, precision)
     with _made_current(plan.timed):

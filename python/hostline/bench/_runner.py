@@ -40,6 +40,26 @@ def run_all_benchmarks(argv: list[str] | None = None) -> BenchmarkResult:
 
     If an output cannot be written, a file that was there before is put back, and one line on stderr
     names it. The other outputs go on; then that error is raised, and ends a script with status 2.
+
+    `--help` lists the flags, and `--help-axis` the syntax of `-a`. A flag before the first `-b`
+    applies to all benchmarks, and a later one to the `-b` before it. Flags override a `Benchmark`'s
+    settings, and a `State`'s setters override flags. `hostline bench` exits with 1 for a failed
+    state, and 2 for a bad flag or path or a failed write.
+
+    Once there are `--min-samples`, the `--stopping-criterion` decides; `--timeout` overrides it,
+    with a warning. Samples under `--throttle-threshold` of the default SM clock are discarded.
+
+    - `stdrel`, the default, stops when the samples add up to `--min-time` (0.5), and their noise is
+      under `--max-noise` (0.5%) or has stopped changing.
+    - `entropy` stops when their entropy has levelled off (`--max-angle` 0.048, `--min-r2` 0.36).
+    - `sample-count` stops at `--target-samples` (100).
+
+    `--md`, `--csv` and `--json` take a path, `stdout` or `stderr`. `--jsonbin PATH` adds every
+    sample, as float32 files in the folders `PATH-bin` and `PATH-freqs-bin`. Files are replaced
+    atomically after each state; past 200 states, Markdown's tables wait for the end of the run.
+
+    An axis has up to 100,000 values, and a run 1,000,000 states. A measurement ends with a warning
+    at 2²³ samples. The results keep 2²⁴ in all, after which states have `None`.
     """
     argv = [] if argv is None else argv
     if not isinstance(argv, list) or not all(isinstance(arg, str | os.PathLike) for arg in argv):

@@ -87,6 +87,16 @@ class State:
         `batched=False` leaves out the batch measurement. `sync=True` is for a launcher that waits
         for the GPU. With `timer=True` the launcher is `fn(launch, timer)`, and only what lies
         between `timer.start()` and `timer.stop()` counts.
+
+        On a GPU, each cold sample flushes L2, holds the stream with a kernel while the launcher
+        queues its work, and times that work between events; so launch cost is in "CPU Time" and not
+        in "GPU Time". With `sync=True` the stream is not held; without it, a launcher that waits
+        fails with a deadlock. The batch measurement is the mean of launches made back to back, with
+        a warm cache, and Python's launch rate can be its limit. A timer's stretches add up.
+
+        A CPU-only benchmark uses the host's clock, and waits for work left on the CPU device unless
+        `timer=True`. `--profile` makes one launch, between the profiler's start and stop. What
+        `measure` would warn of goes to the log.
         """
         trial = self._live
         if not callable(fn):
@@ -240,7 +250,10 @@ class State:
         self._live.add_column("python", as_string(column_name), cell)
 
     def collect_cupti_metrics(self) -> None:
-        """Has `exec` also report DRAM use, load and store efficiency, and L1 and L2 hit rates."""
+        """Has `exec` also report DRAM use, load and store efficiency, and L1 and L2 hit rates.
+
+        It needs the extra `cupti`, and the right to read the GPU's counters.
+        """
         self._live.wants_cupti = True
 
     def is_cupti_required(self) -> bool:

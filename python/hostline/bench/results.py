@@ -1,6 +1,18 @@
 """The results of a run, from `run_all_benchmarks` or from a JSON file of hostline or NVBench.
 
 The classes are those of `cuda.bench.results`. All of them can be copied and pickled.
+
+A file is read up to 2 GiB, which is about 300,000 states. The JSON is NVBench's version 1.0.0.
+hostline adds `meta.version.hostline.format`, which is 1, and these summaries:
+
+| Tag under `hostline/` | Meaning |
+|---|---|
+| `{cold,cpu_only}/time/{cpu,gpu}/median/{low,high}` | The 95% interval of the median |
+| `cpu_only/time/cpu/p10` | The tenth percentile, or the fifth quickest sample if that is slower |
+| `cpu_only/host/reference/{min,median}` | The time of fixed work that is run between the samples |
+| `cpu_only/host/wait` | The share of the time spent waiting for a core |
+| `cold/throttled` | The share of samples that were kept although throttled |
+| `measure/method` | How the pytest fixture took the times; a GPU's are under the `cold` tags |
 """
 
 from __future__ import annotations
