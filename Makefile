@@ -1,10 +1,11 @@
-# make demo   builds the wheel, and runs the quick start and guided decoding;
+# make demo   builds the wheel, and runs the README's example and guided decoding;
 #             DEMO_FLAGS=--random-weights downloads no model
 # make test   runs every linter, type check and test, on the installed wheel;
 #             test-python, test-rust and test-cpp are its parts
 # make lint   runs the linters and type checks alone; `make format` applies what they can fix
 # make dev    builds into python/ for one GPU architecture, after which `pytest` works;
 #             OPT=1 optimises
+# make docs   builds the site in build/site, and fails on a broken link
 # make api    records the public API in tests/public_api.txt
 #
 # make wheels         builds an sdist, and from it a manylinux wheel for each of PYTHONS, in dist/
@@ -48,13 +49,14 @@ make_build_venv = $(1) -m venv --without-pip $(2) && $(INSTALL) --python $(2) --
   | $(INSTALL) --python $(2) -r -
 build_wheel = rm -rf build/wheel && $(1)/bin/python -m build --wheel --no-isolation --outdir build/wheel
 
-.PHONY: demo test lint format dev env api install standin compilers
+.PHONY: demo test lint format docs dev env api install standin compilers
 .PHONY: wheel wheels test-installs gpu-kit
 .PHONY: test-side-by-side test-python test-rust test-cpp lint-sources lint-rust
 
 demo: install
 	$(VENV)/bin/python examples/quickstart.py
 	$(INSTALL) --python $(VENV) --group demo
+	$(VENV)/bin/python examples/in_a_graph.py
 	$(VENV)/bin/python examples/guided_decoding.py --repeats 1 $(DEMO_FLAGS)
 
 # With no number after it, -j starts no job server, so cargo and ninja each use every core.
@@ -62,7 +64,7 @@ test:
 	@$(MAKE) --no-print-directory -j --output-sync=line test-side-by-side
 
 # Downloads run beside compilers, and the native tests beside pytest, to which they give way.
-test-side-by-side: lint-sources test-python test-cpp
+test-side-by-side: lint-sources docs test-python test-cpp
 ifeq ($(MAKECMDGOALS),test-side-by-side)
   # These three share cargo's folder.
   test-rust: lint-rust
@@ -138,6 +140,9 @@ lint-rust: compilers $(BUILD_TOOLS)
 	$(call need,cargo clippy --version,clippy is missing: run 'rustup component add clippy')
 	$(DEV_ENV) $(NICE) cargo clippy --workspace --all-targets -- -D warnings
 
+docs: $(TEST_TOOLS)
+	NO_MKDOCS_2_WARNING=1 $(VENV)/bin/mkdocs build
+
 format: $(TEST_TOOLS)
 	cargo fmt --all
 	@$(VENV)/bin/clang-format -i $(CXX_FILES)
@@ -189,5 +194,5 @@ $(BUILD_TOOLS): pyproject.toml | $(VENV)/bin/uv
 	touch $@
 
 $(TEST_TOOLS): pyproject.toml | $(VENV)/bin/uv
-	$(INSTALL) --python $(VENV) -r pyproject.toml --group lint --group test --group frameworks
+	$(INSTALL) --python $(VENV) -r pyproject.toml --group docs --group lint --group test --group frameworks
 	touch $@

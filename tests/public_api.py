@@ -23,16 +23,16 @@ def unavailable_modules():
     return [name for name, needs in OPTIONAL.items() if importlib.util.find_spec(needs) is None]
 
 
-def _modules(package=hostline):
+def modules(package=hostline):
     yield package
     for found in pkgutil.iter_modules(getattr(package, "__path__", []), f"{package.__name__}."):
         if "._" not in found.name and found.name not in unavailable_modules():
-            yield from _modules(importlib.import_module(found.name))
+            yield from modules(importlib.import_module(found.name))
 
 
 def members():
     """Every name in a public module's `__all__`, and the public members of each class."""
-    for module in _modules():
+    for module in modules():
         for name in sorted(module.__all__):
             value = getattr(module, name)
             yield f"{module.__name__}.{name}", value

@@ -25,6 +25,12 @@ def test_a_hand_over_between_processes(run_script):
     assert cut_short.startswith("after 10 frames") and "was killed" in cut_short
 
 
+@needs("torch")
+@pytest.mark.parametrize("env", [{}, {"CUDA_VISIBLE_DEVICES": ""}], ids=["graph", "cpu"])
+def test_the_readmes_example(run_script, env):
+    assert run_script(EXAMPLES / "in_a_graph.py", env=env).stdout == "[1, 3, 2, 0]\n"
+
+
 def test_native_with_ctypes(run_script):
     printed = run_script(EXAMPLES / "native_ctypes.py").stdout
     assert "[ 9. 18. 27. 36.]" in printed and "it returned 2" in printed
