@@ -178,14 +178,15 @@ BUSY = {
     "allocating": 'hl.empty(4, "f4")',
     "misusing": 'hl.empty(4, "no type")',
     "raising": "hl.call(explode, stream=stream), stream.synchronize()",
-    "queuing": "cpu.queue_execute(commands), cpu.queue_call(len, x), cpu.synchronize()",
+    "queuing": "cpu.queue_call(len, x), cpu.queue_copy(x, x), cpu.synchronize()",
+    "executing": "[cpu.queue_execute(commands) for _ in range(20)], cpu.synchronize()",
 }
 
 
 @pytest.mark.parametrize("busy", BUSY)
 def test_a_child_that_is_forked_at_any_moment_works(run_script, busy):
     script = f"""
-        import contextlib, os, signal, threading, warnings
+        import os, signal, threading, warnings
         import numpy as np
         import hostline as hl
 
@@ -193,8 +194,10 @@ def test_a_child_that_is_forked_at_any_moment_works(run_script, busy):
             raise ValueError("boom")
 
         def work():
-            with contextlib.suppress(hl.CallbackError, TypeError, ValueError):
+            try:
                 {BUSY[busy]}
+            except (hl.Error, TypeError, ValueError) as error:
+                assert any(word in str(error) for word in ("boom", "no type", "was forked")), error
 
         def work_for_ever():
             while True:
@@ -202,11 +205,12 @@ def test_a_child_that_is_forked_at_any_moment_works(run_script, busy):
 
         cpu, x = hl.device("cpu"), np.ones(4)
         stream, commands = cpu.create_stream(), cpu.create_command_buffer()
-        commands.call(np.negative, x, out=x)
+        for _ in range(5):
+            commands.call(lambda *_: None, *[x] * 50)
         commands.end()
         warnings.simplefilter("ignore")
         threading.Thread(target=work_for_ever, daemon=True).start()
-        for _ in range(int(os.environ.get("FORKS", 40))):
+        for _ in range(50):
             if (child := os.fork()) == 0:
                 signal.alarm(20)
                 work()
@@ -215,6 +219,26 @@ def test_a_child_that_is_forked_at_any_moment_works(run_script, busy):
     """
     without_gpus = {"LD_LIBRARY_PATH": None, "HOSTLINE_STANDIN": None, "CUDA_VISIBLE_DEVICES": ""}
     run_script(script, env={"RUST_BACKTRACE": "1"} | without_gpus)
+
+
+def test_a_child_that_a_function_forks_is_inside_no_callback(run_script):
+    run_script(
+        program("""
+        import multiprocessing
+
+        def child():
+            assert hl.call(np.sum, np.ones(7)).result() == 7
+            hl.device("cpu").synchronize()
+
+        def fork():
+            process = multiprocessing.get_context("fork").Process(target=child)
+            process.start()
+            process.join()
+            return process.exitcode
+
+        assert hl.call(fork).result() == 0
+    """)
+    )
 
 
 def test_ctrl_c_ends_a_wait_for_streams_that_end_one_by_one(run_script):

@@ -9,15 +9,17 @@ use super::site::Site;
 use super::state::{Closer, TaskState};
 use super::{Call, Join, Signature, Task, on_cpu, on_gpu};
 use crate::failure::Divert;
-use crate::{Backed, Device, Stream};
+use crate::threads::process::PerProcess;
+use crate::{Backed, Device, Stream, require};
 
 /// It keeps all of its arrays, also those that a graph only borrows.
 pub(crate) struct Recorded {
     pub signature: Signature,
     task: Arc<TaskState>,
     closer: Arc<Closer>,
+    device: Device,
     /// On the CPU device.
-    site: Option<Arc<Site>>,
+    site: PerProcess<Arc<Site>>,
 }
 
 impl Recorded {
@@ -27,13 +29,9 @@ impl Recorded {
         let task =
             TaskState::new(function, signature.options.name.take(), stream.state().clone(), true);
         task.divert_failures(divert);
-        let closer = task.closer();
-        let on_cpu = || Site::on_cpu(task.clone(), Some(closer.clone()), signature.clone(), device);
-        let site = stream.gpu().is_none().then(on_cpu);
-        Ok((
-            Recorded { signature, task: task.clone(), closer, site },
-            Task::new(task, None, stream).recorded(),
-        ))
+        let (closer, device, site) = (task.closer(), device.clone(), PerProcess::new());
+        let recorded = Recorded { signature, task: task.clone(), closer, device, site };
+        Ok((recorded, Task::new(task, None, stream).recorded()))
     }
 
     pub fn name(&self) -> &str {
@@ -42,22 +40,30 @@ impl Recorded {
 
     /// On the CPU device: whether a run is queued.
     pub fn is_running(&self) -> bool {
-        self.site.as_ref().is_some_and(|site| Arc::strong_count(site) > 1)
+        self.site.existing().is_some_and(|site| Arc::strong_count(site) > 1)
     }
 
     pub fn is_of(&self, task: &Task) -> bool {
         Arc::ptr_eq(&self.task, &task.state)
     }
 
+    fn site(&self) -> Result<Arc<Site>> {
+        let Recorded { signature, task, closer, device, site } = self;
+        require!(
+            site.existing().is_some() || !task.was_locked_at_fork(),
+            Runtime,
+            "the call of {} was starting or ending in another thread when this process was \
+             forked; record its command buffer again here",
+            task.name
+        );
+        let make = || Site::on_cpu(task.clone(), Some(closer.clone()), signature.clone(), device);
+        Ok(site.get_or(make).clone())
+    }
+
     /// On the CPU device it queues the run `index`. On a GPU it joins the stream's capture.
     pub fn queue(&self, stream: &Stream, index: u64) -> Result<Option<Join>> {
         let Some(gpu) = stream.gpu() else {
-            return on_cpu::queue(
-                stream,
-                self.site.clone().expect("it is for the CPU device"),
-                index,
-                false,
-            );
+            return on_cpu::queue(stream, self.site()?, index, false);
         };
         let signature = Backed::new(Cow::Borrowed(&self.signature))?;
         on_gpu::queue(gpu.enqueue()?, &self.task, Some(self.closer.clone()), &signature)

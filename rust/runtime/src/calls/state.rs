@@ -150,6 +150,11 @@ impl TaskState {
         self.born != generation()
     }
 
+    /// For before this process has run the call.
+    pub fn was_locked_at_fork(&self) -> bool {
+        self.is_inherited() && self.inner.try_lock().is_err()
+    }
+
     pub fn close(&self) {
         let mut inner = lock(&self.inner);
         let _held = (inner.function.take(), inner.values.take());

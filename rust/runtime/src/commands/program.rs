@@ -10,6 +10,7 @@ use crate::backend::gpu::{GpuStream, Graph};
 use crate::calls::{Mode, Recorded};
 use crate::failure::{Divert, Failure};
 use crate::threads::lock;
+use crate::threads::process::PerProcess;
 use crate::timeline::Executable;
 use crate::{Buffer, Deadline, Device, Stream, Transfer, View, require};
 
@@ -47,7 +48,7 @@ impl Command {
 /// The runs that a queue operation waits for, each with its first failure. Such a failure goes to
 /// the operation's signals, and nowhere else.
 #[derive(Clone, Default)]
-pub(super) struct Awaited(Arc<Mutex<BTreeMap<u64, Option<Failure>>>>);
+pub(super) struct Awaited(Arc<PerProcess<Mutex<BTreeMap<u64, Option<Failure>>>>>);
 
 impl Awaited {
     /// For the failures of `run`. Without it, a call's failure knows its run, and a graph's
@@ -55,7 +56,7 @@ impl Awaited {
     pub fn divert(&self, run: Option<u64>) -> Divert {
         let awaited = self.0.clone();
         Arc::new(move |failure| {
-            let mut awaited = lock(&awaited);
+            let mut awaited = lock(awaited.get());
             let first = match run.or(failure.replay()) {
                 Some(run) => awaited.get_mut(&run),
                 None => awaited.values_mut().next(),
@@ -79,7 +80,7 @@ pub(super) struct Program {
     graph: Option<(Graph, Stream)>,
     awaited: Awaited,
     /// Runs started. Held while one is queued, so that it is the index that its calls see.
-    runs: Mutex<u64>,
+    runs: PerProcess<Mutex<u64>>,
     /// A graph's transfer cannot say which run failed, so with one, awaited runs take turns.
     turn: Option<Mutex<()>>,
 }
@@ -131,7 +132,7 @@ impl Program {
             }),
             commands: std::mem::take(commands),
             awaited: awaited.clone(),
-            runs: Mutex::new(0),
+            runs: PerProcess::new(),
         })
     }
 
@@ -149,7 +150,7 @@ impl Program {
 
     /// Gives `queue` the index of the run that it queues.
     fn start(&self, queue: impl FnOnce(u64) -> Result<()>) -> Result<()> {
-        let mut runs = lock(&self.runs);
+        let mut runs = lock(self.runs.get());
         queue(*runs).map(|()| *runs += 1)
     }
 
@@ -204,7 +205,7 @@ impl Executable for Program {
         let (_turn, mut run) = (self.turn.as_ref().map(lock), 0);
         let queued = self.start(|index| {
             run = index;
-            lock(&self.awaited.0).insert(index, None);
+            lock(self.awaited.0.get()).insert(index, None);
             match self.graph.as_ref().zip(stream.gpu()) {
                 Some(((graph, _), stream)) => graph.launch(stream),
                 None => {
@@ -216,7 +217,7 @@ impl Executable for Program {
         if self.has_notifications {
             waited = waited.and_then(|_| stream.wait_for_background(Deadline::NEVER));
         }
-        let failure = lock(&self.awaited.0).remove(&run).flatten();
+        let failure = lock(self.awaited.0.get()).remove(&run).flatten();
         queued.and(waited).and(failure.map_or(Ok(()), |failure| Err(failure.to_error())))
     }
 }

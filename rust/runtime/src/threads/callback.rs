@@ -9,7 +9,7 @@ use crate::require;
 
 thread_local! {
     /// The run's index, and the id of its streams.
-    static CURRENT: Cell<Option<(u64, u64)>> = const { Cell::new(None) };
+    pub(super) static CURRENT: Cell<Option<(u64, u64)>> = const { Cell::new(None) };
 }
 
 /// Inside a function: which replay this is, from 0.

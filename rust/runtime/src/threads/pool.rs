@@ -51,7 +51,7 @@ static POOL: PerProcess<Pool> = PerProcess::new();
 static ON_EXIT: OnceLock<fn()> = OnceLock::new();
 
 thread_local! {
-    static IS_WORKER: Cell<bool> = const { Cell::new(false) };
+    pub(super) static IS_WORKER: Cell<bool> = const { Cell::new(false) };
 }
 
 pub fn on_worker() -> bool {

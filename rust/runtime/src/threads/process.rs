@@ -5,7 +5,7 @@ use std::ptr;
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 
-use super::{lock, push_weak};
+use super::{callback, lock, pool, push_weak};
 
 static FORKS: AtomicU32 = AtomicU32::new(0);
 
@@ -13,9 +13,12 @@ static FORKS: AtomicU32 = AtomicU32::new(0);
 pub fn generation() -> u32 {
     extern "C" fn count_fork() {
         FORKS.fetch_add(1, Ordering::Relaxed);
+        // If a function has forked, its thread is now a main thread that no stream waits for.
+        pool::IS_WORKER.set(false);
+        callback::CURRENT.set(None);
     }
     static IS_WATCHING: AtomicBool = AtomicBool::new(false);
-    // SAFETY: the handler only touches an atomic, which is safe in a forked child.
+    // SAFETY: the handler only touches an atomic and plain thread-locals, as a forked child may.
     at_least_once(&IS_WATCHING, || {
         _ = unsafe { libc::pthread_atfork(None, None, Some(count_fork)) }
     });
