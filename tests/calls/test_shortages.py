@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+import cuda_driver as cu
 import hostline as hl
 from call_tools import PATIENCE, eventually, explode, program
 
@@ -69,6 +70,20 @@ def test_work_whose_temporary_cannot_be_had_says_so(run_script):
                 semaphore.wait(1, 60)
     """)
     run_script(ROOM + script)
+
+
+@pytest.mark.standin
+def test_a_function_that_is_short_of_gpu_memory_does_not_wait_for_its_own_stream(cuda):
+    stream, lent = cuda.create_stream(), [hl.empty(4, "int8", cuda)]
+    assert lent[0].address
+
+    def allocate():
+        lent.clear()
+        hl.empty(1 << 30, "int8", cuda)
+
+    with cu.standin.limit_memory(1 << 29), pytest.raises(hl.CallbackError) as caught:
+        hl.call(allocate, stream=stream, max_stall=10).result()
+    assert isinstance(caught.value.__cause__, MemoryError)
 
 
 def test_a_trace_stays_whole_on_a_full_disk(run_script, tmp_path):

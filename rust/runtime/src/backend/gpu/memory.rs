@@ -7,7 +7,7 @@ use anyhow::{Context as _, Result};
 use super::driver::StreamHandle;
 use super::{Context, Driver, release, system};
 use crate::memory::{Block, HOST, Supplier};
-use crate::threads::wait;
+use crate::threads::{callback, wait};
 use crate::{Buffer, Deadline, Kind, Place};
 
 impl Supplier for Context {
@@ -124,7 +124,10 @@ impl Context {
     ) -> Result<T> {
         let _entered = self.enter_relaxed()?;
         let mut outcome = attempt();
-        if outcome.as_ref().is_err_and(|error| Kind::of(error) == Kind::Memory) {
+        // A trim waits for the streams, and one of them may be waiting for this thread.
+        if outcome.as_ref().is_err_and(|error| Kind::of(error) == Kind::Memory)
+            && callback::check_may_wait("a trim", &self.streams.set).is_ok()
+        {
             self.trim()?;
             outcome = attempt();
         }
