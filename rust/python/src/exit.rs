@@ -72,9 +72,13 @@ impl Drop for SleepAtExit {
 pub(crate) fn quieten(exception: Object) -> Object {
     let replacement = || -> Result<Option<Object>> {
         let gil = exception.gil();
+        let (own, cause) = (
+            imported!(gil, c"hostline._errors", c"Error")?,
+            exception.getattr(name!(c"__cause__"))?,
+        );
+        // A call's cause is hostline's own error where the exit has taken its GPU away.
         let is_from_the_exit =
-            exception.is_instance(imported!(gil, c"hostline._errors", c"Error")?)
-                && exception.getattr(name!(c"__cause__"))?.is_none();
+            exception.is_instance(own) && cause.optional().is_none_or(|it| it.is_instance(own));
         is_from_the_exit.then(|| imported!(gil, c"builtins", c"SystemExit")?.call(&[])).transpose()
     };
     if !BEGUN.load(SeqCst) || crate::gil::is_main_thread() || pool::on_worker() {
