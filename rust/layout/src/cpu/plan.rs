@@ -3,12 +3,12 @@
 use smallvec::{SmallVec, smallvec};
 
 use super::Settings;
-use super::blocks::{Blocks, PANEL_ROWS, destination_run, source_order};
+use super::blocks::{Blocks, PANEL_ROWS, copy_offsets, destination_run, source_order};
 use super::convert::{BlockConverter, STAGES};
 use super::extents::BlockGoal;
 use super::kernels::{Flush, Items, Kernel, Prefetch, Target};
-use super::simd::{InstructionSet, LINE};
-use crate::{Layout, Mapping, Offsets};
+use super::simd::{InstructionSet, LANE, LINE};
+use crate::{Axis, Layout, Mapping, Offsets};
 
 /// Scratch memory that each thread has.
 pub const SCRATCH_BYTES: usize = (1 + STAGES) * STAGED_BYTES + PANEL_ROWS * LINE;
@@ -204,6 +204,21 @@ fn streaming(blocks: Blocks, policy: Policy, misalignment: usize) -> Option<(Blo
     kernel.streams().then_some((blocks, kernel))
 }
 
+/// Whether a block's rows crowd one set of the first-level cache, as they do a power of two apart.
+/// A line that takes several stores would then be fetched again for each.
+fn rows_evict_each_other(axes: &[Axis], itemsize: usize, set: &InstructionSet) -> bool {
+    const WAYS: usize = 8;
+    let in_row = destination_run(axes, itemsize).0;
+    if (set.lanes * LANE).max(itemsize) >= LINE || in_row == 0 {
+        return false;
+    }
+    let mut rows_in_set = [0; 64];
+    for (_, row) in copy_offsets(&axes[in_row..]) {
+        rows_in_set[row as usize / LINE % rows_in_set.len()] += 1;
+    }
+    rows_in_set.iter().any(|&rows| rows > WAYS)
+}
+
 /// A copy's blocks are staged and flushed to stream them, or where that costs less.
 fn choose_kernel(blocks: &Blocks, streams: bool, policy: Policy) -> (Kernel, Option<Flush>) {
     let (axes, itemsize) = (&blocks.axes[..], blocks.itemsize);
@@ -211,7 +226,9 @@ fn choose_kernel(blocks: &Blocks, streams: bool, policy: Policy) -> (Kernel, Opt
     let (staged, scratch_bytes) = Flush::staged_axes(axes, itemsize);
     if scratch_bytes + LINE <= STAGED_BYTES {
         let (cost, kernel) = Kernel::cheapest(&staged, itemsize, Target::Stage, policy);
-        let is_better = streams || cost + Flush::cost(axes, itemsize) < direct_cost;
+        let is_better = streams
+            || rows_evict_each_other(axes, itemsize, policy.set)
+            || cost + Flush::cost(axes, itemsize) < direct_cost;
         if policy.choice.map_or(is_better, |choice| choice % 7 > 2) {
             return (kernel(), Some(Flush::new(axes, itemsize, streams)));
         }
