@@ -31,6 +31,24 @@ def test_with_no_thread_to_be_had_waits_fail_and_the_work_goes_on_later(run_scri
     run_script(ROOM + script)
 
 
+def test_with_no_thread_to_be_had_an_await_fails(run_script):
+    script = program("""
+        import asyncio
+
+        async def main():
+            with room_for(4 << 20):
+                task = hl.call(lambda: 1, stream=cpu.stream)
+                for awaitable in (task, cpu.stream.synchronize_async()):
+                    with pytest.raises(hl.Error, match="cannot start a thread"):
+                        await asyncio.wait_for(awaitable, 20)
+            assert await task == 1
+
+        cpu = hl.device("cpu")
+        asyncio.run(main())
+    """)
+    run_script(ROOM + script)
+
+
 @pytest.mark.standin
 def test_with_no_thread_to_be_had_a_gpu_refuses_calls_and_trims(run_script):
     script = program("""

@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use anyhow::Result;
+use hostline_runtime::threads::pool;
 use hostline_runtime::threads::process::PerProcess;
 use hostline_runtime::threads::queue::Queue;
 
@@ -17,11 +19,12 @@ pub static USERS: Wakers = Wakers(PerProcess::new());
 
 impl Wakers {
     /// A closure that has `callback()` called soon, and never blocks. What that raises is lost.
-    pub fn waker(&'static self, callback: &Object) -> impl FnOnce() + Send + Sync + use<> {
+    pub fn waker(&'static self, callback: &Object) -> Result<impl FnOnce() + Send + Sync + use<>> {
+        pool::ensure_worker()?;
         let callback = Held::new(callback.clone());
-        move || {
+        Ok(move || {
             let call = move |_hold| _ = with_gil(|gil| drop(callback.into_inner(gil).call(&[])));
             self.0.get_or(Queue::new).push(call);
-        }
+        })
     }
 }

@@ -70,7 +70,7 @@ fn await_fence(fence: Fence, timeout: &Object) -> Result<Object> {
 
 fn fence_when_reached(fence: &Object, callback: &Object) -> Result<Box<PySubscription>, Raised> {
     guard("Fence.wait_async", |gil| {
-        Ok(subscribed(gil, fence_of(fence, "self")?.when_reached(wake::PROMPT.waker(callback))?))
+        Ok(subscribed(gil, fence_of(fence, "self")?.when_reached(wake::PROMPT.waker(callback)?)?))
     })
 }
 
@@ -81,7 +81,7 @@ fn task_when_ready(
 ) -> Result<Box<PySubscription>, Raised> {
     guard("Task", |gil| {
         let wakers = if may_block { &wake::USERS } else { &wake::PROMPT };
-        Ok(subscribed(gil, task_of(task)?.0.when_ready(wakers.waker(callback))))
+        Ok(subscribed(gil, task_of(task)?.0.when_ready(wakers.waker(callback)?)))
     })
 }
 

@@ -86,6 +86,14 @@ pub(super) fn check_progress() -> Result<()> {
         .or_else(|error| if refused.elapsed() < PATIENCE { Ok(()) } else { Err(error) })
 }
 
+/// For a wait that cannot ask again, such as an event loop's: fails unless there is a worker, or one
+/// can be started. From then on there always is.
+pub fn ensure_worker() -> Result<()> {
+    let pool = POOL.get();
+    let state = lock(&pool.state);
+    if state.workers > 0 { Ok(()) } else { pool.add_worker(state) }
+}
+
 /// Starts a detached thread with a stack as large as a main thread's.
 pub(crate) fn start_thread(name: &str, body: impl FnOnce() + Send + 'static) -> Result<()> {
     let body = || {
@@ -112,15 +120,19 @@ impl Pool {
             drop(state);
             worker.unpark();
         } else if state.workers < MAX_WORKERS {
-            state.workers += 1;
-            drop(state);
-            start_thread("hostline-worker", || self.work()).inspect_err(|_| {
-                let mut state = lock(&self.state);
-                state.workers -= 1;
-                state.refused.get_or_insert_with(Instant::now);
-            })?;
+            self.add_worker(state)?;
         }
         Ok(())
+    }
+
+    fn add_worker(&'static self, mut state: MutexGuard<State>) -> Result<()> {
+        state.workers += 1;
+        drop(state);
+        start_thread("hostline-worker", || self.work()).inspect_err(|_| {
+            let mut state = lock(&self.state);
+            state.workers -= 1;
+            state.refused.get_or_insert_with(Instant::now);
+        })
     }
 
     fn work(&self) {
