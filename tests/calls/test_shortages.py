@@ -254,6 +254,32 @@ def test_a_child_that_is_forked_at_any_moment_works(run_script, busy):
     run_script(script, env={"RUST_BACKTRACE": "1"} | without_gpus)
 
 
+def test_a_fork_waits_for_a_workers_first_import(run_script):
+    run_script(
+        program("""
+        import importlib.machinery, signal
+
+        class SlowFinder:
+            def find_spec(self, name, *_):
+                spec = importlib.machinery.PathFinder.find_spec(name, *_)
+                if name == "hostline._numbers" and not importing.is_set():
+                    run = spec.loader.exec_module
+                    spec.loader.exec_module = lambda it: (importing.set(), time.sleep(0.3), run(it))
+                    return spec
+
+        importing, out = threading.Event(), np.zeros(2)
+        sys.meta_path.insert(0, SlowFinder())
+        hl.call(lambda: [1, 2], out=out, stream=hl.device("cpu").stream)
+        assert importing.wait(60)
+        if (child := os.fork()) == 0:
+            signal.alarm(20)
+            hl.call(lambda: [3, 4], out=out)
+            os._exit(int(out.sum()))
+        assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 7
+    """)
+    )
+
+
 def test_a_child_that_a_function_forks_is_inside_no_callback(run_script):
     run_script(
         program("""

@@ -65,7 +65,7 @@ impl Gil {
     }
 
     pub fn import(self, module: &CStr) -> Result<Object> {
-        checked!(PyImport_ImportModule(module.as_ptr()))
+        crate::fork::after(|| checked!(PyImport_ImportModule(module.as_ptr())))
     }
 
     /// A module that is imported already. Asking imports nothing.

@@ -167,6 +167,7 @@ pub fn close(gil: Gil, limit: Duration) {
 
 /// Forgets the threads that a forked child does not have.
 pub(crate) extern "C" fn after_fork() {
+    crate::fork::in_child();
     ATTACHED.store(0, SeqCst);
     COLLECTION_DUE.store(false, SeqCst);
 }

@@ -10,6 +10,7 @@ pub mod dtype;
 pub mod error;
 mod exit;
 pub mod ffi;
+mod fork;
 pub mod frameworks;
 pub mod gil;
 mod gil_holder;

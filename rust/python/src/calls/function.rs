@@ -124,7 +124,8 @@ pub fn show(gil: Gil, function: &dyn Function) -> Option<&Arc<Shown>> {
 pub fn report(gil: Gil, error: anyhow::Error) -> anyhow::Error {
     let traceback = |exception: &Exception| {
         let format = imported!(gil, c"hostline._calls", c"format_traceback")?;
-        format.call(&[exception.value(gil)])?.to_text()
+        // The standard library imports some of what it needs for this only now.
+        crate::fork::after(|| format.call(&[exception.value(gil)]))?.to_text()
     };
     let details = Exception::find(&error).and_then(|found| traceback(found).ok());
     Report { summary: format!("{error:#}"), details: details.unwrap_or_default(), error }.into()

@@ -19,7 +19,9 @@ fn start() {
     hostline_runtime::threads::wait::set_interrupt_check(gil::is_interrupted);
     hostline_runtime::threads::pool::set_exit_hook(gil::free_thread_state);
     // SAFETY: Python calls this.
-    crate::gil_holder::start(unsafe { Gil::assume() });
+    let gil = unsafe { Gil::assume() };
+    crate::gil_holder::start(gil);
+    crate::fork::start(gil).expect("memory for a function");
     // SAFETY: the handler only stores to atomics, and this module is never unloaded.
     unsafe { libc::pthread_atfork(None, None, Some(gil::after_fork)) };
 }
