@@ -48,7 +48,9 @@ impl Command {
 /// The runs that a queue operation waits for, each with its first failure. Such a failure goes to
 /// the operation's signals, and nowhere else.
 #[derive(Clone, Default)]
-pub(super) struct Awaited(Arc<PerProcess<Mutex<BTreeMap<u64, Option<Failure>>>>>);
+pub(super) struct Awaited(Arc<PerProcess<Mutex<FirstFailures>>>);
+
+type FirstFailures = BTreeMap<u64, Option<Failure>>;
 
 impl Awaited {
     /// For the failures of `run`. Without it, a call's failure knows its run, and a graph's

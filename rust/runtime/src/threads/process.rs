@@ -19,9 +19,8 @@ pub fn generation() -> u32 {
     }
     static IS_WATCHING: AtomicBool = AtomicBool::new(false);
     // SAFETY: the handler only touches an atomic and plain thread-locals, as a forked child may.
-    at_least_once(&IS_WATCHING, || {
-        _ = unsafe { libc::pthread_atfork(None, None, Some(count_fork)) }
-    });
+    let watch = || _ = unsafe { libc::pthread_atfork(None, None, Some(count_fork)) };
+    at_least_once(&IS_WATCHING, watch);
     FORKS.load(Ordering::Relaxed)
 }
 
