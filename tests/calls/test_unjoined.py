@@ -102,6 +102,26 @@ def test_notify_snapshots_and_synchronize_waits_for_it(device, stream, host):
     assert seen == list(range(50))
 
 
+def test_large_snapshots_of_host_arrays_keep_their_place(stream):
+    x, seen, index = np.zeros((2, 1 << 17), np.int32), [], np.array([1])
+    outs = [np.zeros_like(x) for _ in range(5)]
+
+    def note(array):
+        seen.append((array.min(), array.max()))
+        return array
+
+    for step, out in enumerate(outs):
+        hl.fill(x, step, stream=stream)
+        hl.notify(note, x, stream=stream)
+        task = hl.call(note, x, out=out, join=False, stream=stream)
+        hl.call(note, hl.select(x, index), stream=stream)
+        hl.fill(x, -1, stream=stream)
+        task.join()
+    stream.synchronize(PATIENCE)
+    assert seen == [(step, step) for step in range(5) for _ in range(3)]
+    assert all((out == step).all() for step, out in enumerate(outs))
+
+
 def test_calls_of_one_stream_never_overlap(stream):
     order, go = [], threading.Event()
     hl.notify(lambda: go.wait(PATIENCE) and order.append("notify"), stream=stream)

@@ -24,6 +24,8 @@ const ALIGNMENT: usize = 64;
 const UNSELECTED_BYTES: usize = 4 << 10;
 /// With more outputs, none is checked for overlap with an index.
 const FEW_OUTS: usize = 8;
+/// Copying more would hold up other streams' calls, since the poller's lock is held.
+const BRIEF_BYTES: usize = 256 << 10;
 
 /// Lays out a call's staging: once to learn its size, and once more in its memory.
 struct Stager<'a> {
@@ -184,6 +186,10 @@ pub(super) fn queue(
     };
     let reads_host = args.iter().any(|(_, source)| *source == Source::Itself)
         || outs.iter().any(|(out, source)| is_users((&out.operand, *source)));
+    let copied = args.iter().filter(|(arg, source)| {
+        *source == Source::Itself && (mode != Mode::Blocking || arg.selection.is_some())
+    });
+    let copies_much = copied.map(|it| it.0.nbytes()).fold(0, usize::saturating_add) > BRIEF_BYTES;
     // A replay's backlog is met by the next replay, which waits for this one's reply.
     let is_full = || !task.is_captured && stream.state().is_backlog_full();
     let wait = match mode {
@@ -201,6 +207,7 @@ pub(super) fn queue(
         stream: stream.state().clone(),
         mailbox: mailbox.clone(),
         is_awaited: wait == Wait::Answer || task.is_captured,
+        copies_much,
         latest: None,
         awaits_join: None,
     });
@@ -224,6 +231,9 @@ struct Responder {
     mailbox: Mailbox,
     /// For a notification: whether a kernel waits for its reply.
     is_awaited: bool,
+    /// Whether a run starts with a long copy of host arrays. Its stream then waits, so a worker can
+    /// make that copy with no later ring coming first.
+    copies_much: bool,
     latest: Option<Weak<Run>>,
     /// A deferred run whose host outputs must wait for the stream to reach the join.
     awaits_join: Option<Arc<Run>>,
@@ -249,7 +259,7 @@ impl Responder {
 impl Handler for Responder {
     fn arrived(&mut self, index: u64) -> Option<Job> {
         let (mode, earlier) = (self.site.options.mode, self.latest());
-        let (run, waiter) = (self.next_run(index), Waiter::Gpu(self.mailbox.clone()));
+        let (run, mailbox) = (self.next_run(index), self.mailbox.clone());
         // A replay rings over an unanswered one only if that was lost, and has taken its staging.
         if let Some(earlier) = earlier.filter(|_| mode != Mode::Notify)
             && !earlier.fail(Reason::GpuGaveUp)
@@ -257,29 +267,48 @@ impl Handler for Responder {
         {
             run.fail(Reason::StillRunning);
         }
-        match mode {
-            Mode::Blocking => return run.block(waiter).then(|| Box::new(|| run.execute()) as Job),
-            Mode::Notify => run.notify(waiter, self.is_awaited),
-            Mode::Deferred if self.mailbox.is_never_joined() => {
-                run.fail(Reason::NeverJoined);
-                self.mailbox.confirm_never_joined(index);
-            }
-            Mode::Deferred => {
-                run.defer();
-                self.mailbox.confirm_snapshot(index);
-                match self.site.outs.iter().any(|(_, source)| *source == Source::Itself) {
-                    true => self.awaits_join = Some(run),
-                    false => run.attach(waiter),
+        let (is_deferred, is_awaited) = (mode == Mode::Deferred, self.is_awaited);
+        if is_deferred && mailbox.is_never_joined() {
+            run.fail(Reason::NeverJoined);
+            mailbox.confirm_never_joined(index);
+            return None;
+        }
+        let awaits_join = is_deferred && self.site.outs.iter().any(|it| it.1 == Source::Itself);
+        self.awaits_join = awaits_join.then(|| run.clone());
+        let start = move || {
+            match mode {
+                Mode::Blocking => {
+                    return run
+                        .block(Waiter::Gpu(mailbox))
+                        .then(|| Box::new(|| run.execute()) as Job);
+                }
+                Mode::Notify => run.notify(Waiter::Gpu(mailbox), is_awaited),
+                Mode::Deferred => {
+                    run.defer();
+                    if !awaits_join {
+                        run.attach(Waiter::Gpu(mailbox.clone()));
+                    }
+                    mailbox.confirm_snapshot(index);
                 }
             }
-        }
-        None
+            None
+        };
+        if self.copies_much { Some(Box::new(|| start().map_or((), |job| job()))) } else { start() }
     }
 
-    fn joining(&mut self) {
-        let run =
-            self.awaits_join.take().inspect(|run| run.attach(Waiter::Gpu(self.mailbox.clone())));
-        run.or_else(|| self.latest()).map(|run| run.start_stall());
+    fn joining(&mut self) -> Option<Job> {
+        let Some(run) = self.awaits_join.take() else {
+            self.latest().map(|run| run.start_stall());
+            return None;
+        };
+        // It may write the host outputs, which can take long.
+        let (waiter, cleanup) =
+            (Waiter::Gpu(self.mailbox.clone()), self.stream.set.begin_cleanup());
+        Some(Box::new(move || {
+            run.attach(waiter);
+            run.start_stall();
+            drop((run, cleanup));
+        }))
     }
 
     fn skipped(&mut self) {

@@ -47,7 +47,9 @@ pub(crate) trait Handler: Send {
     fn arrived(&mut self, run: u64) -> Option<Job>;
 
     /// The stream has reached the join of the last run, and found no answer.
-    fn joining(&mut self) {}
+    fn joining(&mut self) -> Option<Job> {
+        None
+    }
 
     /// The one run of an eager call was skipped.
     fn skipped(&mut self) {}
@@ -195,7 +197,7 @@ impl Poller {
             has_rung = true;
             match ring {
                 Ring::Arrived(low_bits) => jobs.extend(handler.arrived(mailbox.run_of(low_bits))),
-                Ring::Joining => handler.joining(),
+                Ring::Joining => jobs.extend(handler.joining()),
             }
         });
         if has_rung {
