@@ -292,3 +292,33 @@ def test_a_call_that_could_not_record_its_event_breaks_no_capture(stream):
         cu.add(stream, x, 1)
     graph.replay()
     assert x.numpy()[0] == 1
+
+
+@pytest.mark.parametrize("size", [1, 20_000])
+def test_overlapping_replays_that_both_time_out_leave_later_ones_in_step(size):
+    streams, out, raw = [cu.Stream(), cu.Stream()], cu.zeros(size), ctypes.c_void_p()
+    go = threading.Event()
+
+    def slow():
+        go.wait(PATIENCE)
+        return np.full(size, hl.current_run(), np.float32)
+
+    def replay(*which):
+        for index in which:
+            cu.call("cuGraphLaunch", copies[index], streams[index].handle)
+        cu.synchronize()
+        return [failure.run for failure in take_failures()]
+
+    with cu.context():
+        cu.call("cuStreamBeginCapture_v2", streams[0].handle, 0)
+        task = hl.call(slow, out=out, on_error=-1, max_stall=0.3, stream=streams[0])
+        cu.call("cuStreamEndCapture", streams[0].handle, ctypes.byref(raw))
+        copies = [cu.create("cuGraphInstantiateWithFlags", raw, 0) for _ in streams]
+        assert replay(0, 1) == [0, 1] and (out.numpy() == -1).all()
+        go.set()
+        eventually(lambda: replay(0) == [])
+        for which in [1], [0, 1], [0]:
+            assert replay(*which) == [] and (out.numpy() == task.runs - 1).all()
+        cu.call("cuGraphDestroy", raw)
+        for executable in copies:
+            cu.call("cuGraphExecDestroy", executable)
