@@ -1,12 +1,14 @@
-"""Mixes streams, threads, failures, timeouts, graphs, killed workers and driver errors.
+"""Mixes streams, threads, failures, timeouts, graphs, fed steps, killed workers and driver errors.
 
 It checks every result, and that live objects and bytes return to where they began. The seed fixes
 what each thread does, though not how they interleave.
 """
 
 import argparse
+import asyncio
 import collections
 import contextlib
+import functools
 import gc
 import os
 import random
@@ -42,8 +44,8 @@ class Add:
             self.go.wait(PATIENCE)
         return np.add(a, self.k, out=out)
 
-    def add(self, a):
-        return self(a)
+    def add(self, a, times=1):
+        return a + self.k * times
 
     def relay(self, line, count):
         for value in range(1, 2 * count, 2):
@@ -63,6 +65,7 @@ class User:
 
     def __init__(self, seed):
         self.random, self.counts = random.Random(seed), collections.Counter()
+        self.is_alone = False
 
     def begin(self, kind):
         self.stream = hl.device(kind).create_stream()
@@ -129,6 +132,60 @@ class User:
         assert seen == [run + join for run in range(replays)]
         self.counts.update(graphs=1, replays=replays)
 
+    def steps(self):
+        """A step that is recorded once, with another flag, rows and values in each replay."""
+        kind, draw = self.random.choice(["cpu", "cuda"]), self.random
+        self.begin(kind)
+        expected, seen, sums = np.zeros((4, draw.choice([3, 700, 9000])), np.int64), [], []
+        x, plan = put(expected, kind), put(np.zeros(6, np.int64), kind)
+        live, on_error = hl.select(x, plan[:4], count=plan[4:5]), draw.choice(["keep", FAILED])
+        keywords = {"out": live, "when": plan[5:], "on_error": on_error, "max_stall": PATIENCE}
+        keywords |= {"join": draw.random() < 0.5, "in_place": draw.random() < 0.5, "name": "step"}
+
+        def record(call, join, notify):
+            with hl.span("soak"):
+                task = call(lambda a, fn, **out: fn(a, **out), live, **keywords)
+            keywords["join"] or join(task)
+            return task, notify(lambda a, run: seen.append((run, a.sum())), x)
+
+        if kind == "cuda" and draw.random() < 0.5:
+            raw = cu.Stream(handle=self.stream.__cuda_stream__()[1])
+            on_stream = [functools.partial(it, stream=self.stream) for it in (hl.call, hl.notify)]
+            with cu.capture(raw, "relaxed") as graph:
+                task, note = record(on_stream[0], hl.Task.join, on_stream[1])
+            replay = graph.replay
+        else:
+            commands = self.stream.device.create_command_buffer()
+            commands.launch(lambda on: hl.convert(x, x, bias=0, stream=on))
+            task, note = record(commands.call, commands.join, commands.notify)
+            commands.end()
+            replay = functools.partial(self.stream.execute, commands)
+        for run in range(draw.randrange(12)):
+            # Another thread's `synchronize` would take a replay's failure.
+            weights = [4, 2, 2 * self.is_alone, self.is_alone]
+            fate = draw.choices(["succeeds", "skipped", "raises", "bad index"], weights)[0]
+            rows, count, fn = draw.sample(range(4), 4), draw.randrange(5), Add(run, fate)
+            if fate == "bad index":
+                rows[0], count = 4, 1
+            hl.copy(put([*rows, count, fate != "skipped"], kind), plan, stream=self.stream)
+            with contextlib.suppress(TypeError):
+                task.feed(stream=self.stream, a=Add())
+            task.feed(stream=self.stream, fn=Add(99))
+            task.feed(stream=self.stream, fn=fn), note.feed(stream=self.stream, run=run)
+            replay()
+            if fate == "succeeds":
+                expected[rows[:count]] += fn.k
+            elif fate == "raises" and on_error != "keep":
+                expected[rows[:count]] = FAILED
+            if fate in ("raises", "bad index"):
+                eventually(lambda run=run: task.runs > run)
+                self.expect(task, hl.CallbackError)
+            sums.append((run, expected.sum()))
+            self.counts[f"steps: {fate}"] += 1
+        asyncio.run(self.stream.synchronize_async(PATIENCE))
+        assert (seen, task.runs, task.result()) == (sums, len(sums), None)
+        assert (x.numpy() == expected).all()
+
     def killed_worker(self):
         self.begin(self.random.choice(["cpu", "cuda"]))
         with hl.Isolated(Add) as worker:
@@ -148,8 +205,14 @@ class User:
                 line.wait(2 * count + 1, PATIENCE)
             assert f"process {worker.pid} " in repr(line)
             self.expect(self.add(worker.add), hl.CallbackError)
-        self.value = FAILED
-        self.read()
+            commands = self.stream.device.create_command_buffer()
+            task = commands.call(worker.add, self.x, out=self.x)
+            commands.end()
+            task.feed(stream=self.stream, times=count)
+            hl.restart(worker)
+            self.stream.execute(commands)
+            self.value = FAILED + count
+            self.read()
         self.counts["killed workers"] += 1
 
     def driver_error(self):
@@ -167,7 +230,15 @@ class User:
     def work(self, seconds):
         end = time.monotonic() + seconds
         while time.monotonic() < end:
-            self.random.choices([self.eager, self.graphs, self.killed_worker], [200, 60, 1])[0]()
+            kinds = [self.eager, self.graphs, self.steps, self.killed_worker]
+            self.random.choices(kinds, [200, 60, 60, 1])[0]()
+
+    def work_alone(self):
+        self.is_alone = True
+        for _ in range(8):
+            self.steps()
+            cu.standin.active and self.driver_error()
+        self.is_alone = False
 
     def end(self):
         self.stream = self.x = None
@@ -199,14 +270,14 @@ def main():
     # The first of each starts what lasts for the whole process.
     users[0].killed_worker()
     users[0].graphs()
+    users[0].work_alone()
     users[0].end()
     time.sleep(0.2)
     before, end = live(), time.monotonic() + options.seconds
     with ThreadPoolExecutor(len(users)) as threads:
         while time.monotonic() < end:
             list(threads.map(lambda user: user.work(1.0), users))
-            for _ in range(8 * cu.standin.active):
-                users[0].driver_error()
+            users[0].work_alone()
     for user in users:
         user.end()
     assert take_failures() == []
