@@ -1,16 +1,23 @@
 // A device's profiling and external capture.
 #include "hostline/python/device.rs.h"
 #include "hostline/python/profile.rs.h"
+#include "hostline/python/span.rs.h"
 #include "shim.hpp"
 
 namespace hostline::python {
 namespace {
 
 HOSTLINE_PYTHON_NAME(ContextManager, "ContextManager[None]");
+HOSTLINE_PYTHON_NAME(Span, "_Span");
 
 }  // namespace
 
 HOSTLINE_TOPIC(profile, module) {
+  Class<PySpan>(module, "_Span", nb::is_final())
+      .def_prop_ro("path", &span_path)
+      .def("end", typed<void(py::Any)>(&span_end), "error"_a.none());
+  module.def("_begin_span", typed<Span(py::Str)>(&begin_span), "name"_a.none());
+
   nb::borrow<Class<PyDevice>>(module.attr("Device"))
       .def("begin_profiling", typed<void(py::PathLike, py::Str)>(&begin_profiling), "path"_a.none(),
            "mode"_a.none() = "device",

@@ -14,29 +14,57 @@ bridge::Thrown invoke(void* body, const void* run) noexcept {
   return catching([&] { (*static_cast<Body*>(body))(Run(*static_cast<const bridge::Run*>(run))); });
 }
 
-Task enqueue(const Stream& stream, const std::vector<View>& args, const std::vector<Output>& outs,
-             Function& function, Seconds max_stall, bridge::CallMode mode) {
+}  // namespace
+
+std::string detail::name_of_line(std::string_view file, int line) {
+  file.remove_prefix(file.rfind('/') + 1);
+  return "the function at " + std::string(file) + ':' + std::to_string(line);
+}
+
+rust::Box<bridge::Call> CallBuilder::build(const Arguments& args, Function& function,
+                                           const CallOptions& options, bridge::CallMode mode) {
+  if (!function.body_) throw ValueError("call: the function has been moved from; pass a new one");
+  auto name =
+      text(options.name.empty() ? name_of_line(function.file_, function.line_) : options.name);
+  bridge::Closure closure{hand_over(std::move(function.body_)), invoke};
+  auto built = bridge::new_call(closure, std::move(name), mode, options.max_stall.count);
+  for (const Selection& arg : args.items) built->add_arg(arg.raw());
+  if (options.when) built->set_flag(options.when->raw());
+  return built;
+}
+
+rust::Box<bridge::Call> CallBuilder::call(const Arguments& args, const std::vector<Output>& outs,
+                                          Function& function, const CallOptions& options) {
+  auto mode = options.join ? bridge::CallMode::Blocking : bridge::CallMode::Deferred;
+  auto built = build(args, function, options, mode);
+  for (const Output& out : outs) {
+    built->add_out(out.slices.value_or(out.view).raw(), to_bridge(out.on_error), out.keep);
+  }
+  return built;
+}
+
+rust::Box<bridge::Call> CallBuilder::notification(const Arguments& args, Function& function,
+                                                  const NotifyOptions& options) {
+  return build(args, function, {true, kMaxStall, options.when, options.name},
+               bridge::CallMode::Notify);
+}
+
+Task detail::queue_call(const Stream& stream, const Arguments& args,
+                        const std::vector<Output>& outs, Function& function,
+                        const CallOptions& options) {
   return Task(made([&] {
-    return bridge::enqueue(CallBuilder::build(args, outs, function, max_stall, mode), stream.raw());
+    return bridge::enqueue(CallBuilder::call(args, outs, function, options), stream.raw());
   }));
 }
 
-}  // namespace
-
-rust::Box<bridge::Call> CallBuilder::build(const std::vector<View>& args,
-                                           const std::vector<Output>& outs, Function& function,
-                                           Seconds max_stall, bridge::CallMode mode) {
-  if (!function.body_) throw ValueError("call: the function has been moved from; pass a new one");
-  std::string_view file = function.file_;
-  file.remove_prefix(file.rfind('/') + 1);
-  auto name = text("the function at " + std::string(file) + ':' + std::to_string(function.line_));
-  bridge::Closure closure{hand_over(std::move(function.body_)), invoke};
-  auto call = bridge::new_call(closure, std::move(name), mode, max_stall.count);
-  for (const View& arg : args) call->add_arg(arg.raw());
-  for (const Output& out : outs) call->add_out(out.view.raw(), to_bridge(out.on_error));
-  return call;
+Task detail::queue_notify(const Stream& stream, const Arguments& args, Function& function,
+                          const NotifyOptions& options) {
+  return Task(made([&] {
+    return bridge::enqueue(CallBuilder::notification(args, function, options), stream.raw());
+  }));
 }
 
+const std::any* Run::fed() const { return reinterpret_cast<const std::any*>(run_.values()); }
 std::uint64_t Run::index() const { return run_.index(); }
 std::size_t Run::arg_count() const { return run_.arg_count(); }
 std::size_t Run::out_count() const { return run_.out_count(); }
@@ -65,10 +93,14 @@ void Task::join(const Stream& stream) const {
   checked([&] { raw().join(stream.raw()); });
 }
 
+void Task::feed(const Stream& stream, std::any values) const {
+  checked(
+      [&] { raw().feed(hand_over(std::make_unique<std::any>(std::move(values))), stream.raw()); });
+}
+
 Task call(const Stream& stream, const std::vector<View>& args, const std::vector<Output>& outs,
           Function function, const CallOptions& options) {
-  auto mode = options.join ? bridge::CallMode::Blocking : bridge::CallMode::Deferred;
-  return enqueue(stream, args, outs, function, options.max_stall, mode);
+  return queue_call(stream, args, outs, function, options);
 }
 
 Task call(const Stream& stream, Function function, const CallOptions& options) {
@@ -76,7 +108,7 @@ Task call(const Stream& stream, Function function, const CallOptions& options) {
 }
 
 Task notify(const Stream& stream, const std::vector<View>& args, Function function) {
-  return enqueue(stream, args, {}, function, kMaxStall, bridge::CallMode::Notify);
+  return queue_notify(stream, args, function, {});
 }
 
 Task notify(const Stream& stream, Function function) {

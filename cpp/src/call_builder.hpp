@@ -7,11 +7,18 @@
 namespace hostline::detail {
 
 struct CallBuilder {
-  // It may throw `rust::Error`.
-  static rust::Box<bridge::Call> build(const std::vector<View>& args,
-                                       const std::vector<Output>& outs, Function& function,
-                                       Seconds max_stall,
-                                       bridge::CallMode mode = bridge::CallMode::Blocking);
+  // These may throw `rust::Error`.
+  static rust::Box<bridge::Call> call(const Arguments& args, const std::vector<Output>& outs,
+                                      Function& function, const CallOptions& options);
+  static rust::Box<bridge::Call> notification(const Arguments& args, Function& function,
+                                              const NotifyOptions& options);
+
+ private:
+  static rust::Box<bridge::Call> build(const Arguments& args, Function& function,
+                                       const CallOptions& options, bridge::CallMode mode);
 };
+
+// What messages call a function that has no name.
+std::string name_of_line(std::string_view file, int line);
 
 }  // namespace hostline::detail

@@ -31,6 +31,8 @@ Dims Selection::shape() const {
   return std::vector<std::size_t>(shape.begin(), shape.end());
 }
 
+View Selection::array() const { return View(share(raw().array())); }
+
 Selection take(const View& array, const std::optional<View>& index, const Count& count,
                std::int64_t axis) {
   return Selection(made([&] {

@@ -2,6 +2,7 @@
 #include "call_builder.hpp"
 #include "glue.hpp"
 #include "hostline/bridge/queue.rs.h"
+#include "hostline/error.hpp"
 #include "hostline/queue.hpp"
 
 namespace hostline {
@@ -116,9 +117,42 @@ void CommandBuffer::transfer(const Transfer& work) const {
   checked([&] { raw().transfer(work.raw()); });
 }
 
-void CommandBuffer::call(const std::vector<View>& args, const std::vector<Output>& outs,
+Task CommandBuffer::call(const std::vector<View>& args, const std::vector<Output>& outs,
                          Function function, Seconds max_stall) const {
-  checked([&] { raw().call(CallBuilder::build(args, outs, function, max_stall)); });
+  return record(args, outs, function, {true, max_stall});
+}
+
+Task CommandBuffer::record(const Arguments& args, const std::vector<Output>& outs,
+                           Function& function, const CallOptions& options) const {
+  return Task(made([&] { return raw().call(CallBuilder::call(args, outs, function, options)); }));
+}
+
+Task CommandBuffer::notify(const Arguments& args, Function function,
+                           const NotifyOptions& options) const {
+  return Task(made([&] { return raw().call(CallBuilder::notification(args, function, options)); }));
+}
+
+void CommandBuffer::join(const Task& task) const {
+  checked([&] { raw().join(task.raw()); });
+}
+
+void CommandBuffer::launch(std::function<void(const Stream&)> function, const char* file,
+                           int line) const {
+  using Launch = decltype(function);
+  if (!function) throw ValueError("launch: the function is empty; pass one that takes a stream");
+  const auto invoke = [](void* state, const void* boxed) noexcept {
+    return catching([&] {
+      auto* stream = static_cast<bridge::Stream*>(const_cast<void*>(boxed));
+      (*static_cast<Launch*>(state))(Stream(share(rust::Box<bridge::Stream>::from_raw(stream))));
+    });
+  };
+  auto name = text(name_of_line(file, line));
+  bridge::Closure closure{hand_over(std::make_unique<Launch>(std::move(function))), invoke};
+  checked([&] { raw().launch(closure, std::move(name)); });
+}
+
+void Stream::execute(const CommandBuffer& commands) const {
+  checked([&] { commands.raw().execute_on(raw()); });
 }
 
 void CommandBuffer::end() const {
@@ -135,8 +169,13 @@ void Queue::transfer(const Transfer& work, const Fence& wait, const Fence& signa
 
 void Queue::call(const std::vector<View>& args, const std::vector<Output>& outs, Function function,
                  const Fence& wait, const Fence& signal, Seconds max_stall) const {
+  submit(args, outs, function, wait, signal, {true, max_stall});
+}
+
+void Queue::submit(const Arguments& args, const std::vector<Output>& outs, Function& function,
+                   const Fence& wait, const Fence& signal, const CallOptions& options) const {
   checked([&] {
-    auto built = CallBuilder::build(args, outs, function, max_stall);
+    auto built = CallBuilder::call(args, outs, function, options);
     bridge::queue_call(device_.raw(), std::move(built), wait.raw(), signal.raw());
   });
 }

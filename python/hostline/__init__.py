@@ -40,6 +40,7 @@ from hostline._hostfunc import free_hostfunc_user_data, launch_hostfunc
 from hostline._isolated import Isolated, restart
 from hostline._native import Native
 from hostline._selection import Selection, select
+from hostline._span import span
 
 __all__ = [
     # Devices and streams
@@ -62,6 +63,7 @@ __all__ = [
     "launch_hostfunc",
     "notify",
     "restart",
+    "span",
     # Memory
     "Allocator",
     "Buffer",

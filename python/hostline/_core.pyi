@@ -937,6 +937,14 @@ def asview(array: Array) -> BufferView:
     unconsumed.
     """
 
+class _Span:
+    @property
+    def path(self) -> str: ...
+
+    def end(self, error: Any) -> None: ...
+
+def _begin_span(name: str) -> _Span: ...
+
 class CommandBuffer:
     """
     Work that is recorded once, and run by `Stream.execute` or `Device.queue_execute`.

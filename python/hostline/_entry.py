@@ -31,10 +31,23 @@ def call(
     instead. With `join=False` the stream goes on, and waits at `task.join()`. Lists and other
     containers pass untouched, so arrays inside them are neither copied nor ordered.
 
+    An argument or an output may be a `select`ion: `fn` sees, and returns, a dense array of just
+    those slices, and no other slice is moved or written. An index or a count that is out of range
+    fails the call with an `IndexError`, and `fn` does not run.
+
+    `when` is an array of one bool or integer. If it is zero at the call's place in the stream,
+    `fn` does not run, `out` is not written, and the result is `None`; the replay still counts. A
+    GPU then does not wait for the host, if the flag is in its own or in pinned memory. With
+    `join=False` the flag, indices and counts are read once, at the call.
+
     A call that fails, or that the stream has waited `max_stall` seconds for, fills `out` with
-    `on_error` and lets the stream go on. Queued work keeps its arrays alive; a CUDA graph
-    borrows other libraries' GPU arrays. Any thread may call it. Under `torch.compile` it
-    returns `None`.
+    `on_error` and lets the stream go on. `on_error` is a number, `"keep"` to leave an output as it
+    was, or a list with one of those for each output. `name` stands for `fn` in errors, traces and
+    NVTX ranges.
+
+    Queued work keeps its arrays alive; a CUDA graph borrows other libraries' GPU arrays. With no
+    `stream`, and an ordinary host array or no GPU in use, it is done on return. Any thread may call
+    it. Under `torch.compile` it returns `None`.
     """
     if is_traced():
         from hostline import _torch
@@ -64,8 +77,10 @@ def notify(
     """Queues `fn` on snapshots of its arrays, and lets the stream go on without it.
 
     Functions run in order. With 65,536 of them or 256 MiB of snapshots waiting, the stream
-    waits for room. An array inside a list or another container gets no snapshot. Any thread may
-    call it. Under `torch.compile` it returns `None`.
+    waits for room. An array inside a list or another container gets no snapshot.
+
+    Selections, `when` and `name` are as for `call`. Any thread may call it. Under `torch.compile`
+    it returns `None`.
     """
     if is_traced():
         from hostline import _torch

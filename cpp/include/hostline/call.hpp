@@ -1,13 +1,18 @@
 // C++ functions in the middle of a stream.
 #pragma once
 
+#include <any>
 #include <cstddef>
 #include <cstdint>
+#include <initializer_list>
 #include <memory>
+#include <optional>
+#include <string>
 #include <type_traits>
 #include <utility>
 #include <vector>
 
+#include "hostline/copy.hpp"
 #include "hostline/view.hpp"
 
 namespace hostline {
@@ -43,7 +48,15 @@ class Run {
   View arg_view(std::size_t position) const;
   View out_view(std::size_t position) const;
 
+  /// What `Task::feed` last gave before this replay. Null if that is nothing, or not a `T`.
+  template <typename T>
+  const T* values() const {
+    return std::any_cast<T>(fed());
+  }
+
  private:
+  const std::any* fed() const;
+
   const bridge::Run& run_;
 };
 
@@ -98,12 +111,35 @@ class Function {
   int line_;
 };
 
-/// An array that a call fills, and what it is filled with if the call fails.
+/// A call's arguments: views, and selections from `take`. Of a selection, the function sees a dense
+/// array of just those slices.
+struct Arguments {
+  Arguments() = default;
+  Arguments(std::initializer_list<Selection> list) : items(list) {}
+  Arguments(std::vector<Selection> list) : items(std::move(list)) {}
+  Arguments(const std::vector<View>& list) : items(list.begin(), list.end()) {}
+
+  std::vector<Selection> items;
+};
+
+/// In place of an `on_error` value: a failed call leaves the output as it was.
+inline constexpr struct Keep {
+  constexpr explicit Keep(std::nullptr_t) {}
+} kKeep{nullptr};
+
+/// An array or a selection that a call fills, and what it is filled with if the call fails.
 struct Output {
   Output(const View& array, const Scalar& if_failed = {}) : view(array), on_error(if_failed) {}
+  Output(const View& array, Keep) : view(array), keep(true) {}
+  Output(const Selection& some, const Scalar& if_failed = {})
+      : view(some.array()), on_error(if_failed), slices(some) {}
+  Output(const Selection& some, Keep) : view(some.array()), slices(some), keep(true) {}
 
   View view;
   Scalar on_error;
+  /// Without it, all of `view`.
+  std::optional<Selection> slices;
+  bool keep = false;
 };
 
 struct CallOptions {
@@ -112,10 +148,21 @@ struct CallOptions {
   bool join = true;
   /// How long the stream waits before it is released and the call fails with `CallbackTimeout`.
   Seconds max_stall = kMaxStall;
+  /// One bool or integer, which is read at that point in the stream. If it is zero the function
+  /// does not run, no output is written, and a GPU does not wait for the host.
+  std::optional<View> when = {};
+  /// For errors and NVTX, in place of the line that passed the function.
+  std::string name = {};
 };
 
-/// A queued call, or all replays of a captured one. Destroying it cancels nothing, but a failure is
-/// then printed too.
+/// As in `CallOptions`.
+struct NotifyOptions {
+  std::optional<View> when = {};
+  std::string name = {};
+};
+
+/// A queued call, or all replays of a captured or recorded one. Destroying it cancels nothing, but
+/// a failure is then printed too.
 class Task : public detail::Handle<bridge::Task> {
  public:
   using Handle::Handle;
@@ -126,7 +173,7 @@ class Task : public detail::Handle<bridge::Task> {
   void result(Seconds timeout = kForever) const;
   /// Whether the function has ended or failed; for a captured call, at least once.
   bool done() const;
-  /// Runs that have ended, failed ones included.
+  /// Runs that have ended, failed and skipped ones included.
   std::uint64_t runs() const;
 
   /// Has the call's stream wait for a call with `join = false`. A captured call is joined in its
@@ -134,9 +181,21 @@ class Task : public detail::Handle<bridge::Task> {
   void join() const;
   /// The same for another stream of its device.
   void join(const Stream& stream) const;
+  /// Gives `values` to `Run::values` in the replays that `stream` is given from now on, until the
+  /// next feed. It waits for no replay. It throws under capture, and for a call that runs once.
+  void feed(const Stream& stream, std::any values) const;
   /// Lets go of the function. A run that has not started fails, as does every later replay.
   void close() const;
 };
+
+namespace detail {
+
+Task queue_call(const Stream& stream, const Arguments& args, const std::vector<Output>& outs,
+                Function& function, const CallOptions& options);
+Task queue_notify(const Stream& stream, const Arguments& args, Function& function,
+                  const NotifyOptions& options);
+
+}  // namespace detail
 
 /// Queues `function` after the stream's earlier work, or records it in the stream's capture; later
 /// work waits for it. What it captures by reference must outlive its runs. If it throws, the
@@ -144,11 +203,22 @@ class Task : public detail::Handle<bridge::Task> {
 Task call(const Stream& stream, const std::vector<View>& args, const std::vector<Output>& outs,
           Function function, const CallOptions& options = {});
 Task call(const Stream& stream, Function function, const CallOptions& options = {});
+/// The same with selections. Here and below, a template gives way where `{view}` would fit both.
+template <typename = void>
+Task call(const Stream& stream, const Arguments& args, const std::vector<Output>& outs,
+          Function function, const CallOptions& options = {}) {
+  return detail::queue_call(stream, args, outs, function, options);
+}
 
 /// Snapshots `args` and lets the stream go on without waiting for `function`, until a backlog is
 /// full. The notifications of a stream run in order.
 Task notify(const Stream& stream, const std::vector<View>& args, Function function);
 Task notify(const Stream& stream, Function function);
+template <typename = void>
+Task notify(const Stream& stream, const Arguments& args, Function function,
+            const NotifyOptions& options = {}) {
+  return detail::queue_notify(stream, args, function, options);
+}
 
 /// Throws the oldest failure that nobody has seen. It never waits.
 void check();

@@ -27,6 +27,8 @@ class Selection : public detail::Handle<bridge::Operand> {
 
   /// The view's, with the limit along the selected axis: a fixed count, else the index's length.
   Dims shape() const;
+  /// The view that it takes slices of.
+  View array() const;
 };
 
 /// None, a fixed one, or a view of one integer.

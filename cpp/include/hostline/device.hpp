@@ -18,6 +18,7 @@ struct Device;
 struct Stream;
 }  // namespace bridge
 
+class CommandBuffer;
 class Semaphore;
 class Stream;
 
@@ -66,6 +67,10 @@ class Stream : public detail::Handle<bridge::Stream> {
   /// Waits for the work queued so far, notifications and unjoined calls included, then throws its
   /// oldest failure that nobody has seen. Throws `TimeoutError` at the timeout.
   void synchronize(Seconds timeout = kForever) const;
+
+  /// Queues one run of an ended command buffer, and keeps that until the run has ended. Its
+  /// commands fail as they would if they were queued one by one. It cannot be captured.
+  void execute(const CommandBuffer& commands) const;
 
   /// Signals `value` after the work queued so far.
   void signal(const Semaphore& semaphore, std::uint64_t value) const;

@@ -15,4 +15,5 @@
 #include "hostline/error.hpp"
 #include "hostline/queue.hpp"
 #include "hostline/timeline.hpp"
+#include "hostline/trace.hpp"
 #include "hostline/view.hpp"

@@ -37,6 +37,12 @@ unsafe impl Send for Owned {}
 // SAFETY: as above.
 unsafe impl Sync for Owned {}
 
+impl Owned {
+    pub fn address(&self) -> usize {
+        self.data as usize
+    }
+}
+
 impl Drop for Owned {
     fn drop(&mut self) {
         if let Some(destroy) = self.destroy {
@@ -120,7 +126,7 @@ pub struct Exception {
 
 impl Exception {
     pub fn address(&self) -> usize {
-        self.object.data as usize
+        self.object.address()
     }
 }
 

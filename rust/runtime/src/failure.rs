@@ -107,8 +107,8 @@ impl Failure {
     }
 
     /// A transfer fails as a call does, with `error` as the cause.
-    pub(crate) fn of_transfer(name: &str, error: anyhow::Error, origin: Origin) -> Failure {
-        let heading = Fault { kind: Kind::Callback, message: format!("{name} failed") };
+    pub(crate) fn of_transfer(message: String, error: anyhow::Error, origin: Origin) -> Failure {
+        let heading = Fault { kind: Kind::Callback, message };
         Failure::new(heading, error, true, None, origin)
     }
 

@@ -35,7 +35,7 @@ pub use memory::{
     Backed, Buffer, BufferUsage, DebugSink, Device, DeviceKind, MemoryType, Owner, Place, Request,
     Statistics, Totals, View, dlpack, flag_names,
 };
-pub use profile::ProfileMode;
+pub use profile::{ProfileMode, Span};
 pub use settings::{Settings, settings};
 pub use stream::Stream;
 pub use threads::wait::Deadline;

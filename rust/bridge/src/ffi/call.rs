@@ -8,19 +8,22 @@ use hostline_runtime::calls::{self, Mode, OnError, Options, Output};
 use hostline_runtime::{self as runtime, require};
 
 use super::cause::{guard, make, submit};
+use super::copy::Operand;
 use super::device::{Stream, deadline};
 use super::dtype::Scalar;
 use super::view::View;
 use crate::Failure;
-use crate::foreign::{Closure, share};
+use crate::foreign::{Closure, Owned, share};
 
 use bridge::CallMode;
 
 #[cxx::bridge(namespace = "hostline::bridge")]
 mod bridge {
     unsafe extern "C++" {
-        include!("hostline/bridge/view.rs.h");
+        include!("hostline/bridge/copy.rs.h");
         type Closure = super::Closure;
+        type Operand = super::Operand;
+        type Owned = super::Owned;
         type Scalar = super::Scalar;
         type Stream = super::Stream;
         type View = super::View;
@@ -44,8 +47,10 @@ mod bridge {
             mode: CallMode,
             max_stall: f64,
         ) -> Box<Call>;
-        fn add_arg(self: &mut Call, view: &View);
-        fn add_out(self: &mut Call, view: &View, on_error: &Scalar) -> Result<()>;
+        fn add_arg(self: &mut Call, arg: &Operand);
+        /// With `keep`, a failure writes nothing.
+        fn add_out(self: &mut Call, out: &Operand, on_error: &Scalar, keep: bool) -> Result<()>;
+        fn set_flag(self: &mut Call, flag: &View);
         fn enqueue(call: Box<Call>, stream: &Stream) -> Result<Box<Task>>;
         /// Throws the oldest failure that nobody has seen.
         fn check() -> Result<()>;
@@ -60,6 +65,8 @@ mod bridge {
         fn arg(self: &Run, index: usize) -> Result<Box<View>>;
         /// Dense and aligned, in host memory.
         fn out(self: &Run, index: usize) -> Result<Box<View>>;
+        /// The `data` of what was last fed, or 0.
+        fn values(self: &Run) -> usize;
     }
 
     extern "Rust" {
@@ -69,6 +76,7 @@ mod bridge {
         fn runs(self: &Task) -> u64;
         fn stream(self: &Task) -> Box<Stream>;
         fn join(self: &Task, stream: &Stream) -> Result<()>;
+        fn feed(self: &Task, values: Owned, stream: &Stream) -> Result<()>;
         fn close(self: &Task);
     }
 }
@@ -84,7 +92,9 @@ impl calls::Function for Function {
     }
 
     fn run(&self, run: &calls::Run) -> Result<()> {
-        let run = Run { index: run.index(), args: run.dense_args()?, outs: run.outs().into() };
+        let values = run.values().and_then(|it| it.downcast_ref()).map_or(0, Owned::address);
+        let run =
+            Run { index: run.index(), args: run.dense_args()?, outs: run.outs().into(), values };
         // SAFETY: whoever made the call gave a function of a `Run`.
         unsafe { self.closure.call(ptr::from_ref(&run).cast()) }
     }
@@ -99,20 +109,34 @@ unsafe fn new_call(closure: Closure, name: String, mode: CallMode, max_stall: f6
         CallMode::Notify => Mode::Notify,
         _ => Mode::Blocking,
     };
-    let options = Options { mode, max_stall, in_place: true, ..Options::default() };
+    let span = super::span::current();
+    let options = Options { mode, max_stall, span, in_place: true, ..Options::default() };
     Box::new(Call(calls::Call::new(Arc::new(Function { closure, name: name.into() }), options)))
 }
 
 impl Call {
-    fn add_arg(&mut self, view: &View) {
-        self.0.signature.args.push(view.0.clone().into());
+    fn add_arg(&mut self, arg: &Operand) {
+        self.0.signature.args.push(arg.0.clone());
     }
 
-    fn add_out(&mut self, View(view): &View, on_error: &Scalar) -> Result<(), Failure> {
+    fn set_flag(&mut self, flag: &View) {
+        self.0.signature.options.when = Some(flag.0.clone());
+    }
+
+    fn add_out(
+        &mut self,
+        Operand(out): &Operand,
+        on_error: &Scalar,
+        keep: bool,
+    ) -> Result<(), Failure> {
         guard("call", || {
-            let element = on_error.element_of(view).context("on_error")?;
-            let on_error = OnError::Fill(element[..].into());
-            self.0.signature.outs.push(Output { operand: view.clone().into(), on_error });
+            let on_error = match keep {
+                true => OnError::Keep,
+                false => {
+                    OnError::Fill(on_error.element_of(&out.view).context("on_error")?[..].into())
+                }
+            };
+            self.0.signature.outs.push(Output { operand: out.clone(), on_error });
             Ok(())
         })
     }
@@ -131,6 +155,7 @@ pub struct Run {
     index: u64,
     args: calls::Views,
     outs: calls::Views,
+    values: usize,
 }
 
 fn nth(views: &[runtime::View], index: usize) -> Result<View> {
@@ -142,6 +167,10 @@ fn nth(views: &[runtime::View], index: usize) -> Result<View> {
 impl Run {
     fn index(&self) -> u64 {
         self.index
+    }
+
+    fn values(&self) -> usize {
+        self.values
     }
 
     fn arg_count(&self) -> usize {
@@ -161,7 +190,8 @@ impl Run {
     }
 }
 
-pub struct Task(calls::Task);
+pub struct Task(pub calls::Task);
+share!(Opaque Task = "hostline::bridge::Task");
 
 impl Task {
     fn result(&self, timeout: f64) -> Result<(), Failure> {
@@ -182,6 +212,10 @@ impl Task {
 
     fn join(&self, stream: &Stream) -> Result<(), Failure> {
         guard("Task.join", || self.0.join(Some(&stream.0)))
+    }
+
+    fn feed(&self, values: Owned, stream: &Stream) -> Result<(), Failure> {
+        submit("Task.feed", || self.0.feed(Arc::new(values), &stream.0))
     }
 
     fn close(&self) {

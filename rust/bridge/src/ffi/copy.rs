@@ -41,6 +41,7 @@ mod bridge {
         /// Another handle of the same operand.
         fn share(self: &Operand) -> Box<Operand>;
         fn shape(self: &Operand) -> Vec<usize>;
+        fn array(self: &Operand) -> Box<View>;
     }
 
     extern "Rust" {
@@ -63,7 +64,8 @@ mod bridge {
     }
 }
 
-pub struct Operand(runtime::Operand);
+pub struct Operand(pub runtime::Operand);
+share!(Opaque Operand = "hostline::bridge::Operand");
 
 pub struct Transfer(pub runtime::Transfer);
 share!(Opaque Transfer = "hostline::bridge::Transfer");
@@ -93,6 +95,10 @@ impl Operand {
 
     fn shape(&self) -> Vec<usize> {
         self.0.shape().into()
+    }
+
+    fn array(&self) -> Box<View> {
+        Box::new(View(self.0.view.clone()))
     }
 }
 
@@ -127,12 +133,17 @@ fn fill(Operand(dst): &Operand, value: &Scalar) -> Result<Box<Transfer>, Failure
 }
 
 impl Transfer {
+    /// As it is to be queued now.
+    pub fn in_span(&self) -> runtime::Transfer {
+        self.0.clone().within(super::span::current())
+    }
+
     fn named(&self, name: &str) -> Box<Transfer> {
         Box::new(Transfer(self.0.clone().named(Some(name.into()))))
     }
 
     fn queue(&self, stream: &Stream) -> Result<(), Failure> {
-        submit(self.0.operation(), || stream.0.transfer(&self.0))
+        submit(self.0.operation(), || stream.0.transfer(&self.in_span()))
     }
 
     fn run_now(&self) -> Result<(), Failure> {

@@ -18,6 +18,8 @@ pub mod error;
 #[cfg(feature = "api")]
 mod queue;
 #[cfg(feature = "api")]
+mod span;
+#[cfg(feature = "api")]
 mod timeline;
 #[cfg(feature = "api")]
 mod view;

@@ -102,8 +102,9 @@ fn import_outs(out: &Object, imports: &mut Imports) -> Result<(Outs, Vec<Output>
 
 fn set_on_error(outs: &mut [Output], form: &Outs, on_error: &Object) -> Result<()> {
     let set = |(out, value): (&mut Output, &Object)| {
-        out.on_error = match value.passes(PyUnicode_Check) && value.as_str()? == "keep" {
-            true => OnError::Keep,
+        out.on_error = match value.passes(PyUnicode_Check) {
+            true if value.as_str()? == "keep" => OnError::Keep,
+            true => return Err(value.wrong_type("on_error", "a number or \"keep\"")),
             false => {
                 OnError::Fill(numbers::element(value, out.operand.dtype(), "on_error")?[..].into())
             }

@@ -86,8 +86,8 @@ pub fn wrap_recorded(gil: Gil, task: Task) -> Result<Object> {
 
 impl<'a> NotifyKeywords<'a> {
     pub fn parse(&self) -> Result<Keywords<'a>> {
-        let options =
-            Options { mode: Mode::Notify, name: name_of(self.name)?, ..Options::default() };
+        let (name, span) = (name_of(self.name)?, super::span::current(self.name.gil())?);
+        let options = Options { mode: Mode::Notify, name, span, ..Options::default() };
         Ok(Keywords { when: self.when.optional(), options, ..Keywords::default() })
     }
 }

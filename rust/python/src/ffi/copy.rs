@@ -51,6 +51,7 @@ fn run_described(
 ) -> Result<()> {
     let mut imports = Imports::new(Hold::of(stream));
     let transfer = describe(&mut imports)?.named(operands::name_of(name)?);
+    let transfer = transfer.within(super::span::current(name.gil())?);
     run(stream.gil(), &transfer, &streams::resolve(stream, &imports.arrays())?)
 }
 
@@ -58,7 +59,8 @@ fn run_described(
 #[inline]
 fn copy_arrays(src: Array, dst: Array, stream: &Object) -> Result<()> {
     let target = streams::resolve(stream, &[&src, &dst])?;
-    run(stream.gil(), &Transfer::copy(src.view, dst.view)?, &target)
+    let span = super::span::current(stream.gil())?;
+    run(stream.gil(), &Transfer::copy(src.view, dst.view)?.within(span), &target)
 }
 
 fn copy(src: &Object, dst: &Object, stream: &Object, name: &Object) -> Result<(), Raised> {
@@ -118,7 +120,8 @@ fn copy_to_new(original: &Object, src: Array, stream: &Object) -> Result<Object>
     let mut target = streams::resolve(stream, &[&src, &dst])?;
     // JAX takes a host array for ready, and may copy it at once.
     target.done_on_return |= origin == Origin::Jax && from.is_host();
-    run(gil, &Transfer::copy(src.view, dst.view.clone())?, &target)?;
+    let transfer = Transfer::copy(src.view, dst.view.clone())?;
+    run(gil, &transfer.within(super::span::current(gil)?), &target)?;
     frameworks::adopt(dst.view, original, origin)
 }
 

@@ -12,6 +12,7 @@ pub mod module;
 pub mod profile;
 pub mod queue;
 pub mod sharing;
+pub mod span;
 pub mod steps;
 pub mod timeline;
 pub mod view;

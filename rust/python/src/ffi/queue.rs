@@ -11,7 +11,7 @@ use smallvec::SmallVec;
 
 use super::device::wrap_device;
 use super::timeline::{fence_of, queue_on};
-use super::{buffer, call};
+use super::{buffer, call, span};
 use crate::array::Hold;
 use crate::array::Writes;
 use crate::calls::{Keywords, Prepared, prepare, show};
@@ -164,7 +164,7 @@ fn queue_transfer(
     describe: impl FnOnce(&mut Imports) -> Result<Transfer>,
 ) -> Result<()> {
     let (gil, device, order) = (device.gil(), device_of(device)?, order.parse()?);
-    let transfer = describe(&mut Imports::new(Hold::Long))?;
+    let transfer = describe(&mut Imports::new(Hold::Long))?.within(span::current(gil)?);
     let mut writes = Writes::default();
     transfer.destinations().for_each(|view| writes.add(gil, view));
     queue_on(gil, &device, || device.queue_transfer(transfer, order))?;
@@ -259,6 +259,7 @@ fn record_transfer(
     describe: impl FnOnce(&mut Imports) -> Result<Transfer>,
 ) -> Result<()> {
     let transfer = describe(&mut Imports::new(Hold::Long))?.named(operands::name_of(name)?);
+    let transfer = transfer.within(span::current(name.gil())?);
     commands
         .0
         .transfer(transfer.clone())

@@ -38,7 +38,7 @@ impl StreamBackend for CpuStream {
         self.state.work().push(move |_hold| {
             if let Err(error) = transfer.run_here(threads) {
                 let origin = Origin { stream: state, captured: None };
-                Failure::of_transfer(transfer.name(), error, origin).tell(divert.as_ref());
+                Failure::of_transfer(transfer.heading(), error, origin).tell(divert.as_ref());
             }
             drop(transfer);
         });

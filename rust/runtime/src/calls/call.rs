@@ -10,7 +10,7 @@ use super::site::Site;
 use super::state::TaskState;
 use super::{Failure, Function, Run, Task, on_cpu, on_gpu, starvation};
 use crate::memory::HasViews;
-use crate::profile::{self, Track};
+use crate::profile::{self, Range, Track};
 use crate::threads::process::PerProcess;
 use crate::threads::streams::{StreamSet, StreamState};
 use crate::transfer::{check_integer, check_reach};
@@ -43,12 +43,14 @@ pub struct Options {
     pub when: Option<View>,
     /// For traces and errors, in place of the function's.
     pub name: Option<Arc<str>>,
+    /// The path of the [`crate::Span`] in which it is queued.
+    pub span: Option<Arc<str>>,
 }
 
 impl Default for Options {
     fn default() -> Options {
         let (mode, max_stall) = (Mode::Blocking, DEFAULT_MAX_STALL);
-        Options { mode, in_place: false, max_stall, when: None, name: None }
+        Options { mode, in_place: false, max_stall, when: None, name: None, span: None }
     }
 }
 
@@ -197,16 +199,17 @@ impl Call {
     }
 
     fn queue_task(self, stream: &Stream, is_attended: bool) -> Result<Task> {
-        let Call { function, mut signature } = self;
+        let Call { function, signature } = self;
         signature.check("call", stream.device())?;
-        let name = signature.options.name.take();
         let signature = Backed::<Signature>::new(Cow::Owned(signature))?;
         if function.needs_gil() {
             starvation::note_gil_was_had();
         }
         let work = stream.gpu().map(|stream| stream.enqueue()).transpose()?;
         let is_captured = work.as_ref().is_some_and(|work| work.is_captured());
-        let state = TaskState::new(function, name, stream.state().clone(), is_captured);
+        let state =
+            TaskState::new(function, &signature.options, stream.state().clone(), is_captured);
+        let _range = Range::begin(&state.name);
         let join = match work {
             Some(work) => {
                 on_gpu::queue(work, &state, is_captured.then(|| state.closer()), &signature)?
@@ -250,10 +253,10 @@ impl Call {
     /// Runs a blocking call of host arrays on this thread, in no stream and with no time limit.
     pub fn run_here(self) -> Result<()> {
         static NO_STREAM: PerProcess<Arc<StreamState>> = PerProcess::new();
-        let (Call { function, mut signature }, cpu) = (self, Device::cpu());
+        let (Call { function, signature }, cpu) = (self, Device::cpu());
         signature.check("call", cpu)?;
         let stream = NO_STREAM.get_or(|| StreamSet::new().add());
-        let state = TaskState::new(function, signature.options.name.take(), stream.clone(), false);
+        let state = TaskState::new(function, &signature.options, stream.clone(), false);
         let run = Run::new(Site::on_cpu(state.clone(), None, signature, cpu), stream.clone(), 0);
         if run.begin() {
             run.execute();

@@ -213,7 +213,7 @@ pub(super) fn queue(
     });
     task.count_silent_runs_of(task.is_captured.then(|| mailbox.clone()));
     let exchange = Exchange { mailbox, sends, receives, when, wait, max_stall };
-    let label = || Label::new("doorbell", &task.name);
+    let label = || Label::new("doorbell", &task.name).within(task.span.as_ref());
     let queued = stream
         .traced(label, || Doorbell::queue(&mut work, exchange, handler, Box::new(task.landing())));
     let doorbell = queued.inspect_err(|_| {

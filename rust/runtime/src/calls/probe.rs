@@ -47,7 +47,8 @@ impl Probe {
             if site.options.mode == Mode::Blocking { &self.stall_began } else { &self.started };
         let nbytes = arrays.args.iter().chain(&arrays.outs).map(View::nbytes).sum();
         let label = Label::new("call", &site.task.name).moving(nbytes).with_error(failure);
-        let label = label.of_call(CallTimes { run, stall, gil_wait });
+        let label =
+            label.of_call(CallTimes { run, stall, gil_wait }).within(site.task.span.as_ref());
         if let Some(entry) = lock(&self.entry).take() {
             entry.close(label, *start.get().unwrap_or(&end), end);
         }

@@ -24,10 +24,9 @@ pub(crate) struct Recorded {
 
 impl Recorded {
     pub fn new(call: Call, device: &Device, divert: Divert) -> Result<(Recorded, Task)> {
-        let (Call { function, mut signature }, stream) = (call, device.stream());
+        let (Call { function, signature }, stream) = (call, device.stream());
         signature.check("call", device)?;
-        let task =
-            TaskState::new(function, signature.options.name.take(), stream.state().clone(), true);
+        let task = TaskState::new(function, &signature.options, stream.state().clone(), true);
         task.divert_failures(divert);
         let (closer, device, site) = (task.closer(), device.clone(), PerProcess::new());
         let recorded = Recorded { signature, task: task.clone(), closer, device, site };

@@ -17,6 +17,7 @@ use super::site::Site;
 use super::state::Landing;
 use super::{Mode, Values, Views, starvation};
 use crate::backend::gpu::Mailbox;
+use crate::profile::Range;
 use crate::threads::process::is_exiting;
 use crate::threads::queue::Hold;
 use crate::threads::streams::{Cleanup, StreamState};
@@ -313,7 +314,7 @@ impl Run {
             starvation::begin_wait();
         }
         let outcome = callback::as_run(Some(self.index), Some(&self.stream.set), || {
-            let _mode = DefaultFloatMode::enter();
+            let (_mode, _range) = (DefaultFloatMode::enter(), Range::begin(&task.name));
             catch_unwind(AssertUnwindSafe(|| function.run(self)))
         });
         self.end_gil_wait();

@@ -7,9 +7,10 @@ use std::sync::{Arc, Mutex, OnceLock};
 use anyhow::Result;
 
 use super::reason::Reason;
-use super::{Function, Values};
+use super::{Function, Options, Values};
 use crate::backend::gpu::Mailbox;
 use crate::failure::{self, Divert, Failure, Origin};
+use crate::profile::in_span;
 use crate::threads::pool::{self, Job};
 use crate::threads::process::{LetGo, generation, let_go_at_exit};
 use crate::threads::streams::StreamState;
@@ -19,6 +20,7 @@ use crate::{Fault, Kind, Owner};
 
 pub(super) struct TaskState {
     pub name: Arc<str>,
+    pub span: Option<Arc<str>>,
     pub origin: Origin,
     /// Whether it is captured or recorded, and so runs any number of times.
     pub is_captured: bool,
@@ -95,7 +97,7 @@ impl LetGo for TaskState {
 impl TaskState {
     pub fn new(
         function: Arc<dyn Function>,
-        name: Option<Arc<str>>,
+        options: &Options,
         stream: Arc<StreamState>,
         is_captured: bool,
     ) -> Arc<TaskState> {
@@ -104,7 +106,8 @@ impl TaskState {
         }
         let (value, changed, runs, landings) = Default::default();
         Arc::new(TaskState {
-            name: name.unwrap_or_else(|| function.name()),
+            name: options.name.clone().unwrap_or_else(|| function.name()),
+            span: options.span.clone(),
             origin: Origin { stream, captured: is_captured.then(unique_id) },
             is_captured,
             needs_gil: function.needs_gil(),
@@ -236,7 +239,7 @@ impl TaskState {
             (true, _) => format!("the call of {} failed in replay {run}", self.name),
             (_, true) => format!("{} failed", self.name),
             _ => format!("the call of {} failed", self.name),
-        };
+        } + &in_span(self.span.as_ref());
         let (kind, error, is_cause) = match reason {
             Reason::Raised(error) if self.is_internal => (Kind::of(&error), error, false),
             Reason::Raised(error) => (Kind::Callback, error, true),

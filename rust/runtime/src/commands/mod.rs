@@ -12,7 +12,7 @@ pub use launch::Launch;
 use program::{Awaited, Command, Program};
 
 use crate::calls::{Call, Mode, Recorded, Task};
-use crate::profile::Label;
+use crate::profile::{Label, Range};
 use crate::threads::lock;
 use crate::threads::process::{LetGo, let_go_at_exit};
 use crate::timeline::{Executable, Work};
@@ -82,6 +82,7 @@ impl Stream {
     pub fn execute(&self, commands: &CommandBuffer) -> Result<()> {
         let program = commands.program_for("execute", self.device())?;
         let label = || Label::new("queue", "execute").moving(program.nbytes());
+        let _range = Range::begin("execute");
         self.traced(label, || program.clone().execute(self))
     }
 }

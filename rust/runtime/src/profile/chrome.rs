@@ -151,6 +151,7 @@ impl Writer {
         let call = label.call.as_ref();
         let args = [
             ("bytes", label.nbytes.map(Value::from)),
+            ("span", label.within.as_deref().map(Value::from)),
             ("held_us", label.queued.map(|queued| time(span.start - queued))),
             ("waits", points(&label.waits)),
             ("signals", points(&label.signals)),
@@ -195,6 +196,7 @@ impl Writer {
             Track::Functions(stream) => format!("stream {} functions", self.number(stream)),
             Track::Queue => "queue".into(),
             Track::Host => "host".into(),
+            Track::Spans => "spans".into(),
         };
         let [start, end] = [span.start, span.end].map(|at| (at - self.origin).as_nanos() as u64);
         let mut rows = self.rows.remove(&name).unwrap_or_default();

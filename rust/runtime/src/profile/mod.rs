@@ -5,6 +5,7 @@
 
 mod chrome;
 mod session;
+mod span;
 
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -14,6 +15,8 @@ use std::time::Instant;
 use anyhow::Result;
 
 pub(crate) use session::{CallTimes, Entry, Label, Session, Track};
+pub use span::Span;
+pub(crate) use span::{Range, in_span};
 
 use crate::threads::lock;
 use crate::threads::process::PerProcess;
@@ -79,10 +82,14 @@ pub(crate) fn on_host<T>(
     result
 }
 
+fn all_sessions() -> Vec<Arc<Session>> {
+    let all = || lock(SESSIONS.get()).values().cloned().collect();
+    ANY.load(Ordering::Relaxed).then(all).unwrap_or_default()
+}
+
 /// For the end of the process.
 pub(crate) fn flush_all() {
-    let sessions: Vec<_> = lock(SESSIONS.get()).values().cloned().collect();
-    for error in sessions.iter().filter_map(|session| session.flush().err()) {
+    for error in all_sessions().iter().filter_map(|session| session.flush().err()) {
         failure::print(format!("{error:#}\n"), true);
     }
 }

@@ -27,6 +27,8 @@ pub(crate) enum Track {
     Queue,
     /// Signals from the host.
     Host,
+    /// The user's own spans.
+    Spans,
 }
 
 /// A semaphore's id and a value.
@@ -37,6 +39,8 @@ pub(crate) type Point = (u64, u64);
 pub(crate) struct Label {
     pub(super) name: Arc<str>,
     pub(super) category: &'static str,
+    /// The path of the user's span in which the work was queued.
+    pub(super) within: Option<Arc<str>>,
     pub(super) nbytes: Option<usize>,
     pub(super) waits: SmallVec<[Point; 1]>,
     pub(super) signals: SmallVec<[Point; 1]>,
@@ -60,6 +64,10 @@ impl Label {
 
     pub fn moving(self, nbytes: usize) -> Label {
         Label { nbytes: Some(nbytes), ..self }
+    }
+
+    pub fn within(self, span: Option<&Arc<str>>) -> Label {
+        Label { within: span.cloned(), ..self }
     }
 
     pub fn queued_now(self) -> Label {

@@ -7,7 +7,7 @@ use anyhow::Result;
 use super::Stream;
 use crate::backend::cpu::run_pairs;
 use crate::failure::{Divert, Failure};
-use crate::profile::{self, Label, Track};
+use crate::profile::{self, Label, Range, Track};
 use crate::threads::callback::in_callback;
 use crate::threads::lock;
 use crate::{Deadline, DeviceKind, Kind, Transfer, require};
@@ -32,6 +32,7 @@ impl Stream {
         if transfer.is_empty() {
             return Ok(());
         }
+        let _range = Range::begin(transfer.name());
         self.traced(|| label(transfer), || self.backend().transfer(&transfer.resolved()?, divert))
     }
 
@@ -88,6 +89,7 @@ impl Stream {
     #[inline]
     fn transfer_here(&self, transfer: &Transfer, threads: Option<usize>) -> Result<()> {
         let label = || (Track::Stream(self.state().id), label(transfer));
+        let _range = Range::begin(transfer.name());
         profile::on_host(&self.state().set, label, || {
             let resolved = transfer.resolved()?;
             run_pairs(resolved.pairs(), resolved.condition(), threads, true)
@@ -97,5 +99,7 @@ impl Stream {
 }
 
 fn label(transfer: &Transfer) -> Label {
-    Label::new(transfer.operation(), transfer.name()).moving(transfer.nbytes())
+    Label::new(transfer.operation(), transfer.name())
+        .moving(transfer.nbytes())
+        .within(transfer.span())
 }

@@ -72,7 +72,7 @@ impl Transfer {
         // A released buffer is a misuse of the queue, and not a failure of the transfer.
         self.resolved()?.run_here(device.host_threads()).map_err(|error| {
             let origin = Origin { stream: device.default_stream().clone(), captured: None };
-            Failure::of_transfer(self.name(), error, origin).to_error()
+            Failure::of_transfer(self.heading(), error, origin).to_error()
         })
     }
 }

@@ -30,6 +30,7 @@ impl<List: IntoIterator<Item = Operand, IntoIter: ExactSizeIterator>> Operands f
 pub struct Transfer {
     operation: &'static str,
     name: Option<Arc<str>>,
+    span: Option<Arc<str>>,
     /// None is empty.
     pairs: SmallVec<[Pair; 1]>,
     condition: Option<Box<View>>,
@@ -161,12 +162,17 @@ impl Transfer {
         }
         overlap::check(operation, &pairs)?;
         pairs.retain(|pair: &mut Pair| !pair.dst.shape().contains(&0));
-        Ok(Transfer { operation, name: None, pairs, condition: None })
+        Ok(Transfer { operation, name: None, span: None, pairs, condition: None })
     }
 
     /// With the user's own name for traces and errors.
     pub fn named(self, name: Option<Arc<str>>) -> Transfer {
         Transfer { name, ..self }
+    }
+
+    /// With the path of the [`crate::Span`] in which it is queued.
+    pub fn within(self, span: Option<Arc<str>>) -> Transfer {
+        Transfer { span, ..self }
     }
 
     /// Moves nothing if `flag`, one bool or integer, is zero when the work runs. Between a GPU and
@@ -184,6 +190,15 @@ impl Transfer {
     /// The user's, or else the operation's.
     pub fn name(&self) -> &str {
         self.name.as_deref().unwrap_or(self.operation)
+    }
+
+    pub(crate) fn span(&self) -> Option<&Arc<str>> {
+        self.span.as_ref()
+    }
+
+    /// What its failure says first.
+    pub(crate) fn heading(&self) -> String {
+        format!("{} failed{}", self.name(), crate::profile::in_span(self.span()))
     }
 
     pub fn is_empty(&self) -> bool {

@@ -51,9 +51,10 @@ impl Enqueue<'_> {
             .views()
             .filter(|view| kept.insert(view.buffer().id()))
             .try_for_each(|view| self.keep(view))?;
-        let (name, origin, divert) = (transfer.name().to_owned(), self.origin(), divert.cloned());
-        let tell =
-            move |error| Failure::of_transfer(&name, error, origin.clone()).tell(divert.as_ref());
+        let (heading, origin, divert) = (transfer.heading(), self.origin(), divert.cloned());
+        let tell = move |error| {
+            Failure::of_transfer(heading.clone(), error, origin.clone()).tell(divert.as_ref())
+        };
         let (status, on_failure) = match transfer.can_fail() {
             true => status::watch(self, Arc::new(tell))?,
             false => (0, Arc::new(tell) as OnFailure),

@@ -1,0 +1,40 @@
+//! Spans, of which each thread has its own.
+
+use std::cell::RefCell;
+use std::sync::Arc;
+
+use hostline_runtime as runtime;
+
+#[cxx::bridge(namespace = "hostline::bridge")]
+mod bridge {
+    extern "Rust" {
+        type Span;
+        /// It ends when it is destroyed, on this thread and before the span around it.
+        fn begin_span(name: &str) -> Box<Span>;
+    }
+}
+
+thread_local!(static PATH: RefCell<Option<Arc<str>>> = const { RefCell::new(None) });
+
+// The destructor of a static may call hostline when its thread's locals are gone.
+pub fn current() -> Option<Arc<str>> {
+    PATH.try_with(|path| path.borrow().clone()).ok().flatten()
+}
+
+pub struct Span {
+    _span: runtime::Span,
+    outer: Option<Arc<str>>,
+}
+
+fn begin_span(name: &str) -> Box<Span> {
+    let outer = current();
+    let span = runtime::Span::begin(name, outer.as_deref());
+    _ = PATH.try_with(|path| path.replace(Some(span.path().clone())));
+    Box::new(Span { _span: span, outer })
+}
+
+impl Drop for Span {
+    fn drop(&mut self) {
+        _ = PATH.try_with(|path| path.replace(self.outer.take()));
+    }
+}
