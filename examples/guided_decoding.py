@@ -44,6 +44,11 @@ CLOSERS = {",": 1, "}": 2, "]": 2, '"': 3}
 Step = Callable[[], object]
 
 
+def cache_keyword(model: Any) -> str:
+    """transformers is renaming it, and a model ignores a keyword that it does not know."""
+    return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+
+
 class Decoder:
     """A batch being decoded. A step changes these tensors in place, so a graph can repeat it."""
 
@@ -58,11 +63,9 @@ class Decoder:
                 f"takes {model.config.max_position_embeddings}"
             )
         self.cache = transformers.StaticCache(model.config, max_cache_len=length)
-        # transformers is renaming it, and a model ignores a keyword that it does not know.
-        keywords = inspect.signature(model.forward).parameters
-        self.cache_keyword = "cache" if "cache" in keywords else "past_key_values"
+        self.cache_keyword = cache_keyword(model)
         # Without it, transformers 4 reads the cache's length from the GPU, which no graph can do.
-        self.takes_cache_position = "cache_position" in keywords
+        self.takes_cache_position = "cache_position" in inspect.signature(model.forward).parameters
         with model.device:
             self.prompts = torch.tensor([[self.end] * (width - len(row)) + row for row in encoded])
             self.padding = torch.tensor([[width - len(row)] for row in encoded])
@@ -187,7 +190,8 @@ def random_model() -> tuple[Any, Any]:
     """A tiny GPT-2 whose tokens are the 256 bytes and an end."""
     alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
     by_bytes = tokenizers.ByteLevelBPETokenizer({text: i for i, text in enumerate(alphabet)}, [])
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=by_bytes, eos_token="<end>")
+    backend = tokenizers.Tokenizer.from_str(by_bytes.to_str())
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<end>")
     config = transformers.GPT2Config(
         vocab_size=257, n_embd=32, n_layer=2, n_head=2, bos_token_id=256, eos_token_id=256
     )
