@@ -1,4 +1,4 @@
-//! Checks every interleaving of overlapping replays of one call, which take turns at its staging.
+//! Checks the interleavings of overlapping replays of one call, which take turns at its staging.
 //! Threads do with `turn` and `lost_up_to` what `doorbell.cu` does.
 
 #[path = "model/plain.rs"]
@@ -46,7 +46,10 @@ impl State {
 
 /// Loom itself fails two runs that use the staging at once.
 fn overlap(skips: [bool; 3]) {
-    loom::model(move || {
+    let mut model = loom::model::Builder::new();
+    // Enough to stop each of the three runs in its middle. With no bound it takes minutes.
+    model.preemption_bound = Some(3);
+    model.check(move || {
         let state = Arc::new(State::default());
         let others = [1, 2].map(|index| {
             let state = state.clone();
