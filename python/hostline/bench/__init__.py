@@ -1,4 +1,7 @@
-"""Time code on a GPU or the CPU, with NVBench's Python API, flags and files."""
+"""Time code on a GPU or the CPU, with NVBench's Python API, flags and files.
+
+The methods of `Benchmark`, `State` and `Launch` also have the camelCase names of `cuda.nvbench`.
+"""
 
 from . import results
 from ._benchmark import Benchmark, register

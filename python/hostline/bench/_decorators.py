@@ -90,4 +90,10 @@ class _Options:
 
 
 axis = _Axes()
+"""Decorators that add an axis: `int64`, `power_of_two`, `float64` and `string`.
+
+They go below `@register()`, and take what the `add_*_axis` methods of `Benchmark` take.
+"""
+
 option = _Options()
+"""Decorators for the setters of `Benchmark`, with or without `set_`: `@option.min_samples(20)`."""

@@ -1,4 +1,10 @@
 //! The GPU planner, with the kernels' source compiled for the host under AddressSanitizer.
+//!
+//! Arrays lie in allocations of their exact size. For large transposes the tests also count what
+//! decides their speed: the width of stores, the sectors touched and the bank conflicts.
+//!
+//! `cargo test --release -p hostline-layout --test gpu ten_minutes -- --ignored --nocapture` tries
+//! new random layouts for ten minutes. The same with `time_to_plan` times the planner.
 
 mod cases;
 mod pairs;
