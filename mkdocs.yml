@@ -45,6 +45,7 @@ nav:
   - guide.md
   - Recipes:
       - recipes/guided-decoding.md
+      - recipes/continuous-batching.md
       - recipes/kv-offload.md
       - recipes/scipy-layer.md
       - recipes/video-pipeline.md
