@@ -551,9 +551,14 @@ class Allocator:
 
     GPU or pinned memory that was lent to another library (exported, mapped, or asked for its
     `address`) is reused only after the work that was queued, at its drop, on the streams that
-    hostline knows of: the default stream, its own, and those that a live `as_stream` wraps. So
-    a tensor over it may be dropped while kernels are queued there. Keep it for as long as any
-    other stream, or another library's graph, uses it.
+    hostline knows of: the default stream, its own, those that a live `as_stream` wraps, and
+    torch's or CuPy's current one at the export. So a tensor over it may be dropped while
+    kernels are queued there.
+
+    It is then held for a further 0.5 s, up to 256 MiB in all, which `trim` skips. Only that
+    protects work on any other stream, since CUDA documents no wait for all streams that spares
+    a capture. So keep the memory for as long as such a stream, or another library's graph, uses
+    it.
     """
 
     @property

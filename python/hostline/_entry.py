@@ -26,28 +26,55 @@ def call(
 ) -> Task:
     """Queues `fn(*args)` after the stream's earlier work; later work waits for it.
 
-    Arrays in `args` reach `fn` as read-only NumPy arrays. `out` is an array, or a tuple of
-    arrays and `None`s, and `fn` returns the same; with `in_place` it writes its `out=` keyword
-    instead. With `join=False` the stream goes on, and waits at `task.join()`. Lists and other
-    containers pass untouched, so arrays inside them are neither copied nor ordered.
+    **Arguments.** An array reaches `fn` as a read-only NumPy array that holds what it holds at that
+    point of the stream. A host array is not copied, and keeps its strides. Anything else passes as
+    it is, so arrays inside a list are neither copied nor ordered. `fn` may keep an argument, but in
+    a graph the next replay overwrites a GPU's, so keeping one warns, once.
 
-    An argument or an output may be a `select`ion: `fn` sees, and returns, a dense array of just
-    those slices, and no other slice is moved or written. An index or a count that is out of range
-    fails the call with an `IndexError`, and `fn` does not run.
+    **Results.** `out` is an array, or a tuple of arrays and `None`s, and `fn` returns the same.
+    Count, shapes and dtypes are checked before anything is written: arrays are never cast, and
+    Python numbers and lists are converted. Strides are free, and `out` may also be an argument.
+    Without `out`, `task.result()` gives the return value. With `in_place`, `fn` writes its `out=`
+    keyword instead, whose contents start unspecified: they are not the array's old values.
 
-    `when` is an array of one bool or integer. If it is zero at the call's place in the stream,
-    `fn` does not run, `out` is not written, and the result is `None`; the replay still counts. A
-    GPU then does not wait for the host, if the flag is in its own or in pinned memory. With
-    `join=False` the flag, indices and counts are read once, at the call.
+    **Not waiting.** With `join=False` all arrays are snapshots and the stream goes on; it waits,
+    and fills `out`, at `task.join()`. The functions of one stream run in order and never overlap,
+    except with one that has timed out.
 
-    A call that fails, or that the stream has waited `max_stall` seconds for, fills `out` with
-    `on_error` and lets the stream go on. `on_error` is a number, `"keep"` to leave an output as it
-    was, or a list with one of those for each output. `name` stands for `fn` in errors, traces and
-    NVTX ranges.
+    **Selections.** An argument or an output may come from `select`: `fn` sees, and returns, a dense
+    array of just those slices, and no other slice is moved or written. An index or a count that is
+    out of range fails the call with an `IndexError`, and `fn` does not run.
 
-    Queued work keeps its arrays alive; a CUDA graph borrows other libraries' GPU arrays. With no
-    `stream`, and an ordinary host array or no GPU in use, it is done on return. Any thread may call
-    it. Under `torch.compile` it returns `None`.
+    **Skipping.** `when` is an array of one bool or integer. If it is zero at the call's place in
+    the stream, `fn` does not run, `out` is not written, and the result is `None`; the replay still
+    counts. A GPU then does not wait for the host, if the flag is in its own or in pinned memory.
+    With `join=False` the flag, indices and counts are read once, at the call.
+
+    **Failure.** A call that fails, or that the stream has waited `max_stall` seconds for, fills
+    `out` with `on_error` and lets the stream go on. `on_error` is a number, `"keep"` to leave an
+    output as it was, or a list with one of those for each output. `name` stands for `fn` in errors,
+    traces and NVTX ranges.
+
+    **What `fn` finds** is the same on whichever thread it gets:
+
+    - IEEE's default floating-point mode.
+    - A fresh copy of the context (`contextvars`) of the line that queued or captured it, which
+      holds NumPy's `errstate` and the `decimal` context. As in asyncio the copy is shallow, so use
+      `decimal.localcontext()`, and do not change `getcontext()` in place.
+    - torch's grad mode on, and its default stream and first GPU current, except in `Isolated` and
+      under XLA.
+    - The main thread's CPUs, and no signal blocked that the main thread takes. If `fn` changes
+      these two, they are put back when its thread next falls idle.
+
+    Other state of a thread, such as `threading.local` or CuPy's current stream, stays with it.
+
+    **Lifetime.** Queued work keeps its arrays alive, and lets go of its arguments before `result()`
+    or its stream's `synchronize()` returns. A CUDA graph borrows other libraries' GPU arrays, and
+    keeps `fn` and the rest until its last copy is destroyed.
+
+    With no `stream`, and an ordinary host array or no GPU in use, it is done on return and raises
+    at once; so in `await call(fn)`, `fn` has run before `await` is reached. Any thread may call it.
+    Under `torch.compile` it returns `None`.
     """
     if is_traced():
         from hostline import _torch
@@ -76,8 +103,12 @@ def notify(
 ) -> Task:
     """Queues `fn` on snapshots of its arrays, and lets the stream go on without it.
 
-    Functions run in order. With 65,536 of them or 256 MiB of snapshots waiting, the stream
-    waits for room. An array inside a list or another container gets no snapshot.
+    Functions run in order, and a later call of the stream starts only after them. An array inside a
+    list or another container gets no snapshot.
+
+    With 65,536 of them or 256 MiB of snapshots waiting, the stream waits for room (in a graph, at
+    its next replay), and after 30 seconds that notification fails with a `CallbackTimeout`. Those
+    that a GPU already has in its launch queue can add to the backlog.
 
     Selections, `when` and `name` are as for `call`. Any thread may call it. Under `torch.compile`
     it returns `None`.
