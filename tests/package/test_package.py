@@ -35,7 +35,8 @@ def test_importing_starts_no_thread_and_loads_no_framework_or_driver(run_script)
         import hostline
 
         assert os.listdir("/proc/self/task") == threads
-        assert not {"torch", "jax", "cupy", "ml_dtypes", "cloudpickle", "asyncio"} & set(sys.modules)
+        lazy = {"torch", "jax", "cupy", "ml_dtypes", "cloudpickle", "asyncio"}
+        assert not lazy & set(sys.modules)
         assert "libcuda" not in Path("/proc/self/maps").read_text()
     """)
 
