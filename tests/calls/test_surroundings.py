@@ -147,7 +147,13 @@ def fails(*_):
     raise LookupError
 
 
+def never_started(memory, stream):
+    with pytest.raises(hl.CallbackError, match="was not run"):
+        hl.call(fails, memory, hl.select(np.ones(3), np.array([7])), stream=stream).result()
+
+
 WAYS = {
+    "never started": never_started,
     "done on return": lambda memory, stream: hl.call(len, memory),
     "result": lambda memory, stream: hl.call(len, memory, stream=stream).result(),
     "synchronize": lambda memory, stream: (

@@ -47,7 +47,8 @@ pub struct Run {
     /// Its place in the stream's background, which a timeout takes away.
     turn: Mutex<Option<Hold>>,
     awaits_gil: AtomicBool,
-    /// Set once the function has answered, and taken when it has returned.
+    /// Set once the function has answered, and taken when it has returned. If it never starts, this
+    /// goes with the run, after the arrays.
     answered: Mutex<Option<Option<Cleanup>>>,
     probe: Option<Box<Probe>>,
 }
@@ -174,7 +175,7 @@ impl Run {
         site.end_args();
         match read {
             Ok(false) => self.skip(),
-            Err(error) => _ = self.fail(Reason::Raised(error)),
+            Err(error) => self.end_unstarted(Err(Reason::Raised(error))),
             // A late function may still write the staging that this run would use.
             Ok(true) if site.has_late_run() => {
                 _ = self.fail(self.starved().unwrap_or(Reason::StillRunning))
@@ -186,7 +187,15 @@ impl Run {
 
     pub(super) fn skip(&self) {
         self.site.end_args();
-        self.race.claim().map(|_| self.settle(Ok(None)));
+        self.end_unstarted(Ok(None));
+    }
+
+    /// For the thread that would have started the function, and that drops a blocking run next.
+    fn end_unstarted(&self, outcome: Result<Option<Owner>, Reason>) {
+        let cleanup = self.race.claim().map(|_| self.settle(outcome));
+        if self.site.options.mode == Mode::Blocking {
+            *lock(&self.answered) = cleanup;
+        }
     }
 
     /// The stream has reached a blocking call, and waits. Returns true if the caller must now
@@ -304,7 +313,7 @@ impl Run {
     fn call_function(&self) -> Option<Cleanup> {
         let (site, task) = (&self.site, &self.site.task);
         let Some(function) = task.function().filter(|_| !is_exiting()) else {
-            self.fail(if is_exiting() { Reason::Exiting } else { Reason::Closed });
+            self.end_unstarted(Err(if is_exiting() { Reason::Exiting } else { Reason::Closed }));
             return None;
         };
         self.stamp(|probe| &probe.started);
