@@ -1,7 +1,9 @@
-"""Calls on the CPU device beside jax.pure_callback, and memory over a million calls."""
+"""Calls on the CPU device beside jax.pure_callback, memory over a million calls, and threads."""
 
 import argparse
 import resource
+import threading
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -67,24 +69,44 @@ def resident_after(calls: int) -> int:
     return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
 
 
+def threads_around_a_burst(quiet: float) -> tuple[int, int, int]:
+    """This process's threads before 200 calls that run at once, during them, and `quiet` later."""
+
+    def count() -> int:
+        return len(list(Path("/proc/self/task").iterdir()))
+
+    before, all_running = count(), threading.Barrier(201, timeout=30)
+    streams = [hl.device("cpu").create_stream() for _ in range(200)]
+    tasks = [hl.call(all_running.wait, stream=stream) for stream in streams]
+    all_running.wait()
+    most = count()
+    assert len({task.result() for task in tasks}) == 200
+    deadline = time.monotonic() + quiet
+    while count() > before and time.monotonic() < deadline:
+        time.sleep(1)
+    return before, most, count()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--quick", action="store_true", help="check the answers, briefly")
     quick = parser.parse_args().quick
     cases = [
-        ("4 KiB", lambda a: a + 1, 32, 3 if quick else 100, 5),
-        ("16 MiB returned transposed", lambda a: a.T, 64 if quick else 2048, 5, 3),
+        ("4 KiB", lambda a: a + 1, 32, links, target)
+        for links, target in ([(3, 25)] if quick else [(100, 25), (20, None), (201, None)])
     ]
+    cases.append(("16 MiB returned transposed", lambda a: a.T, 64 if quick else 2048, 5, 3))
     for label, fn, side, links, target in cases:
         times = chain(fn, side, links, 0.01 if quick else 1.0)
-        print(f"{label} (target: {target} times JAX)")
-        for name, time in times.items():
-            print(
-                f"  {name:26} {time * 1e6:9.1f} us {times['jax.pure_callback'] / time:6.1f} times"
-            )
+        print(f"{label}, a chain of {links}" + (f" (target: {target} times JAX)" if target else ""))
+        for name, each in times.items():
+            ratio = times["jax.pure_callback"] / each
+            print(f"  {name:26} {each * 1e6:9.1f} us {ratio:6.1f} times")
     calls = 10_000 if quick else 1_000_000
     before, after = resident_after(calls // 10), resident_after(calls)
     print(f"resident memory grew by {(after - before) / 1024:.0f} KiB over {calls:,} calls")
+    before, most, after = threads_around_a_burst(0 if quick else 60)
+    print(f"200 slow calls at once added {most - before} threads; {after - before} stayed")
 
 
 if __name__ == "__main__":

@@ -34,12 +34,18 @@ def report(name: str, seconds: Any, target: str = "") -> None:
     print(f"{name:52} {figures}  {target and 'target: '}{target}", flush=True)
 
 
+def shape_of_run(pause: float = 0) -> tuple[int, int]:
+    """The steps in a round, and the rounds."""
+    return (1, 17) if pause and REAL else (LINKS, REPLAYS)
+
+
 def stalls(*steps: Step, captured: bool = True, busy: bool = False, pause: float = 0) -> Any:
-    """For each step, its stalls in seconds. Every step runs LINKS * REPLAYS times."""
-    stamps = cu.zeros((LINKS, len(steps), 2, 2), np.int64)
+    """For each step, its stalls in seconds. Every step runs as `shape_of_run` says."""
+    links, replays = shape_of_run(pause)
+    stamps = cu.zeros((links, len(steps), 2, 2), np.int64)
 
     def queue() -> None:
-        for link in range(LINKS):
+        for link in range(links):
             for index, step in enumerate(steps):
                 cu.spin(STREAM, WORK_NS)
                 cu.stamp(STREAM, stamps[link, index, 0])
@@ -50,7 +56,7 @@ def stalls(*steps: Step, captured: bool = True, busy: bool = False, pause: float
         with cu.capture(STREAM) as graph:
             queue()
     rounds = []
-    for _ in range(REPLAYS):
+    for _ in range(replays):
         time.sleep(pause)
         graph.replay() if captured else queue()
         while busy and not STREAM.query():
@@ -58,8 +64,8 @@ def stalls(*steps: Step, captured: bool = True, busy: bool = False, pause: float
         hl.as_stream(STREAM).synchronize()
         times = stamps.numpy()[..., 0]
         rounds.append((times[..., 1] - times[..., 0]) / 1e9)
-    # The first round warms up. After a pause, only the first call finds the poller napping.
-    return np.concatenate([each[:1] if pause else each for each in rounds[1:]]).T
+    # The first round warms up, and the second shows the poller how long the pauses are.
+    return np.concatenate(rounds[2 if pause and REAL else 1 :]).T
 
 
 def add_one(array: Any) -> Any:
@@ -74,14 +80,14 @@ class Adder:
 def counting(name: str, fn: Any, target: str = "", **options: Any) -> None:
     x = cu.zeros(1024)
     report(name, stalls(lambda: hl.call(fn, x, out=x, stream=STREAM), **options)[0], target)
-    assert (x.numpy() == LINKS * REPLAYS).all()
+    assert (x.numpy() == np.prod(shape_of_run(options.get("pause", 0)))).all()
 
 
 def small_calls() -> None:
     report("nothing between the two kernels", stalls(int)[0])
-    counting("hl.call, 4 KiB in and out", add_one, "16; 40")
+    counting("hl.call, 4 KiB in and out", add_one, "13; 40")
     counting("  outside a graph", add_one, captured=False)
-    counting("  the first after a pause", add_one, pause=0.3)
+    counting("  one replay every 200 ms", add_one, "100", pause=0.2)
     counting("  while the main thread runs Python", add_one, busy=True)
     with hl.Isolated(Adder) as adder:
         counting("hl.Isolated, while the main thread runs Python", adder.add_one, "20", busy=True)
