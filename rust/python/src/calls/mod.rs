@@ -57,7 +57,7 @@ pub fn prepare(function: &Object, args: &[Object], keywords: Keywords) -> Result
         "in_place=True needs out=; pass the arrays that the function writes"
     );
     on_error.map_or(Ok(()), |on_error| set_on_error(&mut outs, &form, on_error))?;
-    options.when = when.map(|flag| imports.flag(flag)).transpose()?;
+    options.when = when.map(|flag| imports.flag(flag).map(Arc::new)).transpose()?;
     let convention = Convention { args: slots, outs: form, in_place: options.in_place };
     let function = function_of(function, convention)?;
     // Any other function writes its results straight into the call's staging.

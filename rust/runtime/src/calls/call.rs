@@ -40,7 +40,7 @@ pub struct Options {
     /// Seconds that the stream waits before it is released and the run fails.
     pub max_stall: f64,
     /// One bool or integer. A run that finds it zero is skipped.
-    pub when: Option<View>,
+    pub when: Option<Arc<View>>,
     /// For traces and errors, in place of the function's.
     pub name: Option<Arc<str>>,
     /// The path of the [`crate::Span`] in which it is queued.
@@ -105,7 +105,7 @@ impl Signature {
             .iter()
             .chain(self.outs.iter().map(|out| &out.operand))
             .flat_map(Operand::controls);
-        self.args.iter().map(|arg| &arg.view).chain(controls).chain(&self.options.when)
+        self.args.iter().map(|arg| &arg.view).chain(controls).chain(self.options.when.as_deref())
     }
 
     pub fn destinations(&self) -> impl Iterator<Item = &View> {
@@ -180,7 +180,7 @@ impl HasViews for Signature {
         for operand in mapped.args.iter_mut().chain(outs) {
             *operand = operand.map_views(map)?;
         }
-        mapped.options.when = self.options.when.as_ref().map(map).transpose()?;
+        mapped.options.when = self.options.when.as_deref().map(map).transpose()?.map(Arc::new);
         Ok(mapped)
     }
 }

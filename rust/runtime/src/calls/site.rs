@@ -10,7 +10,7 @@ use super::state::{Closer, TaskState};
 use super::{Options, Output, Signature};
 use crate::backend::cpu::is_zero;
 use crate::threads::lock;
-use crate::{Device, Operand, View};
+use crate::{Device, Operand};
 
 pub(super) struct Site {
     pub task: Arc<TaskState>,
@@ -73,7 +73,7 @@ impl Site {
     }
 
     pub fn is_skipped(&self) -> Result<bool> {
-        self.options.when.as_ref().map_or(Ok(false), |flag: &View| Ok(is_zero(&*flag.resolved()?)))
+        self.options.when.as_ref().map_or(Ok(false), |flag| Ok(is_zero(&*flag.resolved()?)))
     }
 
     /// Lets go of an eager call's arguments.

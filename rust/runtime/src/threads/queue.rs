@@ -2,19 +2,24 @@
 
 use std::cell::Cell;
 use std::ptr;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU64, Ordering, fence};
 use std::sync::{Arc, Mutex, Weak};
+use std::time::Duration;
 
 use anyhow::Result;
 
 use super::fifo::Fifo;
 use super::process::PerProcess;
-use super::wait::{Deadline, Notifier};
+use super::wait::{self, Deadline, Notifier};
 use super::{lock, pool};
 use crate::require;
 
 /// The most steps that may wait in a stream of the CPU device.
 const MAX_BACKLOG: u64 = 1 << 22;
+const QUICK_STEP: Duration = Duration::from_micros(60);
+const MOST_SPINNING: Duration = Duration::from_millis(1);
+/// How long a runner stays for the next step after an attended one, whose caller is awake.
+const LINGER: Duration = Duration::from_micros(20);
 
 type Step = Box<dyn FnOnce(Hold) + Send>;
 
@@ -23,6 +28,8 @@ pub struct Queue {
     progress: Notifier,
     /// The count of steps when the last that was not attended was pushed.
     unattended: AtomicU64,
+    /// The least count of steps that a thread waits for. A wake-up costs more than a call.
+    awaited: AtomicU64,
 }
 
 /// Keeps a queue at its current step. Drop it, on any thread, to let the next step start.
@@ -41,7 +48,7 @@ impl Queue {
         Arc::new(Queue {
             steps: Fifo::new(),
             progress: Notifier::default(),
-            unattended: AtomicU64::new(0),
+            unattended: AtomicU64::new(0), awaited: AtomicU64::new(u64::MAX),
         })
     }
 
@@ -104,7 +111,21 @@ impl Queue {
     }
 
     pub fn wait_for(&self, steps: u64, deadline: Deadline) -> Result<bool> {
-        self.progress.wait(deadline, || self.has_finished(steps))
+        // While steps are quick, the last of them is likely to come sooner than a wake-up would.
+        let (mut seen, mut most_spinning) = (self.steps.finished(), None);
+        while seen < steps && wait::spin(QUICK_STEP.min(deadline.remaining()), || self.steps.finished() > seen) {
+            seen = self.steps.finished();
+            if most_spinning.get_or_insert_with(|| Deadline::after(MOST_SPINNING)).remaining().is_zero() {
+                break;
+            }
+        }
+        self.progress.wait(deadline, || {
+            if !self.has_finished(steps) && self.awaited.load(Ordering::SeqCst) > steps {
+                self.awaited.fetch_min(steps, Ordering::SeqCst);
+                fence(Ordering::SeqCst);
+            }
+            self.has_finished(steps)
+        })
     }
 
     fn start_runner(self: Arc<Self>) {
@@ -116,6 +137,9 @@ impl Queue {
                 if !INSIDE.replace((ptr::null(), 0)).0.is_null() {
                     return;
                 }
+                if self.preceding() <= turn {
+                    wait::spin(LINGER, || self.queued() > turn + 1);
+                }
             }
         });
     }
@@ -124,7 +148,12 @@ impl Queue {
 impl Drop for Hold {
     fn drop(&mut self) {
         self.queue.steps.finish();
-        self.queue.progress.notify();
+        fence(Ordering::SeqCst);
+        if self.queue.awaited.load(Ordering::SeqCst) <= self.turn + 1 {
+            // Those who wait for more say so again when they are woken.
+            self.queue.awaited.store(u64::MAX, Ordering::SeqCst);
+            self.queue.progress.notify();
+        }
         if INSIDE.get() == (Arc::as_ptr(&self.queue), self.turn) && !std::thread::panicking() {
             INSIDE.set((ptr::null(), 0));
         } else {

@@ -7,7 +7,6 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
-use super::process::once;
 use super::{lock, pool};
 use crate::{fail, require};
 
@@ -15,6 +14,12 @@ use crate::{fail, require};
 pub(crate) const INTERRUPT_PERIOD: Duration = Duration::from_millis(40);
 /// About what it costs to sleep and be woken, so spinning first at most doubles the cost.
 const SPIN: Duration = Duration::from_micros(60);
+
+/// Between the yields of a spin.
+const FEWEST_LOOKS: u32 = 8;
+const MOST_LOOKS: u32 = 1024;
+/// A yield that takes longer has run another thread.
+const IDLE_YIELD: Duration = Duration::from_micros(2);
 
 static INTERRUPTED: OnceLock<fn() -> bool> = OnceLock::new();
 
@@ -80,21 +85,23 @@ impl Deadline {
 
 /// Spins for at most `time` until `ready`. It yields, since what it waits for may need this core.
 pub fn spin(time: Duration, mut ready: impl FnMut() -> bool) -> bool {
-    static LOOKS: OnceLock<u32> = OnceLock::new();
-    // A yield is a system call, which delays the next look. With cores to spare, it can be rare.
-    let is_crowded = || std::thread::available_parallelism().map_or(true, |cores| cores.get() < 4);
-    let (looks, mut start) = (*once(&LOOKS, || if is_crowded() { 32 } else { 1024 }), None);
+    thread_local!(static LOOKS: Cell<u32> = const { Cell::new(FEWEST_LOOKS) });
+    let mut start = None;
     loop {
-        for _ in 0..if time.is_zero() { 1 } else { looks } {
+        for _ in 0..if time.is_zero() { 1 } else { LOOKS.get() } {
             if ready() {
                 return true;
             }
             std::hint::spin_loop();
         }
-        if start.get_or_insert_with(Instant::now).elapsed() >= time {
+        let now = Instant::now();
+        if now - *start.get_or_insert(now) >= time {
             return false;
         }
         std::thread::yield_now();
+        // A yield delays the next look, so it grows rare while no other thread wants this core.
+        let is_alone = now.elapsed() < IDLE_YIELD;
+        LOOKS.set(if is_alone { (2 * LOOKS.get()).min(MOST_LOOKS) } else { FEWEST_LOOKS });
     }
 }
 

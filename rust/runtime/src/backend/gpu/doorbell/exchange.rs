@@ -37,7 +37,7 @@ pub(crate) struct Exchange {
     /// Into staging.
     pub sends: Vec<Pair>,
     pub receives: Vec<Receive>,
-    pub when: Option<View>,
+    pub when: Option<Arc<View>>,
     pub wait: Wait,
     pub max_stall: Duration,
 }
