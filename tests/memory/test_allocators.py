@@ -270,7 +270,6 @@ def test_the_cache_keeps_what_queued_work_uses(device):
 )
 def test_the_cache_keeps_what_another_librarys_work_uses(cuda, pinned, lend):
     device, stream = fresh(cuda, "caching"), cu.Stream()
-    known = hl.as_stream(stream)
     address = lend(view := hl.zeros(64, "int32", device, pinned))
     with cu.Latch(stream):
         with cu.context():
@@ -278,10 +277,31 @@ def test_the_cache_keeps_what_another_librarys_work_uses(cuda, pinned, lend):
         del view
         time.sleep(0.05)  # Time for a release that is too early.
         others = [hl.zeros(64, "int32", device, pinned) for _ in range(3)]
-    known.synchronize()
+    stream.synchronize()
     assert not any(other.numpy().any() for other in others)
     cuda.allocator.trim()
     assert hl.empty(64, "int32", device, pinned).address == address
+
+
+@pytest.mark.parametrize("known_as", ["a wrapper", "torch's stream at the export"])
+def test_lent_memory_outlasts_work_of_any_length_on_a_known_stream(cuda, known_as):
+    device = fresh(cuda, "caching")
+    view = hl.zeros(64, "int32", device)
+    if known_as == "a wrapper":
+        side = hl.as_stream(stream := cu.Stream())
+        address = view.address
+    else:
+        torch = pytest.importorskip("torch")
+        with torch.cuda.stream(side := torch.cuda.Stream()):
+            stream, address = cu.Stream(handle=side.cuda_stream), torch.from_dlpack(view).data_ptr()
+    with cu.Latch(stream):
+        with cu.context():
+            cu.call("cuMemsetD8Async", address, 7, 256, stream.handle)
+        del view
+        time.sleep(0.7)  # Past the grace that work on an unknown stream gets.
+        other = hl.zeros(64, "int32", device)
+    side.synchronize()
+    assert not other.numpy().any()
 
 
 def test_a_capture_survives_allocations_and_releases(cuda):

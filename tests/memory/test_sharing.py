@@ -273,13 +273,12 @@ def test_running_out_of_descriptors_is_an_error_that_passes(peers):
 
 def test_unmapping_waits_for_another_librarys_work(cuda):
     stream, buffer = cu.Stream(), hl.Buffer(64, cuda, shareable=True)
-    known = hl.as_stream(stream)
     with cu.Latch(stream):
         with cu.context():
             cu.call("cuMemsetD8Async", buffer.address, 7, 64, stream.handle)
         del buffer
         time.sleep(0.1)  # Time for a release that is too early.
-    known.synchronize()
+    stream.synchronize()
 
 
 @pytest.fixture

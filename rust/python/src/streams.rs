@@ -163,6 +163,17 @@ pub fn current(gil: Gil, device: &Device) -> Result<Stream> {
     }
 }
 
+/// As [`current`], but it keeps its stream alive where that can be done.
+pub fn lasting_current(gil: Gil, device: &Device) -> Result<Stream> {
+    let stream = current(gil, device)?;
+    match stream.gpu().map(|stream| stream.handle()) {
+        Some(handle @ 3..) if frameworks::is_in_torchs_pool(gil, device, handle)? => {
+            wrap_handle(gil, handle, Some(device), Some(Box::new(())))
+        }
+        _ => Ok(stream),
+    }
+}
+
 /// The stream on which torch or CuPy orders an array of its own.
 pub fn current_of(gil: Gil, origin: Origin, gpu: &Device) -> Result<Option<Stream>> {
     match origin {

@@ -207,7 +207,10 @@ impl Drop for Lease {
         // A drop may run where no driver call is allowed.
         if is_lent || heap.guards.is_some() && request.place == Place::Device {
             let (heap, request) = (heap.clone(), *request);
-            supplier.after_all_work(Box::new(move || heap.take_back(supplier, &request, block)));
+            supplier.after_borrowers(
+                block.capacity,
+                Box::new(move || heap.take_back(supplier, &request, block)),
+            );
         } else {
             heap.take_back(supplier, request, block);
         }

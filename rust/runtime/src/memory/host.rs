@@ -61,7 +61,7 @@ impl Supplier for Host {
     }
 
     /// A GPU is done with ordinary host memory when the call that copies it returns.
-    fn after_all_work(&'static self, then: Box<dyn FnOnce() + Send>) {
+    fn after_borrowers(&'static self, _nbytes: usize, then: Box<dyn FnOnce() + Send>) {
         then();
     }
 

@@ -38,9 +38,9 @@ pub(crate) trait Supplier: Send + Sync {
     /// As for [`Supplier::set`].
     unsafe fn read(&self, address: usize, bytes: &mut [u8]) -> Result<()>;
 
-    /// Runs `then` once all work that could use this memory now has ended, other libraries' too.
-    /// It never blocks.
-    fn after_all_work(&'static self, then: Box<dyn FnOnce() + Send>);
+    /// Runs `then` once other libraries' work on `nbytes` that they have let go of has ended, as
+    /// far as can be known. It never blocks.
+    fn after_borrowers(&'static self, nbytes: usize, then: Box<dyn FnOnce() + Send>);
 
     /// Waits until dropped memory is freed, and frees what is kept for later.
     fn trim(&'static self) -> Result<()>;

@@ -48,7 +48,8 @@ impl Queue {
         Arc::new(Queue {
             steps: Fifo::new(),
             progress: Notifier::default(),
-            unattended: AtomicU64::new(0), awaited: AtomicU64::new(u64::MAX),
+            unattended: AtomicU64::new(0),
+            awaited: AtomicU64::new(u64::MAX),
         })
     }
 
@@ -113,9 +114,15 @@ impl Queue {
     pub fn wait_for(&self, steps: u64, deadline: Deadline) -> Result<bool> {
         // While steps are quick, the last of them is likely to come sooner than a wake-up would.
         let (mut seen, mut most_spinning) = (self.steps.finished(), None);
-        while seen < steps && wait::spin(QUICK_STEP.min(deadline.remaining()), || self.steps.finished() > seen) {
+        while seen < steps
+            && wait::spin(QUICK_STEP.min(deadline.remaining()), || self.steps.finished() > seen)
+        {
             seen = self.steps.finished();
-            if most_spinning.get_or_insert_with(|| Deadline::after(MOST_SPINNING)).remaining().is_zero() {
+            if most_spinning
+                .get_or_insert_with(|| Deadline::after(MOST_SPINNING))
+                .remaining()
+                .is_zero()
+            {
                 break;
             }
         }

@@ -64,8 +64,8 @@ impl Supplier for Context {
         self.run_now(|stream| unsafe { self.driver().memcpy(stream, address, to, nbytes) })
     }
 
-    fn after_all_work(&'static self, then: Box<dyn FnOnce() + Send>) {
-        release::after_all_work(then);
+    fn after_borrowers(&'static self, nbytes: usize, then: Box<dyn FnOnce() + Send>) {
+        release::after_borrowers(nbytes, then);
     }
 
     fn trim(&'static self) -> Result<()> {
@@ -88,7 +88,10 @@ struct Mapped(&'static Context, usize, Option<Undo>);
 impl Drop for Mapped {
     fn drop(&mut self) {
         let (context, nbytes, undo) = (self.0, self.1, self.2.take().expect("it is dropped once"));
-        release::after_all_work(Box::new(move || context.release_when_quiet(nbytes, undo)));
+        release::after_borrowers(
+            nbytes,
+            Box::new(move || context.release_when_quiet(nbytes, undo)),
+        );
     }
 }
 

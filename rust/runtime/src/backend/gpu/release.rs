@@ -6,6 +6,7 @@
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
@@ -17,6 +18,10 @@ use crate::threads::{lock, wait};
 
 /// With more memory than this waiting for a quiet moment, it is given back anyway.
 const MAX_POSTPONED_BYTES: usize = 4 << 30;
+/// Memory that was lent stays untouched this much longer, up to so many bytes in all. Nothing else
+/// protects work on a stream that hostline has never seen.
+const GRACE: Duration = Duration::from_millis(500);
+const MAX_GRACE_BYTES: usize = 256 << 20;
 
 type Release = Box<dyn FnOnce() + Send>;
 
@@ -28,6 +33,20 @@ static BLOCKING: Reaper<(usize, Release)> = Reaper::new(|batch| {
     let postpone = can_wait && Context::all_open().any(|gpu| gpu.poller().is_busy());
     for (nbytes, release) in batch {
         if postpone && nbytes > 0 { BLOCKING.defer((nbytes, release)) } else { release() }
+    }
+});
+/// Oldest first, each with its bytes.
+static IN_GRACE: Reaper<(Instant, usize, Release)> = Reaper::new(|mut batch| {
+    batch.sort_by_key(|(since, ..)| *since);
+    let mut held: usize = batch.iter().map(|(_, nbytes, _)| nbytes).sum();
+    for (since, nbytes, release) in batch {
+        // The newest is kept whatever its size, so that a large buffer has its grace too.
+        held -= nbytes;
+        let is_due = held >= MAX_GRACE_BYTES || since.elapsed() >= GRACE;
+        match is_due || TRIMS.load(Ordering::Relaxed) > 0 {
+            true => RELEASES.defer(release),
+            false => IN_GRACE.defer((since, nbytes, release)),
+        }
     }
 });
 static TRIMS: AtomicUsize = AtomicUsize::new(0);
@@ -86,6 +105,11 @@ pub(super) fn after_all_work(release: Release) {
     }
 }
 
+/// As [`after_all_work`], for memory that another library may have given to any stream.
+pub(super) fn after_borrowers(nbytes: usize, release: Release) {
+    after_all_work(Box::new(move || IN_GRACE.defer((Instant::now(), nbytes, release))));
+}
+
 /// Released when its last holder lets go.
 struct Batch(Mutex<Vec<Release>>);
 
@@ -131,7 +155,7 @@ pub(super) fn wait() -> Result<()> {
         let marker = pending.clone();
         defer(Box::new(|| drop(marker)));
         wait::poll(Deadline::NEVER, || {
-            RELEASES.start().and(BLOCKING.start())?;
+            RELEASES.start().and(IN_GRACE.start()).and(BLOCKING.start())?;
             Ok(Arc::strong_count(&pending) == 1 || !system::is_open())
         })
     };
@@ -143,6 +167,10 @@ pub(super) fn wait() -> Result<()> {
     TRIMS.fetch_add(1, Ordering::Relaxed);
     let waited = flush(|marker| RELEASES.defer(marker))
         .and_then(|_| wait::poll(Deadline::NEVER, no_work))
+        .and_then(|_| flush(|marker| RELEASES.defer(marker)))
+        // The second round takes what the first has put back just before the trim began.
+        .and_then(|_| flush(|marker| IN_GRACE.defer((Instant::now(), 0, marker))))
+        .and_then(|_| flush(|marker| IN_GRACE.defer((Instant::now(), 0, marker))))
         .and_then(|_| flush(|marker| RELEASES.defer(Box::new(|| RELEASES.defer(marker)))))
         .and_then(|_| flush(|marker| BLOCKING.defer((1, marker))));
     TRIMS.fetch_sub(1, Ordering::Relaxed);
