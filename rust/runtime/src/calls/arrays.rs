@@ -69,6 +69,11 @@ impl Arrays {
                 Mode::Deferred => *source == Source::Itself,
                 Mode::Notify => *source == Source::Itself || is_reused,
             };
+            if is_plain(arg) && !may_change {
+                self.args.push(arg.view.clone().with_readonly(true));
+                self.reused.push(is_reused);
+                continue;
+            }
             let slices = read_selection(arg, *source)?;
             let is_scattered = arg.selection.is_some()
                 && (slices.selection.is_some() || !slices.view.layout().is_dense());
@@ -81,11 +86,14 @@ impl Arrays {
     }
 
     fn add_out(&mut self, site: &Site, out: &Output, source: Source) -> Result<Target> {
-        let (slices, in_place) = (read_selection(&out.operand, source)?, site.options.in_place);
-        let is_buffered = match source {
-            Source::Itself => in_place || site.options.mode == Mode::Deferred,
-            _ => in_place && !slices.view.layout().is_dense(),
-        };
+        let in_place = site.options.in_place;
+        let waits = source == Source::Itself && (in_place || site.options.mode == Mode::Deferred);
+        if is_plain(&out.operand) && !waits {
+            self.outs.push(out.operand.view.clone());
+            return Ok(Target { operand: None, is_buffered: false });
+        }
+        let slices = read_selection(&out.operand, source)?;
+        let is_buffered = waits || in_place && !slices.view.layout().is_dense();
         if !is_buffered && slices.selection.is_none() {
             self.outs.push(slices.view);
             return Ok(Target { operand: None, is_buffered });
@@ -159,8 +167,12 @@ impl Arrays {
     }
 }
 
+/// Whether there is nothing to read or to resolve.
+fn is_plain(operand: &Operand) -> bool {
+    operand.selection.is_none() && !operand.view.buffer().is_deferred()
+}
+
 /// The slices that an operand selects now: a plain view, or a selection by a constant index.
-#[inline]
 fn read_selection(operand: &Operand, source: Source) -> Result<Operand> {
     let operand = Backed::new(Cow::Borrowed(operand))?.into_owned();
     if operand.selection.is_none() {
