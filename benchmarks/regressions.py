@@ -3,9 +3,10 @@
     python benchmarks/regressions.py [--runs N] [--trials N] [--load N]
 
 `compare` is given files from new processes with default settings, of which every other one does 5%
-more work. Every run is compared with every other of the same code, and with every slower one.
+more work. Every two runs of the same code are compared, and every run with every slower one.
 `compare_functions` is given two functions in one process, with fresh data for each trial.
-Meanwhile other programs load every core, unless `--load` is 0.
+Meanwhile other programs load every core, unless `--load` is 0. A false alarm is any verdict of SLOW
+or FAST on equal code. Only on an idle host has `compare` a target for the slowdowns it catches.
 """
 
 import argparse
@@ -81,7 +82,7 @@ def of_files(runs, folder):
         files[percent].append(Path(folder, f"{percent}-{run}.json"))
         arguments = ["--run-once", str(percent), files[percent][-1]]
         subprocess.run([sys.executable, __file__, *arguments], check=True)
-    equal = (pair for group in files.values() for pair in itertools.permutations(group, 2))
+    equal = (pair for group in files.values() for pair in itertools.combinations(group, 2))
     statuses = collections.defaultdict(lambda: ([], []))
     for kind, pairs in enumerate([equal, itertools.product(*files.values())]):
         for row in (row for pair in pairs for row in bench.compare(*pair)):
@@ -101,8 +102,9 @@ def of_functions(trials):
 def report(title, statuses, most_false_alarms, least_caught):
     print(f"\n{title:<20}{'False alarms':>20}{'5% slowdowns caught':>24}")
     for name, (equal, slower) in statuses.items():
-        alarms, caught = equal.count("SLOW"), slower.count("SLOW")
-        is_met = alarms < most_false_alarms * len(equal) and caught >= least_caught * len(slower)
+        alarms, caught = equal.count("SLOW") + equal.count("FAST"), slower.count("SLOW")
+        is_met = alarms < most_false_alarms * len(equal)
+        is_met &= least_caught is None or caught > least_caught * len(slower)
         rates = (
             f"{n} of {len(of)} ({n / len(of):.1%})" for n, of in ((alarms, equal), (caught, slower))
         )
@@ -141,7 +143,7 @@ def main():
             report("compare_functions", of_functions(options.trials), 0.02, 0.95)
         if options.runs > 1:
             statuses = of_files(options.runs, options.keep or folder)
-            report("compare", statuses, 0.05, 0 if options.load else 0.9)
+            report("compare", statuses, 0.05, None if options.load else 0.9)
     took, load = time.monotonic() - start, os.getloadavg()[0]
     print(f"\n{took:.0f} s, with a load average of {load:.1f} on {cores} cores.")
 
