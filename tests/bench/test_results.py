@@ -77,7 +77,17 @@ def test_samples_are_found_by_their_tag_and_their_counts_checked(module, root, s
     with pytest.raises(ValueError, match="json-bin/0.bin"):
         module.BenchmarkResult.from_json(saved(root))
     with pytest.raises(ValueError, match="json-bin/0.bin should hold 11 samples"):
-        bench.compare(FIRST_VERSION, saved(root))
+        bench.compare(FIRST_VERSION, saved(root).replace(tmp_path / FIRST_VERSION.name))
+
+
+@pytest.mark.parametrize("kept", ["ref.json", "old/out.json"])
+def test_a_copy_of_a_result_is_compared_after_its_samples_are_replaced(run, tmp_path, kept):
+    bench.register(lambda state: state.exec(id)).set_is_cpu_only(True)
+    run("-q", "--jsonbin", out := tmp_path / "out.json", samples=10)
+    (tmp_path / "old").mkdir()
+    shutil.copy(out, tmp_path / kept)
+    run("-q", "--jsonbin", out, samples=12)
+    assert [row.status for row in bench.compare(tmp_path / kept, out, 1e9)] == ["SAME"]
 
 
 def test_nvbenchs_own_file_reads_the_same_in_both():

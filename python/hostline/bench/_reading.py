@@ -142,17 +142,31 @@ def check_version(root: Node) -> None:
             )
 
 
-def find_samples(data: Node, folder: Path) -> Path | None:
-    """The file that a summary's `data` names, if it is there. Its size is checked."""
-    name, count = required(data, "filename", str), required(data, "size", int)
+def read_samples(data: Node, folder: Path) -> array[float] | None:
+    """Those in the file that a summary's `data` names, if it is there."""
+    name = required(data, "filename", str)
     # NVBench used to record these paths as they were typed, not relative to the JSON file.
     paths = (base / name for base in (folder, folder.parent, Path()))
-    path = next(filter(os.path.isfile, paths), None)
-    if path is not None and (size := path.stat().st_size) != 4 * count:
-        raise ValueError(f"{path} should hold {count} samples of 4 bytes, and has {size} bytes")
-    return path
+    if (path := next(filter(os.path.isfile, paths), None)) is None:
+        return None
+    _check_size(path, data)
+    return array("f", path.read_bytes())
 
 
-def read_samples(data: Node, folder: Path) -> array[float] | None:
-    path = find_samples(data, folder)
-    return None if path is None else array("f", path.read_bytes())
+def check_own_samples(data: Node, document: Path) -> None:
+    """A document that was copied or renamed still names the samples of the original, which the
+    next run replaces. So only those in the folders named after it are held against it."""
+    name = Path(required(data, "filename", str))
+    path = document.parent / name.parent.name / name.name
+    is_own = name.parent.name in (f"{document.name}-bin", f"{document.name}-freqs-bin")
+    if is_own and os.path.isfile(path):
+        _check_size(path, data)
+
+
+def _check_size(path: Path, data: Node) -> None:
+    count, size = required(data, "size", int), path.stat().st_size
+    if size != 4 * count:
+        raise ValueError(
+            f"{path} should hold {count} samples of 4 bytes, and has {size} bytes; it is damaged, "
+            "or a later run has replaced it"
+        )

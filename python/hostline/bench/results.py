@@ -302,7 +302,7 @@ class BenchmarkResult(Mapping[str, SubBenchmarkResult]):
             self._parse(root, folder if with_samples else None)
             for state in () if with_samples else (s for b in self.values() for s in b):
                 for data in filter(None, state._sample_files()):
-                    _reading.find_samples(data, folder)
+                    _reading.check_own_samples(data, path)
 
     def _parse(self, root: Node, folder: Path | None = None) -> None:
         _reading.check_version(root)
