@@ -3,6 +3,7 @@
 import asyncio
 import concurrent.futures
 import functools
+import itertools
 import threading
 import time
 
@@ -52,6 +53,10 @@ def yields():
     yield
 
 
+class Request:
+    __await__ = yields
+
+
 @pytest.mark.parametrize(
     "fn", [sleeps, functools.partial(sleeps), lambda: (1, [sleeps()]), yields, yields_later]
 )
@@ -79,12 +84,22 @@ def test_a_benchmark_function_that_measures_nothing(run, capsys):
     ("fn", "name"),
     [
         (lambda: map(time.sleep, [1]), "map"),
+        (lambda: itertools.starmap(time.sleep, [(1,)]), "starmap"),
+        (Request, "Request"),
         (lambda: {"loss": concurrent.futures.Future()}, "Future"),
         (threading.main_thread, "_MainThread"),
     ],
 )
 def test_an_unfinished_result_gets_a_warning(timed, fn, name):
     assert f"returned an unfinished {name}" in timed(fn)[1]
+
+
+def test_a_future_of_torch_gets_a_warning_until_it_is_done():
+    future = pytest.importorskip("torch").futures.Future()
+    with pytest.warns(RuntimeWarning, match="unfinished Future"):
+        bench.measure(lambda: future, device="cpu", **QUICK)
+    future.set_result(1)
+    assert not bench.measure(lambda: future, device="cpu", **QUICK).warnings
 
 
 def test_a_jax_array_that_is_not_ready_gets_a_warning():

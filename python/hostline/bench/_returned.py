@@ -61,12 +61,16 @@ def _how_to_finish(value: Any) -> str | None:
     def is_a(module: str, name: str) -> bool:
         return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
-    if isinstance(value, _LAZY):
+    module = str(type(value).__module__)
+    if isinstance(value, _LAZY) or module == "itertools":
         return "Pass it to list()"
     if is_a("jax", "Array") and not value.is_deleted() and not value.is_ready():
         return "Call its block_until_ready()"
-    if (is_a("concurrent.futures", "Future") or is_a("asyncio", "Future")) and not value.done():
-        return "Wait for its result"
+    if any(is_a(owner, "Future") for owner in ("concurrent.futures", "asyncio", "torch")):
+        return None if value.done() else "Wait for its result"
+    # The harness itself waits for hostline's tasks.
+    if inspect.isawaitable(value) and module.partition(".")[0] != "hostline":
+        return "Await it"
     if is_a("multiprocessing.pool", "ApplyResult") and not value.ready():
         return "Call its get()"
     is_worker = isinstance(value, threading.Thread) or is_a(
