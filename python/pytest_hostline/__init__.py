@@ -56,7 +56,11 @@ def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, Any, None]:
 def hostline_benchmark(request: pytest.FixtureRequest) -> Benchmark:
     """Times a callable, as `hostline.bench.measure` does, and records the figure for this test.
 
-    The test's parameters become axes. `name=` tells several measurements of one test apart.
+    The test's parameters become axes: numbers, text, dtypes and shapes by their values, and
+    functions and other objects by their ids. `name=` tells several measurements of one test apart.
+
+    `--hostline-json FILE` saves the figures. `--hostline-compare REF` ends pytest with status 1 if
+    one is slower than in REF, or is missing. If FILE is REF, only a run that passes replaces it.
 
     What a test registers with `bench.register` is dropped when it ends.
     """

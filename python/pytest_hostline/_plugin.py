@@ -30,13 +30,33 @@ class Benchmark:
         from hostline.bench import _suite, measure
 
         measurement = measure(fn, **options)
-        test, case = self._test, getattr(self._test, "callspec", None)
-        title = _name_of(test) + ("" if name is None else f"/{name}")
+        title = _name_of(self._test) + ("" if name is None else f"/{name}")
         self._uses[name] += 1
         title += f" #{self._uses[name]}" if self._uses[name] > 1 else ""
-        parameters = _suite.axis_values(case.params, case.id) if case else {}
+        parameters = {}
+        for values, case in _cases_of(self._test):
+            parameters |= _suite.axis_values(values, case)
         self._records.append(_suite.record(title, parameters, measurement))
         return measurement
+
+
+def _cases_of(test: pytest.Item) -> list[tuple[dict[str, object], str]]:
+    """For each `parametrize` or fixture that gives `test` parameters: those, and their id."""
+    if (spec := getattr(test, "callspec", None)) is None:
+        return []
+    leaders = {}
+    for mark in test.iter_markers("parametrize"):
+        names = mark.args[0] if mark.args else mark.kwargs["argnames"]
+        names = names.replace(",", " ").split() if isinstance(names, str) else names
+        leaders |= dict.fromkeys(names, names[0])
+    groups: dict[str, dict[str, object]] = {}
+    for name, value in spec.params.items():
+        groups.setdefault(leaders.get(name, name), {})[name] = value
+    # pytest publishes only the ids' sum, which stands in where they cannot be told apart.
+    ids = getattr(spec, "_idlist", ())
+    if len(ids) != len(groups):
+        return [(spec.params, spec.id)]
+    return list(zip(groups.values(), ids, strict=True))
 
 
 def _name_of(test: pytest.Item) -> str:
@@ -109,7 +129,8 @@ class Session:
         if self._ref is not None and ran_to_its_end:
             self._compare(self._ref, results)
         if self._output is not None:
-            self._save(self._output, root, ran_to_its_end)
+            passed = ran_to_its_end and not self._failures and not session.testsfailed
+            self._save(self._output, root, passed)
         if self._failures and ran_to_its_end:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
@@ -130,13 +151,13 @@ class Session:
         if not self._failures and all(row.status == "NO DATA" for row in rows):
             self._failures.append(f"NO DATA: this run has no benchmark of {self._ref_path}")
 
-    def _save(self, path: Path, root: dict[str, Any], ran_to_its_end: bool) -> None:
+    def _save(self, path: Path, root: dict[str, Any], passed: bool) -> None:
         from hostline.bench import _suite
 
         is_ref = self._ref_path is not None and path.resolve() == self._ref_path.resolve()
         if path.is_file() and not self._records:
             note = f"{path} is left as it was, since nothing was measured."
-        elif is_ref and (self._failures or not ran_to_its_end):
+        elif is_ref and not passed:
             note = f"{path} is left as it was, since it is the reference and this run did not pass."
         else:
             try:
@@ -152,6 +173,8 @@ class Session:
             terminalreporter.section(f"hostline: {title}")
             terminalreporter.write_line(text.rstrip("\n"))
         if self._failures:
+            from hostline.bench._text import printable
+
             terminalreporter.section("hostline: failed", red=True, bold=True)
             for line in self._failures:
-                terminalreporter.write_line(line, red=True)
+                terminalreporter.write_line(printable(line), red=True)

@@ -79,8 +79,7 @@ def test_parameters_become_axes_in_a_table_and_a_result_file(first_run, command)
     twice = [f"test_it.py::TestSleep::test_twice{end}" for end in ("", " #2", "/named")]
     assert list(results) == ["test_it.py::test_sweep", *twice]
     points = {(s.parameters["kind"], s.parameters["n"]) for s in results["test_it.py::test_sweep"]}
-    plain = {(kind, n) for kind in ("None", 0.5, "float32", "(3, é)") for n in (1, 2)}
-    assert points == plain | {("opaque-1", 1), ("opaque-n1", 2)}
+    assert points == {(k, n) for k in ("None", 0.5, "float32", "(3, é)", "opaque") for n in (1, 2)}
     assert results[twice[0]][0].summaries["nv/cpu_only/time/cpu/min"].value >= 1e-4
     assert re.search(r"\| +kind +\| n \| +Median +\|", printed)
     assert "13 unchanged" in command("compare", ref, ref)[1]
@@ -105,6 +104,43 @@ def test_a_vanished_benchmark_fails_the_run_unless_that_is_allowed(first_run, ru
     flags = "--hostline-compare", ref, "--hostline-threshold=1e9", "-k", "not Sleep"
     assert run_pytest(folder, *flags, status=1).count("MISSING test_it.py::TestSleep") == 3
     assert "10 unchanged" in run_pytest(folder, *flags, "--hostline-allow-missing")
+
+
+def test_functions_of_one_name_keep_their_own_rows(run_pytest, tmp_path):
+    suite = """
+        import numpy as np
+        import pytest
+
+        @pytest.fixture(params=[{}], ids=["plain-old"])
+        def config(request): ...
+
+        @pytest.mark.parametrize("fn", [np.sum, sum], ids=["numpy", "builtin"])
+        @pytest.mark.parametrize("other, n", [(np.max, 1), (max, 1), (min, 2)])
+        def test(hostline_benchmark, config, fn, other, n):
+            hostline_benchmark(int, device="cpu", min_time=0, max_time=0)
+    """
+    run_pytest(write_suite(tmp_path, suite), "--hostline-json", "r.json")
+    (states,) = BenchmarkResult.from_json(tmp_path / "r.json").values()
+    points = [state.parameters for state in states]
+    assert len({tuple(point.values()) for point in points}) == 6
+    assert {"config": "plain-old", "fn": "builtin", "other": "min", "n": 2} in points
+
+
+def test_a_doubt_stays_with_its_figure_and_a_failed_test_spares_the_reference(run_pytest, tmp_path):
+    suite = """
+        import os
+
+        def test(hostline_benchmark):
+            hostline_benchmark(lambda: map(abs, [1]), device="cpu", min_time=0, max_time=0)
+            assert "WRONG" not in os.environ
+    """
+    flags = "--disable-warnings", "--hostline-json", "r.json", "--hostline-threshold=1e9"
+    doubt = "The function returned an unfinished map"
+    assert re.search(f"^Warn: .*{doubt}", run_pytest(write_suite(tmp_path, suite), *flags), re.M)
+    before = (tmp_path / "r.json").read_bytes()
+    printed = run_pytest(tmp_path, *flags, "--hostline-compare", "r.json", status=1, WRONG="1")
+    assert re.search(f"had a warning in REF: .*{doubt}", printed)
+    assert (tmp_path / "r.json").read_bytes() == before
 
 
 def test_the_results_of_xdists_workers_are_gathered(first_run, run_pytest, tmp_path):

@@ -186,9 +186,12 @@ def _index(result: BenchmarkResult) -> dict[Hashable, tuple[str, SubBenchmarkSta
 
 def _notes(ref: SubBenchmarkState, new: SubBenchmarkState) -> list[str]:
     notes = ["was throttled"] if "hostline/cold/throttled" in ref.summaries | new.summaries else []
-    was, now = (Times(state).method() for state in (ref, new))
+    was, now = (Times(state).noted("method") for state in (ref, new))
     if was and now and was != now:
         notes.append(f"was timed by {was} in REF, and by {now} in NEW")
+    for side, state in (("REF", ref), ("NEW", new)):
+        if warnings := Times(state).noted("warnings"):
+            notes.append(f"had a warning in {side}: {warnings.removesuffix('.')}")
     return notes
 
 

@@ -24,12 +24,22 @@ from .results import BenchmarkResult, BenchmarkResultSummary, SubBenchmarkState
 
 
 def axis_values(parameters: Mapping[str, object], case: str) -> dict[str, Value]:
-    """A test's parameters, as numbers or text that will be the same in the next run.
+    """The values of one `parametrize` case, as numbers or text that the next run will repeat.
 
-    What has no such spelling goes by `case`, the test's id.
+    What has no such spelling goes by `case`, its id, which pytest keeps unique where a function's
+    name is not. If the id only joins a part for each value, that value's part is enough.
     """
     values = {name: _axis_value(value) for name, value in parameters.items()}
-    return {name: case if value is None else value for name, value in values.items()}
+    parts = case.split("-")
+    if len(parts) != len(values) or any(
+        value is not None and part != str(value)
+        for part, value in zip(parts, values.values(), strict=True)
+    ):
+        parts = [case] * len(values)
+    return {
+        name: part if value is None else value
+        for part, (name, value) in zip(parts, values.items(), strict=True)
+    }
 
 
 def _axis_value(value: object) -> Value | None:
@@ -45,8 +55,7 @@ def _axis_value(value: object) -> Value | None:
     if isinstance(value, tuple | list) and len(value) <= 8:
         parts = list(map(_axis_value, value))
         return None if None in parts else f"({', '.join(map(str, parts))})"
-    name = getattr(value, "__name__", None)
-    return name if isinstance(name, str) and name != "<lambda>" else None
+    return None
 
 
 def record(benchmark: str, parameters: dict[str, Value], measurement: Measurement) -> Node:
@@ -56,9 +65,11 @@ def record(benchmark: str, parameters: dict[str, Value], measurement: Measuremen
     for key, name, value in (
         ("method", "Method", f"{measurement.method}, {measurement.cache} cache"),
         ("calls_per_sample", "Calls", measurement.calls_per_sample),
+        ("warnings", "Warnings", " ".join(measurement.warnings)),
     ):
-        tag = f"hostline/measure/{key}"
-        summaries.append(BenchmarkResultSummary(tag, name, None, None, None, {"value": value}))
+        if value:
+            tag = f"hostline/measure/{key}"
+            summaries.append(BenchmarkResultSummary(tag, name, None, None, None, {"value": value}))
     return {
         "benchmark": benchmark,
         "parameters": parameters,
@@ -118,8 +129,15 @@ def write(path: Path, root: Node) -> None:
 
 def tables(result: BenchmarkResult) -> str:
     return "\n".join(
-        f"# {markdown(name)}\n\n{table(list(map(_row, states)))}" for name, states in result.items()
+        f"# {markdown(name)}\n\n{table(list(map(_row, states)))}{''.join(map(_doubt, states))}"
+        for name, states in result.items()
     )
+
+
+def _doubt(state: SubBenchmarkState) -> str:
+    warnings = Times(state).noted("warnings")
+    title = f"Warn {state.state_name}".strip()
+    return "" if warnings is None else f"\n{markdown(f'{title}: {warnings}')}\n"
 
 
 def _row(state: SubBenchmarkState) -> Row:
@@ -133,6 +151,6 @@ def _row(state: SubBenchmarkState) -> Row:
         "Min": figure(times.get("min"), "duration"),
         "Samples": str(state.summaries[f"nv/{times.source}/sample_size"].value),
         "Device": "cpu" if state.device is None else f"cuda:{state.device}",
-        "Method": str(times.method()),
+        "Method": str(times.noted("method")),
     }
     return axis_cells(state) | {("", heading): cell for heading, cell in cells.items()}

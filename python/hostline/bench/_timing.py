@@ -28,7 +28,7 @@ class Estimate(NamedTuple):
 
 
 def read(path: Path) -> BenchmarkResult:
-    """A result file. Its samples are checked, and not kept."""
+    """A result file. The samples that were saved with it are checked, and not kept."""
     result = BenchmarkResult()
     result._read(path, with_samples=False)
     return result
@@ -50,9 +50,9 @@ class Times:
     def exist(self) -> bool:
         return not self._state.is_skipped and 0 < self.get("mean") < math.inf
 
-    def method(self) -> str | None:
-        """How `measure` took the times, if it did."""
-        summary = self._state.summaries.get("hostline/measure/method")
+    def noted(self, name: str) -> str | None:
+        """The "method" or the "warnings" of `measure`, if that took the times."""
+        summary = self._state.summaries.get(f"hostline/measure/{name}")
         return None if summary is None else str(summary.value)
 
     def host(self, name: str) -> float:
