@@ -52,8 +52,12 @@ def numpy_sine():
     return lambda percent: lambda x=data[: 100 * percent], y=out[: 100 * percent]: np.sin(x, out=y)
 
 
+def python_loop():
+    return lambda percent: lambda: sum(i * i for i in range(10 * percent))
+
+
 # Each makes its data, and gives a function from a percentage to that much of the work.
-WORKLOADS = (fixed_time, sha256, numpy_sine)
+WORKLOADS = (fixed_time, sha256, numpy_sine, python_loop)
 
 
 def run_once(percent, path):
