@@ -26,14 +26,15 @@ impl Load {
         Self { clock: HostClock::new(), waited_before, next_reading: 0.0, readings: Vec::new() }
     }
 
-    /// Call it between samples.
-    pub fn watch(&mut self) {
+    /// Call it between samples. Gives the number of readings so far.
+    pub fn watch(&mut self) -> usize {
         let now = self.clock.seconds();
         if now >= self.next_reading {
             self.next_reading = now + PERIOD;
             // The first pass fetches what the samples have evicted.
             self.readings.push(time_reference_work().min(time_reference_work()));
         }
+        self.readings.len()
     }
 
     pub fn add_to(&self, report: &mut Report) {

@@ -8,7 +8,7 @@ use hostline_runtime::{Deadline, Stream};
 use super::{Measurement, Method, Options, Sampler};
 use crate::Workload;
 use crate::gpu::StrayWork;
-use crate::host::{HostStopwatch, Load};
+use crate::host::{HostStopwatch, Load, shifted};
 use crate::workload::{Sample, Stopwatch, idle};
 
 /// Launches are grouped into samples this long, so that reading the clock does not count.
@@ -85,14 +85,14 @@ impl Sampler for HostSampler<'_> {
     }
 
     fn take(&mut self) -> Result<f64> {
-        self.load.watch();
+        let step = self.load.watch();
         for part in self.scratch.chunks_mut(EVICTION_STEP) {
             // Reading and writing each line: a plain fill would bypass the cache.
             part.iter_mut().step_by(CACHE_LINE).for_each(|byte| *byte = byte.wrapping_add(1));
             black_box(part);
             self.workload.check_interrupt()?;
         }
-        Ok(self.sample()?.time / self.launches as f64)
+        Ok(shifted(step, || self.sample())?.time / self.launches as f64)
     }
 
     fn annotate(&self, measurement: &mut Measurement) {

@@ -8,7 +8,7 @@ use anyhow::Result;
 use hostline_runtime::Stream;
 
 use crate::gpu::StrayWork;
-use crate::host::{HostStopwatch, Load};
+use crate::host::{HostStopwatch, Load, shifted};
 use crate::workload::{HostClock, Stopwatch, sample};
 use crate::{Criterion, Report, Workload};
 use series::Series;
@@ -72,8 +72,7 @@ fn run_cpu_only(workload: &dyn Workload, settings: &Settings, report: &mut Repor
     }
     let (mut series, mut load) = (Series::new(settings), Load::new());
     while !series.is_over(report) {
-        load.watch();
-        series.add(take()?);
+        series.add(shifted(load.watch(), take)?);
     }
     let (count, wall_time) = (series.times.len(), series.wall_time());
     load.add_to(report);
