@@ -12,8 +12,10 @@ from .results import BenchmarkResult, SubBenchmarkState
 _MAX_LEAD = 1.25
 # A host is busy if a run waited for a core this share of the time, or its speed varied this much.
 _BUSY = 0.03
-# An interpreter suffers about twice as much from a busy sibling thread as the reference work does.
-_MAX_SENSITIVITY = 2.0
+# An interpreter suffers three times as much from a busy sibling thread as the reference work does.
+_MAX_SENSITIVITY = 3.0
+# Work whose samples spread less than this, such as a spin, does not feel a sibling thread.
+_STEADY = 0.01
 # Twice the time is never put down to the host.
 _MAX_HOST_NOISE = 0.9
 
@@ -66,7 +68,8 @@ def host_noise(quick: Times, slow: Times, by_minimum: bool) -> float:
 
     CPU-only runs also time fixed reference work. Where that slowed down, so may the benchmark have,
     in so far as its own samples spread as the reference's do: a sleep does not feel the host's
-    speed. On a busy host, even the quickest sample of a run may be as slow as a typical one.
+    speed. On a busy host, even the quickest sample of a run may be as slow as a typical one: the
+    reference work is brief, and finds quiet moments that no sample does.
     """
     runs = (quick, slow)
     lows, typical = ([run.host(f"reference/{it}") for run in runs] for it in ("min", "median"))
@@ -77,8 +80,11 @@ def host_noise(quick: Times, slow: Times, by_minimum: bool) -> float:
     reference_spreads = [median / low - 1 for low, median in zip(lows, typical, strict=True)]
     sensitivity = min(_MAX_SENSITIVITY, 3 * sum(spreads) / max(sum(reference_spreads), 1e-3))
     slowdown = max(1, lows[1] / lows[0], 1 if by_minimum else typical[1] / typical[0]) - 1
+    explained = sensitivity * slowdown
+    if reference_spreads[1] > _BUSY and spreads[1] > _STEADY:
+        explained = max(explained, _MAX_SENSITIVITY * (typical[1] / lows[0] - 1))
     is_busy = any(share > _BUSY for share in (*reference_spreads, *(r.host("wait") for r in runs)))
-    return min(sensitivity * slowdown + spreads[0] * is_busy, _MAX_HOST_NOISE)
+    return min(explained + spreads[0] * is_busy, _MAX_HOST_NOISE)
 
 
 def estimates(state: SubBenchmarkState) -> dict[str, Estimate]:
