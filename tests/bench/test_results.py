@@ -189,6 +189,8 @@ def test_a_vanished_benchmark_fails_on_request(command, root, saved, how):
         ((1.05, 1.07), (1, 1.01), 0.5, "NOISY"),  # Other programs wanted the core.
         ((1.3, 1.35), (1.25, 1.26), 0, "NOISY"),  # The whole host was slower.
         ((1.5, 1.6), (1, 1.2), 0, "NOISY"),  # Only the reference work found a quiet moment.
+        ((1.15, 1.2), (1, 1.01), 0.5, "NOISY"),  # Unsteady work differs between processes.
+        ((1.3, 1.45), (1, 1.01), 0.5, "SLOW"),  # But not by so much.
         ((1.3, 1.35), (0.8, 0.81), 0, "SLOW"),  # It was quicker.
         ((1.15, 1.151), (1.3, 2.6), 0.5, "SLOW"),  # Its speed changed, and the benchmark's did not.
         ((2.0, 2.2), (1.8, 1.9), 0.5, "SLOW"),

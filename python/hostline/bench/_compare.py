@@ -89,6 +89,10 @@ def compare(ref: Source, new: Source, threshold: float = DEFAULT_THRESHOLD) -> C
     `threshold`, which is in percent, and the noise. A file that is absent raises `OSError`, and
     one that is damaged `ValueError`.
 
+    On a busy host, the noise of CPU times includes what the host may explain, so small slowdowns
+    are often `NOISY`. Python code can differ by a quarter between processes: to judge it, raise
+    `threshold` or use `compare_functions`.
+
     | Status | Meaning |
     |---|---|
     | `SAME` | The change is within the threshold |

@@ -16,6 +16,9 @@ _BUSY = 0.03
 _MAX_SENSITIVITY = 3.0
 # Work whose samples spread less than this, such as a spin, does not feel a sibling thread.
 _STEADY = 0.01
+# Work whose samples spread more than this, such as an interpreter's, also differs between
+# processes: by up to three times its spread, and by no more than the limit.
+_UNSTEADY, _MAX_PROCESS_NOISE = 0.03, 0.25
 # Twice the time is never put down to the host.
 _MAX_HOST_NOISE = 0.9
 
@@ -84,7 +87,10 @@ def host_noise(quick: Times, slow: Times, by_minimum: bool) -> float:
     if reference_spreads[1] > _BUSY and spreads[1] > _STEADY:
         explained = max(explained, _MAX_SENSITIVITY * (typical[1] / lows[0] - 1))
     is_busy = any(share > _BUSY for share in (*reference_spreads, *(r.host("wait") for r in runs)))
-    return min(explained + spreads[0] * is_busy, _MAX_HOST_NOISE)
+    noise = explained + spreads[0] * is_busy
+    if is_busy and min(spreads) > _UNSTEADY:
+        noise = max(noise, min(3 * max(spreads), _MAX_PROCESS_NOISE))
+    return min(noise, _MAX_HOST_NOISE)
 
 
 def estimates(state: SubBenchmarkState) -> dict[str, Estimate]:
