@@ -33,7 +33,7 @@ class Benchmark:
         title = _name_of(self._test) + ("" if name is None else f"/{name}")
         self._uses[name] += 1
         title += f" #{self._uses[name]}" if self._uses[name] > 1 else ""
-        parameters = {}
+        parameters: dict[str, Any] = {}
         for values, case in _cases_of(self._test):
             parameters |= _suite.axis_values(values, case)
         self._records.append(_suite.record(title, parameters, measurement))
@@ -44,7 +44,7 @@ def _cases_of(test: pytest.Item) -> list[tuple[dict[str, object], str]]:
     """For each `parametrize` or fixture that gives `test` parameters: those, and their id."""
     if (spec := getattr(test, "callspec", None)) is None:
         return []
-    leaders = {}
+    leaders: dict[str, str] = {}
     for mark in test.iter_markers("parametrize"):
         names = mark.args[0] if mark.args else mark.kwargs["argnames"]
         names = names.replace(",", " ").split() if isinstance(names, str) else names
