@@ -244,6 +244,14 @@ class User:
         self.stream = self.x = None
 
 
+def open_streams_for_launches(count):
+    """They are reused and never destroyed, so there are as many as were ever needed at once."""
+    buffers = [hl.device("cuda").create_command_buffer() for _ in range(count)]
+    for commands in buffers:
+        commands.launch(id)
+        commands.end()
+
+
 def live():
     gc.collect()
     counts = {"functions": len(functions), "files": len(os.listdir("/proc/self/fd"))}
@@ -270,6 +278,7 @@ def main():
     # The first of each starts what lasts for the whole process.
     users[0].killed_worker()
     users[0].graphs()
+    open_streams_for_launches(16 * len(users))
     users[0].work_alone()
     users[0].end()
     time.sleep(0.2)

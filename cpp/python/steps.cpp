@@ -48,8 +48,9 @@ HOSTLINE_TOPIC(steps, module) {
            "from a pool that the buffer holds. As for any CUDA graph, run the code once before,\n"
            "and never wait for the GPU in it. The buffer keeps `fn`, and so the arrays that `fn`\n"
            "refers to. torch draws random numbers only in its own graphs.\n\n"
-           "On the CPU device `fn` is called in every run, on a worker thread, and what it queues\n"
-           "is done before the next command. If it raises, it fails as a recorded call does.");
+           "On the CPU device `fn` is called in every run, on a worker thread, which has none\n"
+           "of the caller's torch modes. What it queues is done before the next command. If it\n"
+           "raises, it fails as a recorded call does.");
 }
 
 }  // namespace hostline::python

@@ -1025,8 +1025,9 @@ class CommandBuffer:
         and never wait for the GPU in it. The buffer keeps `fn`, and so the arrays that `fn`
         refers to. torch draws random numbers only in its own graphs.
 
-        On the CPU device `fn` is called in every run, on a worker thread, and what it queues
-        is done before the next command. If it raises, it fails as a recorded call does.
+        On the CPU device `fn` is called in every run, on a worker thread, which has none
+        of the caller's torch modes. What it queues is done before the next command. If it
+        raises, it fails as a recorded call does.
         """
 
 def is_nvls_supported() -> bool:

@@ -158,6 +158,21 @@ def test_on_a_gpu_end_raises_what_a_launch_raises_and_can_be_tried_again(cuda):
     assert (x.numpy()[0], task.runs) == (1, 1)
 
 
+def test_the_streams_that_launches_see_are_reused_and_outlive_their_buffers(cuda):
+    handles = []
+
+    def record():
+        commands = cuda.create_command_buffer()
+        commands.launch(lambda on: handles.append(on.__cuda_stream__()[1]))
+        commands.end()
+        return commands
+
+    _first = record()
+    for _ in range(20):
+        record()
+    assert len(set(handles)) == 2 and cu.Stream(handle=handles[-1]).query()
+
+
 async def awaited(_):
     pass
 

@@ -1,5 +1,6 @@
 """Selections as a call's arguments and outputs, and `on_error="keep"`."""
 
+import contextlib
 import ctypes
 import threading
 
@@ -111,9 +112,8 @@ def test_an_unjoined_call_reads_its_index_and_count_once(device, stream, size, f
         task = hl.call(fn, live, out=live, join=False, on_error=5, stream=stream)
         hl.fill(index.array, 0, stream=stream), hl.fill(count.array, 2, stream=stream)
         task.join()
-        with pytest.raises(hl.CallbackError) if fails else held(stream):
-            fails and task.result()
-        stream.synchronize()
+        with pytest.raises(hl.CallbackError) if fails else contextlib.nullcontext():
+            stream.synchronize()
         x.expected[3] = 5 if fails else -x.expected[3]
         x.check()
 

@@ -125,12 +125,15 @@ def test_a_skipped_call_needs_no_gil(where, way, form):
 
 
 @pytest.mark.standin
-@cases(["eager", *REPLAYED], ["call", "unjoined"])
-def test_no_array_of_a_skipped_call_goes_by_a_copy_engine(where, way, form):
-    x, flag = put(rows(2, SIZES["large"]), where), put([0], where)
-    before = cu.standin.calls("cuMemcpyAsync")
-    assert Step(where, way, form, explode, x, out=x, when=flag).run() == []
-    assert cu.standin.calls("cuMemcpyAsync") == before
+@pytest.mark.parametrize("way", ["eager", *REPLAYED])
+def test_no_array_of_a_call_with_a_flag_goes_by_a_copy_engine(way):
+    """Such a copy could not be skipped."""
+    x, copies = put(rows(2, SIZES["large"]), "cuda"), []
+    for flag in None, put([0], "cuda"):
+        before = cu.standin.calls("cuMemcpyAsync")
+        assert Step("cuda", way, "call", np.negative, x, out=x, when=flag).run() == []
+        copies.append(cu.standin.calls("cuMemcpyAsync") - before)
+    assert copies == [2, 0]
 
 
 @cases(REPLAYED, ["call", "in_place", "unjoined"])

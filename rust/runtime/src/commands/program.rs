@@ -9,6 +9,7 @@ use super::Launch;
 use crate::backend::gpu::{GpuStream, Graph};
 use crate::calls::{Mode, Recorded};
 use crate::failure::{Divert, Failure};
+use crate::stream::Backend;
 use crate::threads::lock;
 use crate::threads::process::PerProcess;
 use crate::timeline::Executable;
@@ -109,8 +110,13 @@ impl Program {
         commands: &mut Vec<Command>,
         awaited: &Awaited,
     ) -> Result<Program> {
-        let capture = |_| {
-            let (stream, divert) = (device.create_stream()?, awaited.divert(None));
+        let capture = |context| {
+            // Other libraries remember the streams that they have seen: torch keeps a cuBLAS
+            // workspace for each, and may wait for one when it frees memory.
+            let is_shown = commands.iter().any(|command| matches!(command, Command::Launch(_)));
+            let open = if is_shown { GpuStream::lasting } else { GpuStream::create };
+            let stream = Stream::new(device.clone(), Backend::Gpu(open(context)?));
+            let divert = awaited.divert(None);
             let record = || queue(commands, &stream, 0, Some(&divert));
             anyhow::Ok((
                 Graph::capture(stream.gpu().expect("the device is a GPU"), record)?,

@@ -38,12 +38,13 @@ pub(super) struct Streams {
     /// The wrappers that keep their streams alive.
     owned: Mutex<Vec<Weak<Shared>>>,
     borrowers: Mutex<VecDeque<GpuStream>>,
+    lasting: Mutex<Vec<GpuStream>>,
 }
 
 impl Streams {
     pub fn new() -> Streams {
-        let (default, states, owned, borrowers) = Default::default();
-        Streams { set: StreamSet::new(), default, states, owned, borrowers }
+        let (default, states, owned, borrowers, lasting) = Default::default();
+        Streams { set: StreamSet::new(), default, states, owned, borrowers, lasting }
     }
 
     fn state_of(&self, handle: usize) -> Arc<StreamState> {
@@ -111,6 +112,13 @@ impl GpuStream {
         lock(&context.streams.states).remove(&handle.get());
         let owner = Box::new(DestroyOnDrop(context, handle.get()));
         Ok(GpuStream::new(context, handle, Some(owner)))
+    }
+
+    /// As [`GpuStream::create`], but it is never destroyed, and is given out again once let go.
+    pub(crate) fn lasting(context: &'static Context) -> Result<GpuStream> {
+        let all = &context.streams.lasting;
+        let idle = lock(all).iter().find(|stream| Arc::strong_count(&stream.0) == 1).cloned();
+        idle.map_or_else(|| GpuStream::create(context).inspect(|it| lock(all).push(it.clone())), Ok)
     }
 
     /// # Safety
