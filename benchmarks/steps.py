@@ -33,7 +33,7 @@ class Bench:
         # The stand-in driver checks the answers, and its times mean nothing.
         self.is_real = not (self.on_gpu and cu.standin.active)
         quick = quick or not self.is_real
-        self.rounds, self.width = (2, 4096) if quick else (21, 128 << 10)
+        self.rounds, self.width = (2, 4096) if quick else (41, 128 << 10)
         self.scale = 50 if quick else 1
 
     def put(self, values: Any) -> hl.BufferView:
@@ -101,9 +101,9 @@ def skips(bench: Bench) -> None:
     live = hl.select(batch, bench.put(np.resize(LIVE, ROWS)), count=bench.put([len(LIVE)]))
     no, target = bench.put([False]), "3" if bench.on_gpu else "1"
     (dense, selected), _ = bench.medians(
-        20 if bench.on_gpu else 1000,
+        6 if bench.on_gpu else 1000,
         lambda call: call(add_one, small, out=small, when=no),
-        # Without an argument, and so half of the staging, as a mask has.
+        # A mask has an output alone.
         lambda call: call(add_one, out=live, when=no, on_error="keep"),
     )
     bench.report("a skipped call, 4 KiB in and out", dense, target)
@@ -119,7 +119,7 @@ def selections(bench: Bench) -> None:
     dense, batch = (hl.zeros((n, bench.width), "float32", bench.device) for n in (len(LIVE), ROWS))
     live = hl.select(batch, bench.put(np.resize(LIVE, ROWS)), count=bench.put([len(LIVE)]))
     (whole, selected), runs = bench.medians(
-        4 if bench.on_gpu else 20,
+        4,
         lambda call: call(add_one, dense, out=dense),
         lambda call: call(add_one, live, out=live),
     )
