@@ -120,7 +120,7 @@ impl Call {
     }
 
     fn set_flag(&mut self, flag: &View) {
-        self.0.signature.options.when = Some(flag.0.clone());
+        self.0.signature.options.when = Some(Arc::new(flag.0.clone()));
     }
 
     fn add_out(
