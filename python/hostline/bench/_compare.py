@@ -89,10 +89,6 @@ def compare(ref: Source, new: Source, threshold: float = DEFAULT_THRESHOLD) -> C
     `threshold`, which is in percent, and the noise. A file that is absent raises `OSError`, and
     one that is damaged `ValueError`.
 
-    On a busy host, the noise of CPU times includes what the host may explain, so small slowdowns
-    are often `NOISY`. Python code can differ by a quarter between processes: to judge it, raise
-    `threshold` or use `compare_functions`.
-
     | Status | Meaning |
     |---|---|
     | `SAME` | The change is within the threshold |
@@ -110,8 +106,8 @@ def compare(ref: Source, new: Source, threshold: float = DEFAULT_THRESHOLD) -> C
     - The mean, which is all that older NVBench files have, with both deviations in quadrature.
 
     CPU-only runs also record how fast and how busy the host was, and what that explains counts as
-    noise, up to 90%. On a busy host a slowdown of a few percent is therefore `NOISY`: decide it
-    with `compare_functions`.
+    noise, up to 90%. So on a busy host, small slowdowns are often `NOISY`. Python code can differ
+    by a quarter between processes: to judge it, raise `threshold` or use `compare_functions`.
     """
     fraction = as_fraction("compare", threshold)
     ref, new = _load("ref", ref), _load("new", new)

@@ -13,6 +13,7 @@ hostline adds `meta.version.hostline.format`, which is 1, and these summaries:
 | `cpu_only/host/wait` | The share of the time spent waiting for a core |
 | `cold/throttled` | The share of samples that were kept although throttled |
 | `measure/method` | How the pytest fixture took the times; a GPU's are under the `cold` tags |
+| `measure/warnings` | What it warned of meanwhile |
 """
 
 from __future__ import annotations
