@@ -199,8 +199,10 @@ class Server:
         self, prompt: str, schema: Any = None, max_tokens: int = 128
     ) -> AsyncGenerator[int]:
         """Yields greedy tokens. Closing it gives up the request's row."""
+        if not isinstance(prompt, str) or not isinstance(max_tokens, int) or max_tokens < 1:
+            raise ValueError("give a string as the prompt, and an integer above 0 as max_tokens")
         tokens = [self.end, *self.tokenizer.encode(prompt)]
-        if not isinstance(max_tokens, int) or not 0 < max_tokens <= LENGTH - len(tokens):
+        if max_tokens > LENGTH - len(tokens):
             raise ValueError(f"this prompt leaves room for {max(0, LENGTH - len(tokens))} tokens")
         request = Request(tokens, None if schema is None else json.dumps(schema), max_tokens)
         if request.schema:
@@ -281,18 +283,18 @@ async def demonstrate(server: Server, port: int) -> dict[str, list[dict[str, Any
 
 async def serve(model: Any, tokenizer: Any, port: int | None = None) -> Any:
     server = Server(model.eval().requires_grad_(False), tokenizer)
-    with server.guide:
-        async with await asyncio.start_server(server.answer, "127.0.0.1", port or 0) as listener:
-            jobs = [server.run()]
-            if port is None:
-                jobs.append(demonstrate(server, listener.sockets[0].getsockname()[1]))
-            tasks = [asyncio.create_task(job) for job in jobs]
-            try:
-                done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-                return done.pop().result()
-            finally:
-                tasks[0].cancel()
-                await server.stream.synchronize_async()
+    listener = await asyncio.start_server(server.answer, "127.0.0.1", port or 0)
+    with server.guide, contextlib.closing(listener):
+        jobs = [server.run()]
+        if port is None:
+            jobs.append(demonstrate(server, listener.sockets[0].getsockname()[1]))
+        tasks = [asyncio.create_task(job) for job in jobs]
+        try:
+            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            return done.pop().result()
+        finally:
+            tasks[0].cancel()
+            await server.stream.synchronize_async()
 
 
 if __name__ == "__main__":

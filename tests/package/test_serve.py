@@ -80,6 +80,8 @@ def test_rows_are_given_up_and_plain_requests_need_no_guide(example):
             assert server.restarts == 0 and server.masking.runs < 150
             with pytest.raises(ValueError, match="leaves room for 190 tokens"):
                 await collect("a", None, 191)
+            with pytest.raises(ValueError, match="a string as the prompt"):
+                await collect(["a", "b"])
             assert await collect("c", {"const": 7}) == alone(example, "c", {"const": 7})
             assert server.restarts == 1 and not running.done()
             running.cancel()
