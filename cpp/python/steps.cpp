@@ -26,6 +26,8 @@ HOSTLINE_TOPIC(steps, module) {
           "replay, and no skip, failure or timeout puts values and replays out of step. Each feed\n"
           "replaces all values of the last, which are let go once the stream has reached it and\n"
           "the runs that had them have ended.\n\n"
+          "A queue is no stream: order `Device.queue_execute` after a feed with "
+          "`Stream.signal`.\n\n"
           "Values pass by reference, arrays too, so leave them unchanged until their replays have\n"
           "run. An `Isolated` method gets them pickled, as they are now.\n\n"
           "Raises `TypeError` for a name that `fn` lacks and for a `Native`, and `ValueError`\n"

@@ -101,6 +101,8 @@ class Task:
         replaces all values of the last, which are let go once the stream has reached it and
         the runs that had them have ended.
 
+        A queue is no stream: order `Device.queue_execute` after a feed with `Stream.signal`.
+
         Values pass by reference, arrays too, so leave them unchanged until their replays have
         run. An `Isolated` method gets them pickled, as they are now.
 

@@ -72,6 +72,18 @@ def test_with_no_stream_it_is_the_current_one(device):
     assert seen == [0, 1, 2]
 
 
+def test_a_semaphore_orders_a_queue_after_a_feed(device, stream):
+    seen, commands, line = [], device.create_command_buffer(), device.create_semaphore()
+    task = commands.call(lambda k: seen.append(k))
+    commands.end()
+    for k in range(0, 40, 2):
+        task.feed(stream=stream, k=k)
+        stream.signal(line, k + 1)
+        device.queue_execute(commands, wait=(line, k + 1), signal=(line, k + 2))
+        assert line.wait(k + 2, PATIENCE)
+    assert seen == list(range(0, 40, 2))
+
+
 def test_a_torch_graph_is_fed_on_torchs_stream():
     torch = pytest.importorskip("torch")
     total = torch.zeros(1, device="cuda")
