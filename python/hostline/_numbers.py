@@ -47,7 +47,7 @@ def _cast(value: object, natural: NDArray[Any], dtype: np.dtype[Any]) -> NDArray
     converted = wide.astype(dtype)
     kept = converted.astype(wide_type)
     # NumPy's choice of one type for a list may have rounded its large integers already.
-    doubtful = (kept != wide) | (abs(wide) >= _WHOLE_FLOATS)
+    doubtful = (kept != wide) | (np.abs(wide) >= _WHOLE_FLOATS)
     if natural.dtype.type in (np.longdouble, np.clongdouble):
         doubtful |= wide != natural
     if not doubtful.any():

@@ -114,7 +114,7 @@ def native(target: Target) -> None:
     def double_in_c(count: int, args: Any, n_args: int, outs: Any, n_outs: int) -> int:
         # A DLTensor starts with the address of its data.
         vector = ctypes.c_int64 * count
-        x, out = (np.frombuffer(vector.from_address(t[0]), np.int64) for t in (args, outs))
+        x, out = (np.ctypeslib.as_array(vector.from_address(t[0])) for t in (args, outs))
         out[:] = double(x)
         return int((n_args, n_outs) != (1, 1))
 
