@@ -17,16 +17,22 @@ TEST(a_semaphore_rises_and_fails) {
 }
 
 TEST_ON("cpu", a_semaphore_is_shared_until_a_holder_is_killed) {
-  auto semaphore = hl::Semaphore::shareable(device, 1);
-  const std::string handle = semaphore.export_handle();
+  // The fork comes before any thread, since AddressSanitizer's locks do not survive one.
+  int ends[2];
+  CHECK(pipe(ends) == 0);
   const pid_t child = fork();
   if (child == 0) {
+    close(ends[1]);
+    std::string handle(4096, 0);
+    handle.resize(read(ends[0], handle.data(), handle.size()));
     auto opened = hl::Semaphore::open(handle, device);
     opened.signal(2);
     static_cast<void>(opened.wait(3, 60));
     raise(SIGKILL);
   }
-  CHECK(semaphore.wait(2, 60));
+  auto semaphore = hl::Semaphore::shareable(device, 1);
+  const std::string handle = semaphore.export_handle();
+  CHECK(write(ends[1], handle.data(), handle.size()) > 0 && semaphore.wait(2, 60));
   semaphore.signal(3);
   THROWS(hl::SemaphoreError, std::to_string(child).c_str(), semaphore.wait(4));
   CHECK(waitpid(child, nullptr, 0) == child);
