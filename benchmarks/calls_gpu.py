@@ -154,7 +154,7 @@ def cupy_peer() -> None:
     import cupy
 
     x, host = cupy.zeros(1024, "float32"), cu.pinned(1024)
-    stream = cupy.cuda.ExternalStream(STREAM.handle)
+    stream = cupy.cuda.Stream.from_external(hl.as_stream(STREAM))
     cu.synchronize()
 
     def step() -> None:

@@ -10,6 +10,13 @@ from typing import Any
 from hostline._core import CommandBuffer, Stream
 
 
+def cupy_stream(cuda: Any, stream: Stream) -> Any:
+    """`stream` for `cupy.cuda`, whose current GPU is the stream's. CuPy 14 has the newer way."""
+    if hasattr(cuda.Stream, "from_external"):
+        return cuda.Stream.from_external(stream)
+    return cuda.ExternalStream(stream.__cuda_stream__()[1])
+
+
 class Pools:
     """What torch and CuPy allocate for one graph, which no other work may be given."""
 
@@ -35,13 +42,9 @@ class Pools:
     @contextlib.contextmanager
     def for_cupy(self, cuda: Any, stream: Stream) -> Iterator[None]:
         pool = self.of_cupy = self.of_cupy or cuda.MemoryPool()
-        with cuda.Device(stream.device.index), cuda.using_allocator(pool.malloc):
-            if hasattr(cuda.Stream, "from_external"):
-                current = cuda.Stream.from_external(stream)
-            else:
-                current = cuda.ExternalStream(stream.__cuda_stream__()[1])
-            with current:
-                yield
+        gpu = cuda.Device(stream.device.index)
+        with gpu, cuda.using_allocator(pool.malloc), cupy_stream(cuda, stream):
+            yield
 
 
 _pools: weakref.WeakKeyDictionary[CommandBuffer, Pools] = weakref.WeakKeyDictionary()

@@ -3,6 +3,7 @@
 import contextlib
 import resource
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -17,7 +18,9 @@ def files_of_at_most(nbytes):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (nbytes, limits[1]))
     try:
-        yield
+        # Python would cache half of the bytecode of a module that is first imported meanwhile.
+        with mock.patch("sys.dont_write_bytecode", True):
+            yield
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 

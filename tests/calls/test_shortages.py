@@ -106,7 +106,8 @@ def test_a_function_that_is_short_of_gpu_memory_does_not_wait_for_its_own_stream
 
 def test_a_trace_stays_whole_on_a_full_disk(run_script, tmp_path):
     script = program("""
-        import json, pathlib, resource
+        import json, pathlib, resource, sys
+        sys.dont_write_bytecode = True  # It would be cut short too.
         import pytest
 
         def limit(nbytes):

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+import cuda_driver as cu
+
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 pytest.importorskip("torch")
@@ -16,6 +18,8 @@ pytest.importorskip("torch")
 def test_two_ranks_under_torchrun(monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
+    if cu.standin.active:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")  # NCCL needs its kernels.
     loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", *loopback]
     command = [*torchrun, EXAMPLES / "distributed.py"]

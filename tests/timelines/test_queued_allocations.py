@@ -21,11 +21,11 @@ def pending():
 def test_fill_zero_inside_a_callback_needs_the_memory(pending):
     buffer, semaphore = pending
     with pytest.raises(hl.CallbackError, match="queue_alloca has not run yet"):
-        hl.call(lambda: buffer.fill_zero())
+        hl.call(lambda: buffer.fill_zero(), stream=hl.device("cpu").create_stream()).result()
     semaphore.signal(1)
     assert semaphore.wait(2, PATIENCE)
     hl.fill(buffer.view(64, "uint8"), 7)
-    hl.call(lambda: buffer.fill_zero(8))
+    hl.call(lambda: buffer.fill_zero(8), stream=hl.device("cpu").create_stream()).result()
     assert bytes(buffer.map()) == bytes([7] * 8 + [0] * 56)
 
 

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from hostline import _core
 from hostline._core import Stream
+from hostline._launch import cupy_stream
 from hostline._typing import DeviceLike, StreamLike
 
 from . import _engine
@@ -248,5 +249,5 @@ def _made_current(timed: Stream | None) -> Iterator[None]:
             if cupy is not None:
                 stack.enter_context(cupy.cuda.Device(gpu))
                 cupy.cuda.get_current_stream().synchronize()
-                stack.enter_context(cupy.cuda.ExternalStream(handle, gpu))
+                stack.enter_context(cupy_stream(cupy.cuda, timed))
         yield

@@ -1,5 +1,8 @@
 //! What hostline knows of torch, CuPy and JAX. It imports none of them.
 
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+
 use anyhow::Result;
 use hostline_runtime::{DType, Device, View, fail, gpu};
 
@@ -73,7 +76,10 @@ pub fn reset_worker(gil: Gil) -> Result<()> {
     if !is_enabled.call(&[])?.is_true()? {
         imported!(gil, c"torch", c"set_grad_enabled")?.call(&[&gil.bool(true)])?;
     }
-    if torch_uses_gpu(gil)? {
+    // Asking torch for a stream makes a context on the first GPU, unless it has used one before.
+    static HAS_USED_GPU: AtomicBool = AtomicBool::new(false);
+    if torch_uses_gpu(gil)? && (HAS_USED_GPU.load(Relaxed) || gpu::gpu_in_use().is_some()) {
+        HAS_USED_GPU.store(true, Relaxed);
         let has_context = gil.bool(gpu::has_context());
         imported!(gil, c"hostline._calls", c"reset_torch_gpus")?.call(&[&has_context])?;
     }
