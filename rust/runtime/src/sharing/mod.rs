@@ -20,7 +20,7 @@ use crate::{Buffer, flag_names};
 use crate::{Device, DeviceKind, fail, gpu, require};
 pub(crate) use handle::Exported;
 use handle::{Description, Handle, Name};
-use server::Listing;
+use server::Registration;
 use socket::Parcel;
 
 /// The mappings of each name here. A second one would hide from a copy that its arrays overlap.
@@ -30,19 +30,21 @@ static MAPPED: PerProcess<Mutex<HashMap<Name, Vec<WeakBuffer>>>> = PerProcess::n
 struct Share {
     file: Arc<OwnedFd>,
     /// A forked child that exports the buffer gives it a name of its own.
-    listing: PerProcess<Mutex<Option<Listing>>>,
+    registration: PerProcess<Mutex<Option<Registration>>>,
     _block: Block,
     _tally: Option<Tally>,
 }
 
 impl Drop for Share {
     fn drop(&mut self) {
-        let Some(listing) = self.listing.existing().and_then(|it| lock(it).take()) else { return };
+        let Some(registration) = self.registration.existing().and_then(|it| lock(it).take()) else {
+            return;
+        };
         let mut mapped = lock(MAPPED.get());
-        let others = mapped.entry(listing.name).or_default();
+        let others = mapped.entry(registration.name).or_default();
         others.retain(WeakBuffer::is_live);
         if others.is_empty() {
-            mapped.remove(&listing.name);
+            mapped.remove(&registration.name);
         }
     }
 }
@@ -66,7 +68,7 @@ pub(crate) fn adopt(
     tally: Option<Tally>,
 ) -> Buffer {
     let (address, capacity) = (block.address, block.capacity);
-    let share = Share { file, listing: PerProcess::new(), _block: block, _tally: tally };
+    let share = Share { file, registration: PerProcess::new(), _block: block, _tally: tally };
     // SAFETY: the share keeps the block.
     unsafe { Buffer::granted(address, capacity, device, request, Box::new(share)) }
 }
@@ -98,19 +100,19 @@ impl Buffer {
             true => None,
             false => Some(gpu::gpus()?[self.device().index()].uuid.clone()),
         };
-        let mut slot = lock(share.listing.get());
-        let listing = match &mut *slot {
-            Some(listing) => listing,
+        let mut slot = lock(share.registration.get());
+        let registration = match &mut *slot {
+            Some(registration) => registration,
             None => {
                 let (nbytes, capacity, usage) = (self.nbytes(), self.capacity(), self.usage());
                 let description = Description { nbytes, capacity, usage, gpu }.to_bytes();
                 let (name, listener) = socket::listen()?;
                 let parcel = Parcel { memory: share.file.clone(), listener, description };
-                slot.insert(self.list(name, parcel)?)
+                slot.insert(self.register(name, parcel)?)
             }
         };
-        let courier = in_transit.then(|| listing.send_courier()).transpose()?;
-        Ok(Handle { name: listing.name, courier }.to_bytes(kind))
+        let courier = in_transit.then(|| registration.send_courier()).transpose()?;
+        Ok(Handle { name: registration.name, courier }.to_bytes(kind))
     }
 
     /// Maps an exported buffer. It waits for one of its holders, but for no GPU.
@@ -142,14 +144,14 @@ impl Buffer {
         };
         let buffer = map(&parcel, device)?;
         let share = buffer.owner().downcast_ref::<Share>().expect("it was just adopted");
-        *lock(share.listing.get()) = Some(buffer.list(handle.name, parcel)?);
+        *lock(share.registration.get()) = Some(buffer.register(handle.name, parcel)?);
         Ok(buffer)
     }
 
-    fn list(&self, name: Name, parcel: Parcel) -> Result<Listing> {
-        let listing = Listing::new(name, parcel)?;
+    fn register(&self, name: Name, parcel: Parcel) -> Result<Registration> {
+        let registration = Registration::new(name, parcel)?;
         lock(MAPPED.get()).entry(name).or_default().push(self.downgrade());
-        Ok(listing)
+        Ok(registration)
     }
 }
 

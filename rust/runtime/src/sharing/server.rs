@@ -37,15 +37,15 @@ static SERVER: Mutex<Server> =
     Mutex::new(Server { poller: None, offers: BTreeMap::new(), last_key: 0 });
 
 /// Keeps this process answering for a name.
-pub(super) struct Listing {
+pub(super) struct Registration {
     pub name: Name,
     key: u64,
 }
 
-impl Listing {
-    pub fn new(name: Name, parcel: Parcel) -> Result<Listing> {
+impl Registration {
+    pub fn new(name: Name, parcel: Parcel) -> Result<Registration> {
         let offer = Offer { listener: parcel.listener.clone(), parcel, once: false };
-        Ok(Listing { name, key: server().add(offer)? })
+        Ok(Registration { name, key: server().add(offer)? })
     }
 
     /// A new name that keeps the memory until it has been asked once, or the process ends.
@@ -57,7 +57,7 @@ impl Listing {
     }
 }
 
-impl Drop for Listing {
+impl Drop for Registration {
     fn drop(&mut self) {
         server().remove(self.key);
     }
