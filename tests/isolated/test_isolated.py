@@ -59,8 +59,6 @@ def test_values_come_back(worker, stream, dtype):
 
 def test_other_arguments_are_pickled_when_queued(worker, stream):
     items = [1]
-    # The first call of a size registers memory, which the driver may make wait for the stream.
-    hl.call(worker.echo, items, stream=stream).result(PATIENCE)
     with held(stream):
         task = hl.call(worker.echo, items, stream=stream)
         items.append(2)

@@ -10,6 +10,7 @@ import time
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import cuda_driver as cu
@@ -90,6 +91,18 @@ def test_its_death_fails_its_calls(device):
     worker.close()
 
 
+def test_a_large_call_is_queued_at_once_behind_a_parked_stream(device):
+    stream, x = device.create_stream(), put(np.arange(100_000), device)
+    queued = threading.Event()
+    with hl.Isolated(Worker, 3) as worker:
+        parked = hl.call(queued.wait, PATIENCE, stream=stream)
+        tasks = [hl.call(worker.times, x, out=x, stream=stream) for _ in range(2)]
+        queued.set()
+        assert parked.result(PATIENCE), "queuing waited for the stream"
+        tasks[1].result(PATIENCE)
+    np.testing.assert_array_equal(x.numpy(), np.arange(100_000) * 9)
+
+
 def test_a_factory_that_dies():
     with pytest.raises(hl.Error, match="has died, with exit status: 5"):
         hl.Isolated(os._exit, 5)
@@ -141,8 +154,6 @@ def test_calls_keep_it_alive_and_then_it_ends(stream):
     thread.start()
     thread.join()
     pid = made[0].pid
-    # The first call registers memory, which the driver may make wait for the stream.
-    hl.call(made[0].times, 4, stream=stream).result(PATIENCE)
     with held(stream):
         task = hl.call(made.pop().times, 4, stream=stream)
     assert task.result(PATIENCE) == 8

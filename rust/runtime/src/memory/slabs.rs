@@ -77,6 +77,10 @@ impl<Slab> Slabs<Slab> {
         Ok(piece(0))
     }
 
+    pub fn has_idle(&self, class: Class) -> bool {
+        lock(&self.idle).pieces.get(&class).is_some_and(|pieces| !pieces.is_empty())
+    }
+
     pub fn put(&self, piece: Piece<Slab>) {
         let (class, Idle { pieces, nbytes }) = (piece.class, &mut *lock(&self.idle));
         // Sizes that are no longer used must not keep out the ones that are.

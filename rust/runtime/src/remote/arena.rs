@@ -73,6 +73,11 @@ impl Arena {
         Ok(unsafe { Buffer::owned(address, nbytes, Device::cpu().clone(), place, lease) })
     }
 
+    /// Whether so much pinned memory is idle.
+    pub fn has_pinned(&self, nbytes: usize) -> bool {
+        self.slabs.has_idle(Class::of(nbytes, true))
+    }
+
     fn grow(&self, nbytes: usize, context: Option<&'static gpu::Context>) -> Result<Slab> {
         let nbytes = nbytes.next_multiple_of(page_size());
         check_shareable(nbytes)?;

@@ -13,6 +13,9 @@ use crate::calls::{Function, Run};
 use crate::threads::lock;
 use crate::{Buffer, Owner, View, gpu};
 
+/// Staging that takes a few microseconds to copy.
+const COPIED_BYTES: usize = 64 << 10;
+
 /// Its call must be in place, so that all results are staged. The child then writes only staging,
 /// which the run holds until the child has answered, however late.
 pub struct RemoteFunction {
@@ -43,26 +46,30 @@ impl RemoteFunction {
 
     fn relay(&self, run: &Run, child: &Arc<Connection>) -> Result<()> {
         let arena = &self.process.arena;
-        let (mut arrays, mut copies) = (SmallVec::new(), SmallVec::<[View; 4]>::new());
-        for arg in run.args() {
-            if let Some(staged) = arena.locate(arg) {
+        let (mut arrays, mut copies) = (SmallVec::new(), SmallVec::<[_; 2]>::new());
+        let arg_count = run.args().len();
+        for (position, view) in run.args().iter().chain(run.outs()).enumerate() {
+            if let Some(staged) = arena.locate(view) {
                 arrays.push(staged);
                 continue;
             }
-            let block = arena.allocate(arg.nbytes(), None)?;
-            let copy = View::new(block, 0, arg.layout().to_dense(), arg.dtype())?;
-            copy_on_host(arg, &copy, None)?;
+            let block = arena.allocate(view.nbytes(), None)?;
+            let copy = View::new(block, 0, view.layout().to_dense(), view.dtype())?;
+            if position < arg_count {
+                copy_on_host(view, &copy, None)?;
+            }
             arrays.extend(arena.locate(&copy));
-            copies.push(copy);
+            copies.push((copy, (position >= arg_count).then_some(view)));
         }
-        let arg_count = arrays.len();
-        arrays.extend(run.outs().iter().map(|out| arena.locate(out).expect("it is staged")));
         let (recipe, is_replay) = (&self.recipe, run.is_replay());
         let fed = run.values().and_then(|values| values.downcast_ref::<Fed>());
         let values = fed.map_or(&[][..], |fed| &fed.bytes);
         let request =
             Request { recipe, values, run: Some(run.index()), is_replay, arg_count, arrays };
         let value = child.exchange(&request)?.map_err(Thrown::into_report)?;
+        for (copy, out) in &copies {
+            out.map_or(Ok(()), |out| copy_on_host(copy, out, None))?;
+        }
         run.finish((!value.is_empty()).then(|| Box::new(Returned(value)) as Owner));
         Ok(())
     }
@@ -88,7 +95,16 @@ impl Function for RemoteFunction {
         context: Option<&'static gpu::Context>,
     ) -> Option<Result<Buffer>> {
         let arena = &self.process.arena;
-        (!arena.is_inherited()).then(|| arena.allocate(nbytes, context))
+        // Pinning shared memory may wait for every stream, and so for this very thread. An eager
+        // call takes ordinary staging instead, and pays for a copy, unless that would be a long one.
+        let is_eager = || lock(&self.pending).is_some();
+        let copies = |context: &gpu::Context| {
+            is_eager()
+                && (nbytes <= COPIED_BYTES
+                    || context.has_waiting_call() && !arena.has_pinned(nbytes))
+        };
+        (!arena.is_inherited() && !context.is_some_and(copies))
+            .then(|| arena.allocate(nbytes, context))
     }
 
     fn note_capture(&self) {

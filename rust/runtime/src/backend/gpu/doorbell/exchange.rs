@@ -63,6 +63,11 @@ pub(crate) struct Doorbell {
 }
 
 impl Context {
+    /// Whether a stream of this GPU waits for the host, or is sure to.
+    pub(crate) fn has_waiting_call(&self) -> bool {
+        self.poller().has_waiting_call()
+    }
+
     /// The longest that a stream of this GPU can wait for the host.
     pub(crate) fn longest_stall(&self) -> Duration {
         if self.poller().has_display_watchdog { DISPLAY_STALL } else { Duration::MAX }

@@ -297,11 +297,14 @@ impl Poller {
         shared.directory.entries().any(|entry| is_recent && entry.is_captured || entry.is_awaited())
     }
 
+    pub(super) fn has_waiting_call(&self) -> bool {
+        lock(&self.shared).directory.entries().any(|entry| entry.is_awaited())
+    }
+
     /// For when the driver cannot be asked: waits for the calls that are sure to ring. Returns false
     /// at the deadline.
     pub fn wait_until_quiet(&self, deadline: Deadline) -> bool {
-        let is_quiet = || Ok(!lock(&self.shared).directory.entries().any(|it| it.is_awaited()));
-        wait::poll(deadline, is_quiet).unwrap_or(false)
+        wait::poll(deadline, || Ok(!self.has_waiting_call())).unwrap_or(false)
     }
 }
 
