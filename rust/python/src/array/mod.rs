@@ -81,8 +81,18 @@ pub fn require(object: &Object, what: &'static str) -> Result<Array> {
 
 #[inline]
 pub fn require_for(object: &Object, what: &'static str, hold: Hold) -> Result<Array> {
-    if let Some(array) = import_for(object, hold).context(what)? {
-        return Ok(array);
+    match numpy::borrow(object, hold) {
+        Ok(Some(view)) => Ok(Array::new(view, Origin::NumPy)),
+        Ok(None) => require_other(object, what, hold),
+        Err(error) => Err(error.context(what)),
+    }
+}
+
+fn require_other(object: &Object, what: &'static str, hold: Hold) -> Result<Array> {
+    match import_other(object, hold) {
+        Ok(Some(array)) => return Ok(array),
+        Ok(None) => {}
+        Err(error) => return Err(error.context(what)),
     }
     let view = if object.passes(PyCapsule_CheckExact) {
         dlpack::consume(object).map(Some)

@@ -56,11 +56,13 @@ fn run_described(
 }
 
 /// The usual case, with none of the cost of lists and selections.
-#[inline]
+#[inline(always)]
 fn copy_arrays(src: Array, dst: Array, stream: &Object) -> Result<()> {
     let target = streams::resolve(stream, &[&src, &dst])?;
-    let span = super::span::current(stream.gil())?;
-    run(stream.gil(), &Transfer::copy(src.view, dst.view)?.within(span), &target)
+    match (super::span::current(stream.gil())?, Transfer::copy(src.view, dst.view)) {
+        (None, Ok(ref transfer)) => run(stream.gil(), transfer, &target),
+        (span, transfer) => run(stream.gil(), &transfer?.within(span), &target),
+    }
 }
 
 fn copy(src: &Object, dst: &Object, stream: &Object, name: &Object) -> Result<(), Raised> {

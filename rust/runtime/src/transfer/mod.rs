@@ -64,23 +64,17 @@ impl Transfer {
     /// the result of copying through a temporary.
     #[inline]
     pub fn copy(src: impl Into<Operand>, dst: impl Into<Operand>) -> Result<Transfer> {
-        Transfer::copy_all([src.into()], [dst.into()])
+        // Built in place: for tiny arrays, moving the views about costs more than copying them.
+        let pair = [Pair { src: src.into(), dst: dst.into(), convert: None }];
+        let mut transfer = Transfer::of("copy", SmallVec::from_buf(pair));
+        transfer.check(same_dtype)?;
+        Ok(transfer)
     }
 
     /// Many copies as one piece of work. No pair may write what another reads or writes.
     #[inline]
     pub fn copy_all<List: Operands>(sources: List, destinations: List) -> Result<Transfer> {
-        Transfer::new("copy", sources, destinations, |src, dst| {
-            require!(
-                src.dtype() == dst.dtype(),
-                Type,
-                "copy: the source has dtype {} and the destination {}; a copy does not convert, \
-                 so use convert",
-                src.dtype(),
-                dst.dtype()
-            );
-            Ok(None)
-        })
+        Transfer::new("copy", sources, destinations, same_dtype)
     }
 
     /// `dst = src * scale + bias` for each pair, as [`Conversion::apply`] defines it.
@@ -153,16 +147,31 @@ impl Transfer {
             Value,
             "{operation}: {count} pairs are more than {MAX_PAIRS}; split the lists, or use select"
         );
-        let mut pairs = SmallVec::with_capacity(count);
-        for (position, (src, dst)) in sources.zip(destinations).enumerate() {
-            match convert(&src, &dst).and_then(|it| Pair::checked(operation, src, dst, it)) {
+        let pairs = sources.zip(destinations).map(|(src, dst)| Pair { src, dst, convert: None });
+        let mut transfer = Transfer::of(operation, pairs.collect());
+        transfer.check(convert).map(|()| transfer)
+    }
+
+    #[inline]
+    fn of(operation: &'static str, pairs: SmallVec<[Pair; 1]>) -> Transfer {
+        Transfer { operation, name: None, span: None, pairs, condition: None }
+    }
+
+    /// Gives each pair its conversion, checks it, and leaves out the empty ones.
+    fn check(
+        &mut self,
+        convert: impl Fn(&Operand, &Operand) -> Result<Option<Arc<Convert>>>,
+    ) -> Result<()> {
+        let (operation, count) = (self.operation, self.pairs.len());
+        for (position, pair) in self.pairs.iter_mut().enumerate() {
+            match convert(&pair.src, &pair.dst).and_then(|it| pair.check(operation, it)) {
                 Err(error) if count > 1 => return Err(error.context(format!("pair {position}"))),
-                pair => pairs.push(pair?),
+                result => result?,
             }
         }
-        overlap::check(operation, &pairs)?;
-        pairs.retain(|pair: &mut Pair| !pair.dst.shape().contains(&0));
-        Ok(Transfer { operation, name: None, span: None, pairs, condition: None })
+        overlap::check(operation, &self.pairs)?;
+        self.pairs.retain(|pair| !pair.dst.shape().contains(&0));
+        Ok(())
     }
 
     /// With the user's own name for traces and errors.
@@ -215,12 +224,22 @@ impl Transfer {
         self.pairs.iter().flat_map(Pair::views).chain(self.condition.as_deref())
     }
 
+    /// As `views().all(test)`, at a fraction of the cost for plain pairs.
+    #[inline]
+    fn all_views(&self, test: impl Fn(&View) -> bool) -> bool {
+        let passes = |pair: &Pair| match pair.is_plain() {
+            true => test(&pair.src.view) && test(&pair.dst.view),
+            false => pair.views().all(&test),
+        };
+        self.pairs.iter().all(passes) && self.condition.as_deref().is_none_or(&test)
+    }
+
     pub fn destinations(&self) -> impl Iterator<Item = &View> {
         self.pairs.iter().map(|pair| &pair.dst.view)
     }
 
     pub fn is_on_host(&self) -> bool {
-        self.views().all(View::is_host)
+        self.all_views(View::is_host)
     }
 
     /// Whether it reads an index or a count, which may turn out to be out of range.
@@ -282,26 +301,24 @@ impl Pair {
     }
 
     #[inline]
-    fn checked(
-        operation: &str,
-        src: Operand,
-        dst: Operand,
-        convert: Option<Arc<Convert>>,
-    ) -> Result<Pair> {
+    fn check(&mut self, operation: &str, convert: Option<Arc<Convert>>) -> Result<()> {
         require!(
-            src.shape() == dst.shape(),
+            self.src.shape() == self.dst.shape(),
             Value,
             "{operation}: the source has shape {} and the destination {}; reshape or broadcast the \
              source",
-            Tuple(&src.shape()),
-            Tuple(&dst.shape())
+            Tuple(&self.src.shape()),
+            Tuple(&self.dst.shape())
         );
-        let mut pair = Pair { src, dst, convert };
-        if pair.is_selected() && !pair.can_fail() {
-            (pair.src, pair.dst) = (pair.src.sliced()?, pair.dst.sliced()?);
+        self.convert = convert;
+        if self.is_selected() && !self.can_fail() {
+            (self.src, self.dst) = (self.src.clone().sliced()?, self.dst.clone().sliced()?);
         }
-        pair.inputs().try_for_each(|view| view.check_transfer(operation))?;
-        pair.dst.view.check_destination(operation).map(|()| pair)
+        match self.is_plain() {
+            true => self.src.view.check_transfer(operation)?,
+            false => self.inputs().try_for_each(|view| view.check_transfer(operation))?,
+        }
+        self.dst.view.check_destination(operation)
     }
 
     pub fn is_selected(&self) -> bool {
@@ -348,6 +365,18 @@ impl Pair {
         }
         Ok(self)
     }
+}
+
+fn same_dtype(src: &Operand, dst: &Operand) -> Result<Option<Arc<Convert>>> {
+    require!(
+        src.dtype() == dst.dtype(),
+        Type,
+        "copy: the source has dtype {} and the destination {}; a copy does not convert, so use \
+         convert",
+        src.dtype(),
+        dst.dtype()
+    );
+    Ok(None)
 }
 
 /// Refuses a GPU's arrays for the CPU device.
