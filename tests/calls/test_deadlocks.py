@@ -255,3 +255,30 @@ def test_a_scripts_globals_are_finalised_at_exit(run_script, tmp_path):
     assert (tmp_path / "log").read_text() == "kept"
     assert "ZeroDivisionError" in printed
     assert "leaked" not in printed
+
+
+@pytest.mark.parametrize(
+    "work",
+    ["hl.copy(host, x)", "hl.copy(host, host.copy())", "hl.call(np.negative, host, out=host)"],
+)
+def test_work_on_host_arrays_while_another_thread_frees(cuda, run_script, work):
+    """The free waits for the call and holds up the driver, so asking it must not take the GIL."""
+    run_script(
+        program(f"""
+        from concurrent.futures import ThreadPoolExecutor
+
+        stream, x, host = cu.Stream(), hl.zeros(4, "float32", "cuda"), np.ones(4, "float32")
+        {work}
+
+        def free():
+            with cu.context():
+                cu.call("cuMemFreeHost", cu.create("cuMemAllocHost_v2", 16))
+
+        task = hl.call(time.sleep, 0.6, stream=stream, max_stall=5)
+        freeing = ThreadPoolExecutor().submit(free)
+        time.sleep(0.2)
+        {work}
+        task.result()
+        freeing.result()
+        """)
+    )

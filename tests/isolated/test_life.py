@@ -1,5 +1,6 @@
 """How an isolated process starts and ends, and what it is safe from."""
 
+import contextlib
 import os
 import signal
 import subprocess
@@ -38,10 +39,14 @@ def has_ended(pid):
 
 
 def shared_files():
-    """This process's mappings and descriptors of files that it shares with children."""
-    links = [os.path.realpath(link) for link in Path("/proc/self/fd").iterdir()]
+    """The inodes of the files for children that this process maps or has open."""
     lines = Path("/proc/self/maps").read_text().splitlines()
-    return sum("hostline-isolated" in line for line in links + lines)
+    inodes = {int(line.split()[4]) for line in lines if "hostline-isolated" in line}
+    for link in Path("/proc/self/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            if "hostline-isolated" in os.readlink(link):
+                inodes.add(link.stat().st_ino)
+    return inodes
 
 
 def test_blocking_with_the_gil_is_never_noticed(run_script):
@@ -114,7 +119,7 @@ def test_close_drains_and_leaves_nothing(stream):
         x = put([1], stream.device)
         hl.call(time.sleep, 0.1, stream=stream)
         tasks = [hl.call(worker.times, x, out=x, stream=stream) for _ in range(10)]
-        assert shared_files() > before
+        assert shared_files() - before
     assert has_ended(worker.pid) and [task.result(PATIENCE) for task in tasks] == [None] * 10
     assert x.numpy() == 1024
     for use in worker.echo, partial(hl.call, worker.echo, stream=stream):

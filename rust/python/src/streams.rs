@@ -5,8 +5,9 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::Result;
-use hostline_runtime::{Device, DeviceKind, Owner, Stream, fail, gpu};
+use hostline_runtime::{Device, DeviceKind, Owner, Place, Stream, fail, gpu};
 use pyo3_ffi::{PyBool_Check, PyUnicode_Check};
+use smallvec::SmallVec;
 
 use crate::array::Array;
 use crate::ffi::device::{unwrap_device, unwrap_stream};
@@ -57,7 +58,7 @@ fn gpu_in_use(gil: Gil) -> Result<Option<Device>> {
     if !frameworks::gpu_in_use(gil)? || start_driver(gil).is_err() {
         return Ok(None);
     }
-    gpu::gpu_in_use().map(|index| gpu(gil, index)).transpose()
+    without_gil(gil, gpu::gpu_in_use).map(|index| gpu(gil, index)).transpose()
 }
 
 /// Starts the driver without the GIL, as that can take seconds.
@@ -200,12 +201,13 @@ pub struct Target {
 impl Target {
     /// Whether the work would be done now although the thread's current stream is being captured.
     pub fn escapes_capture(&self, gil: Gil) -> Result<bool> {
+        let is_capturing = |stream: &Stream| without_gil(gil, || stream.is_capturing());
         match (self.done_on_return, self.stream.device().kind()) {
             (false, _) => Ok(false),
             (true, DeviceKind::Cpu) => {
-                gpu_in_use(gil)?.map_or(Ok(false), |gpu| current(gil, &gpu)?.is_capturing())
+                gpu_in_use(gil)?.map_or(Ok(false), |gpu| is_capturing(&current(gil, &gpu)?))
             }
-            (true, _) => self.stream.is_capturing(),
+            (true, _) => is_capturing(&self.stream),
         }
     }
 }
@@ -231,7 +233,7 @@ pub fn resolve(stream: &Object, arrays: &[&Array]) -> Result<Target> {
                 Some(stream) => stream.clone(),
                 None => current(gil, gpu)?,
             };
-            let done_on_return = arrays.iter().any(|array| array.view.buffer().is_pageable());
+            let done_on_return = count_pageable(gil, arrays) > 0;
             Target { stream, done_on_return }
         }
     };
@@ -239,12 +241,21 @@ pub fn resolve(stream: &Object, arrays: &[&Array]) -> Result<Target> {
     Ok(target)
 }
 
+/// The driver is asked without the GIL. Another thread's free can hold up the answer until a
+/// stream's call has run, which needs the GIL.
+fn count_pageable(gil: Gil, arrays: &[&Array]) -> usize {
+    let buffers = arrays.iter().map(|array| array.view.buffer());
+    let on_host: SmallVec<[_; 4]> = buffers.filter(|it| it.place() == Place::Host).collect();
+    let count = || on_host.iter().filter(|buffer| buffer.is_pageable()).count();
+    if on_host.iter().any(|buffer| buffer.is_foreign()) { without_gil(gil, count) } else { count() }
+}
+
 fn for_host_arrays(gil: Gil, arrays: &[&Array]) -> Result<Target> {
     // A callback's arguments are pinned, but work queued on a GPU would wait for the callback.
     let in_callback = hostline_runtime::calls::current_run().is_some();
     // Only a started driver can tell whether a framework's host array is pinned.
     if !in_callback && frameworks::gpu_in_use(gil)? && start_driver(gil).is_ok() {
-        let pageable = arrays.iter().filter(|array| array.view.buffer().is_pageable()).count();
+        let pageable = count_pageable(gil, arrays);
         if (pageable < arrays.len() || arrays.is_empty())
             && let Some(gpu) = gpu_in_use(gil)?
         {

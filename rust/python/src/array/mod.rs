@@ -51,7 +51,9 @@ impl Array {
             Producer::Stream(producer) if producer.id() != stream.id() => {
                 without_gil(gil, || stream.order_after(producer))
             }
-            Producer::Exporter(exporter) if stream.gpu().is_some() && !stream.is_capturing()? => {
+            Producer::Exporter(exporter)
+                if stream.gpu().is_some() && !without_gil(gil, || stream.is_capturing())? =>
+            {
                 dlpack::order_after_exporter(exporter, self.view.device(), stream)
             }
             _ => Ok(()),
