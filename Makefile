@@ -77,7 +77,7 @@ endif
 test-python: export HOSTLINE_CUDA_ARCHITECTURES ?= 75
 test-python: install standin $(TEST_TOOLS)
 	$(VENV)/bin/python -m pytest -o pythonpath=tests -n $(WORKERS) --dist worksteal --durations 20 \
-	  --list-affected build/affected.txt
+	  --list-affected=build/affected.txt
 	@# CUDA lets a free or an unmapping wait or not, so the tests that met one run both ways.
 	test ! -s build/affected.txt || STANDIN_FREE_WAITS=0 STANDIN_MAPPING_WAITS=0 \
 	  $(VENV)/bin/python -m pytest -o pythonpath=tests -n $(WORKERS) @build/affected.txt

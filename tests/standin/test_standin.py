@@ -180,7 +180,7 @@ def free_pinned(_):
     ids=["first launch", "free", "free pinned", "pageable copy", "full queue"],
 )
 def test_call_blocks_behind_a_parked_stream(stream, action):
-    with ThreadPoolExecutor(1) as pool, cu.Latch(stream):
+    with standin.choose("free", True), ThreadPoolExecutor(1) as pool, cu.Latch(stream):
         future = pool.submit(action, stream)
         standin.wait_until_blocked()
         assert not future.done()
