@@ -38,7 +38,8 @@ pub(super) struct Streams {
     /// The wrappers that keep their streams alive.
     owned: Mutex<Vec<Weak<Shared>>>,
     borrowers: Mutex<VecDeque<GpuStream>>,
-    lasting: Mutex<Vec<GpuStream>>,
+    /// Each with the wrapper through which it was last given out.
+    lasting: Mutex<Vec<(GpuStream, Weak<Shared>)>>,
 }
 
 impl Streams {
@@ -117,8 +118,12 @@ impl GpuStream {
     /// As [`GpuStream::create`], but it is never destroyed, and is given out again once let go.
     pub(crate) fn lasting(context: &'static Context) -> Result<GpuStream> {
         let all = &context.streams.lasting;
-        let idle = lock(all).iter().find(|stream| Arc::strong_count(&stream.0) == 1).cloned();
-        idle.map_or_else(|| GpuStream::create(context).inspect(|it| lock(all).push(it.clone())), Ok)
+        let idle = lock(all).extract_if(.., |(_, given)| given.strong_count() == 0).next();
+        let stream = idle.map_or_else(|| GpuStream::create(context), |(stream, _)| Ok(stream))?;
+        // Whoever goes through all live streams holds this one for a moment, but not its wrapper.
+        let given = stream.on_behalf_of(&stream);
+        lock(all).push((stream, Arc::downgrade(&given.0)));
+        Ok(given)
     }
 
     /// # Safety
