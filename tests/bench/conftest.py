@@ -10,7 +10,8 @@ from hostline.bench._benchmark import registry
 
 
 @pytest.fixture(autouse=True)
-def empty_registry():
+def harness(request):
+    request.applymarker(pytest.mark.times_gpu)
     registry.clear()
 
 

@@ -259,15 +259,23 @@ def test_a_scripts_globals_are_finalised_at_exit(run_script, tmp_path):
 
 @pytest.mark.parametrize(
     "work",
-    ["hl.copy(host, x)", "hl.copy(host, host.copy())", "hl.call(np.negative, host, out=host)"],
+    [
+        "hl.copy(host, x)",
+        "hl.copy(host, host.copy())",
+        "hl.call(np.negative, host, out=host)",
+        "hl.asview(foreign)",
+        "x.__cuda_array_interface__",
+        "hl.as_stream(stream)",
+    ],
 )
-def test_work_on_host_arrays_while_another_thread_frees(cuda, run_script, work):
+def test_work_while_another_thread_frees(cuda, run_script, work):
     """The free waits for the call and holds up the driver, so asking it must not take the GIL."""
     run_script(
         program(f"""
         from concurrent.futures import ThreadPoolExecutor
 
         stream, x, host = cu.Stream(), hl.zeros(4, "float32", "cuda"), np.ones(4, "float32")
+        foreign = cu.zeros(4)
         {work}
 
         def free():

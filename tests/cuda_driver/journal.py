@@ -20,12 +20,18 @@ class Journal:
         os.environ["STANDIN_JOURNAL"] = self._file.name
 
     @pytest.fixture(autouse=True)
-    def no_skipped_kernels(self, request):
-        """Fails a test in which a kernel was skipped, unless it is marked `skips_kernels`."""
+    def clean_journal(self, request):
+        """Fails a test in which hostline called the driver with the GIL, or a kernel was skipped.
+
+        The marks `times_gpu` and `skips_kernels` allow them.
+        """
         yield
         lines = collections.Counter(self._file.read().splitlines())
         if lines.pop("choice", 0):
             request.node.user_properties.append(AFFECTED)
+        calls = [line for line in list(lines) if line.startswith("gil ") and lines.pop(line)]
+        if calls and not request.node.get_closest_marker("times_gpu"):
+            pytest.fail(f"hostline held the GIL in calls that another thread can hold up: {calls}")
         if lines and not request.node.get_closest_marker("skips_kernels"):
             listing = "".join(f"\n  {line} ({count} times)" for line, count in lines.items())
             pytest.fail(f"the answer may rest on kernels that the stand-in cannot run:{listing}")

@@ -44,7 +44,9 @@ def pages_with(wanted):
 
 
 @pages_with(lambda page: code(page, "python") or code(page, "sh"))
-def test_programs_and_commands_run(page, run_script, tmp_path, monkeypatch):
+def test_programs_and_commands_run(page, run_script, tmp_path, monkeypatch, request):
+    if "hostline bench" in code(page, "sh"):
+        request.applymarker(pytest.mark.times_gpu)
     monkeypatch.chdir(tmp_path)
     for block in blocks(page):
         if block.mark == "save as":

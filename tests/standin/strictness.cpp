@@ -1,5 +1,7 @@
 #include "strictness.hpp"
 
+#include <dlfcn.h>
+#include <execinfo.h>
 #include <unistd.h>
 
 #include "scheduler.hpp"
@@ -39,6 +41,25 @@ bool is_thread_local(std::string_view function) {
          function == "cuCtxGetDevice" || function == "cuThreadExchangeStreamCaptureMode";
 }
 
+// Looking an address up is slow in a large library.
+const std::string& file_of(void* address) {
+  static auto& files = *new std::map<void*, std::string>;
+  auto [entry, is_new] = files.try_emplace(address);
+  if (Dl_info info; is_new && dladdr(address, &info)) entry->second = info.dli_fname;
+  return entry->second;
+}
+
+// A call that is held up would then keep the GIL from the function that ends the wait.
+bool is_hostline_with_gil() {
+  static auto has_gil = reinterpret_cast<int (*)()>(dlsym(RTLD_DEFAULT, "PyGILState_Check"));
+  if (!has_gil || !has_gil()) return false;
+  void* frames[8];
+  void** end = frames + backtrace(frames, std::size(frames));
+  auto is_outside = [&](void* frame) { return file_of(frame) != file_of(frames[0]); };
+  void** caller = std::find_if(frames, end, is_outside);
+  return caller != end && file_of(*caller).find("hostline/_core.") != std::string::npos;
+}
+
 }  // namespace
 
 void drain_exclusively(Context& context) {
@@ -58,7 +79,10 @@ void perhaps_drain(Choice choice, Context& context) {
 
 void admit(std::string_view function) {
   watch_for_exit();
-  if (!is_thread_local(function)) wait_until([] { return exclusive_waits == 0; });
+  if (!is_thread_local(function)) {
+    if (is_hostline_with_gil()) write_to_journal("gil " + std::string(function));
+    wait_until([] { return exclusive_waits == 0; });
+  }
   if (exit_has_begun) {
     report("called after exit had begun");
     throw CUDA_ERROR_DEINITIALIZED;

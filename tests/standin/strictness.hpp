@@ -13,7 +13,8 @@ void drain_exclusively(Context& context);
 // Does so, or returns at once, by the setting. Notes in the journal when that mattered.
 void perhaps_drain(Choice choice, Context& context);
 
-// Each call begins with this. It waits for `drain_exclusively`, and throws once exit has begun.
+// Each call begins with this. It waits for `drain_exclusively`, and throws once exit has begun. It
+// notes in the journal if hostline would have waited here with the GIL.
 void admit(std::string_view function);
 
 }  // namespace standin

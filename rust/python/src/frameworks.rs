@@ -9,7 +9,7 @@ use hostline_runtime::{DType, Device, View, fail, gpu};
 use crate::array::exchange::Exchange;
 use crate::cached::{Cached, Key, Name};
 use crate::ffi::view::wrap;
-use crate::{Gil, Object, convert, imported, name};
+use crate::{Gil, Object, convert, imported, name, without_gil};
 
 /// The library that an array came from.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -78,7 +78,8 @@ pub fn reset_worker(gil: Gil) -> Result<()> {
     }
     // Asking torch for a stream makes a context on the first GPU, unless it has used one before.
     static HAS_USED_GPU: AtomicBool = AtomicBool::new(false);
-    if torch_uses_gpu(gil)? && (HAS_USED_GPU.load(Relaxed) || gpu::gpu_in_use().is_some()) {
+    let has_used_gpu = || HAS_USED_GPU.load(Relaxed) || without_gil(gil, gpu::gpu_in_use).is_some();
+    if torch_uses_gpu(gil)? && has_used_gpu() {
         HAS_USED_GPU.store(true, Relaxed);
         let has_context = gil.bool(gpu::has_context());
         imported!(gil, c"hostline._calls", c"reset_torch_gpus")?.call(&[&has_context])?;

@@ -60,6 +60,9 @@ pub fn entered<T>(gil: Gil, body: impl FnOnce() -> T) -> T {
 }
 
 /// Runs `body` without the GIL. The runtime's waits yield to Ctrl-C in it.
+///
+/// Every use of the driver belongs in one, a mere question too: another thread's free can hold up
+/// the answer until a stream's call has run, which needs the GIL.
 #[inline]
 pub fn without_gil<T>(_: Gil, body: impl FnOnce() -> T + Send) -> T {
     struct Restore(*mut PyThreadState);

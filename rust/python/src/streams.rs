@@ -1,6 +1,6 @@
 //! What counts as a device and as a stream, and which stream `stream=None` means.
 
-use std::cell::{Cell, RefCell};
+use std::cell::RefCell;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -62,7 +62,7 @@ fn gpu_in_use(gil: Gil) -> Result<Option<Device>> {
 }
 
 /// Starts the driver without the GIL, as that can take seconds.
-pub fn start_driver(gil: Gil) -> Result<()> {
+fn start_driver(gil: Gil) -> Result<()> {
     if gpu::is_open() { Ok(()) } else { without_gil(gil, gpu::gpus).map(drop) }
 }
 
@@ -128,29 +128,23 @@ pub fn wrap_handle(
     gpu: Option<&Device>,
     owner: Option<Owner>,
 ) -> Result<Stream> {
-    thread_local!(static LAST: Cell<usize> = const { Cell::new(0) });
-    // SAFETY: by every stream protocol, whoever gives a handle keeps its stream alive.
-    let wrap = || unsafe { Stream::from_handle(handle, gpu, owner) };
     match (handle, gpu) {
         (0 | 1, Some(gpu)) => Ok(gpu.stream()),
-        (3.., _) if LAST.replace(handle) == handle => wrap(),
-        // A new stream may belong to a GPU that is not open yet.
-        _ => without_gil(gil, wrap),
+        // SAFETY: by every stream protocol, whoever gives a handle keeps its stream alive.
+        _ => without_gil(gil, || unsafe { Stream::from_handle(handle, gpu, owner) }),
     }
 }
 
 /// A framework's current stream on a GPU, which is usually the same as last time.
-pub fn wrap_current(handle: usize, gpu: &Device) -> Result<Stream> {
+pub fn wrap_current(gil: Gil, handle: usize, gpu: &Device) -> Result<Stream> {
     thread_local!(static LAST: RefCell<Option<(usize, Stream)>> = const { RefCell::new(None) });
-    LAST.with_borrow_mut(|last| match last {
-        Some((known, stream)) if *known == handle && stream.device() == gpu => Ok(stream.clone()),
-        _ if handle <= 1 => Ok(last.insert((handle, gpu.stream())).1.clone()),
-        _ => {
-            // SAFETY: a framework keeps its current stream alive.
-            let stream = unsafe { Stream::from_handle(handle, Some(gpu), None)? };
-            Ok(last.insert((handle, stream)).1.clone())
-        }
-    })
+    let is_same = |last: &&(usize, Stream)| last.0 == handle && last.1.device() == gpu;
+    if let Some((_, stream)) = LAST.with_borrow(|last| last.as_ref().filter(is_same).cloned()) {
+        return Ok(stream);
+    }
+    let stream = wrap_handle(gil, handle, Some(gpu), None)?;
+    LAST.set(Some((handle, stream.clone())));
+    Ok(stream)
 }
 
 /// The current torch or CuPy stream where that framework uses the GPU, else the default stream.
@@ -160,7 +154,7 @@ pub fn current(gil: Gil, device: &Device) -> Result<Stream> {
     }
     match frameworks::torch_stream(gil, device)? {
         None | Some(0) => current_of_cupy(gil, device),
-        Some(handle) => wrap_current(handle, device),
+        Some(handle) => wrap_current(gil, handle, device),
     }
 }
 
@@ -179,7 +173,7 @@ pub fn lasting_current(gil: Gil, device: &Device) -> Result<Stream> {
 pub fn current_of(gil: Gil, origin: Origin, gpu: &Device) -> Result<Option<Stream>> {
     match origin {
         Origin::Torch => {
-            frameworks::torch_stream(gil, gpu)?.map(|handle| wrap_current(handle, gpu)).transpose()
+            frameworks::torch_stream(gil, gpu)?.map(|it| wrap_current(gil, it, gpu)).transpose()
         }
         Origin::CuPy => current_of_cupy(gil, gpu).map(Some),
         _ => Ok(None),
@@ -241,8 +235,6 @@ pub fn resolve(stream: &Object, arrays: &[&Array]) -> Result<Target> {
     Ok(target)
 }
 
-/// The driver is asked without the GIL. Another thread's free can hold up the answer until a
-/// stream's call has run, which needs the GIL.
 fn count_pageable(gil: Gil, arrays: &[&Array]) -> usize {
     let buffers = arrays.iter().map(|array| array.view.buffer());
     let on_host: SmallVec<[_; 4]> = buffers.filter(|it| it.place() == Place::Host).collect();

@@ -7,7 +7,7 @@ use pyo3_ffi::PyDict_Check;
 use super::lender::{Anchor, Lender};
 use super::{Producer, order_export, protocol_handle};
 use crate::cached::{Key, Name};
-use crate::{Gil, Object, convert, dtype, error, imported, name, streams};
+use crate::{Gil, Object, convert, dtype, error, imported, name, streams, without_gil};
 
 pub(super) fn import(array: &Object, interface: &Object) -> Result<(View, Producer)> {
     if !interface.passes(PyDict_Check) {
@@ -26,9 +26,10 @@ pub(super) fn import(array: &Object, interface: &Object) -> Result<(View, Produc
         Ok([first, readonly]) => (first.to_int("the data's address")?, readonly.is_true()?),
         _ => return Err(data.wrong_type("the interface's data", "(address, read_only)")),
     };
-    streams::start_driver(array.gil())?;
-    let gpu =
-        if layout.is_empty() { Some(gpu::current_index()?) } else { gpu::gpu_of_address(first)? };
+    let gpu = without_gil(array.gil(), || match layout.is_empty() {
+        true => gpu::current_index().map(Some),
+        false => gpu::gpu_of_address(first),
+    })?;
     let (device, place) = match gpu {
         Some(index) => (streams::gpu(array.gil(), index)?, Place::Device),
         None => (Device::cpu().clone(), Place::Pinned),
@@ -70,7 +71,8 @@ pub fn export(gil: Gil, view: &View) -> Result<Object> {
     let strides =
         if layout.is_dense() { gil.none() } else { convert::tuple_of(gil, layout.strides())? };
     // Consumers synchronise with the stream that they are told, which would end its capture.
-    let handle = if stream.is_capturing()? { gil.none() } else { protocol_handle(gil, &stream)? };
+    let is_capturing = without_gil(gil, || stream.is_capturing())?;
+    let handle = if is_capturing { gil.none() } else { protocol_handle(gil, &stream)? };
     gil.dict([
         ("version", gil.int(3)?),
         ("shape", convert::tuple_of(gil, layout.shape())?),

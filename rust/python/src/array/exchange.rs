@@ -93,7 +93,7 @@ impl Exchange {
             return Ok((view, Producer::Nothing));
         }
         let stream =
-            streams::wrap_current(self.current_stream(gil, view.device())?, view.device())?;
+            streams::wrap_current(gil, self.current_stream(gil, view.device())?, view.device())?;
         Ok((view, Producer::Stream(stream)))
     }
 

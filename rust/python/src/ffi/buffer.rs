@@ -181,8 +181,9 @@ fn buffer_fill_zero(
         array::note_write(gil, &range)?;
         let target = streams::resolve(stream, &[&Array::new(range.clone(), Origin::Other)])?;
         // Pinned bytes are read through a mapping, which does not wait.
-        let is_mapped_next =
-            range.is_host() && stream.is_none() && !target.stream.is_capturing()?;
+        let is_mapped_next = range.is_host()
+            && stream.is_none()
+            && !without_gil(gil, || target.stream.is_capturing())?;
         let is_now = target.done_on_return || is_mapped_next;
         // There it is not queued work: it writes at once, as a mapping does.
         if is_now && hostline_runtime::calls::current_run().is_some() {

@@ -183,7 +183,8 @@ fn check() -> Result<(), Raised> {
 fn task_result(task: &PyTask, timeout: &Object) -> Result<Object, Raised> {
     guard("Task.result", |gil| {
         let (task, deadline) = (&*task.0, convert::deadline(timeout)?);
-        match task.is_ready() {
+        // A captured call's result may ask the driver.
+        match task.is_ready() && !task.is_captured() {
             true => task.result(Deadline::after(Duration::ZERO))?,
             false => without_gil(gil, || task.result(deadline))?,
         }

@@ -369,7 +369,7 @@ fn event_handle(event: &PyEvent) -> usize {
 }
 
 fn event_query(event: &PyEvent) -> Result<bool, Raised> {
-    guard("Event.query", |_| event.0.is_reached())
+    guard("Event.query", |gil| without_gil(gil, || event.0.is_reached()))
 }
 
 fn event_synchronize(event: &PyEvent, timeout: &Object) -> Result<(), Raised> {
