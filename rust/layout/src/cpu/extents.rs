@@ -174,5 +174,5 @@ fn even_out(whole: usize, wanted: usize, inner_bytes: usize) -> usize {
         extent <= whole.min(wanted + wanted / 4)
             && whole.next_multiple_of(extent) - whole <= whole / 12
     };
-    [wanted].into_iter().chain(rounded).find(is_good).unwrap_or(even)
+    [rounded[0], wanted, rounded[1]].into_iter().find(is_good).unwrap_or(even)
 }

@@ -33,6 +33,9 @@ const CONVERTED_BLOCK: usize = STAGED_BYTES / 3;
 /// next block goes on with them, while each row of the destination has a line to carry.
 const STAGED: BlockGoal =
     BlockGoal { smallest: 8 << 10, source_run: LINE, destination_run: 8 * LINE };
+/// With AVX2, longer runs of the source are faster, unless items are so small that the block would
+/// have to give up rows for them.
+const STAGED_WORDS: BlockGoal = BlockGoal { source_run: 4 * LINE, ..STAGED };
 /// A conversion has more work between blocks.
 const CONVERTED: BlockGoal = BlockGoal { smallest: 16 << 10, ..STAGED };
 /// Without a stage, it pays to read few rows of memory at once.
@@ -167,7 +170,11 @@ impl Plan {
         {
             (blocks, BlockWork::Move(kernel), None)
         } else {
-            let blocks = cut(if streams { STAGED } else { CACHED });
+            let blocks = cut(match streams {
+                true if policy.set.lanes == 2 && mapping.itemsize >= 4 => STAGED_WORDS,
+                true => STAGED,
+                false => CACHED,
+            });
             let (kernel, flush) = choose_kernel(&blocks, streams, policy);
             (blocks, BlockWork::Move(kernel), flush)
         };

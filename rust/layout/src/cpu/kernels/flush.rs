@@ -141,6 +141,13 @@ pub unsafe fn move_long<V: Vector>(from: *const u8, to: *mut u8, count: usize) {
     unsafe {
         V::load(from).store(to);
         let mut done = V::BYTES - to.addr() % V::BYTES;
+        while done + LINE - V::BYTES < last {
+            keep_loop();
+            for at in parts::<V>() {
+                V::load(from.add(done + at)).store(to.add(done + at));
+            }
+            done += LINE;
+        }
         while done < last {
             keep_loop();
             V::load(from.add(done)).store(to.add(done));

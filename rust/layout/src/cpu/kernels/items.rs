@@ -1,5 +1,7 @@
 //! Moves one item at a time and touches nothing else, so it suits any strides and any item size.
 
+use std::hint::black_box;
+
 use super::flush::{move_long, stream_line};
 use super::{CHUNK, Prefetcher};
 use crate::cpu::blocks::{copy_offsets, count};
@@ -194,6 +196,9 @@ impl Items {
                     let Axis { extent, src, dst, .. } = self.inner;
                     let group = if prefetcher.is_idle() { extent } else { self.group };
                     let size = if self.itemsize > CHUNK { 0 } else { self.itemsize };
+                    // Seen through, these become a chain of additions, and so one item a cycle.
+                    let [two, three, four] =
+                        black_box([2, 3, 4].map(|it| (src.wrapping_mul(it), dst.wrapping_mul(it))));
                     for &(src_offset, dst_offset) in &self.outer {
                         let (mut from, mut to) = (from.offset(src_offset), to.offset(dst_offset));
                         let mut left = extent;
@@ -201,15 +206,11 @@ impl Items {
                             let count = left.min(group);
                             let fours = if UNROLLED { count / 4 } else { 0 };
                             for _ in 0..fours {
-                                for index in 0..4 {
-                                    move_item(
-                                        from.offset(index * src),
-                                        to.offset(index * dst),
-                                        prefetcher,
-                                    );
+                                for (src, dst) in [(0, 0), (src, dst), two, three] {
+                                    move_item(from.offset(src), to.offset(dst), prefetcher);
                                 }
                                 (from, to) =
-                                    (from.wrapping_offset(4 * src), to.wrapping_offset(4 * dst));
+                                    (from.wrapping_offset(four.0), to.wrapping_offset(four.1));
                             }
                             for _ in 4 * fours..count {
                                 move_item(from, to, prefetcher);

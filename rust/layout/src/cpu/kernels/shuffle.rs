@@ -70,9 +70,9 @@ impl Shuffle {
         let lanes = set.window as f32 / 16.0;
         let mask =
             (target != Target::Stage && mask.count_ones() < set.window as u32).then_some(mask);
-        let store = 0.4 + 0.6 * lanes + mask.map_or(0.0, |_| set.masked_store_cost);
+        let store = (0.4 + 0.6 * lanes).max(1.5) + mask.map_or(0.0, |_| set.masked_store_cost);
         let vector = store + rounded as f32 * set.shuffle_cost.max(0.5 * lanes);
-        let cost = count(&outer) as f32 * (6.0 + along.extent.div_ceil(step) as f32 * vector);
+        let cost = count(&outer) as f32 * (10.0 + along.extent.div_ceil(step) as f32 * vector);
         let streams = target == Target::Stream
             && mask.is_none()
             && step * along.dst as usize == LINE

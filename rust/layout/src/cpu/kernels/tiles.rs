@@ -26,7 +26,7 @@ macro_rules! unrolled {
 #[derive(Debug)]
 pub struct Tiles {
     tiling: Tiling,
-    /// Source offsets. The last is repeated to fill a step.
+    /// Source offsets. The last band is moved back, or else filled up with its last row.
     rows: Vec<isize>,
     /// The highest of them in each band, which is a step high.
     highest: Vec<isize>,
@@ -34,6 +34,8 @@ pub struct Tiles {
     columns: Vec<isize>,
     matrices: Vec<(isize, isize)>,
     column_bytes: usize,
+    /// The row at which the last band starts.
+    last_band: usize,
     /// Whether it is to stream, and its stores are whole lines that lie whole lines apart.
     pub streams: bool,
     /// Byte indices for padded items.
@@ -48,6 +50,11 @@ impl Tiles {
         let mut rows: Vec<_> =
             copy_offsets(&tiling.rows).iter().map(|row| row.0 + origin.0).collect();
         let column_bytes = rows.len() * itemsize;
+        let (count, mut last_band) = (rows.len(), (rows.len() - 1) / height * height);
+        if tiling.moves_back(lanes) {
+            rows.splice(last_band.., rows[count - height..].to_vec());
+            last_band = count - height;
+        }
         rows.resize(rows.len().next_multiple_of(height), rows[rows.len() - 1]);
         // A wide step shuffles each lane by itself.
         let window = if tiling.step == Step::Square { LINE } else { LANE };
@@ -72,6 +79,7 @@ impl Tiles {
             tiling,
             rows,
             column_bytes,
+            last_band,
         }
     }
 
@@ -126,7 +134,8 @@ impl Tiles {
             let pack = PADDED.then_some(V::load(self.pack.as_ptr()));
             for &(src_offset, dst_offset) in &self.matrices {
                 for (band, rows) in self.rows.chunks_exact(height).enumerate() {
-                    let (highest, done) = (self.highest[band], band * height * itemsize);
+                    let done = self.last_band.min(band * height) * itemsize;
+                    let highest = self.highest[band];
                     let (to, left) = (to.offset(dst_offset).add(done), self.column_bytes - done);
                     let is_tight = left < down * LANE && !self.tiling.has_room;
                     for (step, columns) in self.columns.chunks(width).enumerate() {
@@ -245,7 +254,7 @@ enum Store {
     Start(usize),
 }
 
-/// Stores as many columns as there are.
+/// Stores as many columns as there are: in order, unless the step is square.
 #[inline(always)]
 unsafe fn store<V: Vector, const SIDE: usize, const STEP: usize>(
     tiles: &Registers<V, SIDE>,
@@ -254,27 +263,38 @@ unsafe fn store<V: Vector, const SIDE: usize, const STEP: usize>(
     pack: Option<V>,
     how: Store,
 ) {
-    let (down, across) = const { Step::ALL[STEP].tiles(V::LANES) };
+    let (down, _) = const { Step::ALL[STEP].tiles(V::LANES) };
+    macro_rules! put {
+        ($vector:expr, $lane:ident, $index:ident) => {
+            if let Some(&column) = columns.get($lane * SIDE + $index) {
+                let (to, mut vector) = (to.offset(column), $vector);
+                if let Some(indices) = pack {
+                    vector = vector.pick(indices);
+                }
+                match (down > 1, how) {
+                    (true, Store::Whole) => vector.store(to),
+                    (true, Store::Stream) => vector.stream(to),
+                    (true, Store::Start(bytes)) => vector.store_start(to, bytes),
+                    (false, Store::Start(bytes)) => vector.store_lane_start($lane, to, bytes),
+                    (false, _) => vector.store_lane($lane, to),
+                }
+            }
+        };
+    }
     // SAFETY: the caller has checked the room in every column, and the alignment to stream.
     unsafe {
-        unrolled!(index < SIDE, of 0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 => {
-            let mut vectors = [tiles[0][index], tiles[1][index], tiles[2][index], tiles[3][index]];
-            transpose::<V, 1, _>(&mut vectors, down.min(across));
-            unrolled!(lane < Step::ALL[STEP].tiles(V::LANES).1, of 0 1 2 3 => {
-                if let Some(&column) = columns.get(lane * SIDE + index) {
-                    let (to, mut vector) = (to.offset(column), vectors[lane.min(down - 1)]);
-                    if let Some(indices) = pack {
-                        vector = vector.pick(indices);
-                    }
-                    match (down > 1, how) {
-                        (true, Store::Whole) => vector.store(to),
-                        (true, Store::Stream) => vector.stream(to),
-                        (true, Store::Start(bytes)) => vector.store_start(to, bytes),
-                        (false, Store::Start(bytes)) => vector.store_lane_start(lane, to, bytes),
-                        (false, _) => vector.store_lane(lane, to),
-                    }
-                }
+        if STEP == Step::Square as usize {
+            unrolled!(index < SIDE, of 0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 => {
+                let mut vectors = [tiles[0][index], tiles[1][index], tiles[2][index], tiles[3][index]];
+                transpose::<V, 1, _>(&mut vectors, down);
+                unrolled!(lane < V::LANES, of 0 1 2 3 => { put!(vectors[lane], lane, index) });
             });
-        });
+        } else {
+            unrolled!(lane < Step::ALL[STEP].tiles(V::LANES).1, of 0 1 2 3 => {
+                unrolled!(index < SIDE, of 0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 => {
+                    put!(tiles[0][index], lane, index)
+                });
+            });
+        }
     }
 }

@@ -90,7 +90,7 @@ impl Tiling {
                 origin: (0, 0),
                 itemsize,
                 spacing,
-                has_room: split == in_row && target == Target::Stage,
+                has_room: false,
                 target,
                 step: Step::Square,
             };
@@ -102,6 +102,8 @@ impl Tiling {
                     && (spacing < LANE || step == Step::Square)
                 {
                     tiling.step = step;
+                    tiling.has_room = target == Target::Stage
+                        && (split == in_row || tiling.writes_in_order(&axes[split..in_row], set));
                     all.push((tiling.clone(), tiling.cost(set)));
                 }
             }
@@ -120,6 +122,21 @@ impl Tiling {
             self.origin = (self.origin.0 + last * src, self.origin.1 + last * dst);
             self.columns.push(Axis::new(extent, -src, -dst));
         }
+    }
+
+    /// Whether the columns that share a row of the target, along `beside`, are written from first to
+    /// last. Each then overwrites the garbage of those before it.
+    fn writes_in_order(&self, beside: &[Axis], set: &InstructionSet) -> bool {
+        let is_beside = |axis: &&Axis| beside.iter().any(|it| it.dst == axis.dst.abs());
+        let loops = self.columns.iter().chain(&self.matrices).filter(is_beside);
+        self.step != Step::Square
+            && count(&self.rows) <= self.step_size(set.lanes).0
+            && loops.map(|axis| axis.dst).eq(beside.iter().map(|axis| axis.dst))
+    }
+
+    /// Whether a last band that would be ragged is moved back, so that it stores whole vectors.
+    pub fn moves_back(&self, lanes: usize) -> bool {
+        !self.has_room && !self.is_padded() && count(&self.rows) >= self.step_size(lanes).0
     }
 
     /// Bytes that an item takes in a register.
@@ -152,7 +169,7 @@ impl Tiling {
         let vectors = height * width / (side * set.lanes);
         let step = 8.0 + vectors as f32 * (load + padding + side.ilog2() as f32 * zip);
         let band = columns.div_ceil(width) as f32 * step + columns as f32 * store;
-        let is_ragged = !self.has_room && (rows % height != 0 || self.is_padded());
+        let is_ragged = !self.has_room && !self.moves_back(set.lanes);
         let partial_stores = if is_ragged { set.partial_store_cost * columns as f32 } else { 0.0 };
         count(&self.matrices) as f32 * (rows.div_ceil(height) as f32 * band + partial_stores)
     }

@@ -168,7 +168,7 @@ pub struct InstructionSet {
 }
 
 impl InstructionSet {
-    const fn of<V: Vector>(
+    pub(super) const fn of<V: Vector>(
         name: &'static str,
         [shuffle_cost, partial_store_cost, masked_store_cost]: [f32; 3],
         is_available: fn() -> bool,

@@ -4,6 +4,7 @@ mod copies;
 mod jobs;
 mod pairs;
 mod values;
+mod wide;
 
 use std::time::{Duration, Instant};
 use std::{env, ptr, slice};
@@ -58,7 +59,8 @@ impl Drop for Guarded {
 }
 
 fn available_sets() -> impl Iterator<Item = &'static InstructionSet> {
-    INSTRUCTION_SETS.iter().filter(|set| (set.is_available)())
+    let sets = || INSTRUCTION_SETS.iter().filter(|set| (set.is_available)());
+    sets().chain(sets().all(|set| set.lanes < 4).then_some(&wide::FOUR_LANES))
 }
 
 /// `HOSTLINE_FUZZ_SECONDS` makes a fuzzer's run long, from `HOSTLINE_FUZZ_SEED` or a random seed.
