@@ -14,11 +14,28 @@ pub type Shape = SmallVec<[usize; 4]>;
 pub type Strides = SmallVec<[isize; 4]>;
 
 /// A shape with strides in bytes. Its size and its span are known to fit an `isize`.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Debug, PartialEq, Eq, Hash)]
 pub struct Layout {
     shape: Shape,
     strides: Strides,
     itemsize: usize,
+}
+
+/// As `SmallVec::from_slice`, whose call of `memcpy` costs far more than a few moves.
+#[inline]
+fn copy_of<T: Copy + Default>(items: &[T]) -> SmallVec<[T; 4]> {
+    if items.len() > 4 {
+        return SmallVec::from_slice(items);
+    }
+    let inline = std::array::from_fn(|index| items.get(index).copied().unwrap_or_default());
+    SmallVec::from_buf_and_len(inline, items.len())
+}
+
+impl Clone for Layout {
+    #[inline]
+    fn clone(&self) -> Layout {
+        Layout { shape: copy_of(&self.shape), strides: copy_of(&self.strides), ..*self }
+    }
 }
 
 impl Layout {
@@ -41,22 +58,18 @@ impl Layout {
             Tuple(shape),
             Tuple(strides)
         );
-        Ok(Layout {
-            shape: Shape::from_slice(shape),
-            strides: Strides::from_slice(strides),
-            itemsize,
-        })
+        Ok(Layout { shape: copy_of(shape), strides: copy_of(strides), itemsize })
     }
 
     /// C order with no gaps.
     pub fn dense(shape: &[usize], itemsize: usize) -> Result<Layout> {
         check_size(shape, itemsize)?;
-        Ok(Self::packed(Shape::from_slice(shape), itemsize))
+        Ok(Self::packed(copy_of(shape), itemsize))
     }
 
     /// The same shape in C order with no gaps.
     pub fn to_dense(&self) -> Layout {
-        Self::packed(self.shape.clone(), self.itemsize)
+        Self::packed(copy_of(&self.shape), self.itemsize)
     }
 
     /// The same shape with every stride zero: one element seen everywhere.

@@ -65,8 +65,10 @@ impl Origin {
 }
 
 fn torch_uses_gpu(gil: Gil) -> Result<bool> {
-    loaded!(gil, c"torch.cuda", c"is_initialized")?
-        .map_or(Ok(false), |ask| ask.call(&[])?.is_true())
+    let Some(ask) = loaded!(gil, c"torch.cuda", c"is_initialized")? else { return Ok(false) };
+    // The function is Python's, and costs a sixth of a small copy. It starts with this flag.
+    let flag = imported!(gil, c"torch", c"cuda")?.find_attr(name!(c"_initialized"))?;
+    Ok(flag.map_or(Ok(true), |flag| flag.is_true())? && ask.call(&[])?.is_true()?)
 }
 
 /// Undoes what a function has changed of torch's state on a worker, which any call may get next.
@@ -110,7 +112,7 @@ pub fn torch_stream(gil: Gil, device: &Device) -> Result<Option<usize>> {
     let (true, Some(tensor)) = (torch_uses_gpu(gil)?, loaded!(gil, c"torch", c"Tensor")?) else {
         return Ok(None);
     };
-    if let Some(exchange) = Exchange::of(tensor)? {
+    if let Some(exchange) = Exchange::of_tensors(tensor)? {
         return exchange.current_stream(gil, device).map(Some);
     }
     let Some(current) = loaded!(gil, c"torch.cuda", c"current_stream")? else { return Ok(None) };
@@ -153,7 +155,7 @@ pub fn adopt(view: View, original: &Object, origin: Origin) -> Result<Object> {
             // DLPack does not tell all of torch's one-byte types apart.
             let is_byte = view.dtype().size() == 1;
             let view = if is_byte { view.with_dtype(DType::UINT8) } else { view };
-            let tensor = match Exchange::of(&original.class())? {
+            let tensor = match Exchange::of_tensors(&original.class())? {
                 Some(exchange) => exchange.export(gil, &view)?,
                 None => imported!(gil, c"torch", c"from_dlpack")?.call(&[&wrap(gil, view)?])?,
             };

@@ -203,9 +203,10 @@ impl Object {
         }))
     }
 
+    #[inline]
     pub fn call(&self, args: &[&Object]) -> Result<Object> {
-        let args = self.gil().tuple(args.iter().map(|&arg| Ok(arg.clone())))?;
-        self.call_with(&args, None)
+        let args: SmallVec<[_; 8]> = args.iter().map(|arg| arg.as_ptr()).collect();
+        checked!(PyObject_Vectorcall(self.as_ptr(), args.as_ptr(), args.len(), ptr::null_mut()))
     }
 
     /// `args` is a tuple, and `keywords` a dictionary.
@@ -214,11 +215,17 @@ impl Object {
         checked!(PyObject_Call(self.as_ptr(), args.as_ptr(), keywords))
     }
 
+    #[inline]
     pub fn call_method(&self, name: &impl Key, args: &[&Object]) -> Result<Object> {
+        let name = name.get(self.gil());
         match args {
             [] => {
-                let (name, end) = (name.get(self.gil()), std::ptr::null_mut::<PyObject>());
-                checked!(PyObject_CallMethodObjArgs(self.as_ptr(), name.as_ptr(), end))
+                checked!(PyObject_VectorcallMethod(
+                    name.as_ptr(),
+                    &self.as_ptr(),
+                    1,
+                    ptr::null_mut()
+                ))
             }
             _ => self.getattr(name)?.call(args),
         }

@@ -42,25 +42,27 @@ impl Job {
         policy: impl Fn(usize) -> Policy,
         interrupt: &mut Interrupt,
     ) -> Result<()> {
-        let mut selected = SmallVec::<[_; 1]>::with_capacity(pairs.len());
-        for (position, pair) in pairs.iter().enumerate() {
+        if let [pair] = pairs {
             // SAFETY: the caller's conditions.
-            selected.push(match (unsafe { select(pair, interrupt) }, pairs.len()) {
-                (sides, 1) => sides?,
-                (sides, _) => sides.with_context(|| format!("pair {position} of the copy"))?,
-            });
+            let sides = unsafe { select(pair, interrupt) }?;
+            let policy = policy(sides[1].layout.nbytes());
+            return self.add(pair, sides, policy);
+        }
+        let mut selected = Vec::with_capacity(pairs.len());
+        for (position, pair) in pairs.iter().enumerate() {
+            // SAFETY: as above.
+            let sides = unsafe { select(pair, interrupt) };
+            selected.push(sides.with_context(|| format!("pair {position} of the copy"))?);
         }
         let sizes = selected.iter().map(|[_, dst]| dst.layout.nbytes());
         let policy = policy(sizes.fold(0, usize::saturating_add));
-        for (pair, sides) in pairs.iter().zip(selected) {
-            if !sides[1].layout.is_empty() {
-                self.add(pair, sides, policy)?;
-            }
-        }
-        Ok(())
+        pairs.iter().zip(selected).try_for_each(|(pair, sides)| self.add(pair, sides, policy))
     }
 
     fn add(&mut self, pair: &Pair, [src, dst]: [Selected; 2], policy: Policy) -> Result<()> {
+        if dst.layout.is_empty() {
+            return Ok(());
+        }
         let convert = pair.convert.filter(|convert| {
             convert.scale.is_some() || convert.bias.is_some() || !convert.conversion.is_identity()
         });

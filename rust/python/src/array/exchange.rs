@@ -2,6 +2,7 @@
 
 use std::mem::MaybeUninit;
 use std::ptr;
+use std::sync::OnceLock;
 
 use anyhow::{Context, Result};
 use dlpark::ffi::{DLDeviceType, DLManagedTensorVersioned, DLPackExchangeAPI};
@@ -13,10 +14,15 @@ use super::dlpack::open_device;
 use super::{Producer, redescribed};
 use crate::error::Exception;
 use crate::object::status;
-use crate::{Deferred, Gil, Object, name, streams};
+use crate::{Deferred, Gil, Object, imported, name, streams};
 
 #[derive(Clone, Copy)]
 pub struct Exchange(&'static DLPackExchangeAPI);
+
+// SAFETY: the table is constant, and its functions are called only with the GIL.
+unsafe impl Send for Exchange {}
+// SAFETY: as above.
+unsafe impl Sync for Exchange {}
 
 impl Exchange {
     /// The table of a class, if it has a complete one for DLPack 1.
@@ -41,6 +47,16 @@ impl Exchange {
                     && table.current_work_stream.is_some()
             });
             Ok(table.map(Exchange))
+        }
+    }
+
+    /// As [`Exchange::of`], which is asked only once about `torch.Tensor` itself.
+    pub fn of_tensors(class: &Object) -> Result<Option<Exchange>> {
+        static PLAIN: OnceLock<Option<Exchange>> = OnceLock::new();
+        match (class.is(imported!(class.gil(), c"torch", c"Tensor")?), PLAIN.get()) {
+            (false, _) => Exchange::of(class),
+            (true, Some(known)) => Ok(*known),
+            (true, None) => Exchange::of(class).inspect(|found| _ = PLAIN.set(*found)),
         }
     }
 

@@ -40,7 +40,7 @@ fn import_storage(tensor: &Object, hold: Hold) -> Result<(View, Producer)> {
         false => None,
     };
     let owner = Lender::owner(tensor, Anchor::Storage { _shared: shared, _storage: storage });
-    let (view, producer) = match Exchange::of(&class)? {
+    let (view, producer) = match Exchange::of_tensors(&class)? {
         // SAFETY: the owner holds the storage.
         Some(exchange) => unsafe { exchange.describe(tensor, owner)? },
         None => {

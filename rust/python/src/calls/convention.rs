@@ -72,8 +72,11 @@ impl Convention {
             }
             None => (*function, &[][..]),
         };
-        let positional = gil.tuple(first.iter().copied().chain(positional).cloned().map(Ok))?;
-        let returned = callee.call_with(&positional, keywords.as_ref().or(*values))?;
+        let positional = first.iter().copied().chain(positional);
+        let returned = match keywords.as_ref().or(*values) {
+            None => callee.call(&positional.collect::<SmallVec<[_; 8]>>())?,
+            keywords => callee.call_with(&gil.tuple(positional.cloned().map(Ok))?, keywords)?,
+        };
         require!(
             returned.type_ptr().cast() != imported!(gil, c"types", c"CoroutineType")?.as_ptr(),
             Type,

@@ -4,7 +4,6 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use hostline_layout::cpu;
-use smallvec::SmallVec;
 
 use super::StreamBackend;
 use crate::failure::{Divert, Failure, Origin};
@@ -75,14 +74,17 @@ pub(crate) fn run_pairs(
     threads: Option<usize>,
     interruptible: bool,
 ) -> Result<()> {
-    assert!(pairs.iter().flat_map(Pair::views).all(View::is_host));
+    assert!(pairs.iter().all(|pair| pair.all_views(View::is_host)));
     if condition.is_some_and(is_zero) {
         return Ok(());
     }
-    let pairs = SmallVec::<[_; 1]>::from_iter(pairs.iter().map(Pair::borrowed));
+    let pairs: &[_] = match pairs {
+        [pair] => &[pair.borrowed()],
+        _ => &Vec::from_iter(pairs.iter().map(Pair::borrowed)),
+    };
     let check = || if interruptible { check_interrupt() } else { Ok(()) };
     // SAFETY: host views are valid over their spans, and a transfer's pairs have been checked.
-    unsafe { cpu::copy_pairs(&pairs, threads.unwrap_or(usize::MAX), &check) }
+    unsafe { cpu::copy_pairs(pairs, threads.unwrap_or(usize::MAX), &check) }
 }
 
 /// Copies now, on this thread and at most `threads` in all, between checked host arrays.

@@ -20,6 +20,11 @@ pub struct Backed<'a, T: Clone>(Cow<'a, T>);
 pub trait HasViews: Clone {
     fn views(&self) -> impl Iterator<Item = &View>;
 
+    #[inline]
+    fn all_views(&self, test: impl Fn(&View) -> bool) -> bool {
+        self.views().all(test)
+    }
+
     /// The same with another array for each of [`HasViews::views`].
     fn map_views(&self, map: &mut dyn FnMut(&View) -> Result<View>) -> Result<Self>;
 }
@@ -28,7 +33,7 @@ impl<'a, T: HasViews> Backed<'a, T> {
     /// It allocates the memory that work needs before its commit, and fails after a release.
     #[inline]
     pub(crate) fn new(value: Cow<'a, T>) -> Result<Self> {
-        if !value.views().any(|view| view.buffer().is_deferred()) {
+        if value.all_views(|view| !view.buffer().is_deferred()) {
             return Ok(Backed(value));
         }
         let mut resolve = |view: &View| Ok(view.over(view.buffer().resolve()?).into_owned());

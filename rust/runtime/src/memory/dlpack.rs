@@ -68,13 +68,7 @@ impl View {
         else {
             fail!(Value, "the shape {} is not valid; no extent may be negative", Tuple(extents));
         };
-        // CuPy divides a negative stride by the element's size as if it were unsigned.
-        let unwrap = |&step: &isize| match (step as usize).checked_mul(dtype.size()) {
-            Some(bytes) => bytes as isize / dtype.size() as isize,
-            None => step,
-        };
-        let steps: Option<Strides> = read(tensor.strides).map(|it| it.iter().map(unwrap).collect());
-        let layout = element_layout(&shape, steps.as_deref(), dtype)?;
+        let layout = element_layout(&shape, read(tensor.strides), dtype)?;
         let (device, place) = locate(tensor.device)?;
         let first = match tensor.data as usize {
             0 => 0,

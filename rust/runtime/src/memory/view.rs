@@ -73,7 +73,7 @@ impl View {
 
     /// Reorders the axes as `numpy.transpose` does, without a copy.
     pub fn transposed(&self, axes: Option<&[isize]>) -> Result<View> {
-        self.with_layout(0, self.layout.transposed(axes)?)
+        Ok(View { layout: self.layout.transposed(axes)?, buffer: self.buffer.clone(), ..*self })
     }
 
     /// The same bytes as a type of any size; see [`Layout::reinterpreted`].

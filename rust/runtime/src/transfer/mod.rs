@@ -224,16 +224,6 @@ impl Transfer {
         self.pairs.iter().flat_map(Pair::views).chain(self.condition.as_deref())
     }
 
-    /// As `views().all(test)`, at a fraction of the cost for plain pairs.
-    #[inline]
-    fn all_views(&self, test: impl Fn(&View) -> bool) -> bool {
-        let passes = |pair: &Pair| match pair.is_plain() {
-            true => test(&pair.src.view) && test(&pair.dst.view),
-            false => pair.views().all(&test),
-        };
-        self.pairs.iter().all(passes) && self.condition.as_deref().is_none_or(&test)
-    }
-
     pub fn destinations(&self) -> impl Iterator<Item = &View> {
         self.pairs.iter().map(|pair| &pair.dst.view)
     }
@@ -281,6 +271,12 @@ impl Backed<'_, Transfer> {
 impl HasViews for Transfer {
     fn views(&self) -> impl Iterator<Item = &View> {
         Transfer::views(self)
+    }
+
+    #[inline]
+    fn all_views(&self, test: impl Fn(&View) -> bool) -> bool {
+        self.pairs.iter().all(|pair| pair.all_views(&test))
+            && self.condition.as_deref().is_none_or(&test)
     }
 
     fn map_views(&self, map: &mut dyn FnMut(&View) -> Result<View>) -> Result<Transfer> {
@@ -348,6 +344,15 @@ impl Pair {
 
     pub fn views(&self) -> impl Iterator<Item = &View> {
         self.inputs().chain([&self.dst.view])
+    }
+
+    /// As `views().all(test)`, at a fraction of the cost for a plain pair.
+    #[inline]
+    pub fn all_views(&self, test: impl Fn(&View) -> bool) -> bool {
+        match self.is_plain() {
+            true => test(&self.src.view) && test(&self.dst.view),
+            false => self.views().all(test),
+        }
     }
 
     /// The same with another array for each index and count.
