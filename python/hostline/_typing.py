@@ -1,10 +1,19 @@
-"""The names that the signatures of `hostline._core` use."""
+"""The names that the signatures of `hostline._core` and of the frameworks' glue use."""
 
 import os
 from collections.abc import Callable, Sequence
 from typing import Any, SupportsIndex, TypeAlias
 
 import numpy
+
+VMAP_METHODS = (
+    "sequential",
+    "sequential_unrolled",
+    "expand_dims",
+    "broadcast_all",
+    "legacy_vectorized",
+    None,
+)
 
 NumPyArray: TypeAlias = numpy.ndarray[Any, Any]
 

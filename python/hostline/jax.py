@@ -21,17 +21,9 @@ import numpy as np
 
 from hostline._jax_callback import Callback
 from hostline._jax_primitives import io_callback_p, pure_callback_p
+from hostline._typing import VMAP_METHODS
 
 __all__ = ["io_callback", "pure_callback"]
-
-_VMAP_METHODS = (
-    "sequential",
-    "sequential_unrolled",
-    "expand_dims",
-    "broadcast_all",
-    "legacy_vectorized",
-    None,
-)
 
 
 def pure_callback(
@@ -43,8 +35,8 @@ def pure_callback(
     **kwargs: Any,
 ) -> Any:
     """As `jax.pure_callback`: calls a function with no effects, which JAX may drop or repeat."""
-    if vmap_method not in _VMAP_METHODS:
-        raise ValueError(f"pure_callback: vmap_method is {vmap_method!r}; use {_VMAP_METHODS}")
+    if vmap_method not in VMAP_METHODS:
+        raise ValueError(f"pure_callback: vmap_method is {vmap_method!r}; use {VMAP_METHODS}")
     options = {"sharding": sharding, "vmap_method": vmap_method}
     return _bind(pure_callback_p, callback, result_shape_dtypes, (args, kwargs), options)
 

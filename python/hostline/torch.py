@@ -10,7 +10,7 @@ from hostline._native import Native
 from hostline._torch import pure, steps
 from hostline._torch.plan import Plan, Recipe
 from hostline._torch.site import Site
-from hostline._typing import Function
+from hostline._typing import VMAP_METHODS, Function
 
 __all__ = ["pure_callback"]
 
@@ -50,9 +50,9 @@ def pure_callback(
             "pure_callback: result_like must be a tensor or a tuple of tensors, such as "
             "torch.empty(shape, dtype=dtype, device='meta')"
         )
-    if vmap_method not in pure.VMAP_METHODS:
+    if vmap_method not in VMAP_METHODS:
         raise ValueError(
-            f"pure_callback: vmap_method is {vmap_method!r}; use one of {pure.VMAP_METHODS}"
+            f"pure_callback: vmap_method is {vmap_method!r}; use one of {VMAP_METHODS}"
         )
     shapes, dtypes = [like.shape for like in likes], [like.dtype for like in likes]
     keywords, results = {"vjp": vjp, "is_bare": is_bare}, None

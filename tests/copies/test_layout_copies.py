@@ -220,3 +220,22 @@ def test_the_benchmark_runs(run_script, tmp_path):
     script, chart = Path(__file__).parents[2] / "benchmarks/layout.py", tmp_path / "chart.png"
     output = run_script(script, "--quick", "--chart", chart, timeout=280).stdout
     assert output.count("geometric mean") >= 8 and chart.read_bytes().startswith(b"\x89PNG")
+
+
+def test_new_memory_is_not_cleared_all_at_once_between_two_signals(run_script):
+    """Each block writes to every huge page of the result."""
+    script = """
+        import mmap, signal, numpy as np, hostline as hl
+
+        def resident():
+            with open("/proc/self/statm") as file:
+                return int(file.read().split()[1]) * mmap.PAGESIZE
+
+        x, sizes = np.zeros((1 << 19, 512), np.float32), [resident()]
+        signal.signal(signal.SIGALRM, lambda *_: sizes.append(resident()))
+        signal.setitimer(signal.ITIMER_REAL, 0.002, 0.002)
+        result = hl.transpose(x)
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        assert max(np.diff([*sizes, resident()])) < 0.9 * result.nbytes
+    """
+    run_script(script, env={"HOSTLINE_THREADS": "1"})

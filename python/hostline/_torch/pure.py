@@ -21,15 +21,8 @@ from hostline._core import _call_here, asview
 from hostline._errors import CallbackError
 from hostline._torch import operators, site
 from hostline._torch.plan import Parts
+from hostline._typing import VMAP_METHODS
 
-VMAP_METHODS = (
-    "sequential",
-    "sequential_unrolled",
-    "expand_dims",
-    "broadcast_all",
-    "legacy_vectorized",
-    None,
-)
 # On the host nothing is parked behind a slow solver, so it gets the longest limit that there is.
 _DAY = 86400.0
 

@@ -2,12 +2,14 @@
 
 use std::borrow::Cow;
 use std::cell::Cell;
+use std::ops::Range;
 use std::ptr;
 
 use anyhow::{Context, Result};
 use smallvec::SmallVec;
 
 use super::convert::Converter;
+use super::memory::{self, HUGE_PAGE};
 use super::plan::{Policy, SCRATCH_BYTES};
 use super::select::{Selected, select};
 use super::task::{Arithmetic, Strided, Task};
@@ -19,6 +21,8 @@ pub const BYTES_PER_THREAD: usize = 500 << 10;
 /// The least and the most that a thread takes at a time. Between parts, callers take turns with
 /// the helpers, and ask whether to stop.
 const PART_BYTES: [usize; 2] = [64 << 10, 8 << 20];
+/// Clearing fewer new bytes than this at once holds up nobody for long.
+const POPULATED_BYTES: usize = 64 << 20;
 
 type Tasks = SmallVec<[Task; 1]>;
 
@@ -168,9 +172,28 @@ fn share_out(
         run(Cut::default(), Cut { task: tasks.len(), panel: 0 }, scratch);
         return Ok(());
     }
+    for task in tasks {
+        task.scatters.clone().map_or(Ok(()), |it| populate(it, threads, scratch, interrupt))?;
+    }
     let cuts = cuts(tasks, nbytes, threads);
     let run_part = |part: usize, scratch| run(cuts[part], cuts[part + 1], scratch);
     pool::run(cuts.len() - 1, threads, scratch, &run_part, interrupt)
+}
+
+/// A part may write a little to each of a thousand huge pages. If they are new, the system clears
+/// them all, which would take too long between two interruptions.
+fn populate(
+    addresses: Range<usize>,
+    threads: usize,
+    scratch: *mut u8,
+    interrupt: &mut Interrupt,
+) -> Result<()> {
+    if addresses.len() < POPULATED_BYTES {
+        return Ok(());
+    }
+    let pages = addresses.start.div_ceil(HUGE_PAGE)..addresses.end / HUGE_PAGE;
+    let populate = |part: usize, _| memory::populate((pages.start + part) * HUGE_PAGE);
+    pool::run(pages.len(), threads, scratch, &populate, interrupt)
 }
 
 /// A place among the panels of all tasks.

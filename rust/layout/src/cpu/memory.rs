@@ -7,7 +7,7 @@ use anyhow::Result;
 use crate::fail;
 
 const ALIGNMENT: usize = 64;
-const HUGE_PAGE: usize = 2 << 20;
+pub const HUGE_PAGE: usize = 2 << 20;
 
 /// Owns bytes that are aligned to 64. Any thread may use or drop it.
 ///
@@ -57,6 +57,12 @@ impl Drop for HostMemory {
         // SAFETY: the block came from `malloc` or `calloc`, and is freed only here.
         unsafe { libc::free(self.block.as_ptr().cast()) };
     }
+}
+
+/// Has the system back the page that starts at `address`, of whichever size, as a write would.
+pub fn populate(address: usize) {
+    // SAFETY: the advice changes no contents, and is refused where it cannot be followed.
+    unsafe { libc::madvise(address as *mut _, 1, libc::MADV_POPULATE_WRITE) };
 }
 
 #[cfg(test)]

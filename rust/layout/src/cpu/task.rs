@@ -1,6 +1,7 @@
 //! A pair that is ready to run: one slice's plan, and the loops over slices around it.
 
 use std::borrow::Cow;
+use std::ops::Range;
 use std::sync::Arc;
 
 use smallvec::SmallVec;
@@ -47,6 +48,8 @@ pub struct Task {
     interleaves: bool,
     /// Bytes in the wider of its two sides.
     pub nbytes: usize,
+    /// The addresses of the destination, where it writes all of them and not in order.
+    pub scatters: Option<Range<usize>>,
 }
 
 // SAFETY: threads share the addresses while the job waits for them. They write different blocks, or
@@ -95,7 +98,11 @@ impl Task {
             None => Arc::new(plan()),
         };
         let is_short = |stride: isize| stride.unsigned_abs() < LINE;
+        let span = dst.layout.span();
+        let [start, end] = [span.start, span.end].map(|it| dst.array.address.wrapping_offset(it));
+        let is_whole = plan.streams && loops.is_empty() && span.len() == dst.layout.nbytes();
         Task {
+            scatters: (is_whole && !plan.blocks.axes.is_empty()).then(|| start.addr()..end.addr()),
             interleaves: !plan.streams
                 && loops.iter().any(|it| is_short(it.strides.src) || is_short(it.strides.dst)),
             plan,
