@@ -156,7 +156,7 @@ def _trim(pool: int, stream: cu.Stream) -> None:
 
 
 def parked_stream(target: Target) -> None:
-    """Pools, events, launches and pinned copies work while a stream is parked."""
+    """Pools, events, new streams and graphs, launches and pinned copies pass a parked stream."""
     index = target.index
     parked, other = cu.Stream(index), cu.Stream(index)
     x, host = cu.zeros(1024, np.int32, index), cu.pinned(1024, np.int32, index)
@@ -174,6 +174,11 @@ def parked_stream(target: Target) -> None:
         behind.query()
         behind.destroy()
 
+    def new_graph() -> None:
+        with cu.capture(other) as unused:
+            cu.add(other, x, 1)
+        unused.destroy()
+
     on_other = functools.partial(_to_the_end, other)
     download = (host.ctypes.data, x.address, host.nbytes, other.handle)
     actions = {
@@ -182,6 +187,8 @@ def parked_stream(target: Target) -> None:
         "giving a pool's memory back": lambda: _trim(pool, other),
         "allocating pinned memory": lambda: cu.create("cuMemHostAlloc", 4 << 20, 0),
         "creating, recording, querying and destroying events": use_events,
+        "creating and destroying streams": lambda: len([cu.Stream(index) for _ in range(40)]),
+        "capturing, instantiating and destroying a graph": new_graph,
         "a launch on another stream": on_other(lambda: cu.add(other, x, 1)),
         "a graph's first launch on another stream": on_other(graph.replay),
         "a pinned copy on another stream": on_other(lambda: cu.call("cuMemcpyAsync", *download)),

@@ -103,7 +103,10 @@ class DeviceArray:
         if stream is None:
             synchronize(self.device)
         host_bytes = np.empty(self.memory.nbytes, np.uint8)
-        self._copy(host_bytes.ctypes.data, self.memory.address, stream or _side_stream(self.device))
+        stream = stream or _side_stream(self.device)
+        self._copy(host_bytes.ctypes.data, self.memory.address, stream)
+        with capture_mode("relaxed"):
+            stream.synchronize()
         return self._laid_over(host_bytes)
 
     def peek(self) -> NDArray[Any]:

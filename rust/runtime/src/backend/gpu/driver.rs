@@ -160,7 +160,7 @@ pub trait Driver: Send + Sync {
         block: [u32; 3],
         params: *const c_void,
     ) -> Result<()>;
-    /// A copy to pageable memory is done on return.
+    /// A copy of pageable memory may wait for the stream.
     ///
     /// # Safety
     /// Both ranges outlive the copy, and do not overlap.

@@ -60,7 +60,7 @@ impl Supplier for Context {
 
     unsafe fn read(&self, address: usize, bytes: &mut [u8]) -> Result<()> {
         let (to, nbytes) = (bytes.as_mut_ptr() as usize, bytes.len());
-        // SAFETY: the caller vouches for the range. A copy to pageable memory is done on return.
+        // SAFETY: the caller vouches for the range, and `run_now` waits for the copy.
         self.run_now(|stream| unsafe { self.driver().memcpy(stream, address, to, nbytes) })
     }
 
