@@ -108,7 +108,7 @@ cannot be opened, `DeviceError` says why.
              "device"_a = nb::none(),
              "The stream that `stream=None` means on a device.\n\n"
              "It is the current torch or CuPy stream where that framework is using the GPU, else\n"
-             "the device's default stream.");
+             "the device's default stream. Inside `CommandBuffer.launch` it is that launch's.");
 
   module.def("_describe_cpu", typed<py::Tuple<py::Str, py::Int>()>(&describe_cpu));
   module.def(

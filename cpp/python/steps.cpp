@@ -26,10 +26,13 @@ HOSTLINE_TOPIC(steps, module) {
           "replay, and no skip, failure or timeout puts values and replays out of step. Each feed\n"
           "replaces all values of the last, which are let go once the stream has reached it and\n"
           "the runs that had them have ended.\n\n"
+          "A task has one set of values at a time, so let one stream's replays end before another\n"
+          "stream's feed. "
           "A queue is no stream: order `Device.queue_execute` after a feed with "
           "`Stream.signal`.\n\n"
           "Values pass by reference, arrays too, so leave them unchanged until their replays have\n"
-          "run. An `Isolated` method gets them pickled, as they are now.\n\n"
+          "run. An `Isolated` method gets them pickled, as they are now. Values that refer to the\n"
+          "call's own graph or command buffer keep it alive until `close`.\n\n"
           "Raises `TypeError` for a name that `fn` lacks and for a `Native`, and `ValueError`\n"
           "under capture and for a task that is closed or runs only once. Any thread may call it.");
 
@@ -45,6 +48,8 @@ HOSTLINE_TOPIC(steps, module) {
            "`out`.\n\nEach such call is joined once, before `end`.")
       .def("launch", typed<void(Launcher)>(&commands_launch), "fn"_a.none(),
            "Records whatever `fn(stream)` queues on that stream, such as a framework's kernels.\n\n"
+           "Inside `fn`, that is the stream which `stream=None` means. Calls and copies that `fn`\n"
+           "queues there fail as the buffer's own commands do.\n\n"
            "On a GPU `fn` is called once, by `end`, which raises what it raises. The stream is\n"
            "then being captured, and is torch's and CuPy's current one; what they allocate comes\n"
            "from a pool that the buffer holds. As for any CUDA graph, run the code once before,\n"

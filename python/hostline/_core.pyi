@@ -101,10 +101,12 @@ class Task:
         replaces all values of the last, which are let go once the stream has reached it and
         the runs that had them have ended.
 
-        A queue is no stream: order `Device.queue_execute` after a feed with `Stream.signal`.
+        A task has one set of values at a time, so let one stream's replays end before another
+        stream's feed. A queue is no stream: order `Device.queue_execute` after a feed with `Stream.signal`.
 
         Values pass by reference, arrays too, so leave them unchanged until their replays have
-        run. An `Isolated` method gets them pickled, as they are now.
+        run. An `Isolated` method gets them pickled, as they are now. Values that refer to the
+        call's own graph or command buffer keep it alive until `close`.
 
         Raises `TypeError` for a name that `fn` lacks and for a `Native`, and `ValueError`
         under capture and for a task that is closed or runs only once. Any thread may call it.
@@ -158,8 +160,8 @@ def copy(src: Operands, dst: Operands, *, stream: StreamLike | None = None, name
     traces and errors.
 
     Two lists, of up to 1,048,576 items, are copied pair by pair as one piece of work. All pairs
-    are checked before any is written. None may write what another reads or writes: plain arrays
-    are checked for that, and selections are yours to keep apart.
+    are checked before any is written. None may write what another reads or writes: dense arrays
+    are checked for that, and selections and interleaved arrays are yours to keep apart.
 
     Arrays that share bytes give the result of copying through a temporary of their size. Those
     that only interleave, as two columns do, need none. Only the destination's elements are
@@ -536,7 +538,7 @@ def current_stream(device: DeviceLike | None = None) -> Stream:
     The stream that `stream=None` means on a device.
 
     It is the current torch or CuPy stream where that framework is using the GPU, else
-    the device's default stream.
+    the device's default stream. Inside `CommandBuffer.launch` it is that launch's.
     """
 
 def _describe_cpu() -> tuple[str, int]: ...
@@ -1020,6 +1022,9 @@ class CommandBuffer:
     def launch(self, fn: Callable[[Stream], object]) -> None:
         """
         Records whatever `fn(stream)` queues on that stream, such as a framework's kernels.
+
+        Inside `fn`, that is the stream which `stream=None` means. Calls and copies that `fn`
+        queues there fail as the buffer's own commands do.
 
         On a GPU `fn` is called once, by `end`, which raises what it raises. The stream is
         then being captured, and is torch's and CuPy's current one; what they allocate comes

@@ -3,6 +3,7 @@
 import contextvars
 import gc
 import threading
+import time
 import weakref
 
 import numpy as np
@@ -318,3 +319,52 @@ def test_a_run_fails_at_once_while_a_function_that_timed_out_still_runs(device, 
 
     eventually(succeeds)
     assert x.numpy()[0] == task.runs - 1 == entered[1]
+
+
+def test_work_that_names_no_stream_inside_a_launch_goes_to_its_stream(device, stream):
+    x, commands = put([0], device), device.create_command_buffer()
+
+    def launch(on):
+        assert hl.current_stream(device) == on
+        hl.call(lambda a: time.sleep(0.01) or a + 1, x, out=x, stream=on)
+        hl.convert(x, x, scale=2)
+        hl.call(np.add, x, 1, out=x)
+
+    commands.launch(launch)
+    commands.end()
+    for _ in range(2):
+        stream.execute(commands)
+    stream.synchronize()
+    assert x.numpy()[0] == 9 and hl.current_stream(device) == device.stream
+
+
+def test_a_launch_without_a_framework_has_a_current_stream(cuda, run_script):
+    run_script(
+        program("""
+        gpu = hl.device("cuda")
+        commands, x = gpu.create_command_buffer(), put([0], gpu)
+        commands.launch(lambda _: hl.call(np.add, x, 1, out=x))
+        commands.end()
+        gpu.stream.execute(commands), gpu.stream.execute(commands)
+        assert x.numpy()[0] == 2
+        """)
+    )
+
+
+@pytest.mark.parametrize("work", ["call", "copy"])
+def test_a_failure_inside_a_launch_fails_the_signals_of_its_run(device, work):
+    x, y, index = put([1, 2], device), put([0], device), put([0], device)
+    commands, done = device.create_command_buffer(), device.create_semaphore()
+    queue = {
+        "call": lambda on: hl.call(lambda i: [0][i[0]], index, stream=on),
+        "copy": lambda on: hl.copy(hl.select(x, index), y, stream=on),
+    }
+    commands.launch(queue[work])
+    commands.end()
+    device.queue_execute(commands, signal=(done, 1))
+    assert done.wait(1, PATIENCE)
+    hl.fill(index, 7)
+    device.synchronize()
+    device.queue_execute(commands, signal=(done, 2))
+    with pytest.raises(hl.SemaphoreError, match="out of range"):
+        done.wait(2, PATIENCE)

@@ -147,10 +147,10 @@ pub fn wrap_current(gil: Gil, handle: usize, gpu: &Device) -> Result<Stream> {
     Ok(stream)
 }
 
-/// The current torch or CuPy stream where that framework uses the GPU, else the default stream.
+/// The current torch or CuPy stream where that framework uses the GPU, else hostline's own.
 pub fn current(gil: Gil, device: &Device) -> Result<Stream> {
     if device.kind() == DeviceKind::Cpu {
-        return Ok(device.stream());
+        return Ok(device.current_stream());
     }
     match frameworks::torch_stream(gil, device)? {
         None | Some(0) => current_of_cupy(gil, device),
@@ -182,7 +182,7 @@ pub fn current_of(gil: Gil, origin: Origin, gpu: &Device) -> Result<Option<Strea
 
 fn current_of_cupy(gil: Gil, gpu: &Device) -> Result<Stream> {
     frameworks::cupy_stream(gil, gpu)?
-        .map_or(Ok(gpu.stream()), |stream| stream_of(&stream, Some(gpu)))
+        .map_or_else(|| Ok(gpu.current_stream()), |stream| stream_of(&stream, Some(gpu)))
 }
 
 /// Where work runs.
@@ -257,5 +257,6 @@ fn for_host_arrays(gil: Gil, arrays: &[&Array]) -> Result<Target> {
     }
     let mut devices = arrays.iter().map(|array| array.view.device());
     let device = devices.find(|&device| device != Device::cpu()).unwrap_or(Device::cpu());
-    Ok(Target { stream: device.stream(), done_on_return: true })
+    let stream = if in_callback { device.current_stream() } else { device.stream() };
+    Ok(Target { stream, done_on_return: true })
 }

@@ -209,6 +209,9 @@ impl Call {
         let is_captured = work.as_ref().is_some_and(|work| work.is_captured());
         let state =
             TaskState::new(function, &signature.options, stream.state().clone(), is_captured);
+        if is_captured && let Some(divert) = stream.divert() {
+            state.divert_failures(divert);
+        }
         let _range = Range::begin(&state.name);
         let join = match work {
             Some(work) => {
@@ -238,7 +241,7 @@ impl Call {
             "call: with an ordinary host array and no stream it is done on return, so it would \
              slip out of the capture; use pinned memory or pass stream="
         );
-        stream.device().check_may_wait("a call that is done on return")?;
+        stream.check_may_wait("a call that is done on return")?;
         let mode = self.signature.options.mode;
         let task = self.queue_task(stream, true)?.done_on_return();
         let waited = match mode {

@@ -146,7 +146,7 @@ impl Task {
     fn wait(&self, deadline: Deadline) -> Result<bool> {
         let state = &self.state;
         if !state.has_run() && !deadline.remaining().is_zero() {
-            self.stream.device().check_may_wait("Task.result")?;
+            self.stream.check_may_wait("Task.result")?;
         }
         let Some(stream) = self.stream.gpu() else {
             return state.changed.wait(deadline, || state.is_complete());
@@ -227,7 +227,7 @@ impl Task {
         let stream = stream.unwrap_or(&self.stream);
         self.check_stream("join", stream)?;
         if waits {
-            stream.device().check_may_wait("a join that is done on return")?;
+            stream.check_may_wait("a join that is done on return")?;
         }
         let mut joining = lock(&self.joining);
         match &*joining {

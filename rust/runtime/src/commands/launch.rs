@@ -34,7 +34,8 @@ impl Function for OnCpu {
     /// The run holds its own stream, so the launch is given another.
     fn run(&self, _run: &Run) -> Result<()> {
         let stream = self.device.create_stream()?;
-        let (launched, state) = (self.launch.launch(&stream), stream.state());
+        let launched = stream.launching(None, || self.launch.launch(&stream));
+        let state = stream.state();
         state.work().wait(Deadline::NEVER)?;
         state.background().wait(Deadline::NEVER)?;
         launched.and_then(|()| failure::check_eager(state))

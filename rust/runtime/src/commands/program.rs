@@ -78,7 +78,7 @@ pub(super) struct Program {
     on_gpu: Vec<Buffer>,
     nbytes: usize,
     can_fail: bool,
-    has_notifications: bool,
+    may_notify: bool,
     /// With the stream of its capture, which its calls belong to.
     graph: Option<(Graph, Stream)>,
     awaited: Awaited,
@@ -99,7 +99,7 @@ fn queue(commands: &[Command], stream: &Stream, index: u64, divert: Option<&Dive
         Command::Join(call) => {
             joins.remove(call).expect("its call came first").queue(stream, stream)
         }
-        Command::Launch(launch) => launch.launch(stream),
+        Command::Launch(launch) => stream.launching(divert, || launch.launch(stream)),
     })
 }
 
@@ -125,19 +125,24 @@ impl Program {
         };
         let (views, mut seen) = (commands.iter().flat_map(Command::views), HashSet::new());
         let is_own = |it: &&Buffer| !it.is_host() && !it.is_foreign() && seen.insert(it.id());
-        let may_fail =
-            |it: &Command| matches!(it, Command::Transfer(transfer) if transfer.can_fail());
+        let may_fail = |it: &Command| match it {
+            Command::Transfer(transfer) => transfer.can_fail(),
+            _ => matches!(it, Command::Launch(_)),
+        };
+        let may_notify = |it: &Command| match it {
+            Command::Call(call) => call.signature.options.mode == Mode::Notify,
+            _ => matches!(it, Command::Launch(_)),
+        };
         let may_fail_on_gpu = device.context().is_some() && commands.iter().any(may_fail);
         Ok(Program {
             graph: device.context().map(capture).transpose()?,
             transient: views.clone().filter(|view| view.buffer().is_deferred()).cloned().collect(),
             on_gpu: views.map(View::buffer).filter(is_own).cloned().collect(),
             nbytes: commands.iter().map(Command::nbytes).fold(0, usize::saturating_add),
-            can_fail: may_fail_on_gpu || commands.iter().any(|it| !matches!(it, Command::Transfer(_))),
+            can_fail: may_fail_on_gpu
+                || commands.iter().any(|it| !matches!(it, Command::Transfer(_))),
             turn: may_fail_on_gpu.then(Mutex::default),
-            has_notifications: commands.iter().any(|command| {
-                matches!(command, Command::Call(call) if call.signature.options.mode == Mode::Notify)
-            }),
+            may_notify: commands.iter().any(may_notify),
             commands: std::mem::take(commands),
             awaited: awaited.clone(),
             runs: PerProcess::new(),
@@ -222,7 +227,7 @@ impl Executable for Program {
             }
         });
         let mut waited = stream.backend().wait(Deadline::NEVER);
-        if self.has_notifications {
+        if self.may_notify {
             waited = waited.and_then(|_| stream.wait_for_background(Deadline::NEVER));
         }
         let failure = lock(self.awaited.0.get()).remove(&run).flatten();

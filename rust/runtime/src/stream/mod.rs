@@ -1,5 +1,6 @@
 //! Streams: work that runs first in, first out.
 
+mod launching;
 mod tracing;
 mod transfer;
 

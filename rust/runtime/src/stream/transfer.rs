@@ -20,7 +20,7 @@ impl Stream {
     /// Queues it, keeping its arrays alive. What goes wrong when it runs is reported as a call's
     /// failure is. On a GPU's stream it can block while the launch queue is full.
     pub fn transfer(&self, transfer: &Transfer) -> Result<()> {
-        self.transfer_diverted(transfer, None)
+        self.transfer_diverted(transfer, self.divert().as_ref())
     }
 
     pub(crate) fn transfer_diverted(
@@ -54,7 +54,8 @@ impl Stream {
     /// does not wait for other threads' work that is done on return.
     pub fn transfer_now(&self, transfer: &Transfer) -> Result<()> {
         if transfer.is_on_host() && (in_callback() || self.device().kind() == DeviceKind::Cpu) {
-            if let Some(queue) = self.host_queue().filter(|_| !in_callback()) {
+            if let Some(queue) = self.host_queue().filter(|_| !in_callback() || self.is_launching())
+            {
                 queue.wait_for(queue.preceding(), Deadline::NEVER)?;
             }
             return self.transfer_here(transfer, self.device().host_threads());
