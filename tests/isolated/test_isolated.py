@@ -246,3 +246,32 @@ def test_queues_and_command_buffers(worker, device):
     commands.end()
     device.queue_execute([commands, commands], signal=[(semaphore, 3)])
     assert semaphore.wait(3, PATIENCE) and x.numpy().tolist() == [27, 54]
+
+
+def test_a_class_that_travels_by_value_keeps_its_state_in_the_child():
+    class Request:
+        served = 0
+
+    def serve(_):
+        Request.served += 1
+        return Request.served
+
+    with hl.Isolated(lambda: serve) as server:
+        assert [server(Request()), hl.call(server, Request()).result(), server(Request)] == [
+            1,
+            2,
+            3,
+        ]
+
+
+def test_shareable_objects_live_until_the_other_side_has_opened_them():
+    def exchange(semaphore):
+        fresh = hl.device("cpu").create_semaphore(semaphore.query() + 1, shareable=True)
+        return fresh, hl.Buffer(8, "cpu", shareable=True)
+
+    cpu = hl.device("cpu")
+    with hl.Isolated(lambda: exchange) as child:
+        with held(stream := cpu.create_stream()):
+            task = hl.call(child, cpu.create_semaphore(4, shareable=True), stream=stream)
+        semaphore, buffer = child(task.result(PATIENCE)[0])
+        assert (semaphore.query(), buffer.nbytes) == (6, 8)

@@ -55,8 +55,8 @@ class Isolated(Remote):
     directory, and imports only hostline and what the pickles name. For a class at the top level of
     the main script it imports that script, so keep the rest under `if __name__ == "__main__":`.
     What it cannot import, such as a closure or a notebook's class, travels by value through
-    cloudpickle, with copies of the globals that it uses; an instance that comes back has your own
-    class. What the factory raises is raised here.
+    cloudpickle, with copies of the globals that it uses; a class does so once, and an instance that
+    comes back has your own class. What the factory raises is raised here.
 
     **Threads.** Calls that do not overlap run on its main thread, where the factory ran, which
     spins for `HOSTLINE_SPIN` seconds after each and then sleeps. Calls that overlap (of different
@@ -87,7 +87,7 @@ class Isolated(Remote):
         recipe, self.__shared = pickles.dump_with_shared(
             (factory, args, kwargs), "Isolated: the factory or an argument"
         )
-        self.__recipe = pickles.dump_arguments(
+        self.__recipe, _ = pickles.dump_arguments(
             ("build", recipe, sys.argv, main_module.describe()), label
         )
         flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
@@ -153,4 +153,5 @@ def restart(isolated: Isolated) -> None:
 
 def _ask(process: _Process, label: str, *request: object) -> Any:
     """Calls the method of the child's `Host` that `request` starts with."""
-    return pickles.load(process.ask(pickles.dump_arguments(request, label)))
+    pickled, _shared = pickles.dump_arguments(request, label)
+    return pickles.load(process.ask(pickled))

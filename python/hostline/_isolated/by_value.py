@@ -1,5 +1,6 @@
 """Pickling of what the other process cannot import: closures, and a notebook's classes."""
 
+import functools
 import types
 import weakref
 from typing import IO, Any
@@ -33,6 +34,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         reduced = super().reducer_override(value)
         if is_class and not self._is_reply and reduced is not NotImplemented:
             self._classes[id(value)] = _sent[id(value)] = value
+            if len(reduced) == 6:  # The last is what sets the class's attributes.
+                return *reduced[:5], functools.partial(_set_state_once, reduced[5])
         return reduced
 
 
@@ -44,6 +47,12 @@ class _Call:
 
     def __reduce__(self) -> Any:
         return self._call
+
+
+def _set_state_once(set_state: Any, kind: type, state: object) -> None:
+    """Like a class that is imported, it keeps what the child has made of it since."""
+    if kind not in _ids_in_parent:
+        set_state(kind, state)
 
 
 def _note_classes(value: object, classes: dict[int, type]) -> object:

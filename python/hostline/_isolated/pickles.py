@@ -56,19 +56,41 @@ def dump(value: object, what: str, is_reply: bool = False) -> tuple[bytes, pickl
         ) from error
 
 
+def _shared(pickled: bytes, pickler: pickle.Pickler) -> list[Any]:
+    """Each is loaded by a function of hostline's."""
+    met = pickler.memo.copy().values() if b"hostline." in pickled else ()
+    return [value for _, value in met if isinstance(value, Buffer | Semaphore)]
+
+
 def dump_with_shared(value: object, what: str) -> tuple[bytes, list[object]]:
     """With the shareable objects in it, which must live for as long as it may be loaded."""
     pickled, pickler = dump(value, what)
-    met = (value for _, value in pickler.memo.copy().values())
-    return pickled, [value for value in met if isinstance(value, Buffer | Semaphore)]
+    return pickled, _shared(pickled, pickler)
 
 
-def dump_arguments(arguments: object, method: str) -> bytes:
-    return dump(arguments, f"an argument of {method}")[0]
+def dump_arguments(arguments: object, method: str) -> tuple[bytes, list[object]]:
+    return dump_with_shared(arguments, f"an argument of {method}")
 
 
 def dump_result(result: object, method: str) -> bytes:
-    return dump(result, f"the result of {method}", is_reply=True)[0]
+    pickled, pickler = dump(result, f"the result of {method}", is_reply=True)
+    shared = _shared(pickled, pickler)
+    return pickle.dumps(_InTransit(pickled, shared)) if shared else pickled
+
+
+class _InTransit:
+    """Is unpickled as `pickled` is, even once this process has dropped its shareable objects."""
+
+    def __init__(self, pickled: bytes, shared: list[Any]) -> None:
+        self._args = pickled, [value._reduce(in_transit=True) for value in shared]
+
+    def __reduce__(self) -> Any:
+        return _load_holding, self._args
+
+
+def _load_holding(pickled: bytes, reduced: list[Any]) -> Any:
+    _held = [open_shared(*args) for open_shared, args in reduced]
+    return load(pickled)
 
 
 def dump_exception(error: BaseException) -> bytes:

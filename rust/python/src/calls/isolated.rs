@@ -26,12 +26,14 @@ pub fn is_isolated(function: &Object) -> Result<bool> {
     Ok(function.is_instance(imported!(function.gil(), c"hostline._isolated", c"Remote")?))
 }
 
-/// It holds no Python object until it is fed, so a call's end needs no GIL.
+/// It usually holds no Python object, so that a call's end needs no GIL.
 pub struct IsolatedMethod {
     remote: RemoteFunction,
     pub(super) names: Names,
     /// As `hostline._feed.parameters_of` gave them in the child.
     pub(super) parameters: Box<str>,
+    /// The shareable buffers and semaphores that the child has yet to open.
+    _shared: Option<Held>,
 }
 
 impl Function for IsolatedMethod {
@@ -81,15 +83,19 @@ pub fn function(method: &Object, convention: &Convention) -> Result<IsolatedMeth
     recipe.extend_from_slice(name.as_str()?.as_bytes());
     recipe.push(0);
     let label = method.getattr(name!(c"_label"))?;
+    let mut _shared = None;
     if !objects.is_empty() {
         let objects = gil.tuple(objects.into_iter().map(Ok))?;
         let pickle = imported!(gil, c"hostline._isolated.pickles", c"dump_arguments")?;
-        append(&mut recipe, pickle.call(&[&objects, &label])?.as_bytes()?)?;
+        let dumped = pickle.call(&[&objects, &label])?.items()?;
+        append(&mut recipe, dumped[0].as_bytes()?)?;
+        _shared = dumped[1].is_true()?.then(|| Held::new(dumped[1].clone()));
     }
     Ok(IsolatedMethod {
         parameters: method.getattr(name!(c"_parameters"))?.as_str()?.into(),
         remote: RemoteFunction::new(process.clone(), label.as_str()?.into(), recipe)?,
         names: Names::new(convention),
+        _shared,
     })
 }
 
