@@ -76,6 +76,8 @@ class Session:
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
         self._records: list[dict[str, Any]] = []
+        self._paths: dict[str, str] = {}
+        self._clash: str | None = None
         self._sections: list[tuple[str, str]] = []
         self._failures: list[str] = []
         self._output, self._ref_path = (self._path(name) for name in ("json", "compare"))
@@ -108,7 +110,15 @@ class Session:
             raise pytest.UsageError(str(error)) from None
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        self._records += getattr(report, "hostline_records", ())
+        path = report.nodeid.partition("::")[0]
+        for record in getattr(report, "hostline_records", ()):
+            self._records.append(record)
+            first = self._paths.setdefault(record["benchmark"], path)
+            if first != path and (self._output or self._ref_path):
+                self._clash = (
+                    f"{first} and {path} both have a benchmark {record['benchmark']}, which a "
+                    "result file could not tell apart; rename one, or make their folders packages"
+                )
 
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
         if self._config.getoption("collectonly"):
@@ -126,9 +136,11 @@ class Session:
         results = _suite.results(root)
         if self._records:
             self._sections.append(("benchmarks", _suite.tables(results)))
-        if self._ref is not None and ran_to_its_end:
+        if self._clash:
+            self._failures.append(self._clash)
+        elif self._ref is not None and ran_to_its_end:
             self._compare(self._ref, results)
-        if self._output is not None:
+        if self._output is not None and not self._clash:
             passed = ran_to_its_end and not self._failures and not session.testsfailed
             self._save(self._output, root, passed)
         if self._failures and ran_to_its_end:

@@ -79,3 +79,14 @@ def test_on_the_cpu_the_two_take_turns_and_go_first_equally_often():
 def test_bad_arguments(arguments, error, message):
     with pytest.raises(error, match=message):
         bench.compare_functions(**{"ref": int, "new": int, "device": "cpu"} | arguments)
+
+
+def test_one_functions_own_long_calls_are_told_of(virtual_clock):
+    stream, calls = cu.Stream(), itertools.count(1)
+
+    def flushes_now_and_then():
+        cu.spin(stream, 200_000 * (1 if next(calls) % 10 else 21))
+
+    functions = lambda: cu.spin(stream, 200_000), flushes_now_and_then
+    with pytest.warns(RuntimeWarning, match="new: Some of its calls take far longer"):
+        bench.compare_functions(*functions, stream=stream, graph=False, min_time=0.5, max_time=60)

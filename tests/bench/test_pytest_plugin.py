@@ -200,3 +200,14 @@ def test_the_example_of_a_gate(run_pytest, tmp_path):
     run_pytest(ROOT / "examples" / "benchmark_gate", *flags)
     (states,) = BenchmarkResult.from_json(tmp_path / "main.json").values()
     assert [state.parameters for state in states] == [{"scores": 4000, "k": k} for k in (1, 50)]
+
+
+def test_files_of_one_name_in_two_folders_are_not_mixed_up(run_pytest, tmp_path):
+    for folder in "ab":
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "test_speed.py").write_text(
+            "def test_x(hostline_benchmark): hostline_benchmark(int, min_time=0, max_time=0)"
+        )
+    flags = "--import-mode=importlib", "--hostline-json=new.json"
+    assert "a/test_speed.py and b/test_speed.py both have" in run_pytest(tmp_path, *flags, status=1)
+    assert not (tmp_path / "new.json").exists()

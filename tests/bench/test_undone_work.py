@@ -149,3 +149,13 @@ def test_gpu_work_that_is_timed_on_the_host_gets_a_warning(timed, cuda):
     stream = cu.Stream()
     assert "The GPU was still busy" in timed(lambda: cu.spin(stream, 30_000_000))[1]
     stream.synchronize()
+
+
+def test_work_that_is_held_on_a_semaphore_is_told_of(timed):
+    cpu = hl.device("cpu")
+    gate = cpu.create_semaphore()
+    try:
+        assert "waits for a semaphore" in timed(lambda: cpu.queue_call(int, wait=(gate, 1)))[1]
+    finally:
+        gate.signal(1)
+        cpu.synchronize()

@@ -60,7 +60,7 @@ class FunctionComparison:
     """What `compare_functions` found."""
 
     ratio: float
-    """The time of `new` over that of `ref`: 1.05 means 5% longer."""
+    """The time of `new` over that of `ref`, as a median of their turns: 1.05 means 5% longer."""
     interval: tuple[float, float]
     """A 95% confidence interval for the ratio."""
     status: Literal["SLOW", "FAST", "SAME", "NOISY"]
@@ -147,8 +147,10 @@ def compare_functions(
     the other cannot be compared. `threshold` is the smallest change that counts, in percent.
 
     The other arguments are those of `measure`. Past `min_time`, sampling goes on for up to
-    `max_time` while the interval is wider than `precision` or straddles the threshold. Each
-    function is called at least a dozen times. If only one can be captured in a graph, neither is.
+    `max_time` while the interval is wider than `precision` or straddles the threshold, or while a
+    few long calls are unexplained: it warns if they are one function's own.
+
+    Each is called at least a dozen times. If only one can be captured in a graph, neither is.
     """
     operation, functions = "compare_functions", [ref, new]
     fraction = as_fraction(operation, threshold)

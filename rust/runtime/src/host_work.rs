@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::Result;
 
 use crate::threads::queue::{self, Queue};
-use crate::{Deadline, timeline};
+use crate::{Deadline, Device, timeline};
 
 /// The work that had been queued at one moment.
 #[derive(Default)]
@@ -14,13 +14,20 @@ pub struct HostWork {
     /// The queues that were busy, each with its count of steps.
     busy: Vec<(Arc<Queue>, u64)>,
     timelines_were_idle: bool,
+    operations: usize,
 }
 
 impl HostWork {
     pub fn so_far() -> HostWork {
         let busy = queue::all_busy().into_iter().map(|queue| (queue.clone(), queue.queued()));
         let idle = timeline::wait_for_active(Deadline::after(Duration::ZERO));
-        HostWork { busy: busy.collect(), timelines_were_idle: idle.unwrap_or(false) }
+        let operations = Device::cpu().backlog();
+        HostWork { busy: busy.collect(), timelines_were_idle: idle.unwrap_or(false), operations }
+    }
+
+    /// After [`HostWork::wait_for_later`]: whether more queue operations wait for a signal than did.
+    pub fn has_more_held(&self) -> bool {
+        self.timelines_were_idle && Device::cpu().backlog() > self.operations
     }
 
     /// Waits for what any thread has queued since. Returns false at the deadline.

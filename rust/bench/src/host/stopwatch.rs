@@ -22,6 +22,8 @@ pub struct HostStopwatch<'a> {
     stretches: Cell<usize>,
     /// The stretches that left work queued.
     unfinished: Cell<usize>,
+    /// Those that left work waiting for a semaphore.
+    held: Cell<usize>,
     gave_up: Cell<bool>,
 }
 
@@ -33,6 +35,7 @@ impl<'a> HostStopwatch<'a> {
             before: RefCell::default(),
             stretches: Cell::new(0),
             unfinished: Cell::new(0),
+            held: Cell::new(0),
             gave_up: Cell::new(false),
         }
     }
@@ -42,6 +45,12 @@ impl<'a> HostStopwatch<'a> {
         if self.gave_up.get() {
             return Some(
                 "The function queues work on the CPU device that did not end within seconds, and \
+                 that work is not in the times.",
+            );
+        }
+        if 2 * self.held.get() > self.stretches.get() {
+            return Some(
+                "The function queues work that still waits for a semaphore when it returns, and \
                  that work is not in the times.",
             );
         }
@@ -62,6 +71,7 @@ impl Stopwatch for HostStopwatch<'_> {
         let (returned, before) = (self.clock.stop()?, self.before.take());
         self.stretches.update(|count| count + 1);
         if self.gave_up.get() || before.wait_for_later(Deadline::after(Duration::ZERO))? {
+            self.held.update(|count| count + usize::from(before.has_more_held()));
             return Ok(returned);
         }
         let deadline = Deadline::after(PATIENCE[usize::from(self.unfinished.get() > 0)]);

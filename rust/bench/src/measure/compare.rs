@@ -69,10 +69,12 @@ pub fn compare(
     let per_turn = if is_short { SHORT_SAMPLES_PER_TURN } else { 1 };
     let (clock, mut next_look) = (HostClock::new(), options.min_time);
     let (mut times, mut ratios) = ([Vec::new(), Vec::new()], Vec::new());
+    let mut all = [Vec::new(), Vec::new()];
     loop {
         let first = ratios.len().count_ones() as usize % 2;
         for side in [first, 1 - first] {
-            let mut turn = (0..per_turn).map(|_| samplers[side].take());
+            let take = |_| samplers[side].take().inspect(|&time| all[side].push(time));
+            let mut turn = (0..per_turn).map(take);
             times[side].push(turn.try_fold(f64::INFINITY, |best, it| it.map(|t| best.min(t)))?);
         }
         ratios.push(times[1][ratios.len()] / times[0][ratios.len()]);
@@ -82,14 +84,23 @@ pub fn compare(
         }
         let ratio = Quartiles::of(&ratios).median;
         let interval = median_interval(&ratios, ratio);
-        let is_decided = side_of(interval.0, threshold) == side_of(interval.1, threshold);
+        let totals = Totals::of(&all, ratio);
+        let is_decided = side_of(interval.0, threshold) == side_of(interval.1, threshold)
+            && totals != Totals::Unexplained;
         if now >= options.max_time || is_decided && options.is_precise(ratio, interval) {
             let [first, second] = [0, 1].map(|side| {
                 let samples = std::mem::take(&mut times[side]);
                 summarise(&*samplers[side], samples, workloads[side], options)
             });
             let status = judge(ratio, interval, threshold);
-            return Ok(Comparison { ratio, interval, status, measurements: [first?, second?] });
+            let mut measurements = [first?, second?];
+            if let Totals::LongCalls { side, ratio } = totals {
+                measurements[side].warnings.push(format!(
+                    "Some of its calls take far longer than the rest, and the ratio, a median, \
+                     leaves them out. Over all calls the ratio is {ratio:.2}."
+                ));
+            }
+            return Ok(Comparison { ratio, interval, status, measurements });
         }
         next_look = options.next_look(now);
     }
@@ -117,6 +128,37 @@ fn prepare_alike<'a>(
     Ok(samplers)
 }
 
+/// How the ratio of all samples' sums stands to the median ratio.
+#[derive(Debug, PartialEq)]
+enum Totals {
+    Agree,
+    /// More samples will even them out, or show the next.
+    Unexplained,
+    /// One side has occasional long calls. The machine's own interruptions fall on both.
+    LongCalls {
+        side: usize,
+        ratio: f64,
+    },
+}
+
+impl Totals {
+    fn of(samples: &[Vec<f64>; 2], median_ratio: f64) -> Totals {
+        let [first, second] = samples.each_ref().map(|times| times.iter().sum::<f64>());
+        let (ratio, side) = (second / first, usize::from(second / first > median_ratio));
+        if (ratio / median_ratio).ln().abs() < 0.2 {
+            return Totals::Agree;
+        }
+        let long = samples.each_ref().map(|times| {
+            let median = Quartiles::of(times).median;
+            times.iter().filter(|&&time| time > 2.0 * median).count() as f64
+        });
+        match long[side] - long[1 - side] > 3.0 * (long[0] + long[1]).sqrt() {
+            true => Totals::LongCalls { side, ratio },
+            false => Totals::Unexplained,
+        }
+    }
+}
+
 fn side_of(ratio: f64, threshold: f64) -> Status {
     match ratio - 1.0 {
         change if change > threshold => Status::Slow,
@@ -140,6 +182,16 @@ fn judge(ratio: f64, (low, high): (f64, f64), threshold: f64) -> Status {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn long_calls_are_told_of_only_where_they_are_one_sides_own() {
+        let with = |count| Vec::from_iter((0..100).map(|at| if at < count { 21.0 } else { 1.0 }));
+        let totals = |first, second| Totals::of(&[with(first), with(second)], 1.0);
+        assert_eq!(totals(0, 10), Totals::LongCalls { side: 1, ratio: 3.0 });
+        assert_eq!(totals(15, 0), Totals::LongCalls { side: 0, ratio: 0.25 });
+        assert_eq!([totals(0, 2), totals(8, 14)], [const { Totals::Unexplained }; 2]);
+        assert_eq!([totals(0, 0), totals(10, 11)], [const { Totals::Agree }; 2]);
+    }
 
     #[test]
     fn a_verdict_needs_the_interval_on_its_side() {

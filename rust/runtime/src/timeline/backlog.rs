@@ -46,6 +46,11 @@ impl Device {
         failure::check_device(self.streams())
     }
 
+    /// Its unfinished queue operations.
+    pub(crate) fn backlog(&self) -> usize {
+        self.queue_state().backlog.load(SeqCst)
+    }
+
     /// As [`wait_for_active`] for one device, whose held work other devices may yet let go.
     pub(crate) fn wait_for_queues(&self, deadline: Deadline) -> Result<bool> {
         let (state, totals) = (self.queue_state(), TOTALS.get());
