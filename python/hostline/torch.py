@@ -39,6 +39,9 @@ def pure_callback(
     (`"broadcast_all"`), or none (`"legacy_vectorized"`).
 
     It works eagerly, in a CUDA graph, and under `torch.compile`, `torch.func` and checkpointing.
+    Once compiled, its backward pass raises under hooks that copy saved host tensors, as
+    `save_on_cpu(pin_memory=True)` does.
+
     For host tensors it runs on the calling thread, as the body of a `custom_op` does, and a failure
     raises `CallbackError` at once. On a GPU the caller does not wait for the function: after a
     failure, or 30 s, results are NaN (integers 0), and `hostline.check()` raises it.

@@ -348,3 +348,35 @@ def test_reduce_overhead_replays_both_directions_and_tells_every_failure(dynamic
             hl.current_stream().synchronize(PATIENCE)
         assert y.tolist() == [2 * n + 3] * 3 and x.grad.isnan().all()
     assert runs == [0, 0, 1, 2] and caught.value.run == 2
+
+
+def test_the_functions_find_autocast_off_and_autograd_on(device, run):
+    def square(a):
+        return torch.tensor(a) @ torch.tensor(a)
+
+    def vjp(a, g):
+        a = torch.tensor(a, requires_grad=True)
+        return torch.autograd.grad(a @ a, a, torch.tensor(g))[0]
+
+    x = torch.full((1, 1), 1.001, device=device.kind, requires_grad=True)
+    with torch.autocast("cpu"):
+        y = run(lambda x: pure_callback(square, x, x, vjp=vjp))(x)
+    assert [y.item(), torch.autograd.grad(y, x)[0].item()] == pytest.approx([1.002001, 2.002])
+
+
+@pytest.mark.parametrize("saves_callback", [False, True])
+def test_a_selective_checkpoint_that_saves_every_other_operator(saves_callback):
+    def policy(_, operator, *args, **keywords):
+        return saves_callback or "hostline" not in str(operator)
+
+    make_contexts = torch.utils.checkpoint.create_selective_checkpoint_contexts
+    contexts, inputs = functools.partial(make_contexts, policy), (random(3), random(3))
+    saved = functools.partial(checkpoint, wave, use_reentrant=False, context_fn=contexts)
+    close(with_gradients(saved, *inputs), with_gradients(reference, *inputs))
+
+
+def test_a_tuple_from_the_vjp_is_never_one_gradient():
+    x = random(2)
+    y = pure_callback(np.multiply, x, x, 2.0, vjp=lambda a, k, g: (g.sum(), 0.0))
+    with pytest.raises(hl.CallbackError, match="returned 2 gradients for 1 tensor"):
+        y.sum().backward()

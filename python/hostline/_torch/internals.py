@@ -9,7 +9,7 @@ import torch
 from hostline._versions import private_parts
 
 with private_parts(torch):
-    from torch._C import _construct_storage_from_data_pointer
+    from torch._C import _construct_storage_from_data_pointer, _DisableAutocast, _InferenceMode
     from torch._C._dynamo.eval_frame import set_code_exec_strategy
     from torch._dynamo import graph_break, mark_static_address
     from torch._dynamo import variables as variables
@@ -25,6 +25,7 @@ with private_parts(torch):
 
 Variable = Any
 Source = Any
+DisableAutocast, InferenceMode = _DisableAutocast, _InferenceMode
 
 _CONSTANTS = (types.NoneType, bool, int, float, str)
 # A value is guarded until it has caused this many compilations, of the eight that torch allows.

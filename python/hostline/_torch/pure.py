@@ -19,7 +19,7 @@ from hostline import _entry
 from hostline._calls import name_of
 from hostline._core import _call_here, asview
 from hostline._errors import CallbackError
-from hostline._torch import operators, site
+from hostline._torch import internals, operators, site
 from hostline._torch.plan import Parts
 from hostline._typing import VMAP_METHODS
 
@@ -154,7 +154,9 @@ def _call_on_host(fn: Any, args: Sequence[Any], out: Any, copies: bool) -> None:
         _entry.call(fn, *args, out=out, max_stall=_DAY).result()
         return
     try:
-        _call_here(fn, args, out, copies)
+        # As on a worker, the function finds autograd on and autocast off.
+        with internals.InferenceMode(False), internals.DisableAutocast():
+            _call_here(fn, args, out, copies)
     except CallbackError as error:
         if isinstance(error.__cause__, KeyboardInterrupt):
             raise error.__cause__ from None
@@ -195,8 +197,8 @@ def _gradient_call(
 
     def gradients(*args: Any) -> list[Any]:
         given = vjp(*args)
-        is_sequence = isinstance(given, (tuple, list))
-        if not is_sequence or (spec.arguments == 1 and len(given) != 1):
+        is_numbers = isinstance(given, list) and spec.arguments == 1 and len(given) != 1
+        if is_numbers or not isinstance(given, (tuple, list)):
             given = (given,)
         if len(given) != spec.arguments:
             raise ValueError(

@@ -34,7 +34,8 @@ def new_step() -> Any:
 def calls_of(step: Any) -> dict[int, Any]:
     """What the step holds for each call, by its key."""
     try:
-        return _live[step.item()].calls
+        # `item` is an operator, whose answer a selective checkpoint may take from an earlier step.
+        return _live[step.tolist()[0]].calls
     except KeyError:
         raise RuntimeError(
             "hostline: a host function is gone by the time that its graph needs it; it cannot be "
