@@ -27,6 +27,10 @@ _WITHOUT_X64 = {
 @functools.cache
 def carrier(dtype: np.dtype[Any]) -> np.dtype[Any]:
     """The type in which values cross to the host. XLA widens those that hostline lacks, exactly."""
+    if jax.dtypes.issubdtype(dtype, jax.dtypes.extended):
+        return dtype
+    if dtype == jax.dtypes.float0:
+        return np.dtype(bool)
     try:
         empty(0, dtype, "cpu")
     except TypeError:
@@ -95,8 +99,14 @@ class Callback:
         return call
 
 
+def _cast(array: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
+    """float0 has no values to cast."""
+    is_empty = jax.dtypes.float0 in (array.dtype, dtype)
+    return np.zeros(array.shape, dtype) if is_empty else array.astype(dtype, copy=False)
+
+
 def _narrowed(leaf: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
-    array = leaf.astype(dtype, copy=False)
+    array = leaf if carrier(dtype) == dtype else _cast(leaf, dtype)
     array.flags.writeable = False
     return array
 
@@ -124,5 +134,5 @@ def _checked(leaves: Sequence[Any], expected: Sequence[Any], has_x64: bool) -> l
                     f"Incorrect output {what} for return value #{index}: it has {what} {given} but "
                     f"its output has {wanted}; change the callback or result_shape_dtypes"
                 )
-        arrays.append(array.astype(carrier(dtype), copy=False))
+        arrays.append(_cast(array, carrier(dtype)))
     return arrays

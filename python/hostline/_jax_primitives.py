@@ -56,12 +56,19 @@ def _lower(context: Any, *operands: Any, callback: Callback, **options: Any) -> 
 
 
 def _widened(avals: Sequence[Any]) -> list[Any]:
-    return [aval.update(dtype=carrier(aval.dtype)) for aval in avals]
+    """A random key crosses as its data."""
+    return [core.physical_aval(aval.update(dtype=carrier(aval.dtype))) for aval in avals]
 
 
 def _convert(context: Any, values: Any, old: Sequence[Any], new: Sequence[Any]) -> tuple[Any, ...]:
+    def is_same(before: Any, after: Any) -> bool:
+        first, second = (
+            mlir.dtype_to_ir_type(core.physical_aval(it).dtype) for it in (before, after)
+        )
+        return bool(first == second)
+
     return tuple(
-        value if before.dtype == after.dtype else mlir.convert_hlo(context, value, before, after)
+        value if is_same(before, after) else mlir.convert_hlo(context, value, before, after)
         for value, before, after in zip(values, old, new, strict=True)
     )
 

@@ -259,3 +259,35 @@ def test_a_callback_goes_with_its_program():
     del host
     np.testing.assert_array_equal(result, X)
     eventually(lambda: jax.clear_caches() or (gc.collect(), reference())[1] is None)
+
+
+def test_random_keys_and_float0_cross_as_with_jax():
+    nothing = jax.ShapeDtypeStruct((2,), jax.dtypes.float0)
+
+    def program(callbacks, _, keys):
+        empty = callbacks.pure_callback(lambda: np.zeros(2, jax.dtypes.float0), nothing)
+        like = jax.random.key_data(keys)
+        return callbacks.pure_callback(lambda k, e: np.asarray(k) + len(e), like, keys, empty)
+
+    agree(program, jax.random.split(jax.random.key(0), 3))
+
+
+def test_eager_callbacks_in_equal_spans_share_a_compilation(monkeypatch):
+    lowered, register = [], hl._core._xla_register
+    monkeypatch.setattr(hl._core, "_xla_register", lambda *a: lowered.append(a) or register(*a))
+    for _ in range(3):
+        with hl.span("a step"):
+            assert_same(np.asarray(ours.pure_callback(np.negative, X, X)), -X)
+    assert len(lowered) == 1
+
+
+def test_a_callback_is_let_go_at_the_exit_whichever_handler_runs_last(run_script):
+    script = """
+        import weakref
+        weakref.finalize(weakref, int)
+        import jax, numpy as np, hostline as hl, hostline.jax
+
+        stream = hl.device("cpu").create_stream()
+        jax.jit(lambda x: hostline.jax.pure_callback(lambda a: a, x, x))(np.float32(0))
+    """
+    assert "leaked" not in run_script(script).stderr

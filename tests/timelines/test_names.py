@@ -145,3 +145,12 @@ def test_nvtx_is_told_of_spans_calls_and_copies(device, run_script, tmp_path):
         threads[thread].append(event[-1])
     caller = ["step\\0", "mask", "pop", "offload", "pop", "pop"]
     assert list(threads.values()) == [caller, ["mask", "pop"]]
+
+
+def test_a_span_decorates_a_coroutine_function():
+    @hl.span("request")
+    async def handle(stream):
+        await asyncio.sleep(0)
+        return hl.call(explode, stream=stream)
+
+    assert "the span request" in message_of(asyncio.run(handle(hl.device("cpu").create_stream())))

@@ -15,7 +15,7 @@ mod bridge {
     extern "Rust" {
         fn xla_handler(on_gpu: bool) -> usize;
         fn xla_register(function: &Object, args: usize, results: usize) -> Result<u64>;
-        fn xla_forget(key: u64);
+        fn xla_forget(key: u64) -> Result<()>;
     }
 }
 
@@ -34,6 +34,10 @@ fn xla_register(function: &Object, args: usize, results: usize) -> Result<u64, R
     })
 }
 
-fn xla_forget(key: u64) {
-    xla::forget(key);
+/// The guard frees the function, also at the exit, when the reaper no longer does.
+fn xla_forget(key: u64) -> Result<(), Raised> {
+    guard("callback", |_| {
+        xla::forget(key);
+        Ok(())
+    })
 }
