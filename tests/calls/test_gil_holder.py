@@ -86,7 +86,9 @@ def test_it_finds_the_holder_among_threads_and_after_its_end():
         holder.join()
     finally:
         done.set()
-    assert_all_name(tasks, '"sampler" (in step at engine.py:7)')
+    # Python 3.10 has no id that outlasts a thread, so an ended one may have only its number.
+    name = '"sampler"' if sys.version_info >= (3, 11) else ""
+    assert_all_name(tasks, f"{name} (in step at engine.py:7)")
 
 
 def test_in_a_library_it_adds_the_users_line():
