@@ -17,8 +17,8 @@ and Ctrl-C may leave it written in part. Either side may be a `select`. `name` s
 traces and errors.
 
 Two lists, of up to 1,048,576 items, are copied pair by pair as one piece of work. All pairs
-are checked before any is written. None may write what another reads or writes: plain arrays
-are checked for that, and selections are yours to keep apart.
+are checked before any is written. None may write what another reads or writes: dense arrays
+are checked for that, and selections and interleaved arrays are yours to keep apart.
 
 Arrays that share bytes give the result of copying through a temporary of their size. Those
 that only interleave, as two columns do, need none. Only the destination's elements are

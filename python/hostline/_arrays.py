@@ -93,3 +93,10 @@ def jax_array_like(view: Any, original: Any) -> Any:
         array = jax.dlpack.from_dlpack(view)
         is_in_place = array.sharding == original.sharding
         return array if is_in_place else jax.device_put(array, original.sharding)
+
+
+def borrowed_storage() -> Any:
+    """A storage whose memory is not torch's own."""
+    torch = modules["torch"]
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        return torch.frombuffer(bytearray(1), dtype=torch.uint8).untyped_storage()

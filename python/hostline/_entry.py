@@ -43,7 +43,8 @@ def call(
 
     **Selections.** An argument or an output may come from `select`: `fn` sees, and returns, a dense
     array of just those slices, and no other slice is moved or written. An index or a count that is
-    out of range fails the call with an `IndexError`, and `fn` does not run.
+    out of range fails the call with an `IndexError`, and `fn` does not run. An output that is
+    selected so may or may not have its valid slices filled with `on_error`.
 
     **Skipping.** `when` is an array of one bool or integer. If it is zero at the call's place in
     the stream, `fn` does not run, `out` is not written, and the result is `None`; the replay still
@@ -66,7 +67,8 @@ def call(
     - The main thread's CPUs, and no signal blocked that the main thread takes. If `fn` changes
       these two, they are put back when its thread next falls idle.
 
-    Other state of a thread, such as `threading.local` or CuPy's current stream, stays with it.
+    Other state of a thread stays with it: `threading.local`, CuPy's current stream, or torch's
+    autocast and default device. So `fn` should set those in a `with` block.
 
     **Lifetime.** Queued work keeps its arrays alive, and lets go of its arguments before `result()`
     or its stream's `synchronize()` returns. A CUDA graph borrows other libraries' GPU arrays, and

@@ -20,6 +20,10 @@ def convert(value: object, dtype: np.dtype[Any]) -> NDArray[Any]:
     """
     value = _with_numpy_arrays(value)
     natural = np.asarray(value)
+    if natural.dtype.isbuiltin == 2 and isinstance(value, list) and dtype.type is not np.void:
+        # ml_dtypes lets int8 and fp8 meet in fp8, which rounds.
+        value = _with_plain_numbers(value)
+        natural = np.asarray(value)
     if natural.dtype == dtype and (dtype.kind in "biuV" or natural.ndim == 0):
         return natural
     if dtype.type is np.void:
@@ -48,7 +52,7 @@ def _cast(value: object, natural: NDArray[Any], dtype: np.dtype[Any]) -> NDArray
     kept = converted.astype(wide_type)
     # NumPy's choice of one type for a list may have rounded its large integers already.
     doubtful = (kept != wide) | (np.abs(wide) >= _WHOLE_FLOATS)
-    if natural.dtype.type in (np.longdouble, np.clongdouble):
+    if is_long := natural.dtype.type in (np.longdouble, np.clongdouble):
         doubtful |= wide != natural
     if not doubtful.any():
         return converted
@@ -56,7 +60,14 @@ def _cast(value: object, natural: NDArray[Any], dtype: np.dtype[Any]) -> NDArray
     if dtype.kind in "biu":
         converted[doubtful] = [_whole(_plain(number), dtype) for number in given[doubtful]]
         return converted
-    lost = (np.isnan(kept) != np.isnan(wide)) | (np.isinf(kept) != np.isinf(wide))
+    exact = natural if is_long else wide
+    lost = np.logical_or.reduce(
+        [
+            test(part(kept)) != test(part(exact))
+            for test in (np.isnan, np.isinf)
+            for part in (np.real, np.imag)
+        ]
+    )
     if lost.any():
         raise _misfit(given[lost][0], dtype)
     if set(map(type, given[doubtful])) != {float}:
@@ -70,6 +81,12 @@ def _cast(value: object, natural: NDArray[Any], dtype: np.dtype[Any]) -> NDArray
 
 def _plain(number: Any) -> Any:
     return number.item() if hasattr(number, "item") else number
+
+
+def _with_plain_numbers(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return list(map(_with_plain_numbers, value))
+    return value.tolist() if isinstance(value, np.ndarray | np.generic) else value
 
 
 def _whole(number: Any, dtype: np.dtype[Any]) -> int:

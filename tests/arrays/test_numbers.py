@@ -45,6 +45,7 @@ def filled(dst, value):
         ([2**70, 1j], "complex64"),
         ([-math.inf, 256], "bfloat16"),
         ([ml_dtypes.bfloat16(3)], "int8"),
+        ([ml_dtypes.float8_e4m3fn(1), np.int8(17)], "int32"),
         ([], "int32"),
     ],
 )
@@ -56,6 +57,8 @@ def test_results_are_exact(value, name):
     ("value", "name"),
     [
         ([2**64, 1], "uint64"),
+        ([np.longdouble("1e400")], "float64"),
+        ([complex(1e300, math.inf)], "complex64"),
         ([2**63, -1], "int64"),
         ([2.0**63], "int64"),
         ([-1, 2**63], "uint64"),
@@ -128,3 +131,23 @@ def test_an_opaque_element_takes_only_what_has_its_size():
     for value in (2**32, 1.5, np.int64(1)):
         with pytest.raises((TypeError, ValueError), match="V4"):
             filled(hl.zeros(1, "V4", "cpu"), value)
+
+
+def test_numbers_are_converted_in_the_default_floating_point_mode():
+    torch = pytest.importorskip("torch")
+    tiny, ones, found = np.float32(1e-40), np.ones(1, np.float32), np.zeros((2, 1), np.float32)
+    torch.set_flush_denormal(True)
+    try:
+        hl.fill(found[0], 1e-40)
+        hl.convert(ones, found[1], scale=tiny)
+    finally:
+        torch.set_flush_denormal(False)
+    assert (found == tiny).all()
+
+
+def test_a_complex_scale_and_a_mask_of_tensors_are_refused():
+    torch, x = pytest.importorskip("torch"), np.ones(2)
+    with pytest.raises(TypeError, match="scale must be a real number"):
+        hl.convert(x, x, scale=np.complex64(2 + 3j))
+    with pytest.raises(TypeError, match="the index holds bools"):
+        hl.select(x, list(torch.tensor([True, False])))

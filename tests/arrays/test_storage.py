@@ -167,3 +167,25 @@ def test_a_gpu_tensors_old_storage_is_not_reused(cuda):
         assert torch.empty(SIZE, device="cuda").data_ptr() != address
     stream.synchronize()
     assert (out == 7).all() and out._version == 1
+
+
+@pytest.mark.parametrize(
+    "make",
+    [torch.from_numpy, torch.from_dlpack, lambda array: hl.contiguous(torch.from_numpy(array))],
+    ids=["from_numpy", "from_dlpack", "contiguous"],
+)
+def test_queued_work_keeps_the_memory_that_a_tensor_has_borrowed(make):
+    x, out = make(np.full(SIZE, 7, np.float32)), np.zeros(SIZE, np.float32)
+    with held(stream := CPU.create_stream()):
+        hl.copy(x, out, stream=stream)
+        x.share_memory_()
+        _reusers = [make(np.full(SIZE, -1, np.float32)) for _ in range(8)]
+    stream.synchronize()
+    assert (out == 7).all()
+
+
+def test_a_copy_that_fails_when_it_has_written_a_part_raises_the_version(cuda):
+    y = torch.zeros(4, device="cuda")
+    with pytest.raises(IndexError):
+        hl.copy(torch.ones(2, device="cuda"), hl.select(y, np.array([0, 9])))
+    assert y._version == 1

@@ -346,3 +346,29 @@ def test_ctrl_c_ends_a_copy_of_many_minutes(run_script, work):
             print(b.min(), b.max())
     """
     assert run_script(script, timeout=30).stdout.split() == ["3.0", "3.0"]
+
+
+def test_a_list_may_not_write_its_own_scale():
+    scale = np.ones(3)
+    with pytest.raises(ValueError, match="pair 0 writes what pair 1 reads"):
+        hl.convert([np.ones(3), np.ones(3)], [scale, np.zeros(3)], scale=scale)
+
+
+def test_a_long_list_yields_to_a_signal_and_to_a_lack_of_memory(run_script):
+    run_script("""
+        import signal, numpy as np, pytest, hostline as hl
+        from isolated_objects import room_for
+
+        class Last:
+            def __dlpack__(self, **_):
+                pytest.fail("the whole list was read")
+
+        sources, destinations = (list(np.zeros((400_000, 1))) for _ in range(2))
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        with pytest.raises(KeyboardInterrupt) as caught:
+            signal.setitimer(signal.ITIMER_REAL, 0.02)
+            hl.copy([*sources[1:], Last()], destinations)
+        assert "__dlpack__" not in [entry.name for entry in caught.traceback]
+        with room_for(60 << 20), pytest.raises(MemoryError, match="a list of 400000 arrays"):
+            hl.copy(sources, destinations)
+    """)

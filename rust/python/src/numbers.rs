@@ -2,6 +2,7 @@
 
 use anyhow::{Context, Result};
 use hostline_layout::Real;
+use hostline_layout::cpu::DefaultFloatMode;
 use hostline_runtime::{DType, View, require};
 use pyo3_ffi::{PyFloat_CheckExact, PyLong_CheckExact};
 
@@ -13,7 +14,7 @@ const WHOLE_FLOATS: f64 = (1u64 << 53) as f64;
 
 /// A number, or lists of them, as a NumPy array. Only a float may be rounded.
 pub fn convert(value: &Object, dtype: DType) -> Result<Object> {
-    let gil = value.gil();
+    let (gil, _mode) = (value.gil(), DefaultFloatMode::enter());
     let descriptor = dtype::to_numpy(gil, dtype)?;
     // Packed fp4 is given as bytes, but bytes are no stand-in for a wider type.
     require!(
@@ -27,6 +28,7 @@ pub fn convert(value: &Object, dtype: DType) -> Result<Object> {
 
 /// The bytes of a plain int or float that `dtype` holds exactly, which saves a trip through NumPy.
 fn exact_element(value: &Object, dtype: DType) -> Option<Vec<u8>> {
+    let _mode = DefaultFloatMode::enter();
     let number = match value.passes(PyLong_CheckExact) {
         true => value.to_int::<i32>("").ok()?.into(),
         false => value.passes(PyFloat_CheckExact).then(|| value.to_float("").ok())??,

@@ -3,13 +3,16 @@
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
+use hostline_layout::cpu::{DefaultFloatMode, HostMemory};
 use hostline_runtime::{Count, DType, Factor, Operand, Transfer, View, require};
 use pyo3_ffi::{
-    PyBool_Check, PyFloat_Check, PyList_Check, PyLong_Check, PyRange_Check, PyTuple_Check,
+    PyBool_Check, PyErr_CheckSignals, PyFloat_Check, PyList_Check, PyLong_Check, PyRange_Check,
+    PyTuple_Check,
 };
 use smallvec::{SmallVec, smallvec};
 
 use crate::array::{self, Array, Hold};
+use crate::object::status;
 use crate::{Gil, Object, convert, ffi, imported, name, numbers};
 
 /// The arrays of one operation, which [`crate::streams::resolve`] must see.
@@ -21,6 +24,9 @@ pub struct Imports {
 }
 
 const SHARED_CONTROLS: usize = 4;
+const LONG_LIST: usize = 1024;
+/// What a transfer takes for one pair, from its import to its plan.
+const BYTES_PER_ITEM: usize = 2 << 10;
 
 fn is_list(object: &Object) -> bool {
     object.passes(PyList_Check) || object.passes(PyTuple_Check)
@@ -100,8 +106,14 @@ impl Imports {
         if !is_list(index) && !index.passes(PyRange_Check) {
             return self.control(index, "index");
         }
+        // A tensor of one bool passes for an integer, as Python's own does.
+        let is_bool = |item: &Object| {
+            let array = || array::import(item).ok().flatten();
+            item.passes(PyBool_Check)
+                || array().is_some_and(|it| it.view.dtype().name() == Some("bool"))
+        };
         require!(
-            !(is_list(index) && index.items()?.iter().any(|item| item.passes(PyBool_Check))),
+            !(is_list(index) && index.items()?.iter().any(is_bool)),
             Type,
             "the index holds bools; give positions, and not a mask"
         );
@@ -131,6 +143,10 @@ impl Imports {
         Ok(Some(if object.is_none() {
             return Ok(None);
         } else if is_number(object)? {
+            if object.is_instance(imported!(object.gil(), c"numpy", c"complexfloating")?) {
+                return Err(object.wrong_type(what, "a real number"));
+            }
+            let _mode = DefaultFloatMode::enter();
             Factor::Number(object.to_float(what)?)
         } else if is_list(object) {
             let float64 = DType::parse("float64")?;
@@ -150,10 +166,23 @@ impl Imports {
         if !is_list(object) {
             return Ok(smallvec![self.operand(object, what)?]);
         }
-        let operand = |(position, item)| {
+        let items = object.items()?;
+        // A small allocation that fails aborts, so the room for all of them is asked for first.
+        let nbytes = items.len().saturating_mul(BYTES_PER_ITEM);
+        require!(
+            items.len() < LONG_LIST || HostMemory::new(nbytes, false).is_ok(),
+            Memory,
+            "a list of {} arrays needs about {nbytes} bytes; free some, or split the list",
+            items.len()
+        );
+        let operand = |(position, item): (usize, &Object)| {
+            if position % LONG_LIST == LONG_LIST - 1 {
+                // SAFETY: this thread holds the GIL.
+                status(item.gil(), unsafe { PyErr_CheckSignals() })?;
+            }
             self.operand(item, what).with_context(|| format!("item {position} of a list"))
         };
-        object.items()?.iter().enumerate().map(operand).collect()
+        items.iter().enumerate().map(operand).collect()
     }
 
     fn sides(&mut self, src: &Object, dst: &Object) -> Result<[SmallVec<[Operand; 1]>; 2]> {

@@ -50,20 +50,30 @@ impl Job {
             // SAFETY: the caller's conditions.
             let sides = unsafe { select(pair, interrupt) }?;
             let policy = policy(sides[1].layout.nbytes());
-            return self.add(pair, sides, policy);
+            return self.add(pair, sides, policy, interrupt);
         }
         let mut selected = Vec::with_capacity(pairs.len());
         for (position, pair) in pairs.iter().enumerate() {
             // SAFETY: as above.
             let sides = unsafe { select(pair, interrupt) };
+            poll_now_and_then(position, interrupt)?;
             selected.push(sides.with_context(|| format!("pair {position} of the copy"))?);
         }
         let sizes = selected.iter().map(|[_, dst]| dst.layout.nbytes());
         let policy = policy(sizes.fold(0, usize::saturating_add));
-        pairs.iter().zip(selected).try_for_each(|(pair, sides)| self.add(pair, sides, policy))
+        pairs.iter().zip(selected).enumerate().try_for_each(|(position, (pair, sides))| {
+            poll_now_and_then(position, interrupt)?;
+            self.add(pair, sides, policy, interrupt)
+        })
     }
 
-    fn add(&mut self, pair: &Pair, [src, dst]: [Selected; 2], policy: Policy) -> Result<()> {
+    fn add(
+        &mut self,
+        pair: &Pair,
+        [src, dst]: [Selected; 2],
+        policy: Policy,
+        interrupt: &mut Interrupt,
+    ) -> Result<()> {
         if dst.layout.is_empty() {
             return Ok(());
         }
@@ -71,7 +81,7 @@ impl Job {
             convert.scale.is_some() || convert.bias.is_some() || !convert.conversion.is_identity()
         });
         let arithmetic = convert.map(|it| self.arithmetic(pair, it, policy)).transpose()?;
-        if !src.array.may_overlap(dst.array) || src.takes_other_slices_than(&dst) {
+        if !src.array.may_overlap(dst.array) || src.takes_other_slices_than(&dst, interrupt)? {
             self.phases[1].push(Task::new([src, dst], arithmetic, policy));
             return Ok(());
         }
@@ -148,6 +158,10 @@ impl Job {
             self.phases().try_for_each(|tasks| share_out(tasks, threads, scratch, interrupt))
         })
     }
+}
+
+fn poll_now_and_then(pair: usize, interrupt: &mut Interrupt) -> Result<bool> {
+    if pair % 256 == 255 { interrupt.poll() } else { Ok(false) }
 }
 
 fn share_out(

@@ -5,7 +5,7 @@ use std::borrow::Cow;
 
 use anyhow::Result;
 
-use super::Interrupt;
+use super::{HostMemory, Interrupt};
 use crate::{Array, Count, Layout, Pair, Real, Selection, Typed, fail, require};
 
 const INDICES_PER_POLL: isize = 1 << 16;
@@ -31,17 +31,33 @@ impl<'a> Selected<'a> {
     }
 
     /// Whether both take slices of one array, and no slice is taken by both.
-    pub fn takes_other_slices_than(&self, other: &Selected) -> bool {
-        let (Some(own), Some(others)) = (&self.indices, &other.indices) else { return false };
-        let same_array =
-            (self.array.address, self.array.layout) == (other.array.address, other.array.layout);
-        let mut sorted = Vec::new();
-        if !same_array || own.axis != others.axis || sorted.try_reserve(own.list.len()).is_err() {
-            return false;
+    pub fn takes_other_slices_than(
+        &self,
+        other: &Selected,
+        interrupt: &mut Interrupt,
+    ) -> Result<bool> {
+        let (Some(own), Some(others)) = (&self.indices, &other.indices) else { return Ok(false) };
+        if (self.array.address, self.array.layout, own.axis)
+            != (other.array.address, other.array.layout, others.axis)
+        {
+            return Ok(false);
         }
-        sorted.extend_from_slice(&own.list);
-        sorted.sort_unstable();
-        others.list.iter().all(|index| sorted.binary_search(index).is_err())
+        // A bit for each slice. Only the pages that are touched cost anything.
+        let nbytes = self.array.layout.shape()[own.axis].div_ceil(8);
+        let Ok(memory) = HostMemory::new(nbytes, true) else { return Ok(false) };
+        // SAFETY: `memory` is that many zeros, and nothing else refers to them.
+        let taken = unsafe { std::slice::from_raw_parts_mut(memory.as_ptr(), nbytes) };
+        for part in own.list.chunks(INDICES_PER_POLL as usize) {
+            part.iter().for_each(|&index| taken[index as usize / 8] |= 1 << (index % 8));
+            interrupt.poll()?;
+        }
+        for part in others.list.chunks(INDICES_PER_POLL as usize) {
+            if part.iter().any(|&index| taken[index as usize / 8] >> (index % 8) & 1 == 1) {
+                return Ok(false);
+            }
+            interrupt.poll()?;
+        }
+        Ok(true)
     }
 }
 

@@ -147,31 +147,67 @@ fn c10_functions() -> Option<(MakeShared, Deleter)> {
 }
 
 impl SharedStorage {
-    /// `None` unless the memory, at `start`, is a plain allocation. Pinned and shared memory are
-    /// known to torch by their deleters, which must stay.
+    /// `None` unless the memory, at `start`, is a plain allocation or another library's. Pinned and
+    /// shared memory are known to torch by their deleters, which must stay.
     fn of(storage: &Object, start: usize) -> Result<Option<SharedStorage>> {
         static FUNCTIONS: OnceLock<Option<(MakeShared, Deleter)>> = OnceLock::new();
         let (Some((share, release)), 1..) = (*FUNCTIONS.get_or_init(c10_functions), start) else {
             return Ok(None);
         };
-        let fields = storage.getattr(name!(c"_cdata"))?.to_int::<usize>("_cdata")? as *const usize;
-        // SAFETY: a `StorageImpl` is longer than the seven words that are read. Its `DataPtr` is
-        // the address, the deleter and its context, and the context is used only where the
-        // deleter proves its type. The storage holds a count, so the context is alive.
-        unsafe {
-            let word = |index: usize| fields.add(index).read_volatile();
-            let Some(at) = (2..5).find(|&index| word(index) == start) else { return Ok(None) };
-            if word(at + 2) == start {
-                share(&fields);
-            }
-            if word(at + 1) != release as usize {
-                return Ok(None);
-            }
-            let context = word(at + 2) as *mut RefcountedDeleterContext;
-            (*context).count.fetch_add(1, Ordering::SeqCst);
-            Ok(Some(SharedStorage { context, release }))
+        let borrowed = deleter_of_borrowed_memory(storage.gil())?;
+        let Some(pointer) = DataPtr::of(storage, start)? else { return Ok(None) };
+        if pointer.context() == start || Some(pointer.deleter()) == borrowed {
+            // SAFETY: the storage is alive.
+            unsafe { share(&pointer.storage) };
         }
+        if pointer.deleter() != release as usize {
+            return Ok(None);
+        }
+        let context = pointer.context() as *mut RefcountedDeleterContext;
+        // SAFETY: the deleter proves the context's type, and the storage holds a count of it.
+        unsafe { (*context).count.fetch_add(1, Ordering::SeqCst) };
+        Ok(Some(SharedStorage { context, release }))
     }
+}
+
+/// The words of a `StorageImpl` that are its memory's address, deleter and context.
+struct DataPtr<'a> {
+    storage: *const usize,
+    at: usize,
+    _owner: &'a Object,
+}
+
+impl DataPtr<'_> {
+    fn of(owner: &Object, start: usize) -> Result<Option<DataPtr<'_>>> {
+        let storage = owner.getattr(name!(c"_cdata"))?.to_int::<usize>("_cdata")? as *const usize;
+        let mut places = (2..5).map(|at| DataPtr { storage, at, _owner: owner });
+        Ok(places.find(|it| it.word(0) == start))
+    }
+
+    fn word(&self, index: usize) -> usize {
+        // SAFETY: the storage is alive, and is longer than the seven words that can be read.
+        unsafe { self.storage.add(self.at + index).read_volatile() }
+    }
+
+    fn deleter(&self) -> usize {
+        self.word(1)
+    }
+
+    fn context(&self) -> usize {
+        self.word(2)
+    }
+}
+
+/// `from_numpy`, `frombuffer` and `from_dlpack` all use it. c10 does not export it.
+fn deleter_of_borrowed_memory(gil: Gil) -> Result<Option<usize>> {
+    static DELETER: OnceLock<Option<usize>> = OnceLock::new();
+    if let Some(deleter) = DELETER.get() {
+        return Ok(*deleter);
+    }
+    let storage = imported!(gil, c"hostline._arrays", c"borrowed_storage")?.call(&[])?;
+    let start = storage.call_method(name!(c"data_ptr"), &[])?.to_int("data_ptr")?;
+    let deleter = DataPtr::of(&storage, start)?.map(|it| it.deleter());
+    Ok(*DELETER.get_or_init(|| deleter))
 }
 
 impl Drop for SharedStorage {

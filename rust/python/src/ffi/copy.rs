@@ -35,12 +35,16 @@ mod bridge {
 
 #[inline]
 fn run(gil: Gil, transfer: &Transfer, Target { stream, done_on_return }: &Target) -> Result<()> {
-    if !done_on_return {
+    let ran = if !done_on_return {
         without_gil(gil, || stream.transfer(transfer))?;
-    } else if !stream.transfer_if_brief(transfer)? {
-        without_gil(gil, || stream.transfer_now(transfer))?;
-    }
-    operands::note_writes(gil, transfer)
+        Ok(())
+    } else if stream.transfer_if_brief(transfer)? {
+        Ok(())
+    } else {
+        // It may be interrupted, or fail on a GPU, when it has written a part.
+        without_gil(gil, || stream.transfer_now(transfer))
+    };
+    operands::note_writes(gil, transfer).and(ran)
 }
 
 /// Runs what `describe` makes of its arguments.

@@ -39,24 +39,16 @@ pub(super) fn check(operation: &str, pairs: &[Pair]) -> Result<()> {
 
 fn sweep(operation: &str, pairs: &[Pair]) -> Result<()> {
     let mut accesses = Vec::new();
-    for (pair, Pair { src, dst, .. }) in pairs.iter().enumerate() {
-        for (operand, writes) in [(src, false), (dst, true)] {
-            let (view, span) = (&operand.view, operand.view.layout().span());
-            if !pairs[pair].is_selected() {
-                let (space, first) = match view.buffer().is_deferred() {
-                    true => (view.buffer().id(), view.offset()),
-                    false => (0, view.address()),
-                };
-                let start = first.wrapping_add_signed(span.start);
-                accesses.push(Access {
-                    space,
-                    first,
-                    span: start..start + span.len(),
-                    view,
-                    pair,
-                    writes,
-                });
-            }
+    for (position, pair) in pairs.iter().enumerate().filter(|(_, pair)| !pair.is_selected()) {
+        for (view, writes) in pair.inputs().map(|it| (it, false)).chain([(&pair.dst.view, true)]) {
+            let (space, first) = match view.buffer().is_deferred() {
+                true => (view.buffer().id(), view.offset()),
+                false => (0, view.address()),
+            };
+            let span = view.layout().span();
+            let start = first.wrapping_add_signed(span.start);
+            let span = start..start + span.len();
+            accesses.push(Access { space, first, span, view, pair: position, writes });
         }
     }
     accesses.sort_unstable_by_key(|access| (access.space, access.span.start));
