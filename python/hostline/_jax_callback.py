@@ -45,15 +45,18 @@ class Callback:
     function: Callable[..., Any]
     tree: Any
     context: contextvars.Context = dataclasses.field(compare=False, repr=False)
-    variables: frozenset[tuple[int, int]] = dataclasses.field(repr=False)
-    """The context by identity, since its values need have neither `==` nor a hash."""
+    variables: frozenset[tuple[int, int | str]] = dataclasses.field(repr=False)
+    """The context by identity, since values other than text need have neither `==` nor a hash."""
     has_x64: bool = dataclasses.field(repr=False)
     """It can differ from thread to thread."""
 
     @classmethod
     def traced_here(cls, function: Callable[..., Any], tree: Any) -> "Callback":
         context = contextvars.copy_context()
-        variables = frozenset((id(variable), id(value)) for variable, value in context.items())
+        variables = frozenset(
+            (id(variable), value if type(value) is str else id(value))
+            for variable, value in context.items()
+        )
         return cls(function, tree, context, variables, bool(jax.config.jax_enable_x64))
 
     def on_leaves(

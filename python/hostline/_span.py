@@ -3,7 +3,6 @@
 import contextlib
 import contextvars
 import functools
-import sys
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, cast
 
@@ -22,8 +21,7 @@ def _opened(name: str) -> Iterator[None]:
         yield
         return
     opened, error = _begin_span(name), None
-    # JAX's callbacks share a compilation where their contexts hold the very same objects.
-    token = _path.set(sys.intern(opened.path))
+    token = _path.set(opened.path)
     try:
         yield
     except Exception as raised:
@@ -38,13 +36,12 @@ def _opened(name: str) -> Iterator[None]:
 
 
 class Span:
-    """What `span` returns."""
+    """What `span` returns. It is entered once, but may decorate any function."""
 
     def __init__(self, name: str) -> None:
-        self._name = name
+        self._name, self._block = name, _opened(name)
 
     def __enter__(self) -> None:
-        self._block = _opened(self._name)
         self._block.__enter__()
 
     def __exit__(self, *exception: Any) -> None:

@@ -13,11 +13,20 @@ type Launching = Option<(Stream, Option<Divert>)>;
 
 thread_local!(static CURRENT: RefCell<Launching> = const { RefCell::new(None) });
 
+/// A thread that is ending has lost the variable, and may still queue work from a destructor.
+fn read<T>(read: impl FnOnce(&(Stream, Option<Divert>)) -> Option<T>) -> Option<T> {
+    CURRENT.try_with(|it| read(it.borrow().as_ref()?)).ok()?
+}
+
+fn replace(launching: Launching) -> Launching {
+    CURRENT.try_with(|it| it.replace(launching)).ok()?
+}
+
 impl Device {
     /// The stream of the launch that this thread is in, or else the default stream.
     pub fn current_stream(&self) -> Stream {
-        let of_launch = CURRENT.with_borrow(|it| it.as_ref().map(|(stream, _)| stream.clone()));
-        of_launch.filter(|it| it.device().same_hardware(self)).unwrap_or_else(|| self.stream())
+        read(|(stream, _)| stream.device().same_hardware(self).then(|| stream.clone()))
+            .unwrap_or_else(|| self.stream())
     }
 }
 
@@ -26,20 +35,20 @@ impl Stream {
         struct Restore(Launching);
         impl Drop for Restore {
             fn drop(&mut self) {
-                CURRENT.replace(self.0.take());
+                replace(self.0.take());
             }
         }
-        let _outer = Restore(CURRENT.replace(Some((self.clone(), divert.cloned()))));
+        let _outer = Restore(replace(Some((self.clone(), divert.cloned()))));
         launch()
     }
 
     pub(super) fn is_launching(&self) -> bool {
-        CURRENT.with_borrow(|it| it.as_ref().is_some_and(|(stream, _)| stream.id() == self.id()))
+        read(|(stream, _)| Some(stream.id())) == Some(self.id())
     }
 
     /// Where the failures of what is queued now go first.
     pub(crate) fn divert(&self) -> Option<Divert> {
-        self.is_launching().then(|| CURRENT.with_borrow(|it| it.as_ref()?.1.clone()))?
+        read(|(stream, divert)| divert.clone().filter(|_| stream.id() == self.id()))
     }
 
     /// As [`Device::check_may_wait`]. A launch's own stream does not wait for that launch.
@@ -48,5 +57,24 @@ impl Stream {
             true => Ok(()),
             false => Err(error),
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_thread_that_is_ending_is_in_no_launch() {
+        struct Late;
+        impl Drop for Late {
+            fn drop(&mut self) {
+                assert!(CURRENT.try_with(|_| ()).is_err());
+                assert!(!Device::cpu().current_stream().is_launching());
+            }
+        }
+        thread_local!(static LATE: Late = const { Late });
+        let body = || LATE.with(|_| Device::cpu().stream().launching(None, || ()));
+        std::thread::spawn(body).join().unwrap();
     }
 }
