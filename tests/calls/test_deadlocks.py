@@ -290,3 +290,36 @@ def test_work_while_another_thread_frees(cuda, run_script, work):
         freeing.result()
         """)
     )
+
+
+@pytest.mark.parametrize("relay", ["queue", "thread"])
+def test_a_streams_signals_arrive_while_another_thread_frees(cuda, run_script, relay):
+    """The free waits for the stream and holds up the driver, which so cannot tell of an event."""
+    run_script(
+        program(f"""
+        from concurrent.futures import ThreadPoolExecutor
+
+        cpu, threads = hl.device("cpu"), ThreadPoolExecutor()
+        stream, line = hl.device("cuda").create_stream(), cpu.create_semaphore()
+
+        def free():
+            with cu.context():
+                cu.call("cuMemFreeHost", cu.create("cuMemAllocHost_v2", 16))
+
+        def answer():
+            time.sleep(0.2)
+            for value in (1, 3):
+                if {relay!r} == "queue":
+                    cpu.queue_execute([], wait=(line, value), signal=(line, value + 1))
+                elif line.wait(value, 60):
+                    line.signal(value + 1)
+
+        hl.call(time.sleep, 0.6, stream=stream)
+        for value in (1, 3):
+            stream.signal(line, value)
+            stream.wait(line, value + 1, max_stall=5)
+        for future in [threads.submit(free), threads.submit(answer)]:
+            future.result()
+        stream.synchronize()
+        """)
+    )

@@ -314,7 +314,7 @@ def test_held_work_makes_no_driver_call_and_issued_work_needs_no_host(cuda):
         stream.signal(line, 1)
         for event in (line.export_timepoint(6), other.export_timepoint(1)):
             assert not event.query()
-        assert issued() == [6, 1]
+        assert issued() == [6, 2]  # The kernels are the latch, and the doorbell of the signal.
     assert hl.Fence.join([(line, 6), (other, 1)]).wait(PATIENCE)
 
 

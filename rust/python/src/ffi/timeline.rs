@@ -215,7 +215,7 @@ fn semaphore_query(semaphore: &PySemaphore) -> Result<u64, Raised> {
     let semaphore = &*semaphore.0;
     guard("Semaphore.query", |gil| match semaphore.awaits_gpu()? {
         true => without_gil(gil, || semaphore.query()),
-        false => semaphore.query(),
+        false => semaphore.last_seen(),
     })
 }
 

@@ -12,7 +12,8 @@ use super::counter::Promise;
 use super::failure::SemaphoreFailure;
 use super::propagation::Propagation;
 use crate::backend::gpu::{self, Context, Enqueue, Event};
-use crate::threads::{lock, wait};
+use crate::threads::callback::in_callback;
+use crate::threads::{lock, pool, wait};
 use crate::{Deadline, Device, Owner, fail};
 
 /// A bound on the wait for another thread that is already passing a GPU's signal on.
@@ -26,6 +27,8 @@ pub(super) struct SignalEvent {
     pub event: Arc<Event>,
     /// Whether only the queues' own copies and fills lie before it.
     pub unconditional: bool,
+    /// Whether its stream also rings the host there.
+    pub rings: bool,
 }
 
 impl Promise for SignalEvent {
@@ -87,9 +90,19 @@ impl Semaphore {
     }
 
     /// Signals `value` after what a stream from outside the queues has been given so far.
+    ///
+    /// The stream rings the host, as it may park next until this signal is answered: a free on any
+    /// thread then waits for it, and holds up every question to the driver. The event is for GPUs
+    /// to wait on, and tells of a context that has died.
     pub(super) fn signal_after(&self, stream: &mut Enqueue, value: u64, keep: Owner) -> Result<()> {
         let timepoint = (self.clone(), value);
-        let signal = SignalEvent { event: stream.mark()?, unconditional: false };
+        let reached = [timepoint.clone()];
+        stream.tell_host(move || {
+            let reached = reached.clone();
+            // What a signal lets go of may need the poller's lock.
+            pool::spawn(move || Propagation::run(|next| next.signal(&reached, &Ok(()))));
+        })?;
+        let signal = SignalEvent { event: stream.mark()?, unconditional: false, rings: true };
         Propagation::run(|next| next.promise(&timepoint, &signal));
         stream.when_marked(signal.event, move |result| {
             let outcome = result.map_err(|error| SemaphoreFailure::caused_by(&error));
@@ -108,9 +121,11 @@ impl Semaphore {
         Ok(())
     }
 
-    /// Watches the GPU for a short while, if that is where the signal of `value` is.
+    /// Watches the GPU for a short while, if the signal of `value` is there and will not ring. A
+    /// stream waits for a callback, so that never asks the driver, which may wait for the stream.
     pub(super) fn poll_gpu(&self, value: u64, deadline: Deadline) -> Result<()> {
-        let Some((_, signal)) = self.counter().promise_for(value) else { return Ok(()) };
+        let promise = self.counter().promise_for(value).filter(|it| !it.1.rings && !in_callback());
+        let Some((_, signal)) = promise else { return Ok(()) };
         self.watch(value, &signal, Deadline::after(WATCH.min(deadline.remaining()))).map(drop)
     }
 

@@ -12,6 +12,7 @@ use super::countdown::Countdown;
 use super::propagation::Propagation;
 use super::{Semaphore, Subscription};
 use crate::Deadline;
+use crate::threads::callback::in_callback;
 use crate::threads::wait::{self, Notifier};
 
 pub(super) type Timepoint = (Semaphore, u64);
@@ -129,9 +130,12 @@ fn are_reached(timepoints: &[Timepoint]) -> Result<bool> {
 }
 
 pub(super) fn wait_for_all(timepoints: &[Timepoint], deadline: Deadline) -> Result<bool> {
-    timepoints.iter().try_for_each(|(semaphore, _)| semaphore.catch_up())?;
-    let remaining = deadline.remaining();
-    if !remaining.is_zero() {
+    let catch_up = || timepoints.iter().try_for_each(|(semaphore, _)| semaphore.catch_up());
+    if !deadline.remaining().is_zero() {
+        // There it may be refused, unless it has nothing to wait for.
+        if in_callback() {
+            catch_up()?;
+        }
         for (semaphore, value) in timepoints {
             if !semaphore.is_reached(*value)? {
                 semaphore.device().check_may_wait("a wait for a semaphore")?;
@@ -139,7 +143,7 @@ pub(super) fn wait_for_all(timepoints: &[Timepoint], deadline: Deadline) -> Resu
         }
         sleep_until_settled(timepoints, deadline)?;
     }
-    are_reached(timepoints)
+    Ok(are_reached(timepoints)? || catch_up().and_then(|()| are_reached(timepoints))?)
 }
 
 /// Returns when all are reached, when one has failed, or at the deadline.

@@ -85,8 +85,12 @@ impl Semaphore {
     pub fn query(&self) -> Result<u64> {
         self.refresh()?;
         self.catch_up()?;
-        self.check_not_failed()?;
-        Ok(self.counter().value())
+        self.last_seen()
+    }
+
+    /// As [`Semaphore::query`], without a look at a GPU or at other processes.
+    pub fn last_seen(&self) -> Result<u64> {
+        self.check_not_failed().map(|()| self.counter().value())
     }
 
     /// Raises the value from the host. The work that this releases runs on other threads.

@@ -166,7 +166,7 @@ impl PooledStream {
     fn note(&mut self, event: Arc<Event>, need: Need) -> (SignalEvent, Arc<AtomicUsize>) {
         (self.tail, self.unconditional) = (Arc::downgrade(&event), need.unconditional);
         self.load.fetch_add(need.launches, Ordering::Relaxed);
-        (SignalEvent { event, unconditional: need.unconditional }, self.load.clone())
+        (SignalEvent { event, unconditional: need.unconditional, rings: false }, self.load.clone())
     }
 
     /// Returns the operation's share of the count of unissued ones.
