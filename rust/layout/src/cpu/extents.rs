@@ -14,6 +14,8 @@ const LONG_STRETCH: usize = 4096;
 pub struct BlockGoal {
     /// Enough, once it has both runs.
     pub smallest: usize,
+    /// Enough without them.
+    pub largest: usize,
     pub source_run: usize,
     pub destination_run: usize,
 }
@@ -85,7 +87,8 @@ impl BlockSizer<'_> {
 
     /// Doubles the block along whichever side has the shorter run, until it is large enough.
     pub fn block(&self, goal: BlockGoal, budget: usize) -> Order {
-        let BlockGoal { smallest, source_run, destination_run } = goal;
+        let BlockGoal { smallest, largest, source_run, destination_run } = goal;
+        let budget = budget.min(largest);
         // An item of a sparse source takes up more cache than its size.
         let spacing =
             self.by_source.first().map_or(0, |&index| self.axes[index].src.unsigned_abs());

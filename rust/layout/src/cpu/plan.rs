@@ -31,11 +31,15 @@ const CONVERTED_BLOCK: usize = STAGED_BYTES / 3;
 
 /// A staged block shares the first-level cache with its source. That can have short runs, as the
 /// next block goes on with them, while each row of the destination has a line to carry.
-const STAGED: BlockGoal =
-    BlockGoal { smallest: 8 << 10, source_run: LINE, destination_run: 8 * LINE };
+const STAGED: BlockGoal = BlockGoal {
+    smallest: 8 << 10,
+    largest: usize::MAX,
+    source_run: LINE,
+    destination_run: 8 * LINE,
+};
 /// With AVX2, longer runs of the source are faster, unless items are so small that the block would
 /// have to give up rows for them.
-const STAGED_WORDS: BlockGoal = BlockGoal { source_run: 4 * LINE, ..STAGED };
+const STAGED_WORDS: BlockGoal = BlockGoal { largest: 16 << 10, source_run: 4 * LINE, ..STAGED };
 /// A conversion has more work between blocks.
 const CONVERTED: BlockGoal = BlockGoal { smallest: 16 << 10, ..STAGED };
 /// Without a stage, it pays to read few rows of memory at once.
