@@ -37,9 +37,8 @@ const STAGED: BlockGoal = BlockGoal {
     source_run: LINE,
     destination_run: 8 * LINE,
 };
-/// With AVX2, longer runs of the source are faster, unless items are so small that the block would
-/// have to give up rows for them.
-const STAGED_WORDS: BlockGoal = BlockGoal { largest: 16 << 10, source_run: 4 * LINE, ..STAGED };
+/// With AVX2, this is faster for most shapes.
+const LONGER_RUNS: BlockGoal = BlockGoal { largest: 16 << 10, source_run: 4 * LINE, ..STAGED };
 /// A conversion has more work between blocks.
 const CONVERTED: BlockGoal = BlockGoal { smallest: 16 << 10, ..STAGED };
 /// Without a stage, it pays to read few rows of memory at once.
@@ -175,7 +174,7 @@ impl Plan {
             (blocks, BlockWork::Move(kernel), None)
         } else {
             let blocks = cut(match streams {
-                true if policy.set.lanes == 2 && mapping.itemsize >= 4 => STAGED_WORDS,
+                true if policy.set.lanes == 2 && wants_longer_runs(&mapping) => LONGER_RUNS,
                 true => STAGED,
                 false => CACHED,
             });
@@ -204,6 +203,15 @@ impl Plan {
     pub(super) fn needs_scratch(&self) -> bool {
         self.flush.is_some() || matches!(self.work, BlockWork::Convert(_))
     }
+}
+
+/// Not where small items would leave a block too few rows, nor where long rows lie whole pages
+/// apart, and so compete for the same sets of the caches.
+fn wants_longer_runs(Mapping { axes, itemsize, .. }: &Mapping) -> bool {
+    const PAGE: usize = 4096;
+    let is_long = |axis: &Axis| axis.src == *itemsize as isize && axis.extent * itemsize >= PAGE;
+    let are_aliased = axes.first().is_some_and(|rows| rows.src % PAGE as isize == 0);
+    *itemsize >= 4 && !(are_aliased && axes.iter().any(is_long))
 }
 
 /// A kernel that streams straight from its registers, where the blocks are whole lines.
