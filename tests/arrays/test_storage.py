@@ -184,7 +184,7 @@ def test_queued_work_keeps_the_memory_that_a_tensor_has_borrowed(make):
     assert (out == 7).all()
 
 
-def test_a_copy_that_fails_when_it_has_written_a_part_raises_the_version(cuda):
+def test_a_gpu_copy_that_fails_when_it_has_written_a_part_raises_the_version(cuda):
     y = torch.zeros(4, device="cuda")
     with pytest.raises(IndexError):
         hl.copy(torch.ones(2, device="cuda"), hl.select(y, np.array([0, 9])))
