@@ -8,6 +8,7 @@ from typing import IO, Any
 import cloudpickle
 
 from hostline._isolated import main_module
+from hostline._isolated.pickled_call import PickledCall
 
 # The classes that went to a child, by id. It may name one at any time, so they are kept.
 _sent: dict[int, type] = {}
@@ -23,7 +24,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._classes: dict[int, type] = {}
 
     def dump(self, value: object) -> None:
-        super().dump(_Call(_note_classes, value, self._classes))
+        super().dump(PickledCall(_note_classes, value, self._classes))
 
     def reducer_override(self, value: Any) -> Any:
         is_class = isinstance(value, type)
@@ -37,16 +38,6 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             if len(reduced) == 6:  # The last is what sets the class's attributes.
                 return *reduced[:5], functools.partial(_set_state_once, reduced[5])
         return reduced
-
-
-class _Call:
-    """Is unpickled as `function(*args)`. The arguments are pickled in order."""
-
-    def __init__(self, function: object, *args: object) -> None:
-        self._call = function, args
-
-    def __reduce__(self) -> Any:
-        return self._call
 
 
 def _set_state_once(set_state: Any, kind: type, state: object) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 from hostline._core import Buffer, Semaphore
 from hostline._errors import Error
 from hostline._isolated import main_module
+from hostline._isolated.pickled_call import PickledCall
 
 
 class RemoteTraceback(Exception):
@@ -44,9 +45,10 @@ def _dump(value: object, is_reply: bool) -> tuple[bytes, pickle.Pickler]:
     return file.getvalue(), pickler
 
 
-def dump(value: object, what: str, is_reply: bool = False) -> tuple[bytes, pickle.Pickler]:
+def dump_with_shared(value: object, what: str, is_reply: bool = False) -> tuple[bytes, list[Any]]:
+    """With the shareable objects in it, which must live for as long as it may be loaded."""
     try:
-        return _dump(value, is_reply)
+        pickled, pickler = _dump(value, is_reply)
     except MemoryError:
         raise
     except Exception as error:
@@ -54,18 +56,9 @@ def dump(value: object, what: str, is_reply: bool = False) -> tuple[bytes, pickl
             f"{what} cannot be pickled for another process ({error}); pass what it is made "
             "from, and make it there"
         ) from error
-
-
-def _shared(pickled: bytes, pickler: pickle.Pickler) -> list[Any]:
-    """Each is loaded by a function of hostline's."""
+    # Each is loaded by a function of hostline's.
     met = pickler.memo.copy().values() if b"hostline." in pickled else ()
-    return [value for _, value in met if isinstance(value, Buffer | Semaphore)]
-
-
-def dump_with_shared(value: object, what: str) -> tuple[bytes, list[object]]:
-    """With the shareable objects in it, which must live for as long as it may be loaded."""
-    pickled, pickler = dump(value, what)
-    return pickled, _shared(pickled, pickler)
+    return pickled, [item for _, item in met if isinstance(item, Buffer | Semaphore)]
 
 
 def dump_arguments(arguments: object, method: str) -> tuple[bytes, list[object]]:
@@ -73,19 +66,12 @@ def dump_arguments(arguments: object, method: str) -> tuple[bytes, list[object]]
 
 
 def dump_result(result: object, method: str) -> bytes:
-    pickled, pickler = dump(result, f"the result of {method}", is_reply=True)
-    shared = _shared(pickled, pickler)
-    return pickle.dumps(_InTransit(pickled, shared)) if shared else pickled
-
-
-class _InTransit:
-    """Is unpickled as `pickled` is, even once this process has dropped its shareable objects."""
-
-    def __init__(self, pickled: bytes, shared: list[Any]) -> None:
-        self._args = pickled, [value._reduce(in_transit=True) for value in shared]
-
-    def __reduce__(self) -> Any:
-        return _load_holding, self._args
+    """It can be loaded even once this process has dropped the shareable objects in it."""
+    pickled, shared = dump_with_shared(result, f"the result of {method}", is_reply=True)
+    if not shared:
+        return pickled
+    reduced = [value._reduce(in_transit=True) for value in shared]
+    return pickle.dumps(PickledCall(_load_holding, pickled, reduced))
 
 
 def _load_holding(pickled: bytes, reduced: list[Any]) -> Any:
