@@ -4,6 +4,7 @@ use std::borrow::Cow;
 use std::sync::Arc;
 
 use anyhow::Result;
+use hostline_layout::Real;
 
 use super::arrays::BadSelection;
 use super::site::Site;
@@ -11,14 +12,11 @@ use super::state::TaskState;
 use super::{Failure, Function, Run, Task, on_cpu, on_gpu, starvation};
 use crate::memory::HasViews;
 use crate::profile::{self, Range, Track};
+use crate::settings::{LONGEST_STALL, default_max_stall, settings};
 use crate::threads::process::PerProcess;
 use crate::threads::streams::{StreamSet, StreamState};
 use crate::transfer::{check_integer, check_reach};
-use crate::{Backed, Deadline, Device, Fault, Operand, Stream, View, require};
-
-pub const DEFAULT_MAX_STALL: f64 = 30.0;
-/// A kernel never waits without a limit, so `max_stall` has one too: a day.
-pub(crate) const LONGEST_STALL: f64 = 86_400.0;
+use crate::{Backed, DType, Deadline, Device, Fault, Operand, Stream, View, require};
 
 /// When the stream waits for the function.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -37,6 +35,8 @@ pub struct Options {
     pub mode: Mode,
     /// The function writes [`Run::outs`] instead of calling [`Run::deliver`].
     pub in_place: bool,
+    /// Whether the caller gave an `on_error`. Without such a plan, a failure stops the program.
+    pub has_plan: bool,
     /// Seconds that the stream waits before it is released and the run fails.
     pub max_stall: f64,
     /// One bool or integer. A run that finds it zero is skipped.
@@ -49,18 +49,30 @@ pub struct Options {
 
 impl Default for Options {
     fn default() -> Options {
-        let (mode, max_stall) = (Mode::Blocking, DEFAULT_MAX_STALL);
-        Options { mode, in_place: false, max_stall, when: None, name: None, span: None }
+        Options {
+            mode: Mode::Blocking,
+            in_place: false,
+            has_plan: false,
+            max_stall: default_max_stall(),
+            when: None,
+            name: None,
+            span: None,
+        }
     }
 }
 
 /// What a failed call does to an output.
 #[derive(Clone, Default)]
 pub enum OnError {
+    /// The caller gave no value. Floating-point outputs get NaN, so that nothing computed from them
+    /// looks like a result, and others get 0.
     #[default]
+    Unplanned,
+    /// Clears every byte, which works for any dtype.
     Zero,
-    /// With the bytes of one element.
+    /// Repeats the bytes of one element.
     Fill(Box<[u8]>),
+    /// Leaves the output as it was.
     Keep,
 }
 
@@ -74,12 +86,27 @@ pub struct Output {
 impl Output {
     /// The bytes of the element that a failed call writes.
     pub(super) fn error_element(&self) -> Option<Cow<'_, [u8]>> {
+        let dtype = self.operand.dtype();
+        let zero = || vec![0; dtype.size()];
         match &self.on_error {
-            OnError::Zero => Some(vec![0; self.operand.dtype().size()].into()),
+            OnError::Unplanned => Some(nan(dtype).unwrap_or_else(zero).into()),
+            OnError::Zero => Some(zero().into()),
             OnError::Fill(element) => Some(Cow::Borrowed(element)),
             OnError::Keep => None,
         }
     }
+}
+
+/// The bytes of a NaN, if `dtype` has one. Both parts of a complex number are NaN.
+fn nan(dtype: DType) -> Option<Vec<u8>> {
+    let part = match (dtype.is_complex(), dtype.size()) {
+        (true, 4) => Real::FLOAT16,
+        (true, 8) => Real::FLOAT32,
+        (true, _) => Real::FLOAT64,
+        (false, _) => Real::of(dtype).ok()?,
+    };
+    let Real::Float(format) = part else { return None };
+    Some(format.nan().to_le_bytes()[..part.size()].repeat(dtype.size() / part.size()))
 }
 
 /// All of a call but its function.
@@ -124,6 +151,7 @@ impl Signature {
     /// Checks all that does not depend on where it runs.
     pub fn validate(&self) -> Result<()> {
         let Options { mode, max_stall, when, .. } = &self.options;
+        settings()?;
         require!(
             *max_stall > 0.0 && *max_stall <= LONGEST_STALL,
             Value,

@@ -23,8 +23,7 @@ mod task;
 
 pub(crate) use arrays::check_results;
 pub use arrays::{Views, duplicate};
-pub(crate) use call::LONGEST_STALL;
-pub use call::{Call, DEFAULT_MAX_STALL, Mode, OnError, Options, Output, Signature};
+pub use call::{Call, Mode, OnError, Options, Output, Signature};
 pub use function::{Function, Values};
 pub(crate) use recorded::Recorded;
 pub use run::Run;
@@ -33,5 +32,7 @@ pub(crate) use task::Join;
 pub use task::{ReadyCallback, Task};
 
 pub use crate::failure::{Failure, Report};
+pub(crate) use crate::settings::LONGEST_STALL;
+pub use crate::settings::default_max_stall;
 pub use crate::stream::check;
 pub use crate::threads::callback::current_run;
