@@ -49,21 +49,6 @@ rust::Box<bridge::Call> CallBuilder::notification(const Arguments& args, Functio
                bridge::CallMode::Notify);
 }
 
-Task detail::queue_call(const Stream& stream, const Arguments& args,
-                        const std::vector<Output>& outs, Function& function,
-                        const CallOptions& options) {
-  return Task(made([&] {
-    return bridge::enqueue(CallBuilder::call(args, outs, function, options), stream.raw());
-  }));
-}
-
-Task detail::queue_notify(const Stream& stream, const Arguments& args, Function& function,
-                          const NotifyOptions& options) {
-  return Task(made([&] {
-    return bridge::enqueue(CallBuilder::notification(args, function, options), stream.raw());
-  }));
-}
-
 const std::any* Run::fed() const { return reinterpret_cast<const std::any*>(run_.values()); }
 std::uint64_t Run::index() const { return run_.index(); }
 std::size_t Run::arg_count() const { return run_.arg_count(); }
@@ -98,21 +83,26 @@ void Task::feed(const Stream& stream, std::any values) const {
       [&] { raw().feed(hand_over(std::make_unique<std::any>(std::move(values))), stream.raw()); });
 }
 
-Task call(const Stream& stream, const std::vector<View>& args, const std::vector<Output>& outs,
+Task call(const Stream& stream, const Arguments& args, const std::vector<Output>& outs,
           Function function, const CallOptions& options) {
-  return queue_call(stream, args, outs, function, options);
+  return Task(made([&] {
+    return bridge::enqueue(CallBuilder::call(args, outs, function, options), stream.raw());
+  }));
 }
 
 Task call(const Stream& stream, Function function, const CallOptions& options) {
   return call(stream, {}, {}, std::move(function), options);
 }
 
-Task notify(const Stream& stream, const std::vector<View>& args, Function function) {
-  return queue_notify(stream, args, function, {});
+Task notify(const Stream& stream, const Arguments& args, Function function,
+            const NotifyOptions& options) {
+  return Task(made([&] {
+    return bridge::enqueue(CallBuilder::notification(args, function, options), stream.raw());
+  }));
 }
 
-Task notify(const Stream& stream, Function function) {
-  return notify(stream, {}, std::move(function));
+Task notify(const Stream& stream, Function function, const NotifyOptions& options) {
+  return notify(stream, {}, std::move(function), options);
 }
 
 void check() { checked(bridge::check); }

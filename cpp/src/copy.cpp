@@ -67,10 +67,6 @@ void Transfer::run(const std::optional<Stream>& stream) const {
   checked([&] { stream ? raw().queue(stream->raw()) : raw().run_now(); });
 }
 
-void copy(const View& src, const View& dst, const std::optional<Stream>& stream) {
-  Transfer::copy({src}, {dst}).run(stream);
-}
-
 void copy(const Selection& src, const Selection& dst, const std::optional<Stream>& stream) {
   Transfer::copy({src}, {dst}).run(stream);
 }
@@ -80,17 +76,13 @@ void convert(const Selection& src, const Selection& dst, const Factor& scale, co
   Transfer::convert({src}, {dst}, scale, bias).run(stream);
 }
 
-void fill(const View& dst, const Scalar& value, const std::optional<Stream>& stream) {
-  Transfer::fill(dst, value).run(stream);
-}
-
 void fill(const Selection& dst, const Scalar& value, const std::optional<Stream>& stream) {
   Transfer::fill(dst, value).run(stream);
 }
 
 View contiguous(const View& x, const std::optional<Stream>& stream) {
   View dense(made([&] { return bridge::empty_like(x.raw()); }));
-  copy(x, dense, stream);
+  hostline::copy(x, dense, stream);
   return dense;
 }
 

@@ -105,21 +105,16 @@ void Fence::fail(std::string_view message) const {
 CommandBuffer::CommandBuffer(const Device& device)
     : Handle(share(bridge::create_command_buffer(device.raw()))) {}
 
-void CommandBuffer::copy(const View& src, const View& dst) const {
+void CommandBuffer::copy(const Selection& src, const Selection& dst) const {
   transfer(Transfer::copy({src}, {dst}));
 }
 
-void CommandBuffer::fill(const View& dst, const Scalar& value) const {
+void CommandBuffer::fill(const Selection& dst, const Scalar& value) const {
   transfer(Transfer::fill(dst, value));
 }
 
 void CommandBuffer::transfer(const Transfer& work) const {
   checked([&] { raw().transfer(work.raw()); });
-}
-
-Task CommandBuffer::call(const std::vector<View>& args, const std::vector<Output>& outs,
-                         Function function, Seconds max_stall) const {
-  return record(args, outs, function, {true, max_stall});
 }
 
 Task CommandBuffer::record(const Arguments& args, const std::vector<Output>& outs,
@@ -159,17 +154,13 @@ void CommandBuffer::end() const {
   checked([&] { raw().end(); });
 }
 
-void Queue::copy(const View& src, const View& dst, const Fence& wait, const Fence& signal) const {
+void Queue::copy(const Selection& src, const Selection& dst, const Fence& wait,
+                 const Fence& signal) const {
   transfer(Transfer::copy({src}, {dst}), wait, signal);
 }
 
 void Queue::transfer(const Transfer& work, const Fence& wait, const Fence& signal) const {
   checked([&] { bridge::queue_transfer(device_.raw(), work.raw(), wait.raw(), signal.raw()); });
-}
-
-void Queue::call(const std::vector<View>& args, const std::vector<Output>& outs, Function function,
-                 const Fence& wait, const Fence& signal, Seconds max_stall) const {
-  submit(args, outs, function, wait, signal, {true, max_stall});
 }
 
 void Queue::submit(const Arguments& args, const std::vector<Output>& outs, Function& function,

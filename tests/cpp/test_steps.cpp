@@ -143,7 +143,6 @@ TEST_ON("cuda", a_captured_call_is_fed_between_replays) {
   CHECK(seen == std::vector<std::string>{"a", "a", "b", "b"});
 }
 
-// The spellings that programs used before calls took selections.
 TEST(lists_of_views_are_taken_in_every_form) {
   hl::View data = upload({0}, device);
   const std::vector<hl::View> views{data};

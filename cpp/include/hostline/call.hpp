@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <initializer_list>
+#include <iterator>
 #include <memory>
 #include <optional>
 #include <string>
@@ -118,6 +119,8 @@ struct Arguments {
   Arguments(std::initializer_list<Selection> list) : items(list) {}
   Arguments(std::vector<Selection> list) : items(std::move(list)) {}
   Arguments(const std::vector<View>& list) : items(list.begin(), list.end()) {}
+  template <typename Iterator, typename = typename std::iterator_traits<Iterator>::value_type>
+  Arguments(Iterator first, Iterator last) : items(first, last) {}
 
   std::vector<Selection> items;
 };
@@ -188,37 +191,18 @@ class Task : public detail::Handle<bridge::Task> {
   void close() const;
 };
 
-namespace detail {
-
-Task queue_call(const Stream& stream, const Arguments& args, const std::vector<Output>& outs,
-                Function& function, const CallOptions& options);
-Task queue_notify(const Stream& stream, const Arguments& args, Function& function,
-                  const NotifyOptions& options);
-
-}  // namespace detail
-
 /// Queues `function` after the stream's earlier work, or records it in the stream's capture; later
 /// work waits for it. What it captures by reference must outlive its runs. If it throws, the
 /// outputs get their `on_error` values, and the stream goes on.
-Task call(const Stream& stream, const std::vector<View>& args, const std::vector<Output>& outs,
+Task call(const Stream& stream, const Arguments& args, const std::vector<Output>& outs,
           Function function, const CallOptions& options = {});
 Task call(const Stream& stream, Function function, const CallOptions& options = {});
-/// The same with selections. Here and below, a template gives way where `{view}` would fit both.
-template <typename = void>
-Task call(const Stream& stream, const Arguments& args, const std::vector<Output>& outs,
-          Function function, const CallOptions& options = {}) {
-  return detail::queue_call(stream, args, outs, function, options);
-}
 
 /// Snapshots `args` and lets the stream go on without waiting for `function`, until a backlog is
 /// full. The notifications of a stream run in order.
-Task notify(const Stream& stream, const std::vector<View>& args, Function function);
-Task notify(const Stream& stream, Function function);
-template <typename = void>
 Task notify(const Stream& stream, const Arguments& args, Function function,
-            const NotifyOptions& options = {}) {
-  return detail::queue_notify(stream, args, function, options);
-}
+            const NotifyOptions& options = {});
+Task notify(const Stream& stream, Function function, const NotifyOptions& options = {});
 
 /// Throws the oldest failure that nobody has seen. It never waits.
 void check();

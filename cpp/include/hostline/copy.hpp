@@ -65,11 +65,9 @@ class Transfer : public detail::Handle<bridge::Transfer> {
 };
 
 /// Each of these runs the `Transfer` of its name.
-void copy(const View& src, const View& dst, const std::optional<Stream>& stream = {});
 void copy(const Selection& src, const Selection& dst, const std::optional<Stream>& stream = {});
 void convert(const Selection& src, const Selection& dst, const Factor& scale = {},
              const Factor& bias = {}, const std::optional<Stream>& stream = {});
-void fill(const View& dst, const Scalar& value, const std::optional<Stream>& stream = {});
 void fill(const Selection& dst, const Scalar& value, const std::optional<Stream>& stream = {});
 
 /// A dense copy on the same device.

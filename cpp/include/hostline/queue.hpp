@@ -16,6 +16,13 @@ namespace bridge {
 struct CommandBuffer;
 }
 
+namespace detail {
+
+inline const CallOptions& to_options(const CallOptions& options) { return options; }
+inline CallOptions to_options(Seconds max_stall) { return {true, max_stall}; }
+
+}  // namespace detail
+
 /// Records work in order until `end`, and keeps alive all that it uses. `Stream::execute` and
 /// `Queue::execute` run it any number of times; on a GPU it is a CUDA graph.
 class CommandBuffer : public detail::Handle<bridge::CommandBuffer> {
@@ -23,18 +30,16 @@ class CommandBuffer : public detail::Handle<bridge::CommandBuffer> {
   using Handle::Handle;
   explicit CommandBuffer(const Device& device);
 
-  void copy(const View& src, const View& dst) const;
-  void fill(const View& dst, const Scalar& value) const;
+  void copy(const Selection& src, const Selection& dst) const;
+  void fill(const Selection& dst, const Scalar& value) const;
   /// Any copy, conversion or fill. A bad index or count fails as a call does.
   void transfer(const Transfer& work) const;
   /// The task stands for all runs. If the call fails, the rest of the buffer still runs; in a
-  /// `Queue` the signals then fail.
-  Task call(const std::vector<View>& args, const std::vector<Output>& outs, Function function,
-            Seconds max_stall = kMaxStall) const;
-  template <typename = void>
+  /// `Queue` the signals then fail. `options` is a `CallOptions`, or a time for its `max_stall`.
+  template <typename Options = CallOptions>
   Task call(const Arguments& args, const std::vector<Output>& outs, Function function,
-            const CallOptions& options = {}) const {
-    return record(args, outs, function, options);
+            const Options& options = {}) const {
+    return record(args, outs, function, detail::to_options(options));
   }
   Task notify(const Arguments& args, Function function, const NotifyOptions& options = {}) const;
   /// Records the wait for a call with `join = false`. Each is joined once, before `end`.
@@ -59,17 +64,16 @@ class Queue {
  public:
   explicit Queue(const Device& device) : device_(device) {}
 
-  void copy(const View& src, const View& dst, const Fence& wait, const Fence& signal) const;
+  void copy(const Selection& src, const Selection& dst, const Fence& wait,
+            const Fence& signal) const;
   /// Any copy, conversion or fill. A bad index or count fails as a call does.
   void transfer(const Transfer& work, const Fence& wait, const Fence& signal) const;
-  /// A failure goes to the signals, or with none to `check`.
-  void call(const std::vector<View>& args, const std::vector<Output>& outs, Function function,
-            const Fence& wait, const Fence& signal, Seconds max_stall = kMaxStall) const;
-  /// `options.join` stays true.
-  template <typename = void>
+  /// A failure goes to the signals, or with none to `check`. `options` is a `CallOptions` whose
+  /// `join` stays true, or a time for its `max_stall`.
+  template <typename Options = CallOptions>
   void call(const Arguments& args, const std::vector<Output>& outs, Function function,
-            const Fence& wait, const Fence& signal, const CallOptions& options = {}) const {
-    submit(args, outs, function, wait, signal, options);
+            const Fence& wait, const Fence& signal, const Options& options = {}) const {
+    submit(args, outs, function, wait, signal, detail::to_options(options));
   }
   /// Runs ended command buffers, one after another. With none it is a barrier.
   void execute(const std::vector<CommandBuffer>& commands, const Fence& wait,
