@@ -9,8 +9,9 @@ use hostline_runtime::{Buffer, DType, Tuple, View, fail, require};
 use pyo3_ffi::*;
 
 use super::lender::{Anchor, Lender};
-use crate::gil::Prompt;
-use crate::{Gil, Object, ffi, guard, imported, name, numpy};
+use super::{numpy, objects};
+use crate::interpreter::gil::PythonOwned;
+use crate::{Gil, Object, guard, imported, name};
 
 pub fn is_supported(object: &Object) -> bool {
     // SAFETY: `object` is alive.
@@ -44,7 +45,7 @@ pub fn map(gil: Gil, view: &View) -> Result<Object> {
         Some(_) => view.dtype(),
         None => DType::parse(&format!("uint{}", 8 * view.dtype().size()))?,
     };
-    memoryview(&ffi::view::wrap(gil, view.with_dtype(dtype))?)
+    memoryview(&objects::wrap_view(gil, view.with_dtype(dtype))?)
 }
 
 pub fn require_host(view: &View) -> Result<()> {
@@ -111,7 +112,7 @@ fn check_request(view: &View, flags: c_int) -> Result<Option<CString>> {
 struct Loan {
     format: Option<CString>,
     /// The memory of a queued allocation, which its exporter does not hold.
-    _memory: Option<Prompt<Buffer>>,
+    _memory: Option<PythonOwned<Buffer>>,
 }
 
 /// The `bf_getbuffer` of `BufferView` and `Buffer`.
@@ -127,14 +128,13 @@ pub unsafe extern "C" fn get(
     let filled = guard("buffer protocol", |gil| unsafe {
         answer.write(Py_buffer::new());
         let exporter = Object::borrow(exporter);
-        let Some(view) = ffi::view::unwrap(&exporter).or_else(|| ffi::buffer::unwrap(&exporter))
-        else {
+        let Some(view) = objects::unwrap_memory(&exporter) else {
             fail!(Buffer, "this {} was never initialised", exporter.type_name());
         };
         let (answer, layout) = (&mut *answer, view.layout());
         let (format, lent) = (check_request(view, flags)?, view.lend()?);
         let _memory =
-            matches!(lent, Cow::Owned(_)).then(|| Prompt::new(gil, lent.buffer().clone()));
+            matches!(lent, Cow::Owned(_)).then(|| PythonOwned::new(gil, lent.buffer().clone()));
         let loan = Box::leak(Box::new(Loan { format, _memory }));
         answer.format = loan.format.as_ref().map_or(ptr::null(), |it| it.as_ptr()).cast_mut();
         answer.internal = ptr::from_mut(loan).cast();

@@ -4,10 +4,12 @@ use anyhow::Result;
 use hostline_runtime::{Device, Layout, Place, View, fail, gpu, require};
 use pyo3_ffi::PyDict_Check;
 
+use super::dtype;
 use super::lender::{Anchor, Lender};
 use super::{Producer, order_export, protocol_handle};
-use crate::cached::{Key, Name};
-use crate::{Gil, Object, convert, dtype, error, imported, name, streams, without_gil};
+use crate::interpreter::cached::{Key, Name};
+use crate::interpreter::{convert, error};
+use crate::{Gil, Object, imported, name, streams, without_gil};
 
 pub(super) fn import(array: &Object, interface: &Object) -> Result<(View, Producer)> {
     if !interface.passes(PyDict_Check) {

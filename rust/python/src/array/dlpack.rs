@@ -9,10 +9,12 @@ use hostline_runtime::{Device, DeviceKind, Stream, Tuple, View, dlpack, fail, re
 use pyo3_ffi::*;
 
 use super::{Producer, order_export, protocol_handle};
-use crate::error::Exception;
-use crate::frameworks::{self, Origin};
-use crate::gil::entered;
-use crate::{Deferred, Gil, Object, cached, convert, imported, name, streams, without_gil};
+use crate::interpreter::convert;
+use crate::interpreter::error::Exception;
+use crate::interpreter::gil::entered;
+use crate::streams::frameworks::{self, Origin};
+use crate::streams::{self};
+use crate::{Gil, NeedsGil, Object, cached, imported, name, without_gil};
 
 /// A tensor's capsule changes its name once a consumer owns the tensor.
 trait Capsuled: ManagedTensorBase + 'static {
@@ -68,7 +70,7 @@ fn consume_as<M: Capsuled>(capsule: &Object) -> Result<View> {
         }
         let view = View::from_dlpack((*raw).tensor(), || {
             PyCapsule_SetName(capsule.as_ptr(), M::USED.as_ptr());
-            Box::new(Deferred::new(Managed::from_raw(raw)))
+            Box::new(NeedsGil::new(Managed::from_raw(raw)))
         })?;
         require_mapped(&view)?;
         Ok(view.with_readonly((*raw).flags().contains(DlpackFlags::READ_ONLY)))

@@ -6,7 +6,7 @@ use hostline_runtime::{Layout, View, fail, require};
 use pyo3_ffi::*;
 use smallvec::smallvec;
 
-use crate::object::status;
+use crate::interpreter::object::status;
 use crate::{Object, imported};
 
 pub fn select(view: &View, key: &Object) -> Result<View> {

@@ -1,24 +1,25 @@
 //! What keeps the memory of a Python array where it is.
 
+use std::sync::atomic::AtomicUsize;
+
 use hostline_runtime::{Owner, View};
 
 use super::torch::SharedStorage;
-use crate::collector::Claims;
-use crate::{Deferred, Gil, Object};
+use crate::{Gil, NeedsGil, Object};
 
 /// How long an array's memory is used.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Hold {
+pub enum Lease {
     /// A pageable array is used only until the operation returns, so its owner cannot resize it.
     UntilReturn,
     /// It must outlive whatever its owner does next.
     Long,
 }
 
-impl Hold {
+impl Lease {
     /// For the arrays of an operation that is done on return if it names no `stream`.
-    pub fn of(stream: &Object) -> Hold {
-        if stream.is_none() { Hold::UntilReturn } else { Hold::Long }
+    pub fn of(stream: &Object) -> Lease {
+        if stream.is_none() { Lease::UntilReturn } else { Lease::Long }
     }
 }
 
@@ -38,14 +39,14 @@ pub enum Anchor {
 
 /// The owner of a buffer that is a Python array's memory.
 pub struct Lender {
-    lent: Deferred<(Anchor, Object)>,
+    lent: NeedsGil<(Anchor, Object)>,
     pub claims: Claims,
 }
 
 impl Lender {
     #[inline]
     pub fn owner(array: &Object, anchor: Anchor) -> Owner {
-        Box::new(Lender { lent: Deferred::new((anchor, array.clone())), claims: Claims::default() })
+        Box::new(Lender { lent: NeedsGil::new((anchor, array.clone())), claims: Claims::default() })
     }
 
     #[inline]
@@ -63,4 +64,12 @@ impl Lender {
         let (anchor, array) = self.lent.get(gil);
         matches!(anchor, Anchor::Storage { .. }).then_some(array)
     }
+}
+
+/// The instances that share one [`Lender`].
+#[derive(Default)]
+pub struct Claims {
+    pub count: AtomicUsize,
+    /// The address of the one that reports the lender's own reference, or 0.
+    pub reporter: AtomicUsize,
 }

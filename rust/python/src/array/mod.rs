@@ -3,9 +3,16 @@
 pub mod buffer_protocol;
 pub mod cuda_interface;
 pub mod dlpack;
-pub mod exchange;
+pub mod dtype;
+mod exchange;
 pub mod index;
 pub mod lender;
+pub mod numbers;
+pub mod numpy;
+pub mod objects;
+pub mod operands;
+pub mod results;
+pub mod target;
 mod torch;
 
 use std::collections::VecDeque;
@@ -14,13 +21,14 @@ use anyhow::{Context, Result};
 use hostline_runtime::{Layout, Owner, Stream, View, fail};
 use pyo3_ffi::*;
 
-use crate::frameworks::Origin;
-use crate::{Gil, Object, convert, ffi, imported, name, numpy, without_gil};
-use exchange::Exchange;
-pub use lender::Hold;
+use crate::interpreter::convert;
+use crate::streams::dlpack_api::DlpackApi;
+use crate::streams::frameworks::Origin;
+use crate::{Gil, Object, imported, name, without_gil};
+pub use lender::Lease;
 pub use torch::{Writes, note_write};
 
-/// An imported array. Before work uses a GPU's, [`crate::streams::resolve`] must see it.
+/// An imported array. Before work uses a GPU's, [`crate::array::target::resolve`] must see it.
 pub struct Array {
     pub view: View,
     pub origin: Origin,
@@ -64,34 +72,34 @@ impl Array {
 /// Imports an array without a copy. `None` for any other object, `bytes` and scalars included.
 #[inline]
 pub fn import(object: &Object) -> Result<Option<Array>> {
-    import_for(object, Hold::Long)
+    import_for(object, Lease::Long)
 }
 
 #[inline]
-pub fn import_for(object: &Object, hold: Hold) -> Result<Option<Array>> {
-    match numpy::borrow(object, hold)? {
+pub fn import_for(object: &Object, lease: Lease) -> Result<Option<Array>> {
+    match numpy::borrow(object, lease)? {
         Some(view) => Ok(Some(Array::new(view, Origin::NumPy))),
-        None => import_other(object, hold),
+        None => import_other(object, lease),
     }
 }
 
 /// Imports the argument named `what`, which may also be `bytes`, a NumPy scalar or a capsule.
 #[inline]
 pub fn require(object: &Object, what: &'static str) -> Result<Array> {
-    require_for(object, what, Hold::Long)
+    require_for(object, what, Lease::Long)
 }
 
 #[inline]
-pub fn require_for(object: &Object, what: &'static str, hold: Hold) -> Result<Array> {
-    match numpy::borrow(object, hold) {
+pub fn require_for(object: &Object, what: &'static str, lease: Lease) -> Result<Array> {
+    match numpy::borrow(object, lease) {
         Ok(Some(view)) => Ok(Array::new(view, Origin::NumPy)),
-        Ok(None) => require_other(object, what, hold),
+        Ok(None) => require_other(object, what, lease),
         Err(error) => Err(error.context(what)),
     }
 }
 
-fn require_other(object: &Object, what: &'static str, hold: Hold) -> Result<Array> {
-    match import_other(object, hold) {
+fn require_other(object: &Object, what: &'static str, lease: Lease) -> Result<Array> {
+    match import_other(object, lease) {
         Ok(Some(array)) => return Ok(array),
         Ok(None) => {}
         Err(error) => return Err(error.context(what)),
@@ -129,19 +137,19 @@ fn is_plain(object: &Object) -> bool {
     object.is_none() || PLAIN.iter().any(|&check| object.passes(check))
 }
 
-fn import_other(object: &Object, hold: Hold) -> Result<Option<Array>> {
+fn import_other(object: &Object, lease: Lease) -> Result<Option<Array>> {
     if is_plain(object) {
         return Ok(None);
     }
-    if let Some(view) = ffi::view::unwrap(object).or_else(|| ffi::buffer::unwrap(object)) {
+    if let Some(view) = objects::unwrap_memory(object) {
         return Ok(Some(Array::new(view.clone(), Origin::Other)));
     }
     let origin = Origin::of(object)?;
     let (view, producer) = match origin {
-        Origin::Torch => torch::import(object, hold)?,
+        Origin::Torch => torch::import(object, lease)?,
         Origin::Jax => import_jax(object)?,
         Origin::CuPy => import_cupy(object)?,
-        _ => match import_by_protocol(object, hold)? {
+        _ => match import_by_protocol(object, lease)? {
             Some(imported) => imported,
             None => return Ok(None),
         },
@@ -149,13 +157,13 @@ fn import_other(object: &Object, hold: Hold) -> Result<Option<Array>> {
     Ok(Some(Array { view, origin, producer }))
 }
 
-fn import_by_protocol(object: &Object, hold: Hold) -> Result<Option<(View, Producer)>> {
+fn import_by_protocol(object: &Object, lease: Lease) -> Result<Option<(View, Producer)>> {
     Ok(if object.passes(PyBytes_Check) || object.passes(PyType_Check) || is_numpy_scalar(object)? {
         None
-    } else if let Some(exchange) = Exchange::of(&object.class())? {
-        Some(exchange.import(object)?)
+    } else if let Some(api) = DlpackApi::of(&object.class())? {
+        Some(exchange::import(api, object)?)
     } else if let Some(method) = object.find_attr(name!(c"__dlpack__"))? {
-        match import_behind_proxy(object, &method, hold)? {
+        match import_behind_proxy(object, &method, lease)? {
             Some(array) => Some((array.view, array.producer)),
             None => Some(dlpack::import(object, Origin::Other)?),
         }
@@ -169,7 +177,7 @@ fn import_by_protocol(object: &Object, hold: Hold) -> Result<Option<(View, Produ
 }
 
 /// A proxy hands out the `__dlpack__` of a framework's array, which says less than that array does.
-fn import_behind_proxy(proxy: &Object, method: &Object, hold: Hold) -> Result<Option<Array>> {
+fn import_behind_proxy(proxy: &Object, method: &Object, lease: Lease) -> Result<Option<Array>> {
     let Some(array) = method.find_attr(name!(c"__self__"))?.filter(|it| !it.is(proxy)) else {
         return Ok(None);
     };
@@ -177,7 +185,7 @@ fn import_behind_proxy(proxy: &Object, method: &Object, hold: Hold) -> Result<Op
         return Ok(None);
     }
     numpy::refuse_mask_or_unit(proxy)?;
-    import_for(&array, hold)
+    import_for(&array, lease)
 }
 
 /// The export holds the memory, also if the array is then donated or deleted.
@@ -237,7 +245,7 @@ pub fn refuse_nested_gpu_array(arg: &Object, index: usize) -> Result<()> {
             if is_container(&item) {
                 pending.push_back(item);
             } else if !numpy::is_array(&item)?
-                && let Ok(Some(array)) = import_other(&item, Hold::UntilReturn)
+                && let Ok(Some(array)) = import_other(&item, Lease::UntilReturn)
                 && !array.view.is_host()
             {
                 fail!(

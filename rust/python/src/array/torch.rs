@@ -7,14 +7,15 @@ use std::sync::atomic::{AtomicI32, Ordering};
 use anyhow::{Context, Result};
 use hostline_runtime::{Fault, Kind, View, fail};
 
-use super::exchange::Exchange;
-use super::lender::{Anchor, Hold, Lender};
-use super::{Producer, dlpack, redescribed};
-use crate::frameworks::Origin;
-use crate::{Gil, Object, dtype, imported, name};
+use super::dtype;
+use super::lender::{Anchor, Lease, Lender};
+use super::{Producer, dlpack, exchange, redescribed};
+use crate::streams::dlpack_api::DlpackApi;
+use crate::streams::frameworks::Origin;
+use crate::{Gil, Object, imported, name};
 
-pub(super) fn import(tensor: &Object, hold: Hold) -> Result<(View, Producer)> {
-    let imported = import_storage(tensor, hold).map_err(|cause| refusal(tensor, cause))?;
+pub(super) fn import(tensor: &Object, lease: Lease) -> Result<(View, Producer)> {
+    let imported = import_storage(tensor, lease).map_err(|cause| refusal(tensor, cause))?;
     let is_complex = imported.0.dtype().is_complex();
     if is_complex && tensor.call_method(name!(c"is_conj"), &[])?.is_true()? {
         fail!(Buffer, "the tensor has its conjugate bit set; pass tensor.resolve_conj()");
@@ -26,7 +27,7 @@ pub(super) fn import(tensor: &Object, hold: Hold) -> Result<(View, Producer)> {
 }
 
 /// torch exports a tensor that has no memory as an offset from null, so the storage is the judge.
-fn import_storage(tensor: &Object, hold: Hold) -> Result<(View, Producer)> {
+fn import_storage(tensor: &Object, lease: Lease) -> Result<(View, Producer)> {
     let (plain, class) = (imported!(tensor.gil(), c"torch", c"Tensor")?, tensor.class());
     let dispatch = name!(c"__torch_dispatch__");
     if !class.is(plain) && !class.getattr(dispatch)?.is(&plain.getattr(dispatch)?) {
@@ -35,14 +36,14 @@ fn import_storage(tensor: &Object, hold: Hold) -> Result<(View, Producer)> {
     let storage = tensor.call_method(name!(c"untyped_storage"), &[])?;
     let start: usize = storage.call_method(name!(c"data_ptr"), &[])?.to_int("data_ptr")?;
     let nbytes: usize = storage.call_method(name!(c"nbytes"), &[])?.to_int("nbytes")?;
-    let shared = match hold == Hold::Long && tensor.getattr(name!(c"is_cpu"))?.is_true()? {
+    let shared = match lease == Lease::Long && tensor.getattr(name!(c"is_cpu"))?.is_true()? {
         true => SharedStorage::of(&storage, start)?,
         false => None,
     };
     let owner = Lender::owner(tensor, Anchor::Storage { _shared: shared, _storage: storage });
-    let (view, producer) = match Exchange::of_tensors(&class)? {
+    let (view, producer) = match DlpackApi::of_tensors(&class)? {
         // SAFETY: the owner holds the storage.
-        Some(exchange) => unsafe { exchange.describe(tensor, owner)? },
+        Some(api) => unsafe { exchange::describe(api, tensor, owner)? },
         None => {
             // Before the exchange table, torch's DLPack had no fp8.
             let dtype = dtype::parse(&tensor.getattr(name!(c"dtype"))?)?;

@@ -6,7 +6,8 @@ use pyo3_ffi::{PyComplex_CheckExact, PyFloat_CheckExact, PyLong_Check};
 use smallvec::SmallVec;
 
 use super::is_sequence;
-use crate::{Gil, Held, Object, array, imported, name, numbers, numpy};
+use crate::array::{self, numbers, numpy};
+use crate::{Gil, Held, Object, imported, name};
 
 /// The form of `out=`, which the function's answer repeats.
 #[derive(Clone)]
@@ -153,7 +154,7 @@ impl Answer {
                 self.lenders.push(result);
             }
             None => {
-                let array = array::require_for(&result, "its value", array::Hold::UntilReturn)?;
+                let array = array::require_for(&result, "its value", array::Lease::UntilReturn)?;
                 self.results.push(array.view.resolved()?.into_owned());
             }
         }

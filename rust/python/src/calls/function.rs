@@ -12,9 +12,10 @@ use pyo3_ffi::{Py_REFCNT, PyErr_WriteUnraisable};
 
 use super::feed::Names;
 use super::{Answer, Convention, Outs, Target};
-use crate::collector::Shown;
-use crate::error::{self, Exception};
-use crate::{Gil, Held, Object, frameworks, imported, name, with_gil, without_gil};
+use crate::interpreter::collector::Shown;
+use crate::interpreter::error::{self, Exception};
+use crate::streams::frameworks;
+use crate::{Gil, Held, Object, imported, name, with_gil, without_gil};
 
 /// Results above this size are copied without the GIL.
 const BRIEF_COPY_BYTES: usize = 256 << 10;
@@ -125,7 +126,7 @@ pub fn report(gil: Gil, error: anyhow::Error) -> anyhow::Error {
     let traceback = |exception: &Exception| {
         let format = imported!(gil, c"hostline._calls", c"format_traceback")?;
         // The standard library imports some of what it needs for this only now.
-        crate::fork::after(|| format.call(&[exception.value(gil)]))?.to_text()
+        crate::interpreter::fork::after(|| format.call(&[exception.value(gil)]))?.to_text()
     };
     let details = Exception::find(&error).and_then(|found| traceback(found).ok());
     Report { summary: format!("{error:#}"), details: details.unwrap_or_default(), error }.into()

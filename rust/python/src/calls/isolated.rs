@@ -8,19 +8,24 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use hostline_runtime::calls::{Function, Run};
-use hostline_runtime::remote::{Handler, Job, RemoteFunction, Thrown, append, to_vec};
+use hostline_runtime::remote::{Handler, Job, Process, RemoteFunction, Thrown, append, to_vec};
 use hostline_runtime::{Buffer, Kind, gpu};
 
 use super::feed::Names;
 use super::{Convention, Outs, Target};
-use crate::ffi::isolated::unwrap_process;
-use crate::{Gil, Held, Object, error, imported, name, with_gil};
+use crate::interpreter::class::Class;
+use crate::interpreter::error;
+use crate::{Gil, Held, Object, imported, name, with_gil};
 
 const ARRAY: u8 = b'a';
 const NONE: u8 = b'n';
 const PICKLED: u8 = b'p';
 const TUPLE: u8 = b't';
 const IN_PLACE: u8 = b'i';
+
+pub static PROCESS: Class<PyProcess> = Class::new();
+
+pub struct PyProcess(pub Arc<Process>);
 
 pub fn is_isolated(function: &Object) -> Result<bool> {
     Ok(function.is_instance(imported!(function.gil(), c"hostline._isolated", c"Remote")?))
@@ -57,7 +62,7 @@ impl Function for IsolatedMethod {
 pub fn function(method: &Object, convention: &Convention) -> Result<IsolatedMethod> {
     let gil = method.gil();
     let (process, name) = (method.getattr(name!(c"_process"))?, method.getattr(name!(c"_name"))?);
-    let process = unwrap_process(&process).context("the isolated process was never started")?;
+    let process = PROCESS.unwrap(&process).context("the isolated process was never started")?;
     let mut recipe = Vec::with_capacity(64);
     recipe.extend(convention.in_place.then_some(IN_PLACE));
     recipe.push(0);
@@ -93,7 +98,7 @@ pub fn function(method: &Object, convention: &Convention) -> Result<IsolatedMeth
     }
     Ok(IsolatedMethod {
         parameters: method.getattr(name!(c"_parameters"))?.as_str()?.into(),
-        remote: RemoteFunction::new(process.clone(), label.as_str()?.into(), recipe)?,
+        remote: RemoteFunction::new(process.0.clone(), label.as_str()?.into(), recipe)?,
         names: Names::new(convention),
         _shared,
     })
@@ -120,13 +125,6 @@ fn read_recipe(gil: Gil, recipe: &[u8]) -> Result<(&str, Convention)> {
 
 pub fn unpickle(gil: Gil, pickled: &[u8]) -> Result<Object> {
     imported!(gil, c"hostline._isolated.pickles", c"load")?.call(&[&gil.bytes(pickled)?])
-}
-
-/// The child's exception, with its traceback as the cause.
-pub fn rebuild(gil: Gil, thrown: &Thrown) -> Result<Object> {
-    let (summary, details) = (gil.str(&thrown.summary)?, gil.str(&thrown.details)?);
-    let load = imported!(gil, c"hostline._isolated.pickles", c"load_exception")?;
-    load.call(&[&gil.bytes(&thrown.payload)?, &summary, &details])
 }
 
 /// In the child: a `hostline._isolated.child.Host`.
@@ -174,7 +172,7 @@ fn throw(gil: Gil, error: &anyhow::Error) -> Result<Thrown> {
 
 impl Handler for Host {
     fn handle(&self, job: &Job) -> Result<Vec<u8>, Thrown> {
-        crate::gil::keep_thread_state();
+        crate::interpreter::gil::keep_thread_state();
         with_gil(|gil| self.run(gil, job).map_err(|error| self.explain(&error)))
             .unwrap_or_else(|| Err(Thrown::plain(&Kind::Runtime.error("its process is exiting"))))
     }

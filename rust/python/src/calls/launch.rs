@@ -6,8 +6,8 @@ use anyhow::Result;
 use hostline_runtime::{Kind, Launch, Stream, require};
 
 use super::report;
-use crate::collector::Shown;
-use crate::ffi::device::wrap_stream;
+use crate::interpreter::collector::Shown;
+use crate::streams::objects::wrap_stream;
 use crate::{Gil, Held, Object, imported, name, with_gil};
 
 pub struct PythonLaunch {

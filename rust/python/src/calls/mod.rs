@@ -19,9 +19,9 @@ use smallvec::SmallVec;
 pub use convention::{Answer, Convention, Outs, Target};
 pub use function::{report, show};
 
-use crate::array::{self, Hold};
-use crate::operands::Imports;
-use crate::{Held, Object, numbers};
+use crate::array::operands::Imports;
+use crate::array::{self, Lease, numbers};
+use crate::{Held, Object};
 
 /// A call's keywords: those that name arrays, and the rest.
 #[derive(Default)]
@@ -39,7 +39,7 @@ pub struct Prepared {
 
 pub fn prepare(function: &Object, args: &[Object], keywords: Keywords) -> Result<Prepared> {
     let Keywords { out, on_error, when, mut options } = keywords;
-    let (mut imports, mut operands) = (Imports::new(Hold::Long), Vec::with_capacity(args.len()));
+    let (mut imports, mut operands) = (Imports::new(Lease::Long), Vec::with_capacity(args.len()));
     let mut slots = SmallVec::with_capacity(args.len());
     for (index, arg) in args.iter().enumerate() {
         let operand = imports.find_operand(arg).with_context(|| format!("argument {index}"))?;

@@ -6,13 +6,13 @@ use hostline_runtime::{Buffer, BufferUsage, Device, MemoryType, Place, Request, 
 use hostline_runtime::{DType, require};
 use pyo3_ffi::PyLong_CheckExact;
 
-use super::device::wrap_device;
-use super::{buffer, view};
-use crate::collector::OnDevice;
-use crate::{
-    Gil, Object, Raised, array, collected, convert, dtype, guard, imported, name, streams,
-    without_gil,
-};
+use super::buffer;
+use crate::array::{self, dtype, target};
+use crate::interpreter::convert;
+use crate::streams::objects::OnDevice;
+use crate::streams::objects::wrap_device;
+use crate::streams::{self};
+use crate::{Gil, Object, Raised, collected, guard, imported, name, without_gil};
 
 #[cxx::bridge(namespace = "hostline::python")]
 mod bridge {
@@ -98,7 +98,7 @@ impl PyAllocator {
     fn copy(&self, gil: Gil, request: &Request, src: &array::Array, dtype: DType) -> Result<View> {
         let stream = match src.view.is_host() && request.place() == Place::Device {
             true => streams::current(gil, &self.0)?,
-            false => streams::resolve(&gil.none(), &[src])?.stream,
+            false => target::resolve(&gil.none(), &[src])?.stream,
         };
         let src = &src.view;
         if !src.is_host() {
@@ -144,7 +144,7 @@ fn allocate_buffer_copy(
         let src = array::require(array, "array")?;
         let request = allocator.request(src.view.nbytes(), memory_type, usage)?;
         let dtype = dtype.optional().map_or(Ok(src.view.dtype()), dtype::parse)?;
-        view::wrap(gil, allocator.copy(gil, &request, &src, dtype)?)
+        crate::array::objects::wrap_view(gil, allocator.copy(gil, &request, &src, dtype)?)
     })
 }
 

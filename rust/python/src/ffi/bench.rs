@@ -11,10 +11,11 @@ use hostline_bench::{Criterion, Measurement, Options, Report, Settings, Timer, W
 use hostline_runtime::{Device, Kind, Stream, fail, gpu};
 use smallvec::SmallVec;
 
-use crate::error::Exception;
-use crate::ffi::device::wrap_stream;
-use crate::object::status;
-use crate::streams::{Target, stream_of};
+use crate::array::target::Target;
+use crate::interpreter::error::Exception;
+use crate::interpreter::object::status;
+use crate::streams::objects::wrap_stream;
+use crate::streams::stream_of;
 use crate::{Gil, Object, Raised, guard, without_gil};
 
 #[cxx::bridge(namespace = "hostline::python")]

@@ -5,12 +5,14 @@ use hostline_runtime::{
     Buffer, BufferUsage, DType, Layout, Request, Stream, Transfer, View, dlpack, require,
 };
 
-use super::device::wrap_device;
 use super::{allocator, sharing, view};
-use crate::array::{self, Array, buffer_protocol};
-use crate::collector::ClaimedView;
-use crate::frameworks::Origin;
-use crate::{Gil, Object, Raised, collected, convert, dtype, guard, streams, without_gil};
+use crate::array::objects::{self, ClaimedView, PyBuffer, unwrap_buffer, wrap_view};
+use crate::array::{self, Array, buffer_protocol, dtype, target};
+use crate::interpreter::convert;
+use crate::streams::frameworks::Origin;
+use crate::streams::objects::wrap_device;
+use crate::streams::{self};
+use crate::{Gil, Object, Raised, collected, guard, without_gil};
 
 #[cxx::bridge(namespace = "hostline::python")]
 mod bridge {
@@ -66,8 +68,6 @@ mod bridge {
     }
 }
 
-/// All of a buffer as bytes, read-only if it came from a read-only array.
-pub struct PyBuffer(pub ClaimedView);
 collected!(traverse_buffer, PyBuffer => .0);
 
 /// The one Python object of a buffer.
@@ -87,14 +87,15 @@ pub fn wrap_new(gil: Gil, buffer: Buffer) -> Result<Object> {
 
 /// If `object` is a `Buffer`, makes it the `buffer` of its views.
 pub fn intern(object: &Object) -> Result<()> {
-    let Some(bytes) = unwrap(object).filter(|bytes| !bytes.is_readonly()) else { return Ok(()) };
+    let Some(bytes) = unwrap_buffer(object).filter(|bytes| !bytes.is_readonly()) else {
+        return Ok(());
+    };
     convert::interned(object.gil(), bytes.buffer().id(), || Ok(object.clone())).map(drop)
 }
 
-/// The bytes of a `Buffer`.
-pub fn unwrap(object: &Object) -> Option<&View> {
-    // SAFETY: the result is null or lies in `object`.
-    unsafe { bridge::unwrap_buffer(object).as_ref() }.map(|buffer| &*buffer.0)
+pub(super) fn bind_class() {
+    // SAFETY: the shim's `unwrap` returns null or a pointer into its argument.
+    unsafe { objects::BUFFER.bind(bridge::wrap_buffer, bridge::unwrap_buffer) }
 }
 
 impl PyBuffer {
@@ -179,7 +180,7 @@ fn buffer_fill_zero(
         let range = view_of(&buffer.0, offset, Layout::dense(&[length], 1)?, DType::UINT8)?;
         range.check_destination("fill_zero")?;
         array::note_write(gil, &range)?;
-        let target = streams::resolve(stream, &[&Array::new(range.clone(), Origin::Other)])?;
+        let target = target::resolve(stream, &[&Array::new(range.clone(), Origin::Other)])?;
         // Pinned bytes are read through a mapping, which does not wait.
         let is_mapped_next = range.is_host()
             && stream.is_none()
@@ -210,9 +211,9 @@ fn buffer_view(
             Some(strides) => Layout::new(&shape, &strides, dtype.size())?,
             None => Layout::dense(&shape, dtype.size())?,
         };
-        let bytes = unwrap(buffer).ok_or_else(|| buffer.wrong_type("self", "a Buffer"))?;
+        let bytes = unwrap_buffer(buffer).ok_or_else(|| buffer.wrong_type("self", "a Buffer"))?;
         intern(buffer)?;
-        view::wrap(gil, view_of(bytes, offset.to_int("offset")?, layout, dtype)?)
+        wrap_view(gil, view_of(bytes, offset.to_int("offset")?, layout, dtype)?)
     })
 }
 

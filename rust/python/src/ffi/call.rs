@@ -8,12 +8,13 @@ use hostline_runtime::{Deadline, require};
 use std::sync::Mutex;
 use std::time::Duration;
 
-use crate::array::{self, Writes};
+use crate::array::operands::name_of;
+use crate::array::{self, Writes, target};
 use crate::calls::{Keywords, Prepared, isolated, prepare};
-use crate::error::Exception;
-use crate::gil::Prompt;
-use crate::operands::name_of;
-use crate::{Gil, Held, Object, Raised, convert, guard, streams, without_gil};
+use crate::interpreter::convert;
+use crate::interpreter::error::Exception;
+use crate::interpreter::gil::PythonOwned;
+use crate::{Gil, Held, Object, Raised, guard, streams, without_gil};
 
 #[cxx::bridge(namespace = "hostline::python")]
 mod bridge {
@@ -77,11 +78,11 @@ mod bridge {
 pub use bridge::{CallKeywords, NotifyKeywords};
 
 /// The second field is what a join writes.
-pub struct PyTask(pub Prompt<Task>, Mutex<Writes>);
+pub struct PyTask(pub PythonOwned<Task>, Mutex<Writes>);
 
 /// For a recorded call, whose command buffer knows what it writes.
 pub fn wrap_recorded(gil: Gil, task: Task) -> Result<Object> {
-    Ok(bridge::wrap_task(Box::new(PyTask(Prompt::new(gil, task), Mutex::default())))?)
+    Ok(bridge::wrap_task(Box::new(PyTask(PythonOwned::new(gil, task), Mutex::default())))?)
 }
 
 impl<'a> NotifyKeywords<'a> {
@@ -124,7 +125,7 @@ fn notify(
 pub fn queue(Prepared { call, imports }: Prepared, stream: &Object) -> Result<Box<PyTask>> {
     let gil = stream.gil();
     call.signature.validate()?;
-    let target = streams::resolve(stream, &imports.arrays())?;
+    let target = target::resolve(stream, &imports.arrays())?;
     require!(
         !target.escapes_capture(gil)?,
         Value,
@@ -149,7 +150,7 @@ pub fn queue(Prepared { call, imports }: Prepared, stream: &Object) -> Result<Bo
         // This never blocks, and letting go would hand the GIL to the worker for every call.
         call.queue(stream)
     };
-    Ok(Box::new(PyTask(Prompt::new(gil, task?), Mutex::new(at_join))))
+    Ok(Box::new(PyTask(PythonOwned::new(gil, task?), Mutex::new(at_join))))
 }
 
 /// For an operator on the host, which has no stream to wait for. `out` is new memory.

@@ -1,14 +1,12 @@
 //! `Device` and `Stream`.
 
-use std::sync::Mutex;
-use std::sync::atomic::{AtomicUsize, Ordering};
-
-use anyhow::Result;
 use hostline_runtime::threads::lock;
-use hostline_runtime::{Device, Stream, fail, gpu};
+use hostline_runtime::{fail, gpu};
 
-use crate::collector::{OnDevice, Traverse};
-use crate::{Gil, Object, Raised, cached, collected, convert, guard, name, streams, without_gil};
+use crate::interpreter::convert;
+use crate::streams::objects::{self, PyDevice, PyStream, unwrap_stream, wrap_device, wrap_stream};
+use crate::streams::{self};
+use crate::{Object, Raised, cached, collected, guard, name, without_gil};
 
 #[cxx::bridge(namespace = "hostline::python")]
 mod bridge {
@@ -60,73 +58,15 @@ mod bridge {
     }
 }
 
-pub struct PyDevice(pub Device, Sink);
 collected!(traverse_device, PyDevice => .1);
-
-/// A device's `debug_sink`. Its lock is never held while Python code runs.
-struct Sink {
-    function: Mutex<Option<Object>>,
-    /// A driver made the device, so this object lives as long as anything leads to it.
-    is_created: bool,
-}
-
-// SAFETY: the function is reached only with a `Gil`.
-unsafe impl Sync for Sink {}
-
-/// How many such devices there are. Most programs have none.
-static CREATED: AtomicUsize = AtomicUsize::new(0);
-
-impl Traverse for Sink {
-    fn traverse(&self, _: Gil, visit: &mut dyn FnMut(&Object)) {
-        lock(&self.function).iter().for_each(visit);
-    }
-}
-
-impl Drop for Sink {
-    fn drop(&mut self) {
-        CREATED.fetch_sub(self.is_created.into(), Ordering::Relaxed);
-    }
-}
-
-pub struct PyStream(pub OnDevice<Stream>);
 collected!(traverse_stream, PyStream => .0);
 
-pub fn wrap_device(gil: Gil, device: &Device) -> Result<Object> {
-    intern(gil, device, false)
-}
-
-/// The object of a device that a driver has just made.
-pub fn wrap_created(gil: Gil, device: &Device) -> Result<Object> {
-    intern(gil, device, true)
-}
-
-/// The object of `device`, at least if a driver made it.
-#[inline]
-pub fn find_created(gil: Gil, device: &Device) -> Option<Object> {
-    let may_be = CREATED.load(Ordering::Relaxed) > 0 && device != Device::cpu();
-    may_be.then(|| wrap_device(gil, device).ok()).flatten()
-}
-
-fn intern(gil: Gil, device: &Device, is_created: bool) -> Result<Object> {
-    convert::interned(gil, device.id(), || {
-        CREATED.fetch_add(is_created.into(), Ordering::Relaxed);
-        let sink = Sink { function: Mutex::default(), is_created };
-        Ok(bridge::wrap_device(Box::new(PyDevice(device.clone(), sink)))?)
-    })
-}
-
-pub fn unwrap_device(object: &Object) -> Option<&Device> {
-    // SAFETY: the result is null or lies in `object`.
-    unsafe { bridge::unwrap_device(object).as_ref() }.map(|device| &device.0)
-}
-
-pub fn wrap_stream(gil: Gil, stream: Stream) -> Result<Object> {
-    Ok(bridge::wrap_stream(Box::new(PyStream(OnDevice::new(gil, stream, Stream::device))))?)
-}
-
-pub fn unwrap_stream(object: &Object) -> Option<&Stream> {
-    // SAFETY: the result is null or lies in `object`.
-    unsafe { bridge::unwrap_stream(object).as_ref() }.map(|stream| &*stream.0)
+pub(super) fn bind_classes() {
+    // SAFETY: the shim's `unwrap` returns null or a pointer into its argument.
+    unsafe {
+        objects::DEVICE.bind(bridge::wrap_device, bridge::unwrap_device);
+        objects::STREAM.bind(bridge::wrap_stream, bridge::unwrap_stream);
+    }
 }
 
 fn open_device(uri: &Object) -> Result<Object, Raised> {
@@ -178,8 +118,7 @@ fn debug_sink(device: &PyDevice) -> Result<Object, Raised> {
 
 fn set_debug_sink(device: &Object, function: &Object) -> Result<(), Raised> {
     guard("Device.debug_sink", |gil| {
-        // SAFETY: the result is null or lies in `device`.
-        let value = unsafe { bridge::unwrap_device(device).as_ref() };
+        let value = objects::DEVICE.unwrap(device);
         let PyDevice(_, sink) = value.ok_or_else(|| device.wrong_type("self", "a Device"))?;
         if !function.is_none() && !function.is_callable() {
             return Err(function.wrong_type("debug_sink", "a function of (key, arrays), or None"));

@@ -4,7 +4,7 @@ use anyhow::Result;
 use hostline_runtime::{Device, DeviceInfo, Driver, require};
 use pyo3_ffi::{PyDict_Check, PyList_Check, PyTuple_Check, PyUnicode_Check};
 
-use super::device::wrap_created;
+use crate::streams::objects::wrap_created;
 use crate::{Gil, Object, Raised, cached, guard, imported, name, without_gil};
 
 #[cxx::bridge(namespace = "hostline::python")]

@@ -10,8 +10,9 @@ use std::sync::Arc;
 use anyhow::Result;
 use hostline_runtime::remote::{self, Process};
 
-use crate::calls::isolated::Host;
-use crate::{Held, Object, Raised, convert, guard, with_gil, without_gil};
+use crate::calls::isolated::{Host, PROCESS, PyProcess};
+use crate::interpreter::convert;
+use crate::{Held, Object, Raised, guard, with_gil, without_gil};
 
 #[cxx::bridge(namespace = "hostline::python")]
 mod bridge {
@@ -19,6 +20,8 @@ mod bridge {
         include!("shim.hpp");
         type Object = crate::Object;
 
+        #[cxx_name = "wrap"]
+        fn wrap_process(process: Box<PyProcess>) -> Result<Object>;
         #[cxx_name = "unwrap"]
         fn unwrap_process(object: &Object) -> *const PyProcess;
     }
@@ -36,11 +39,9 @@ mod bridge {
     }
 }
 
-pub struct PyProcess(Arc<Process>);
-
-pub fn unwrap_process(object: &Object) -> Option<&Arc<Process>> {
-    // SAFETY: the result is null or lies in `object`.
-    unsafe { bridge::unwrap_process(object).as_ref() }.map(|process| &process.0)
+pub(super) fn bind_class() {
+    // SAFETY: the shim's `unwrap` returns null or a pointer into its argument.
+    unsafe { PROCESS.bind(bridge::wrap_process, bridge::unwrap_process) }
 }
 
 fn new_process(program: &Object, args: &Object) -> Result<Box<PyProcess>, Raised> {

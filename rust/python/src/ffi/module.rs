@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::gil::{self, Gil};
+use crate::interpreter::gil::{self, Gil};
 
 #[cxx::bridge(namespace = "hostline::python")]
 mod bridge {
@@ -18,10 +18,14 @@ mod bridge {
 fn start() {
     hostline_runtime::threads::wait::set_interrupt_check(gil::is_interrupted);
     hostline_runtime::threads::pool::set_exit_hook(gil::free_thread_state);
+    super::buffer::bind_class();
+    super::device::bind_classes();
+    super::isolated::bind_class();
+    super::view::bind_class();
     // SAFETY: Python calls this.
     let gil = unsafe { Gil::assume() };
-    crate::gil_holder::start(gil);
-    crate::fork::start(gil).expect("memory for a function");
+    crate::interpreter::gil_holder::start(gil);
+    crate::interpreter::fork::start(gil).expect("memory for a function");
     // SAFETY: the handler only stores to atomics, and this module is never unloaded.
     unsafe { libc::pthread_atfork(None, None, Some(gil::after_fork)) };
 }
@@ -29,7 +33,7 @@ fn start() {
 fn stop() {
     // SAFETY: Python calls this.
     let gil = unsafe { Gil::assume() };
-    crate::exit::begin();
+    crate::interpreter::exit::begin();
     gil::entered(gil, || drain(gil));
     gil::without_gil(gil, hostline_runtime::remote::close_all);
     gil::entered(gil, || gil::close(gil, Duration::from_millis(500)));

@@ -7,8 +7,9 @@ use std::path::PathBuf;
 use anyhow::Result;
 use hostline_runtime::ProfileMode;
 
+use crate::interpreter::convert;
 use crate::streams::device_of;
-use crate::{Object, Raised, convert, guard, imported, without_gil};
+use crate::{Object, Raised, guard, imported, without_gil};
 
 #[cxx::bridge(namespace = "hostline::python")]
 mod bridge {

@@ -9,16 +9,17 @@ use hostline_runtime::{CommandBuffer, Order, Transfer, View};
 use pyo3_ffi::{PyList_Check, PyTuple_Check};
 use smallvec::SmallVec;
 
-use super::device::wrap_device;
 use super::timeline::{fence_of, queue_on};
 use super::{buffer, call, span};
-use crate::array::Hold;
-use crate::array::Writes;
+use crate::array::operands::{self, Imports};
+use crate::array::{self, Lease, Writes};
 use crate::calls::{Keywords, Prepared, prepare, show};
-use crate::collector::{OnDevice, Recorded, Traverse};
-use crate::operands::{self, Imports};
+use crate::interpreter::collector::{Recorded, Traverse};
+use crate::interpreter::convert;
 use crate::streams::device_of;
-use crate::{Gil, Object, Raised, array, collected, convert, guard, imported, without_gil};
+use crate::streams::objects::OnDevice;
+use crate::streams::objects::wrap_device;
+use crate::{Gil, Object, Raised, collected, guard, imported, without_gil};
 
 #[cxx::bridge(namespace = "hostline::python")]
 mod bridge {
@@ -164,7 +165,7 @@ fn queue_transfer(
     describe: impl FnOnce(&mut Imports) -> Result<Transfer>,
 ) -> Result<()> {
     let (gil, device, order) = (device.gil(), device_of(device)?, order.parse()?);
-    let transfer = describe(&mut Imports::new(Hold::Long))?.within(span::current(gil)?);
+    let transfer = describe(&mut Imports::new(Lease::Long))?.within(span::current(gil)?);
     let mut writes = Writes::default();
     transfer.destinations().for_each(|view| writes.add(gil, view));
     queue_on(gil, &device, || device.queue_transfer(transfer, order))?;
@@ -234,7 +235,8 @@ fn queue_alloca(device: &Object, nbytes: &Object, order: OrderKeywords) -> Resul
 fn queue_dealloca(device: &Object, buffer: &Object, order: OrderKeywords) -> Result<(), Raised> {
     guard("Device.queue_dealloca", |_| {
         let expected = "a Buffer from queue_alloca";
-        let bytes = buffer::unwrap(buffer).ok_or_else(|| buffer.wrong_type("buffer", expected))?;
+        let bytes = array::objects::unwrap_buffer(buffer)
+            .ok_or_else(|| buffer.wrong_type("buffer", expected))?;
         device_of(device)?.queue_dealloca(bytes.buffer(), order.parse()?)
     })
 }
@@ -258,7 +260,7 @@ fn record_transfer(
     name: &Object,
     describe: impl FnOnce(&mut Imports) -> Result<Transfer>,
 ) -> Result<()> {
-    let transfer = describe(&mut Imports::new(Hold::Long))?.named(operands::name_of(name)?);
+    let transfer = describe(&mut Imports::new(Lease::Long))?.named(operands::name_of(name)?);
     let transfer = transfer.within(span::current(name.gil())?);
     commands
         .0

@@ -3,9 +3,10 @@
 use anyhow::Result;
 use hostline_runtime::{Buffer, BufferUsage, View, fail, gpu, require};
 
-use super::{buffer, view};
-use crate::array::buffer_protocol;
-use crate::{Gil, Object, Raised, convert, dtype, guard, imported, name, streams, without_gil};
+use super::buffer;
+use crate::array::{buffer_protocol, dtype, objects};
+use crate::interpreter::convert;
+use crate::{Gil, Object, Raised, guard, imported, name, streams, without_gil};
 
 #[cxx::bridge(namespace = "hostline::python")]
 mod bridge {
@@ -30,7 +31,7 @@ pub fn opener(gil: Gil) -> Result<&'static Object> {
 }
 
 fn memory_of(object: &Object) -> Result<&View> {
-    let memory = buffer::unwrap(object).or_else(|| view::unwrap(object));
+    let memory = objects::unwrap_memory(object);
     memory.ok_or_else(|| object.wrong_type("self", "a Buffer or a BufferView"))
 }
 

@@ -41,7 +41,7 @@ pub fn current(gil: Gil) -> Result<Option<Arc<str>>> {
 
 fn begin_span(name: &Object) -> Result<Box<PySpan>, Raised> {
     guard("span", |gil| {
-        let name = crate::convert::text(name, "name")?;
+        let name = crate::interpreter::convert::text(name, "name")?;
         IS_USED.store(true, Ordering::Relaxed);
         Ok(Box::new(PySpan(Mutex::new(Some(Span::begin(name, current(gil)?.as_deref()))))))
     })

@@ -8,11 +8,13 @@ use hostline_runtime::threads::lock;
 use hostline_runtime::{Device, Fence, Semaphore, fail, require};
 use pyo3_ffi::{PyBool_Check, PyFloat_Check, PyList_Check, PyTuple_Check};
 
-use super::device::{unwrap_stream, wrap_device};
 use super::sharing;
-use crate::collector::OnDevice;
-use crate::gil::Prompt;
-use crate::{Gil, Object, Raised, collected, convert, guard, imported, name, streams, without_gil};
+use crate::interpreter::convert;
+use crate::interpreter::gil::PythonOwned;
+use crate::streams::objects::OnDevice;
+use crate::streams::objects::{unwrap_stream, wrap_device};
+use crate::streams::{self};
+use crate::{Gil, Object, Raised, collected, guard, imported, name, without_gil};
 
 #[cxx::bridge(namespace = "hostline::python")]
 mod bridge {
@@ -86,7 +88,7 @@ mod bridge {
 pub struct PySemaphore(OnDevice<Semaphore>);
 collected!(traverse_semaphore, PySemaphore => .0);
 /// Its lock is never held while Python code runs or the GIL is let go.
-pub struct PyFence(Prompt<Mutex<Fence>>);
+pub struct PyFence(PythonOwned<Mutex<Fence>>);
 pub struct PyEvent(Arc<Event>);
 
 fn unwrap_semaphore(object: &Object) -> Option<&Semaphore> {
@@ -305,7 +307,7 @@ pub fn queue_on<T>(gil: Gil, device: &Device, queue: impl FnOnce() -> T + Send) 
 }
 
 fn wrap_fence(gil: Gil, fence: Fence) -> Box<PyFence> {
-    Box::new(PyFence(Prompt::new(gil, Mutex::new(fence))))
+    Box::new(PyFence(PythonOwned::new(gil, Mutex::new(fence))))
 }
 
 pub fn fence_to_object(gil: Gil, fence: Fence) -> Result<Object> {

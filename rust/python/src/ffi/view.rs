@@ -3,10 +3,12 @@
 use anyhow::Result;
 use hostline_runtime::{BufferUsage, Device, Layout, Place, Request, Tuple, View, fail, require};
 
-use super::device::wrap_device;
-use crate::array::{self, buffer_protocol, cuda_interface, dlpack, index};
-use crate::collector::ClaimedView;
-use crate::{Gil, Object, Raised, collected, convert, dtype, guard, name, numpy, streams};
+use crate::array::objects::{self, PyView, wrap_view};
+use crate::array::{self, buffer_protocol, cuda_interface, dlpack, dtype, index, numpy};
+use crate::interpreter::convert;
+use crate::streams::objects::wrap_device;
+use crate::streams::{self};
+use crate::{Gil, Object, Raised, collected, guard, name};
 
 #[cxx::bridge(namespace = "hostline::python")]
 mod bridge {
@@ -62,16 +64,11 @@ mod bridge {
     }
 }
 
-pub struct PyView(ClaimedView);
 collected!(traverse_view, PyView => .0);
 
-pub fn wrap(gil: Gil, view: View) -> Result<Object> {
-    Ok(bridge::wrap_view(Box::new(PyView(ClaimedView::new(gil, view))))?)
-}
-
-pub fn unwrap(object: &Object) -> Option<&View> {
-    // SAFETY: the result is null or lies in `object`.
-    unsafe { bridge::unwrap_view(object).as_ref() }.map(|view| &*view.0)
+pub(super) fn bind_class() {
+    // SAFETY: the shim's `unwrap` returns null or a pointer into its argument.
+    unsafe { objects::VIEW.bind(bridge::wrap_view, bridge::unwrap_view) }
 }
 
 /// As [`View::allocate`], through [`super::allocator::allocate`].
@@ -97,7 +94,7 @@ fn create(
 ) -> Result<Object> {
     let gil = shape.gil();
     let (shape, dtype) = (convert::integers(shape, "shape")?, dtype::parse(dtype)?);
-    wrap(gil, allocate(gil, &streams::device_of(device)?, &shape, dtype, pinned, zeroed)?)
+    wrap_view(gil, allocate(gil, &streams::device_of(device)?, &shape, dtype, pinned, zeroed)?)
 }
 
 fn empty(shape: &Object, dtype: &Object, device: &Object, pinned: bool) -> Result<Object, Raised> {
@@ -110,7 +107,7 @@ fn zeros(shape: &Object, dtype: &Object, device: &Object, pinned: bool) -> Resul
 
 fn asview(object: &Object) -> Result<Object, Raised> {
     guard("asview", |gil| {
-        if unwrap(object).is_some() {
+        if objects::VIEW.unwrap(object).is_some() {
             return Ok(object.clone());
         }
         super::buffer::intern(object)?;
@@ -118,7 +115,7 @@ fn asview(object: &Object) -> Result<Object, Raised> {
         if !array.view.is_host() {
             array.make_ready(gil, &streams::current(gil, array.view.device())?)?;
         }
-        wrap(gil, array.view)
+        wrap_view(gil, array.view)
     })
 }
 
@@ -189,12 +186,12 @@ fn view_len(view: &PyView) -> Result<usize, Raised> {
 }
 
 fn view_select(view: &PyView, key: &Object) -> Result<Object, Raised> {
-    guard("BufferView[]", |gil| wrap(gil, index::select(&view.0, key)?))
+    guard("BufferView[]", |gil| wrap_view(gil, index::select(&view.0, key)?))
 }
 
 fn view_transpose(view: &PyView, axes: &Object) -> Result<Object, Raised> {
     guard("BufferView.transpose", |gil| {
-        wrap(gil, view.0.transposed(convert::optional_integers(axes, "axes")?.as_deref())?)
+        wrap_view(gil, view.0.transposed(convert::optional_integers(axes, "axes")?.as_deref())?)
     })
 }
 
@@ -202,12 +199,12 @@ fn view_reshape(view: &PyView, shape: &Object, extents: &Object) -> Result<Objec
     guard("BufferView.reshape", |gil| {
         let mut shape = convert::integers::<isize>(shape, "shape")?;
         shape.extend(convert::integers::<isize>(extents, "shape")?);
-        wrap(gil, view.0.with_layout(0, view.0.layout().reshaped(&shape)?)?)
+        wrap_view(gil, view.0.with_layout(0, view.0.layout().reshaped(&shape)?)?)
     })
 }
 
 fn view_reinterpret(view: &PyView, dtype: &Object) -> Result<Object, Raised> {
-    guard("BufferView.view", |gil| wrap(gil, view.0.reinterpreted(dtype::parse(dtype)?)?))
+    guard("BufferView.view", |gil| wrap_view(gil, view.0.reinterpreted(dtype::parse(dtype)?)?))
 }
 
 fn view_map(view: &PyView) -> Result<Object, Raised> {

@@ -6,11 +6,12 @@ use anyhow::Result;
 use hostline_runtime::{Fence, require};
 
 use super::call::PyTask;
-use super::device::unwrap_stream;
 use super::timeline::{fence_of, fence_to_object, queue_on, semaphore_of, value_of};
 use crate::calls::wake;
-use crate::gil::Prompt;
-use crate::{Gil, Object, Raised, convert, guard, imported};
+use crate::interpreter::convert;
+use crate::interpreter::gil::PythonOwned;
+use crate::streams::objects::unwrap_stream;
+use crate::{Gil, Object, Raised, guard, imported};
 
 #[cxx::bridge(namespace = "hostline::python")]
 mod bridge {
@@ -43,11 +44,11 @@ mod bridge {
 }
 
 pub struct PySubscription(
-    #[expect(dead_code, reason = "dropping it cancels")] Prompt<Box<dyn Send + Sync>>,
+    #[expect(dead_code, reason = "dropping it cancels")] PythonOwned<Box<dyn Send + Sync>>,
 );
 
 fn subscribed(gil: Gil, subscription: impl Send + Sync + 'static) -> Box<PySubscription> {
-    Box::new(PySubscription(Prompt::new(gil, Box::new(subscription))))
+    Box::new(PySubscription(PythonOwned::new(gil, Box::new(subscription))))
 }
 
 fn task_of(task: &Object) -> Result<&PyTask> {

@@ -14,7 +14,7 @@ use hostline_runtime::calls::{Call, Failure, Function, OnError, Output, Signatur
 use hostline_runtime::threads::lock;
 use hostline_runtime::{Deadline, Device, Layout, Operand, Place, Stream, View};
 
-use crate::gil;
+use crate::interpreter::gil;
 use abi::CallFrame;
 
 static FUNCTIONS: Mutex<BTreeMap<u64, Arc<dyn Function>>> = Mutex::new(BTreeMap::new());

@@ -6,8 +6,8 @@ use hostline_layout::cpu::DefaultFloatMode;
 use hostline_runtime::{DType, View, require};
 use pyo3_ffi::{PyFloat_CheckExact, PyLong_CheckExact};
 
-use crate::array::{self, Hold};
-use crate::{Object, dtype, ffi, imported, numpy};
+use crate::array::{self, Lease, dtype, numpy, objects};
+use crate::{Object, imported};
 
 /// From here on, not every integer is a float64.
 const WHOLE_FLOATS: f64 = (1u64 << 53) as f64;
@@ -45,7 +45,7 @@ pub fn element(value: &Object, dtype: DType, what: &'static str) -> Result<Vec<u
         return Ok(bytes);
     }
     let array = convert(value, dtype).context(what)?;
-    let view = numpy::borrow(&array, Hold::UntilReturn)?.expect("convert returns an array");
+    let view = numpy::borrow(&array, Lease::UntilReturn)?.expect("convert returns an array");
     require!(view.shape().is_empty(), Value, "{what} is {}; give a number", value.repr());
     // SAFETY: the view is one element in host memory.
     Ok(unsafe { std::slice::from_raw_parts(view.address() as _, view.nbytes()) }.to_vec())
@@ -54,7 +54,7 @@ pub fn element(value: &Object, dtype: DType, what: &'static str) -> Result<Vec<u
 /// What a fill of `dst`, which was imported as `view`, writes: the elements, and the bytes of each.
 /// A `Buffer` has no type of its own, so it takes that of a value that has one.
 pub fn fill(dst: &Object, view: &View, value: &Object) -> Result<(View, Vec<u8>)> {
-    let has_type = ffi::buffer::unwrap(dst).is_some()
+    let has_type = objects::unwrap_buffer(dst).is_some()
         && (array::is_numpy_scalar(value)? || array::import(value)?.is_some());
     let view = match has_type {
         true => view.reinterpreted(array::require(value, "value")?.view.dtype())?,

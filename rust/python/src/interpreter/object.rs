@@ -11,9 +11,9 @@ use hostline_layout::error::Kind;
 use pyo3_ffi::*;
 use smallvec::SmallVec;
 
+use super::cached::Key;
+use super::error::Exception;
 use crate::Gil;
-use crate::cached::Key;
-use crate::error::Exception;
 
 /// The same bits as the shim's `nanobind::object`, so cxx passes it as it is.
 #[repr(transparent)]

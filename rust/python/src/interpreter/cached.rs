@@ -59,7 +59,8 @@ impl Key for Object {
 #[macro_export]
 macro_rules! cached {
     ($gil:expr, $make:expr) => {{
-        static CELL: $crate::cached::Cached = $crate::cached::Cached::new();
+        static CELL: $crate::interpreter::cached::Cached =
+            $crate::interpreter::cached::Cached::new();
         CELL.get_or_make($gil, || $make)
     }};
 }
@@ -68,8 +69,8 @@ macro_rules! cached {
 #[macro_export]
 macro_rules! name {
     ($text:literal) => {{
-        static NAME: $crate::cached::Name =
-            $crate::cached::Name($text, $crate::cached::Cached::new());
+        static NAME: $crate::interpreter::cached::Name =
+            $crate::interpreter::cached::Name($text, $crate::interpreter::cached::Cached::new());
         &NAME
     }};
 }

@@ -13,9 +13,9 @@ use hostline_runtime::threads::pool;
 use hostline_runtime::threads::reaper::Reaper;
 use pyo3_ffi::*;
 
+use super::error::{restore, take_raised};
+use super::exit::SleepAtExit;
 use crate::Object;
-use crate::error::{restore, take_raised};
-use crate::exit::SleepAtExit;
 
 /// Proof that this thread holds the GIL (on a free-threaded build, that it is attached). It comes
 /// from [`guard`](crate::guard), [`with_gil`] or any [`Object`], and cannot enter [`without_gil`].
@@ -42,7 +42,7 @@ thread_local! {
     static INTERRUPTION: Cell<Option<Held>> = const { Cell::new(None) };
 }
 
-/// Runs `body`, then drops every [`Deferred`] that is waiting.
+/// Runs `body`, then drops every [`NeedsGil`] that is waiting.
 #[inline]
 pub fn entered<T>(gil: Gil, body: impl FnOnce() -> T) -> T {
     let _outermost = SleepAtExit::new();
@@ -138,7 +138,7 @@ pub fn with_gil<T>(body: impl FnOnce(Gil) -> T) -> Option<T> {
     // SAFETY: it is held until `_attached` is dropped.
     let gil = unsafe { Gil::assume() };
     Some(entered(gil, || {
-        crate::gil_holder::name_threads(gil);
+        crate::interpreter::gil_holder::name_threads(gil);
         body(gil)
     }))
 }
@@ -170,7 +170,7 @@ pub fn close(gil: Gil, limit: Duration) {
 
 /// Forgets the threads that a forked child does not have.
 pub(crate) extern "C" fn after_fork() {
-    crate::fork::in_child();
+    crate::interpreter::fork::in_child();
     ATTACHED.store(0, SeqCst);
     COLLECTION_DUE.store(false, SeqCst);
 }
@@ -179,19 +179,19 @@ pub(crate) extern "C" fn after_fork() {
 ///
 /// Letting go never blocks and runs no Python, so it is safe under a lock. The value is dropped when
 /// the current call returns to Python, or else soon by the reaper; after shutdown it is leaked.
-pub struct Deferred<T: 'static>(ManuallyDrop<T>);
+pub struct NeedsGil<T: 'static>(ManuallyDrop<T>);
 
 /// A Python object that any thread may own.
-pub type Held = Deferred<Object>;
+pub type Held = NeedsGil<Object>;
 
 // SAFETY: the value is used and dropped only with the GIL held.
-unsafe impl<T> Send for Deferred<T> {}
+unsafe impl<T> Send for NeedsGil<T> {}
 // SAFETY: as above.
-unsafe impl<T> Sync for Deferred<T> {}
+unsafe impl<T> Sync for NeedsGil<T> {}
 
-impl<T> Deferred<T> {
-    pub fn new(value: T) -> Deferred<T> {
-        Deferred(ManuallyDrop::new(value))
+impl<T> NeedsGil<T> {
+    pub fn new(value: T) -> NeedsGil<T> {
+        NeedsGil(ManuallyDrop::new(value))
     }
 
     pub fn get(&self, _: Gil) -> &T {
@@ -219,7 +219,7 @@ struct Link {
 #[repr(C)]
 struct Node<T>(Link, T);
 
-impl<T> Drop for Deferred<T> {
+impl<T> Drop for NeedsGil<T> {
     fn drop(&mut self) {
         unsafe fn free<T>(link: *mut Link) {
             // SAFETY: `link` is the start of the box that is made below.
@@ -261,18 +261,18 @@ fn collect(gil: Gil) {
 }
 
 /// A value that only Python drops, so that all it has kept alive goes at once.
-pub struct Prompt<T>(ManuallyDrop<T>, Gil);
+pub struct PythonOwned<T>(ManuallyDrop<T>, Gil);
 
 // SAFETY: a reference reaches only the value.
-unsafe impl<T: Sync> Sync for Prompt<T> {}
+unsafe impl<T: Sync> Sync for PythonOwned<T> {}
 
-impl<T> Prompt<T> {
-    pub fn new(gil: Gil, value: T) -> Prompt<T> {
-        Prompt(ManuallyDrop::new(value), gil)
+impl<T> PythonOwned<T> {
+    pub fn new(gil: Gil, value: T) -> PythonOwned<T> {
+        PythonOwned(ManuallyDrop::new(value), gil)
     }
 }
 
-impl<T> Deref for Prompt<T> {
+impl<T> Deref for PythonOwned<T> {
     type Target = T;
 
     fn deref(&self) -> &T {
@@ -280,7 +280,7 @@ impl<T> Deref for Prompt<T> {
     }
 }
 
-impl<T> Drop for Prompt<T> {
+impl<T> Drop for PythonOwned<T> {
     fn drop(&mut self) {
         // SAFETY: nothing uses the field after `drop`.
         entered(self.1, || unsafe { ManuallyDrop::drop(&mut self.0) });

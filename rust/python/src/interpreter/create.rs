@@ -6,7 +6,7 @@ use anyhow::Result;
 use pyo3_ffi::*;
 use smallvec::SmallVec;
 
-use crate::object::{checked, status};
+use super::object::{checked, status};
 use crate::{Gil, Object};
 
 impl Gil {
@@ -65,7 +65,7 @@ impl Gil {
     }
 
     pub fn import(self, module: &CStr) -> Result<Object> {
-        crate::fork::after(|| checked!(PyImport_ImportModule(module.as_ptr())))
+        crate::interpreter::fork::after(|| checked!(PyImport_ImportModule(module.as_ptr())))
     }
 
     /// A module that is imported already. Asking imports nothing.

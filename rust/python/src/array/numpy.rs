@@ -9,11 +9,11 @@ use anyhow::Result;
 use hostline_runtime::{Buffer, Device, Layout, Owner, Place, View, require};
 use pyo3_ffi::*;
 
-use crate::array::buffer_protocol;
-use crate::array::lender::{Anchor, Hold, Lender};
-use crate::gil::Prompt;
-use crate::object::status;
-use crate::{Gil, Object, dtype, imported, name};
+use super::lender::{Anchor, Lease, Lender};
+use super::{buffer_protocol, dtype};
+use crate::interpreter::gil::PythonOwned;
+use crate::interpreter::object::status;
+use crate::{Gil, Object, imported, name};
 
 /// The start of `PyArrayObject`, which is the same in NumPy 1 and 2.
 #[repr(C)]
@@ -68,8 +68,8 @@ pub fn is_array(object: &Object) -> Result<bool> {
 
 /// A view that keeps a NumPy array alive; `None` for any other object.
 #[inline]
-pub fn borrow(object: &Object, hold: Hold) -> Result<Option<View>> {
-    let anchor = || if hold == Hold::Long { lock_memory(object) } else { Ok(Anchor::None) };
+pub fn borrow(object: &Object, lease: Lease) -> Result<Option<View>> {
+    let anchor = || if lease == Lease::Long { lock_memory(object) } else { Ok(Anchor::None) };
     // SAFETY: the owner holds the array.
     unsafe { view_of(object, || Ok(Lender::owner(object, anchor()?))) }
 }
@@ -155,7 +155,7 @@ pub fn from_view(gil: Gil, view: &View, writable: bool) -> Result<Object> {
     unsafe extern "C" fn release(capsule: *mut PyObject) {
         // SAFETY: the capsule holds the box made below, and is destroyed once.
         let buffer = unsafe { Box::from_raw(PyCapsule_GetPointer(capsule, ptr::null()).cast()) };
-        drop::<Box<Prompt<Buffer>>>(buffer);
+        drop::<Box<PythonOwned<Buffer>>>(buffer);
     }
     assert!(view.is_host());
     view.buffer().mark_lent();
@@ -177,7 +177,7 @@ pub fn from_view(gil: Gil, view: &View, writable: bool) -> Result<Object> {
             flags,
             ptr::null_mut(),
         ))?;
-        let buffer = Box::into_raw(Box::new(Prompt::new(gil, view.buffer().clone())));
+        let buffer = Box::into_raw(Box::new(PythonOwned::new(gil, view.buffer().clone())));
         let base = Object::steal(PyCapsule_New(buffer.cast(), ptr::null(), Some(release)))
             .inspect_err(|_| drop(Box::from_raw(buffer)))?;
         status(gil, set_base(array.as_ptr(), base.into_ptr()))?;

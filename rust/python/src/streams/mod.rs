@@ -1,17 +1,20 @@
 //! What counts as a device and as a stream, and which stream `stream=None` means.
 
+pub mod dlpack_api;
+pub mod frameworks;
+pub mod objects;
+
 use std::cell::RefCell;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::Result;
-use hostline_runtime::{Device, DeviceKind, Owner, Place, Stream, fail, gpu};
+use hostline_runtime::{Device, DeviceKind, Owner, Stream, gpu};
 use pyo3_ffi::{PyBool_Check, PyUnicode_Check};
-use smallvec::SmallVec;
 
-use crate::array::Array;
-use crate::ffi::device::{unwrap_device, unwrap_stream};
-use crate::frameworks::{self, Origin};
+use frameworks::Origin;
+use objects::{unwrap_device, unwrap_stream};
+
 use crate::{Gil, Held, Object, name, without_gil};
 
 /// A `device=` argument.
@@ -54,7 +57,7 @@ pub fn gpu(gil: Gil, index: usize) -> Result<Device> {
 }
 
 /// The thread's current GPU, else one that the process uses. Asking makes no context on another.
-fn gpu_in_use(gil: Gil) -> Result<Option<Device>> {
+pub fn gpu_in_use(gil: Gil) -> Result<Option<Device>> {
     if !frameworks::gpu_in_use(gil)? || start_driver(gil).is_err() {
         return Ok(None);
     }
@@ -62,7 +65,7 @@ fn gpu_in_use(gil: Gil) -> Result<Option<Device>> {
 }
 
 /// Starts the driver without the GIL, as that can take seconds.
-fn start_driver(gil: Gil) -> Result<()> {
+pub fn start_driver(gil: Gil) -> Result<()> {
     if gpu::is_open() { Ok(()) } else { without_gil(gil, gpu::gpus).map(drop) }
 }
 
@@ -183,80 +186,4 @@ pub fn current_of(gil: Gil, origin: Origin, gpu: &Device) -> Result<Option<Strea
 fn current_of_cupy(gil: Gil, gpu: &Device) -> Result<Stream> {
     frameworks::cupy_stream(gil, gpu)?
         .map_or_else(|| Ok(gpu.current_stream()), |stream| stream_of(&stream, Some(gpu)))
-}
-
-/// Where work runs.
-pub struct Target {
-    pub stream: Stream,
-    /// No stream was named, and the caller must wait for the work.
-    pub done_on_return: bool,
-}
-
-impl Target {
-    /// Whether the work would be done now although the thread's current stream is being captured.
-    pub fn escapes_capture(&self, gil: Gil) -> Result<bool> {
-        let is_capturing = |stream: &Stream| without_gil(gil, || stream.is_capturing());
-        match (self.done_on_return, self.stream.device().kind()) {
-            (false, _) => Ok(false),
-            (true, DeviceKind::Cpu) => {
-                gpu_in_use(gil)?.map_or(Ok(false), |gpu| is_capturing(&current(gil, &gpu)?))
-            }
-            (true, _) => is_capturing(&self.stream),
-        }
-    }
-}
-
-/// Resolves a `stream=` argument, and orders that stream after whatever produces the arrays.
-pub fn resolve(stream: &Object, arrays: &[&Array]) -> Result<Target> {
-    let gil = stream.gil();
-    let on_gpus = || arrays.iter().copied().filter(|array| !array.view.is_host());
-    let gpu = on_gpus().next().map(|array| array.view.device());
-    let target = match (stream.optional(), gpu) {
-        (Some(stream), _) => Target { stream: stream_of(stream, gpu)?, done_on_return: false },
-        (None, None) => for_host_arrays(gil, arrays)?,
-        (None, Some(gpu)) => {
-            if let Some(other) = on_gpus().find(|array| !array.view.device().same_hardware(gpu)) {
-                let other = other.view.device();
-                fail!(Value, "the arrays are on {gpu} and on {other}; say where with stream=");
-            }
-            let from = |origin| on_gpus().find(|array| array.origin == origin);
-            let stream = match from(Origin::Torch)
-                .or_else(|| from(Origin::CuPy))
-                .and_then(Array::producer_stream)
-            {
-                Some(stream) => stream.clone(),
-                None => current(gil, gpu)?,
-            };
-            let done_on_return = count_pageable(gil, arrays) > 0;
-            Target { stream, done_on_return }
-        }
-    };
-    on_gpus().try_for_each(|array| array.make_ready(stream.gil(), &target.stream))?;
-    Ok(target)
-}
-
-fn count_pageable(gil: Gil, arrays: &[&Array]) -> usize {
-    let buffers = arrays.iter().map(|array| array.view.buffer());
-    let on_host: SmallVec<[_; 4]> = buffers.filter(|it| it.place() == Place::Host).collect();
-    let count = || on_host.iter().filter(|buffer| buffer.is_pageable()).count();
-    if on_host.iter().any(|buffer| buffer.is_foreign()) { without_gil(gil, count) } else { count() }
-}
-
-fn for_host_arrays(gil: Gil, arrays: &[&Array]) -> Result<Target> {
-    // A callback's arguments are pinned, but work queued on a GPU would wait for the callback.
-    let in_callback = hostline_runtime::calls::current_run().is_some();
-    // Only a started driver can tell whether a framework's host array is pinned.
-    if !in_callback && frameworks::gpu_in_use(gil)? && start_driver(gil).is_ok() {
-        let pageable = count_pageable(gil, arrays);
-        if (pageable < arrays.len() || arrays.is_empty())
-            && let Some(gpu) = gpu_in_use(gil)?
-        {
-            let stream = current(gil, &gpu)?;
-            return Ok(Target { stream, done_on_return: pageable > 0 });
-        }
-    }
-    let mut devices = arrays.iter().map(|array| array.view.device());
-    let device = devices.find(|&device| device != Device::cpu()).unwrap_or(Device::cpu());
-    let stream = if in_callback { device.current_stream() } else { device.stream() };
-    Ok(Target { stream, done_on_return: true })
 }

@@ -81,7 +81,7 @@ pub(crate) fn quieten(exception: Object) -> Object {
             exception.is_instance(own) && cause.optional().is_none_or(|it| it.is_instance(own));
         is_from_the_exit.then(|| imported!(gil, c"builtins", c"SystemExit")?.call(&[])).transpose()
     };
-    if !BEGUN.load(SeqCst) || crate::gil::is_main_thread() || pool::on_worker() {
+    if !BEGUN.load(SeqCst) || crate::interpreter::gil::is_main_thread() || pool::on_worker() {
         return exception;
     }
     replacement().ok().flatten().unwrap_or(exception)

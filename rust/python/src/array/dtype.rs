@@ -4,7 +4,7 @@ use anyhow::{Context, Result};
 use hostline_runtime::{DType, Fault, Kind, fail};
 use pyo3_ffi::{PyType_Check, PyUnicode_Check};
 
-use crate::cached::Cached;
+use crate::interpreter::cached::Cached;
 use crate::{Gil, Object, imported, name};
 
 /// Reads a name (`"float16"`, `"torch.float16"`, `"f2"`), or a NumPy, ml_dtypes or torch dtype.

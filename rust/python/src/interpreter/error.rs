@@ -9,8 +9,7 @@ use hostline_runtime::calls::Failure;
 use hostline_runtime::remote::Thrown;
 use pyo3_ffi::*;
 
-use crate::calls::isolated;
-use crate::gil::{self, Held};
+use super::gil::{self, Held};
 use crate::{Gil, Object, imported, name};
 
 /// A Python exception as a link of an anyhow chain. It may be shown and dropped on any thread.
@@ -133,8 +132,9 @@ pub fn guard<T>(operation: &'static str, body: impl FnOnce(Gil) -> Result<T>) ->
     // SAFETY: Python has called this thread.
     let gil = unsafe { Gil::assume() };
     let outcome = gil::entered(gil, || {
-        catch_panic(|| body(gil))
-            .map_err(|e| crate::exit::quieten(to_exception(gil, &in_operation(operation, e))))
+        catch_panic(|| body(gil)).map_err(|e| {
+            crate::interpreter::exit::quieten(to_exception(gil, &in_operation(operation, e)))
+        })
     });
     outcome.map_err(|exception| raise(&exception))
 }
@@ -143,8 +143,7 @@ pub fn guard<T>(operation: &'static str, body: impl FnOnce(Gil) -> Result<T>) ->
 #[cold]
 pub fn to_exception(gil: Gil, error: &anyhow::Error) -> Object {
     if let Some(thrown) = error.downcast_ref::<Thrown>() {
-        return isolated::rebuild(gil, thrown)
-            .unwrap_or_else(|failure| to_exception(gil, &failure));
+        return rebuild(gil, thrown).unwrap_or_else(|failure| to_exception(gil, &failure));
     }
     let failure = error.downcast_ref::<Failure>();
     let cause = match failure {
@@ -161,7 +160,7 @@ pub fn to_exception(gil: Gil, error: &anyhow::Error) -> Object {
         }
         _ => {}
     }
-    crate::gil_holder::name_threads(gil);
+    crate::interpreter::gil_holder::name_threads(gil);
     let exception = create(gil, kind.unwrap_or(Kind::Runtime), &format!("{error:#}"));
     if let Some(cause) = cause {
         // SAFETY: both are exceptions, and the call takes the new reference.
@@ -171,6 +170,13 @@ pub fn to_exception(gil: Gil, error: &anyhow::Error) -> Object {
         _ = exception.setattr(name!(c"run"), &run);
     }
     exception
+}
+
+/// An isolated process's exception, with its traceback as the cause.
+fn rebuild(gil: Gil, thrown: &Thrown) -> Result<Object> {
+    let (summary, details) = (gil.str(&thrown.summary)?, gil.str(&thrown.details)?);
+    let load = imported!(gil, c"hostline._isolated.pickles", c"load_exception")?;
+    load.call(&[&gil.bytes(&thrown.payload)?, &summary, &details])
 }
 
 /// Makes `exception` the one that is set.

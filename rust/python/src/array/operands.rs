@@ -11,13 +11,14 @@ use pyo3_ffi::{
 };
 use smallvec::{SmallVec, smallvec};
 
-use crate::array::{self, Array, Hold};
-use crate::object::status;
-use crate::{Gil, Object, convert, ffi, imported, name, numbers};
+use crate::array::{self, Array, Lease, numbers, objects};
+use crate::interpreter::convert;
+use crate::interpreter::object::status;
+use crate::{Gil, Object, imported, name};
 
-/// The arrays of one operation, which [`crate::streams::resolve`] must see.
+/// The arrays of one operation, which [`crate::array::target::resolve`] must see.
 pub struct Imports {
-    hold: Hold,
+    lease: Lease,
     arrays: SmallVec<[Array; 2]>,
     /// The latest indices and counts. The selections of a list tend to share theirs.
     controls: SmallVec<[(Object, View); SHARED_CONTROLS]>,
@@ -54,8 +55,8 @@ pub fn note_writes(gil: Gil, transfer: &Transfer) -> Result<()> {
 }
 
 impl Imports {
-    pub fn new(hold: Hold) -> Imports {
-        Imports { hold, arrays: SmallVec::new(), controls: SmallVec::new() }
+    pub fn new(lease: Lease) -> Imports {
+        Imports { lease, arrays: SmallVec::new(), controls: SmallVec::new() }
     }
 
     pub fn arrays(&self) -> SmallVec<[&Array; 4]> {
@@ -63,7 +64,7 @@ impl Imports {
     }
 
     fn array(&mut self, object: &Object, what: &'static str) -> Result<View> {
-        self.arrays.push(array::require_for(object, what, self.hold)?);
+        self.arrays.push(array::require_for(object, what, self.lease)?);
         Ok(self.arrays[self.arrays.len() - 1].view.clone())
     }
 
@@ -203,7 +204,7 @@ impl Imports {
 
     /// As [`Imports::copy`], but of two buffers the destination may be the larger.
     pub fn copy_or_prefix(&mut self, src: &Object, dst: &Object) -> Result<Transfer> {
-        match (ffi::buffer::unwrap(src), ffi::buffer::unwrap(dst)) {
+        match (objects::unwrap_buffer(src), objects::unwrap_buffer(dst)) {
             (Some(src), Some(dst)) => Transfer::copy_to_start(src, dst),
             _ => self.copy(src, dst),
         }

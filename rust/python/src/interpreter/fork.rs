@@ -43,7 +43,7 @@ pub(crate) fn start(gil: Gil) -> Result<()> {
 unsafe extern "C" fn wait_for_imports(_: *mut PyObject, _: *mut PyObject) -> *mut PyObject {
     // SAFETY: Python calls this.
     let (gil, start) = (unsafe { Gil::assume() }, Instant::now());
-    let _outermost = crate::exit::SleepAtExit::new();
+    let _outermost = crate::interpreter::exit::SleepAtExit::new();
     while IMPORTING.load(SeqCst) > 0 && start.elapsed() < PATIENCE {
         without_gil(gil, || std::thread::sleep(Duration::from_micros(200)));
     }

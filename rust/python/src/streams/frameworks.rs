@@ -4,12 +4,11 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::Result;
-use hostline_runtime::{DType, Device, View, fail, gpu};
+use hostline_runtime::{Device, fail, gpu};
 
-use crate::array::exchange::Exchange;
-use crate::cached::{Cached, Key, Name};
-use crate::ffi::view::wrap;
-use crate::{Gil, Object, convert, imported, name, without_gil};
+use super::dlpack_api::DlpackApi;
+use crate::interpreter::cached::{Cached, Key, Name};
+use crate::{Gil, Object, imported, name, without_gil};
 
 /// The library that an array came from.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -112,7 +111,7 @@ pub fn torch_stream(gil: Gil, device: &Device) -> Result<Option<usize>> {
     let (true, Some(tensor)) = (torch_uses_gpu(gil)?, loaded!(gil, c"torch", c"Tensor")?) else {
         return Ok(None);
     };
-    if let Some(exchange) = Exchange::of_tensors(tensor)? {
+    if let Some(exchange) = DlpackApi::of_tensors(tensor)? {
         return exchange.current_stream(gil, device).map(Some);
     }
     let Some(current) = loaded!(gil, c"torch.cuda", c"current_stream")? else { return Ok(None) };
@@ -124,51 +123,6 @@ pub fn torch_stream(gil: Gil, device: &Device) -> Result<Option<usize>> {
 pub fn cupy_stream(gil: Gil, device: &Device) -> Result<Option<Object>> {
     let current = loaded!(gil, c"cupy.cuda", c"get_current_stream")?;
     current.map(|current| current.call(&[&gil.uint(device.index() as u64)?])).transpose()
-}
-
-/// A dense GPU array like `array` from its own framework's allocator, which is quick and serves
-/// that framework's graphs. `None` where there is no such allocator.
-pub fn empty_on_gpu(array: &Object, origin: Origin, like: &View) -> Result<Option<Object>> {
-    let gil = array.gil();
-    let shape = || convert::tuple_of(gil, like.shape());
-    match (origin, loaded!(gil, c"cupy", c"empty")?) {
-        _ if like.is_host() => Ok(None),
-        (Origin::Torch, _) => array.call_method(name!(c"new_empty"), &[&shape()?]).map(Some),
-        (Origin::CuPy, Some(empty)) => {
-            let (device, none) = (array.getattr(name!(c"device"))?, gil.none());
-            let (shape, dtype) = (shape()?, array.getattr(name!(c"dtype"))?);
-            device.call_method(name!(c"__enter__"), &[])?;
-            let result = empty.call(&[&shape, &dtype]);
-            device.call_method(name!(c"__exit__"), &[&none, &none, &none])?;
-            result.map(Some)
-        }
-        _ => Ok(None),
-    }
-}
-
-/// `view` as an array of the kind of `original`, without a copy; else as a `BufferView`.
-pub fn adopt(view: View, original: &Object, origin: Origin) -> Result<Object> {
-    let gil = original.gil();
-    match origin {
-        Origin::NumPy => crate::numpy::from_view(gil, &view, true),
-        Origin::Torch => {
-            // DLPack does not tell all of torch's one-byte types apart.
-            let is_byte = view.dtype().size() == 1;
-            let view = if is_byte { view.with_dtype(DType::UINT8) } else { view };
-            let tensor = match Exchange::of_tensors(&original.class())? {
-                Some(exchange) => exchange.export(gil, &view)?,
-                None => imported!(gil, c"torch", c"from_dlpack")?.call(&[&wrap(gil, view)?])?,
-            };
-            let dtype = original.getattr(name!(c"dtype"))?;
-            match is_byte && !tensor.getattr(name!(c"dtype"))?.is(&dtype) {
-                true => tensor.call_method(name!(c"view"), &[&dtype]),
-                false => Ok(tensor),
-            }
-        }
-        Origin::Jax => imported!(gil, c"hostline._arrays", c"jax_array_like")?
-            .call(&[&wrap(gil, view)?, original]),
-        Origin::CuPy | Origin::Other => wrap(gil, view),
-    }
 }
 
 /// Whether the Python code that called hostline is torch's.

@@ -1,0 +1,114 @@
+//! The Python objects of devices and streams.
+
+use std::ops::Deref;
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use anyhow::Result;
+use hostline_runtime::threads::lock;
+use hostline_runtime::{Device, Stream};
+
+use crate::interpreter::class::Class;
+use crate::interpreter::collector::Traverse;
+use crate::interpreter::convert;
+use crate::interpreter::gil::PythonOwned;
+use crate::{Gil, Object};
+
+pub static DEVICE: Class<PyDevice> = Class::new();
+pub static STREAM: Class<PyStream> = Class::new();
+
+pub struct PyDevice(pub Device, pub Sink);
+
+/// A device's `debug_sink`. Its lock is never held while Python code runs.
+pub struct Sink {
+    pub function: Mutex<Option<Object>>,
+    /// A driver made the device, so this object lives as long as anything leads to it.
+    pub is_created: bool,
+}
+
+// SAFETY: the function is reached only with a `Gil`.
+unsafe impl Sync for Sink {}
+
+/// How many such devices there are. Most programs have none.
+static CREATED: AtomicUsize = AtomicUsize::new(0);
+
+impl Traverse for Sink {
+    fn traverse(&self, _: Gil, visit: &mut dyn FnMut(&Object)) {
+        lock(&self.function).iter().for_each(visit);
+    }
+}
+
+impl Drop for Sink {
+    fn drop(&mut self) {
+        CREATED.fetch_sub(self.is_created.into(), Ordering::Relaxed);
+    }
+}
+
+pub struct PyStream(pub OnDevice<Stream>);
+
+pub fn wrap_device(gil: Gil, device: &Device) -> Result<Object> {
+    intern(gil, device, false)
+}
+
+/// The object of a device that a driver has just made.
+pub fn wrap_created(gil: Gil, device: &Device) -> Result<Object> {
+    intern(gil, device, true)
+}
+
+/// The object of `device`, at least if a driver made it.
+#[inline]
+fn find_created(gil: Gil, device: &Device) -> Option<Object> {
+    let may_be = CREATED.load(Ordering::Relaxed) > 0 && device != Device::cpu();
+    may_be.then(|| wrap_device(gil, device).ok()).flatten()
+}
+
+fn intern(gil: Gil, device: &Device, is_created: bool) -> Result<Object> {
+    convert::interned(gil, device.id(), || {
+        CREATED.fetch_add(is_created.into(), Ordering::Relaxed);
+        let sink = Sink { function: Mutex::default(), is_created };
+        DEVICE.wrap(PyDevice(device.clone(), sink))
+    })
+}
+
+pub fn unwrap_device(object: &Object) -> Option<&Device> {
+    DEVICE.unwrap(object).map(|device| &device.0)
+}
+
+pub fn wrap_stream(gil: Gil, stream: Stream) -> Result<Object> {
+    STREAM.wrap(PyStream(OnDevice::new(gil, stream, Stream::device)))
+}
+
+pub fn unwrap_stream(object: &Object) -> Option<&Stream> {
+    STREAM.unwrap(object).map(|stream| &*stream.0)
+}
+
+/// A value that leads to a device, and so keeps that device's Python object and its `debug_sink`.
+pub struct OnDevice<T> {
+    value: PythonOwned<T>,
+    device: Option<Object>,
+}
+
+// SAFETY: without a `Gil`, a reference reaches only the value.
+unsafe impl<T: Sync> Sync for OnDevice<T> {}
+
+impl<T> OnDevice<T> {
+    #[inline]
+    pub fn new(gil: Gil, value: T, device: impl FnOnce(&T) -> &Device) -> OnDevice<T> {
+        let device = find_created(gil, device(&value));
+        OnDevice { value: PythonOwned::new(gil, value), device }
+    }
+}
+
+impl<T> Deref for OnDevice<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        &self.value
+    }
+}
+
+impl<T> Traverse for OnDevice<T> {
+    fn traverse(&self, _: Gil, visit: &mut dyn FnMut(&Object)) {
+        self.device.iter().for_each(visit);
+    }
+}
