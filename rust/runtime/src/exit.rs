@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use crate::backend::gpu;
-use crate::threads::{pool, process, queue, wait, watchdog};
+use crate::threads::timeline::wait_for_all;
+use crate::threads::{pool, process, streams, wait, watchdog};
 use crate::{Deadline, failure, profile, timeline};
 
 /// How long the streams get to run out once their calls fail at once.
@@ -21,7 +22,9 @@ pub fn shut_down(grace: Duration) {
         let queues_idle = timeline::wait_for_active(deadline).unwrap_or(false);
         let gpus_idle = gpu::wait_for_calls(deadline);
         // The first wait lets streams pass their notifications, and the second waits for those.
-        (0..2).all(|_| queue::wait_for_all(deadline).unwrap_or(false)) && gpus_idle && queues_idle
+        (0..2).all(|_| wait_for_all(&streams::unfinished_on_host(), deadline).unwrap_or(false))
+            && gpus_idle
+            && queues_idle
     };
     let drained = drain(grace);
     process::begin_exit();

@@ -3,7 +3,7 @@
 //! Input is validated here, above the back ends. Every type may be used and dropped on any thread,
 //! and whatever is queued keeps alive all that it needs. Each module uses only those before it:
 //!
-//! threads ← settings ← failure ← profile ← memory ← transfer ← backend ← stream ← sharing ← allocator
+//! settings ← failure ← profile ← memory ← transfer ← backend ← stream ← sharing ← allocator
 //! ← calls ← remote ← timeline ← commands ← host_work ← profiler ← exit
 
 mod allocator;
@@ -20,7 +20,6 @@ pub mod remote;
 mod settings;
 mod sharing;
 mod stream;
-pub mod threads;
 mod timeline;
 mod transfer;
 
@@ -31,6 +30,7 @@ pub use exit::shut_down;
 pub use host_work::HostWork;
 pub use hostline_layout::error::{Fault, Kind};
 pub use hostline_layout::{DType, Layout, Tuple, fail, require};
+pub use hostline_threads as threads;
 pub use memory::{
     Backed, Buffer, BufferUsage, DebugSink, Device, DeviceKind, MemoryType, Owner, Place, Request,
     Statistics, Totals, View, dlpack, flag_names,

@@ -5,8 +5,6 @@
 
 #[path = "../src/backend/gpu/doorbell/board.rs"]
 mod board;
-#[path = "../src/threads/fifo.rs"]
-mod fifo;
 #[path = "model/plain.rs"]
 mod plain;
 #[path = "../src/calls/race.rs"]
@@ -15,7 +13,6 @@ mod race;
 mod threads;
 
 use board::{Board, Directory, Ring, Status};
-use fifo::Fifo;
 use loom::sync::{Arc, Condvar};
 use loom::thread;
 use plain::Plain;
@@ -116,7 +113,7 @@ impl Gpu {
             .store(u64::from(key) << 32 | (ticket + 1), Ordering::Release);
     }
 
-    /// Refifo the rings that each removed entry had.
+    /// Returns the rings that each removed entry had.
     fn serve(&self) -> Vec<u32> {
         let mut directory = lock(&self.directory);
         directory.take_rings(self.board(), |(argument, rings), ring| {
@@ -175,28 +172,5 @@ fn staging_is_refilled_only_after_its_ring_is_taken() {
         }
         kernels.join().unwrap();
         assert_eq!(lock(&gpu.directory).get(keys[0]), Some(&mut (0, 2)));
-    });
-}
-
-#[test]
-fn steps_run_one_at_a_time_and_none_is_stranded() {
-    fn push(stream: &(Fifo<usize>, [Plain; 2], Plain), step: usize) {
-        let (fifo, written, count) = stream;
-        if fifo.push(step) {
-            while let Some(step) = fifo.next() {
-                written[step].set(1);
-                count.set(count.get() + 1);
-                fifo.finish();
-            }
-        }
-    }
-    loom::model(|| {
-        let stream = Arc::new((Fifo::new(), Default::default(), Plain::default()));
-        let pushers = [0, 1].map(|step| spawn(&stream, move |stream| push(stream, step)));
-        if stream.0.finished() == 2 {
-            assert_eq!(stream.1.each_ref().map(Plain::get), [1, 1]);
-        }
-        pushers.into_iter().for_each(|pusher| pusher.join().unwrap());
-        assert_eq!((stream.0.queued(), stream.2.get()), (2, 2));
     });
 }

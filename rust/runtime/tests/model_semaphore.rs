@@ -4,7 +4,7 @@
 
 #[path = "../src/timeline/countdown.rs"]
 mod countdown;
-#[path = "../src/timeline/counter.rs"]
+#[path = "../../threads/src/counter.rs"]
 mod counter;
 #[path = "model/plain.rs"]
 mod plain;
@@ -19,6 +19,7 @@ use loom::sync::Arc;
 use loom::thread;
 use plain::Plain;
 use state::{Request, State};
+use threads::sync;
 
 #[derive(Clone, Debug, PartialEq)]
 struct Unconditional(bool);

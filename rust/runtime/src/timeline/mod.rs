@@ -6,9 +6,6 @@
 
 mod backlog;
 mod countdown;
-mod counter;
-#[cfg(test)]
-mod counter_tests;
 mod device_state;
 mod events;
 mod failure;
@@ -29,3 +26,5 @@ pub use fence::Fence;
 pub use queues::Order;
 pub use semaphore::{Semaphore, Subscription};
 pub(crate) use work::{Executable, Work};
+
+use crate::threads::counter;

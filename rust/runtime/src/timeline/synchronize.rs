@@ -7,6 +7,7 @@ use anyhow::Result;
 use super::{Fence, Semaphore};
 use crate::threads::process::PerProcess;
 use crate::threads::queue::Queue;
+use crate::threads::timeline::after_all;
 use crate::{Deadline, Stream, failure, require};
 
 /// For the waits that are over in moments. One worker makes them all, however many are due.
@@ -19,7 +20,7 @@ impl Stream {
         let done = self.device().create_semaphore(0);
         let (fence, stream) = (Fence::at(&done, 1), self.clone());
         let Some(gpu) = self.gpu() else {
-            after(vec![self.state().work().clone()], move || stream.signal_after_background(done));
+            self.state().work().timeline().latest().then(|| stream.signal_after_background(done));
             return Ok(fence);
         };
         let (mut work, context) = (gpu.enqueue()?, gpu.context());
@@ -45,9 +46,7 @@ impl Stream {
 
     fn signal_after_background(self, done: Semaphore) {
         let state = self.state().clone();
-        let mut queues = Vec::from_iter(state.set.pending_replays().into_iter().map(|it| it.0));
-        queues.push(state.background().clone());
-        after(queues, move || {
+        after_all(state.background_timepoints().into(), move || {
             briefly(move || {
                 _ = state.set.wait_for_cleanups(Deadline::NEVER);
                 _ = done.signal(1);
@@ -58,15 +57,4 @@ impl Stream {
 
 fn briefly(wait: impl FnOnce() + Send + 'static) {
     BRIEF_WAITS.get_or(Queue::new).push(|_hold| wait());
-}
-
-/// Calls `then` once each queue in turn has run the steps that it has.
-fn after(mut queues: Vec<Arc<Queue>>, then: impl FnOnce() + Send + 'static) {
-    match std::iter::from_fn(|| queues.pop()).find(|queue| queue.backlog() > 0) {
-        Some(queue) => queue.push(|hold| {
-            drop(hold);
-            after(queues, then);
-        }),
-        None => then(),
-    }
 }

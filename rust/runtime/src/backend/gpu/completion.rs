@@ -7,7 +7,9 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 
 use super::{Context, Event};
-use crate::threads::{lock, pool};
+use crate::Deadline;
+use crate::threads::timeline::Timepoint;
+use crate::threads::{lock, pool, wait};
 
 const MAX_SPARE_EVENTS: usize = 4096;
 
@@ -27,6 +29,19 @@ pub(super) struct Completions {
 struct Incoming {
     entries: Vec<(u64, Arc<Event>, Then)>,
     has_watcher: bool,
+}
+
+impl Context {
+    /// As [`Timepoint::wait`] for this GPU's work. It asks the driver itself, which is quicker than
+    /// being told by the watcher.
+    pub fn wait_for(&'static self, timepoint: &Timepoint, deadline: Deadline) -> Result<bool> {
+        wait::poll(deadline, || {
+            if !timepoint.is_reached() {
+                self.run_completions();
+            }
+            Ok(timepoint.is_reached())
+        })
+    }
 }
 
 impl Completions {

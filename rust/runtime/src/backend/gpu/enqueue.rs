@@ -10,6 +10,7 @@ use super::driver::{Capture, EventHandle};
 use super::{Context, Driver, Entered, Event, GpuStream, Kernel};
 use crate::failure::Origin;
 use crate::memory::Use;
+use crate::threads::timeline::{Ticket, Timepoint};
 use crate::{Buffer, Fault, Kind, Owner, View, require};
 
 /// A stream with its context current on this thread. Its methods can block while the stream's
@@ -88,14 +89,21 @@ impl<'a> Enqueue<'a> {
     }
 
     /// Runs `then` once the work queued so far has ended, or with the error that killed the
-    /// context. It runs on any thread and must not block. Not for a stream under capture.
-    pub fn on_completion(&mut self, then: impl FnOnce(Result<()>) + Send + 'static) {
+    /// context. It runs on any thread and must not block. The timepoint is reached after that. Not
+    /// for a stream under capture.
+    pub fn on_completion(&mut self, then: impl FnOnce(Result<()>) + Send + 'static) -> Timepoint {
         match self.mark() {
             Ok(event) => self.when_marked(event, then),
             Err(_) => {
                 // Synchronising the context instead would break another thread's capture.
                 let (context, then) = (self.context(), self.after_releasing_kept(then));
-                super::release::after_all_work(Box::new(move || then(context.check_alive())));
+                let ticket = Ticket::alone();
+                let timepoint = ticket.timepoint();
+                super::release::after_all_work(Box::new(move || {
+                    then(context.check_alive());
+                    drop(ticket);
+                }));
+                timepoint
             }
         }
     }
@@ -112,12 +120,18 @@ impl<'a> Enqueue<'a> {
         &mut self,
         event: Arc<Event>,
         then: impl FnOnce(Result<()>) + Send + 'static,
-    ) {
+    ) -> Timepoint {
         let (context, stream) = (self.context(), self.stream.state().id);
         let on_gpu = self.kept.iter().filter(|buffer| !buffer.is_host());
         on_gpu.for_each(|buffer| buffer.uses().note(stream, Arc::downgrade(&event) as _));
-        let then = Box::new(self.after_releasing_kept(then));
-        context.completions.watch(context, stream, event, then);
+        let (then, ticket) = (self.after_releasing_kept(then), self.stream.state().on_gpu.issue());
+        let timepoint = ticket.timepoint();
+        let finish = move |outcome| {
+            then(outcome);
+            drop(ticket);
+        };
+        context.completions.watch(context, stream, event, Box::new(finish));
+        timepoint
     }
 
     /// Queues `part` of a larger piece of work. What is kept so far outlasts that part's completion.

@@ -1,6 +1,9 @@
 //! The threads behind streams, and the ways to wait for them. None starts before it is needed.
 
 pub mod callback;
+pub mod counter;
+#[cfg(test)]
+mod counter_tests;
 mod fifo;
 mod inherited;
 pub mod pool;
@@ -8,7 +11,8 @@ pub mod process;
 pub mod queue;
 pub mod reaper;
 pub mod streams;
-pub(crate) mod sync;
+pub mod sync;
+pub mod timeline;
 pub mod wait;
 pub mod watchdog;
 
@@ -17,16 +21,13 @@ use std::sync::atomic::{AtomicU64, Ordering};
 pub use sync::lock;
 
 /// A number from 1 up that is never given twice.
-pub(crate) fn unique_id() -> u64 {
+pub fn unique_id() -> u64 {
     static LAST: AtomicU64 = AtomicU64::new(0);
     LAST.fetch_add(1, Ordering::Relaxed) + 1
 }
 
 /// Adds to a list that sheds its dead members instead of growing.
-pub(crate) fn push_weak<T: ?Sized>(
-    members: &mut Vec<std::sync::Weak<T>>,
-    member: std::sync::Weak<T>,
-) {
+pub fn push_weak<T: ?Sized>(members: &mut Vec<std::sync::Weak<T>>, member: std::sync::Weak<T>) {
     if members.len() == members.capacity() {
         members.retain(|member| member.strong_count() > 0);
         members.reserve(members.len());

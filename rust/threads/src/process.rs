@@ -5,7 +5,7 @@ use std::ptr;
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 
-use super::{callback, lock, pool, push_weak};
+use crate::{callback, lock, pool, push_weak};
 
 static FORKS: AtomicU32 = AtomicU32::new(0);
 
@@ -27,7 +27,7 @@ pub fn generation() -> u32 {
 /// As `Once::call_once`, but threads that race each call `act`. One that registers a fork's handlers
 /// waits for a fork that is under way, whose child would then wait for it for ever.
 #[inline]
-pub(crate) fn at_least_once(is_done: &AtomicBool, act: impl FnOnce()) {
+pub fn at_least_once(is_done: &AtomicBool, act: impl FnOnce()) {
     if !is_done.load(Ordering::Acquire) {
         act();
         is_done.store(true, Ordering::Release);
@@ -46,26 +46,26 @@ pub fn once<T>(cell: &OnceLock<T>, make: impl FnOnce() -> T) -> &T {
 static IS_EXITING: AtomicBool = AtomicBool::new(false);
 
 /// Whether pending work has had its time at the exit, so that no more may start.
-pub(crate) fn is_exiting() -> bool {
+pub fn is_exiting() -> bool {
     IS_EXITING.load(Ordering::SeqCst)
 }
 
-pub(crate) fn begin_exit() {
+pub fn begin_exit() {
     IS_EXITING.store(true, Ordering::SeqCst);
 }
 
 /// What holds the embedder's objects where its collector cannot see them.
-pub(crate) trait LetGo: Send + Sync {
+pub trait LetGo: Send + Sync {
     fn let_go(self: Arc<Self>);
 }
 
 static HOLDERS: PerProcess<Mutex<Vec<Weak<dyn LetGo>>>> = PerProcess::new();
 
-pub(crate) fn let_go_at_exit(holder: &Arc<impl LetGo + 'static>) {
+pub fn let_go_at_exit(holder: &Arc<impl LetGo + 'static>) {
     push_weak(&mut lock(HOLDERS.get()), Arc::downgrade(holder) as Weak<dyn LetGo>);
 }
 
-pub(crate) fn let_go_of_all() {
+pub fn let_go_of_all() {
     let holders = std::mem::take(&mut *lock(HOLDERS.get()));
     holders.iter().filter_map(Weak::upgrade).for_each(LetGo::let_go);
 }

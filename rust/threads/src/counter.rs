@@ -1,15 +1,25 @@
-//! The state of a semaphore: a rising value, those who wait for it, and its first failure. It wakes
-//! nobody itself and depends on nothing else, so the model checker can drive it.
+//! The state of a timeline or a semaphore: a rising value, those who wait for it, and its first
+//! failure. It wakes nobody itself and depends on nothing else, so the model checker can drive it.
 
 use std::collections::BTreeMap;
 
-use crate::threads::sync::{AtomicU64, Mutex, Ordering, lock};
+use crate::sync::{AtomicU64, Mutex, Ordering, lock};
 
 /// A signal that has been issued, and that hardware can wait for before the host sees it.
 pub trait Promise: Clone {
     /// Whether it needs nothing more from the program. If not, it may depend on a waiter for a
     /// lower value, and so stands for its own value alone.
     fn is_unconditional(&self) -> bool;
+}
+
+/// The promise or the failure of a counter that has none.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Never {}
+
+impl Promise for Never {
+    fn is_unconditional(&self) -> bool {
+        match *self {}
+    }
 }
 
 #[derive(Debug, PartialEq)]
@@ -40,7 +50,7 @@ pub struct WaiterId(Until, Key);
 /// A value, and a serial number that keeps its waiters in order.
 type Key = (u64, u64);
 
-/// Each waiter is handed back exactly once: by `advance`, `promise`, `fail` or `cancel`.
+/// Each waiter is handed back exactly once: by `advance`, `finish`, `promise`, `fail` or `cancel`.
 pub struct Counter<W, P, F> {
     /// Both are written under the lock.
     value: AtomicU64,
@@ -52,14 +62,17 @@ struct State<W, P, F> {
     /// Indexed by [`Until`].
     waiters: [BTreeMap<Key, W>; 2],
     promises: BTreeMap<u64, P>,
+    /// The runs of numbers that [`Counter::finish`] was given ahead of an earlier one, first to last.
+    finished_early: BTreeMap<u64, u64>,
     failure: Option<F>,
     serial: u64,
 }
 
 impl<W, P: Promise, F: Clone> Counter<W, P, F> {
     pub fn new(value: u64) -> Self {
-        let (waiters, promises) = Default::default();
-        let state = Mutex::new(State { waiters, promises, failure: None, serial: 0 });
+        let (waiters, promises, finished_early) = Default::default();
+        let state =
+            Mutex::new(State { waiters, promises, finished_early, failure: None, serial: 0 });
         Counter { value: AtomicU64::new(value), failed: AtomicU64::new(0), state }
     }
 
@@ -116,14 +129,34 @@ impl<W, P: Promise, F: Clone> Counter<W, P, F> {
         if value <= self.value() {
             return Err(AdvanceError::DoesNotRise(self.value()));
         }
+        self.raise(&mut state, value, woken);
+        Ok(())
+    }
+
+    /// For a counter of numbered work, which is never advanced: notes that `number` is finished. The
+    /// value rises to the highest number that has no unfinished one before it.
+    pub fn finish(&self, number: u64, woken: &mut impl Extend<W>) {
+        let mut state = lock(&self.state);
+        let last = state.finished_early.remove(&(number + 1)).unwrap_or(number);
+        if number == self.value() + 1 {
+            return self.raise(&mut state, last, woken);
+        }
+        match state.finished_early.range_mut(..number).next_back() {
+            Some((_, end)) if *end + 1 == number => *end = last,
+            _ => _ = state.finished_early.insert(number, last),
+        }
+    }
+
+    fn raise(&self, state: &mut State<W, P, F>, value: u64, woken: &mut impl Extend<W>) {
         self.value.store(value, Ordering::Release);
         while let Some(kept) = state.promises.first_entry().filter(|first| *first.key() <= value) {
             kept.remove();
         }
         for waiters in &mut state.waiters {
-            woken.extend(take_between(waiters, 0, value));
+            while let Some(due) = waiters.first_entry().filter(|first| first.key().0 <= value) {
+                woken.extend([due.remove()]);
+            }
         }
-        Ok(())
     }
 
     /// Notes an issued signal, and adds the waiters that make do with it to `woken`.

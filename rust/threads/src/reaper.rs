@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use anyhow::Result;
 
-use super::process::PerProcess;
-use super::{lock, pool};
+use crate::process::PerProcess;
+use crate::{lock, pool};
 
 /// Lets a batch gather, so that a release costs the thread that asks for it no system call.
 const GATHER: Duration = Duration::from_millis(10);

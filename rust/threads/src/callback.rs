@@ -4,12 +4,12 @@ use std::cell::Cell;
 
 use anyhow::Result;
 
-use super::streams::StreamSet;
-use crate::require;
+use crate::streams::StreamSet;
+use hostline_layout::require;
 
 thread_local! {
     /// The run's index, and the id of its streams.
-    pub(super) static CURRENT: Cell<Option<(u64, u64)>> = const { Cell::new(None) };
+    pub(crate) static CURRENT: Cell<Option<(u64, u64)>> = const { Cell::new(None) };
 }
 
 /// Inside a function: which replay this is, from 0.
@@ -17,16 +17,12 @@ pub fn current_run() -> Option<u64> {
     CURRENT.get().map(|(index, _)| index)
 }
 
-pub(crate) fn in_callback() -> bool {
+pub fn in_callback() -> bool {
     CURRENT.get().is_some()
 }
 
 /// Runs `body` as part of a run. Without `streams`, no stream of this process waits for it.
-pub(crate) fn as_run<T>(
-    index: Option<u64>,
-    streams: Option<&StreamSet>,
-    body: impl FnOnce() -> T,
-) -> T {
+pub fn as_run<T>(index: Option<u64>, streams: Option<&StreamSet>, body: impl FnOnce() -> T) -> T {
     let outer = CURRENT.replace(index.map(|index| (index, streams.map_or(0, |set| set.id))));
     let value = body();
     CURRENT.set(outer);
@@ -34,7 +30,7 @@ pub(crate) fn as_run<T>(
 }
 
 /// Refuses a wait for the streams that may be waiting for this very thread.
-pub(crate) fn check_may_wait(operation: &str, streams: &StreamSet) -> Result<()> {
+pub fn check_may_wait(operation: &str, streams: &StreamSet) -> Result<()> {
     require!(
         CURRENT.get().is_none_or(|(_, own)| own != streams.id),
         Runtime,

@@ -3,7 +3,7 @@
 use rustix::thread::{sched_getaffinity, sched_setaffinity};
 
 /// Gives this thread the main thread's CPUs, and has it block no signal that the main one takes.
-pub(super) fn follow_main_thread() {
+pub(crate) fn follow_main_thread() {
     let main = rustix::process::getpid();
     _ = sched_getaffinity(Some(main)).and_then(|cpus| sched_setaffinity(None, &cpus));
     if change_signal_mask(libc::SIG_BLOCK, 0) != 0 {

@@ -13,10 +13,10 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use hostline_layout::cpu::DefaultFloatMode;
 
-use super::inherited::follow_main_thread;
-use super::process::PerProcess;
-use super::{lock, wait};
-use crate::Kind;
+use crate::inherited::follow_main_thread;
+use crate::process::PerProcess;
+use crate::{lock, wait};
+use hostline_layout::error::Kind;
 
 /// With this many jobs running, the next waits for one of them to end.
 const MAX_WORKERS: usize = 1024;
@@ -28,7 +28,7 @@ const LINGER: Duration = Duration::from_micros(100);
 /// How long a job goes without a thread before waits say so.
 const PATIENCE: Duration = Duration::from_millis(500);
 
-pub(crate) type Job = Box<dyn FnOnce() + Send>;
+pub type Job = Box<dyn FnOnce() + Send>;
 
 #[derive(Default)]
 struct Pool {
@@ -51,7 +51,7 @@ static POOL: PerProcess<Pool> = PerProcess::new();
 static ON_EXIT: OnceLock<fn()> = OnceLock::new();
 
 thread_local! {
-    pub(super) static IS_WORKER: Cell<bool> = const { Cell::new(false) };
+    pub(crate) static IS_WORKER: Cell<bool> = const { Cell::new(false) };
 }
 
 pub fn on_worker() -> bool {
@@ -64,7 +64,7 @@ pub fn set_exit_hook(hook: fn()) {
 }
 
 /// Whether no job is running or waiting.
-pub(crate) fn is_idle() -> bool {
+pub fn is_idle() -> bool {
     POOL.existing().map(|pool| lock(&pool.state)).is_none_or(|it| it.busy + it.jobs.len() == 0)
 }
 
@@ -78,7 +78,7 @@ pub fn spawn(job: impl FnOnce() + Send + 'static) {
 }
 
 /// For a long wait: fails if a job, perhaps the one that it waits for, can get no thread.
-pub(super) fn check_progress() -> Result<()> {
+pub(crate) fn check_progress() -> Result<()> {
     let Some(pool) = POOL.existing() else { return Ok(()) };
     let state = lock(&pool.state);
     let Some(refused) = state.refused else { return Ok(()) };
@@ -95,7 +95,7 @@ pub fn ensure_worker() -> Result<()> {
 }
 
 /// Starts a detached thread with a stack as large as a main thread's.
-pub(crate) fn start_thread(name: &str, body: impl FnOnce() + Send + 'static) -> Result<()> {
+pub fn start_thread(name: &str, body: impl FnOnce() + Send + 'static) -> Result<()> {
     let body = || {
         let _mode = DefaultFloatMode::enter();
         follow_main_thread();

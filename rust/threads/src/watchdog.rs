@@ -8,8 +8,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
-use super::process::PerProcess;
-use super::{lock, pool};
+use crate::process::PerProcess;
+use crate::{lock, pool};
 
 pub trait Expire: Send + Sync {
     /// Runs on the watchdog's thread, perhaps just after the alarm was dropped. It must not block.
@@ -65,7 +65,7 @@ impl Drop for Alarm {
 }
 
 /// Rings every alarm now, on this thread.
-pub(crate) fn expire_all() {
+pub fn expire_all() {
     let alarms = std::mem::take(&mut lock(&WATCHDOG.get().state).alarms);
     alarms.values().filter_map(Weak::upgrade).for_each(|target| target.expire());
 }

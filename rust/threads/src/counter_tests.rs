@@ -1,6 +1,6 @@
 //! The index of held work, on one thread. The model checker has the races.
 
-use super::counter::*;
+use crate::counter::*;
 
 #[derive(Clone, Debug, PartialEq)]
 struct Unconditional(bool);
@@ -56,4 +56,16 @@ fn a_failure_hands_back_all_that_were_not_cancelled() {
     assert_eq!(woken(|it| counter.fail("first", it)), "bc");
     assert_eq!(woken(|it| counter.fail("second", it)), "");
     assert_eq!(counter.watch(0, Until::Reached, || 'd').err(), Some(WaitEnd::Failed("first")));
+}
+
+#[test]
+fn work_that_ends_out_of_order_raises_the_value_once_all_before_it_has_ended() {
+    let (counter, _) = holding(&[('a', 1, Until::Reached), ('b', 4, Until::Reached)]);
+    for number in [2, 6, 4, 3] {
+        assert_eq!(woken(|it| counter.finish(number, it)), "");
+    }
+    assert_eq!(counter.value(), 0);
+    assert_eq!((woken(|it| counter.finish(1, it)), counter.value()), ("ab".into(), 4));
+    counter.finish(5, &mut String::new());
+    assert_eq!(counter.value(), 6);
 }

@@ -7,13 +7,13 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
-use super::{lock, pool};
-use crate::{fail, require};
+use crate::{lock, pool};
+use hostline_layout::{fail, require};
 
 /// The longest that a wait goes without asking whether it is interrupted.
-pub(crate) const INTERRUPT_PERIOD: Duration = Duration::from_millis(40);
+pub const INTERRUPT_PERIOD: Duration = Duration::from_millis(40);
 /// About what it costs to sleep and be woken, so spinning first at most doubles the cost.
-const SPIN: Duration = Duration::from_micros(60);
+pub const SPIN: Duration = Duration::from_micros(60);
 
 /// Between the yields of a spin.
 const FEWEST_LOOKS: u32 = 8;
@@ -24,12 +24,12 @@ const IDLE_YIELD: Duration = Duration::from_micros(2);
 static INTERRUPTED: OnceLock<fn() -> bool> = OnceLock::new();
 
 /// Has every long wait call `interrupted` now and then, on the waiting thread and under no lock.
-/// When it returns true, the wait fails with [`crate::Kind::Interrupted`].
+/// When it returns true, the wait fails with `Kind::Interrupted`.
 pub fn set_interrupt_check(interrupted: fn() -> bool) {
     _ = INTERRUPTED.set(interrupted);
 }
 
-pub(crate) fn check_interrupt() -> Result<()> {
+pub fn check_interrupt() -> Result<()> {
     require!(
         !INTERRUPTED.get().is_some_and(|check| check()),
         Interrupted,
@@ -106,7 +106,7 @@ pub fn spin(time: Duration, mut ready: impl FnMut() -> bool) -> bool {
 }
 
 /// As [`spin`], but sleeps for `nap` between looks.
-pub(crate) fn nap(time: Duration, nap: Duration, mut ready: impl FnMut() -> bool) -> bool {
+pub fn nap(time: Duration, nap: Duration, mut ready: impl FnMut() -> bool) -> bool {
     // SAFETY: it changes only how late this thread's timers may fire, which is 50 µs by default.
     unsafe { libc::prctl(libc::PR_SET_TIMERSLACK, 1) };
     let end = Deadline::after(time);
@@ -163,13 +163,18 @@ impl Notifier {
         if ready() || spin(SPIN.min(deadline.remaining()), &mut ready) {
             return Ok(true);
         }
+        self.sleep(deadline, ready)
+    }
+
+    /// As [`Notifier::wait`], for a caller that has already spun.
+    pub fn sleep(&self, deadline: Deadline, ready: impl FnMut() -> bool) -> Result<bool> {
         self.sleepers.fetch_add(1, Ordering::Relaxed);
-        let outcome = self.sleep(deadline, ready);
+        let outcome = self.sleep_counted(deadline, ready);
         self.sleepers.fetch_sub(1, Ordering::Relaxed);
         outcome
     }
 
-    fn sleep(&self, deadline: Deadline, mut ready: impl FnMut() -> bool) -> Result<bool> {
+    fn sleep_counted(&self, deadline: Deadline, mut ready: impl FnMut() -> bool) -> Result<bool> {
         loop {
             fence(Ordering::SeqCst);
             let seen = *lock(&self.notices);

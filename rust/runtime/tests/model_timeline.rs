@@ -1,0 +1,105 @@
+//! Checks every interleaving of the code under queues and timelines, with loom's primitives in it.
+
+#![allow(dead_code, unused_imports, reason = "the included files have more than the models use")]
+
+#[path = "../../threads/src/counter.rs"]
+mod counter;
+#[path = "../../threads/src/fifo.rs"]
+mod fifo;
+#[path = "model/plain.rs"]
+mod plain;
+#[path = "model/threads.rs"]
+mod threads;
+
+use counter::{Counter, Never, Until};
+use fifo::Fifo;
+use loom::sync::Arc;
+use loom::thread;
+use plain::Plain;
+use threads::sync::{self, AtomicU64, Ordering};
+
+/// A queue of two steps. Each writes its own cell, and counts itself in one that they share.
+struct Stream {
+    steps: Fifo<u64>,
+    issued: AtomicU64,
+    counter: Counter<(), Never, Never>,
+    written: [Plain; 2],
+    count: Plain,
+}
+
+impl Stream {
+    fn new() -> Arc<Stream> {
+        let (issued, written, count) = Default::default();
+        Arc::new(Stream { steps: Fifo::new(), issued, counter: Counter::new(0), written, count })
+    }
+
+    fn push(&self) -> bool {
+        self.steps.push(|| self.issued.fetch_add(1, Ordering::AcqRel) + 1)
+    }
+
+    /// Returns how many waiters the step has woken.
+    fn finish(&self, number: u64) -> usize {
+        self.written[number as usize - 1].set(1);
+        let mut woken = Vec::new();
+        self.counter.finish(number, &mut woken);
+        woken.len()
+    }
+
+    fn run_step(&self, number: u64) {
+        assert_eq!(self.count.get(), number - 1);
+        self.count.set(number);
+        self.finish(number);
+    }
+
+    fn run_if(&self, is_runner: bool) {
+        while let Some(number) = is_runner.then(|| self.steps.next()).flatten() {
+            self.run_step(number);
+        }
+    }
+
+    fn check_finished_writes(&self) {
+        let finished = self.counter.value() as usize;
+        assert!(self.written[..finished].iter().all(|cell| cell.get() == 1));
+    }
+}
+
+#[test]
+fn steps_run_one_at_a_time_and_none_is_stranded() {
+    loom::model(|| {
+        let stream = Stream::new();
+        let pushers = [stream.clone(), stream.clone()]
+            .map(|stream| thread::spawn(move || stream.run_if(stream.push())));
+        stream.check_finished_writes();
+        pushers.into_iter().for_each(|pusher| pusher.join().unwrap());
+        assert_eq!(stream.counter.value(), 2);
+    });
+}
+
+#[test]
+fn a_step_that_ends_on_another_thread_strands_no_later_one() {
+    loom::model(|| {
+        let stream = Stream::new();
+        assert!(stream.push());
+        let (first, other) = (stream.steps.next().unwrap(), stream.clone());
+        let finisher = thread::spawn(move || {
+            other.run_step(first);
+            other.run_if(other.steps.resume());
+        });
+        stream.run_if(stream.push());
+        finisher.join().unwrap();
+        assert_eq!(stream.counter.value(), 2);
+    });
+}
+
+#[test]
+fn work_that_ends_in_any_order_wakes_its_waiter_once() {
+    loom::model(|| {
+        let stream = Stream::new();
+        let finishers = [(stream.clone(), 1), (stream.clone(), 2)]
+            .map(|(stream, number)| thread::spawn(move || stream.finish(number)));
+        let is_waiting = stream.counter.watch(2, Until::Reached, || ()).is_ok();
+        stream.check_finished_writes();
+        let woken: usize = finishers.into_iter().map(|it| it.join().unwrap()).sum();
+        assert_eq!((woken, stream.counter.value()), (usize::from(is_waiting), 2));
+    });
+}

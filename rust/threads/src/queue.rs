@@ -1,0 +1,208 @@
+//! A first-in, first-out queue of host work that owns no thread while it is idle or waiting.
+//!
+//! Each step is given a [`Turn`]. The next step starts when that turn is dropped, and the step's
+//! timepoint on the queue's [`Timeline`] is reached then too. A step that has to wait for
+//! something hands its turn to a callback and returns, which frees its thread.
+
+use std::cell::Cell;
+use std::mem::ManuallyDrop;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::ptr;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+use anyhow::Result;
+use hostline_layout::require;
+
+use crate::fifo::Fifo;
+use crate::pool;
+use crate::timeline::{Ticket, Timeline, Timepoint};
+use crate::wait::{self, Deadline};
+
+/// The most steps that may wait in a stream of the CPU device.
+const MAX_BACKLOG: u64 = 1 << 22;
+/// How long a runner stays for the next step after an attended one.
+const LINGER: Duration = Duration::from_micros(20);
+
+type Step = Box<dyn FnOnce(Turn) + Send>;
+
+pub struct Queue {
+    /// Each step has its number on the timeline.
+    steps: Fifo<(u64, Step)>,
+    timeline: Arc<Timeline>,
+    /// The number of the last step that was not attended; see [`Queue::submit`].
+    unattended: AtomicU64,
+}
+
+/// Keeps a queue at its current step. Drop it, on any thread, to finish that step and start the
+/// next. If the step drops its own turn, both happen once the step has returned, so whoever waits
+/// for its timepoint finds that it has let go of all that it held.
+pub struct Turn {
+    queue: Arc<Queue>,
+    number: u64,
+}
+
+pub type Hold = Turn;
+
+/// What the step that this thread is running has done with its turn.
+#[derive(Clone, Copy, PartialEq)]
+enum Running {
+    Nothing,
+    /// The step still has its turn, or has handed it on.
+    Step(*const Queue, u64),
+    TurnDropped,
+    TurnMadeTicket,
+}
+
+thread_local!(static RUNNING: Cell<Running> = const { Cell::new(Running::Nothing) });
+
+impl Queue {
+    pub fn new() -> Arc<Queue> {
+        Queue::on(Timeline::new())
+    }
+
+    /// A queue whose steps are work on `timeline`.
+    pub fn on(timeline: Arc<Timeline>) -> Arc<Queue> {
+        Arc::new(Queue { steps: Fifo::new(), timeline, unattended: AtomicU64::new(0) })
+    }
+
+    pub fn timeline(&self) -> &Arc<Timeline> {
+        &self.timeline
+    }
+
+    /// Runs `step` on a worker after all earlier steps. Any thread may call it, and it never blocks.
+    pub fn push(self: &Arc<Self>, step: impl FnOnce(Turn) + Send + 'static) {
+        self.add(false, Box::new(step));
+    }
+
+    /// As [`Queue::push`], and gives the step's timepoint.
+    ///
+    /// A step is *attended* if the thread that submits it also waits for it. No other thread can
+    /// know that such a step came before its own work, so none has to wait for it.
+    pub fn submit(
+        self: &Arc<Self>,
+        is_attended: bool,
+        step: impl FnOnce(Turn) + Send + 'static,
+    ) -> Timepoint {
+        self.timeline.at(self.add(is_attended, Box::new(step)))
+    }
+
+    pub fn push_as(self: &Arc<Self>, is_attended: bool, step: impl FnOnce(Turn) + Send + 'static) {
+        self.add(is_attended, Box::new(step));
+    }
+
+    /// Returns the step's number.
+    fn add(self: &Arc<Self>, is_attended: bool, step: Step) -> u64 {
+        let mut number = 0;
+        let needs_runner = self.steps.push(|| {
+            number = self.timeline.next_number();
+            if !is_attended {
+                self.unattended.fetch_max(number, Ordering::Release);
+            }
+            (number, step)
+        });
+        if needs_runner {
+            self.clone().start_runner();
+        }
+        number
+    }
+
+    /// Counts all steps so far as not attended, for a thread that gives up its wait.
+    pub fn unattend(&self) {
+        self.unattended.fetch_max(self.timeline.issued(), Ordering::Release);
+    }
+
+    /// What work must wait for if its caller does it at once, in place of pushing a step. `None`
+    /// if that is already reached.
+    pub fn unattended(&self) -> Option<Timepoint> {
+        let number = self.unattended.load(Ordering::Acquire);
+        (!self.timeline.has_reached(number)).then(|| self.timeline.at(number))
+    }
+
+    /// Refuses more work when the backlog is at its limit.
+    pub fn check_room(&self) -> Result<()> {
+        require!(
+            self.timeline.backlog() < MAX_BACKLOG,
+            Memory,
+            "the stream's backlog is at its limit of {MAX_BACKLOG} operations; synchronize it first"
+        );
+        Ok(())
+    }
+
+    pub fn preceding(&self) -> u64 {
+        self.unattended.load(Ordering::Acquire)
+    }
+
+    pub fn backlog(&self) -> u64 {
+        self.timeline.backlog()
+    }
+
+    pub fn wait(&self, deadline: Deadline) -> Result<bool> {
+        self.timeline.latest().wait(deadline)
+    }
+
+    pub fn has_finished(&self, steps: u64) -> bool {
+        self.timeline.has_reached(steps)
+    }
+
+    pub fn wait_for(&self, steps: u64, deadline: Deadline) -> Result<bool> {
+        self.timeline.at(steps).wait(deadline)
+    }
+
+    fn start_runner(self: Arc<Self>) {
+        pool::spawn(move || self.run());
+    }
+
+    /// Runs steps until none is left, or until one hands its turn on.
+    fn run(self: Arc<Self>) {
+        while let Some((number, step)) = self.steps.next() {
+            RUNNING.set(Running::Step(Arc::as_ptr(&self), number));
+            let turn = Turn { queue: self.clone(), number };
+            // The panic is printed, and unwinding drops the turn, so the queue goes on.
+            _ = catch_unwind(AssertUnwindSafe(|| step(turn)));
+            match RUNNING.replace(Running::Nothing) {
+                Running::TurnDropped => self.timeline.finish(number),
+                Running::TurnMadeTicket => {}
+                Running::Step(..) | Running::Nothing => return,
+            }
+            // The caller of an attended step is awake, and is likely to push another at once.
+            if self.unattended.load(Ordering::Relaxed) < number {
+                wait::spin(LINGER, || self.timeline.issued() > number);
+            }
+        }
+    }
+}
+
+impl Turn {
+    /// Lets the next step start, but leaves this step unfinished until the ticket is dropped.
+    pub fn into_ticket(self) -> Ticket {
+        let turn = ManuallyDrop::new(self);
+        let (ticket, is_inside) = (turn.queue.timeline.ticket_for(turn.number), turn.is_inside());
+        // SAFETY: the turn is never dropped or used again, so its queue is moved out once.
+        let queue = unsafe { ptr::read(&turn.queue) };
+        if is_inside {
+            RUNNING.set(Running::TurnMadeTicket)
+        } else {
+            queue.start_runner()
+        }
+        ticket
+    }
+
+    /// Whether this thread is running the turn's own step.
+    fn is_inside(&self) -> bool {
+        RUNNING.get() == Running::Step(Arc::as_ptr(&self.queue), self.number)
+    }
+}
+
+impl Drop for Turn {
+    fn drop(&mut self) {
+        if self.is_inside() {
+            return RUNNING.set(Running::TurnDropped);
+        }
+        self.queue.timeline.finish(self.number);
+        if self.queue.steps.resume() {
+            self.queue.clone().start_runner();
+        }
+    }
+}

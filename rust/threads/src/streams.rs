@@ -1,0 +1,184 @@
+//! What the host keeps for each stream of any device: an identity, and queues of work for workers.
+
+use std::collections::VecDeque;
+use std::sync::{Arc, Mutex};
+
+use anyhow::Result;
+
+use crate::process::PerProcess;
+use crate::queue::Queue;
+use crate::timeline::{Ticket, Timeline, TimelineSet, Timepoint, wait_for_all};
+use crate::wait::Deadline;
+use crate::{callback, lock, unique_id};
+
+/// With this many notifications or bytes of snapshots waiting, the stream waits for room.
+const MAX_NOTIFICATIONS: u64 = 65_536;
+const MAX_SNAPSHOT_BYTES: u64 = 256 << 20;
+
+/// The timelines of all host work in the process, which the exit and the stopwatch wait for.
+static ON_HOST: TimelineSet = TimelineSet::new();
+
+/// The latest timepoint of every stream and queue that has unfinished work on the host.
+pub fn unfinished_on_host() -> Vec<Timepoint> {
+    ON_HOST.unfinished()
+}
+
+/// The streams of one CPU device, or of all devices of one GPU.
+pub struct StreamSet {
+    pub id: u64,
+    on_host: TimelineSet,
+    /// The functions that graphs have left running. The host cannot tell which stream a graph was
+    /// replayed on, so every stream waits for them all.
+    replays: PerProcess<Arc<Timeline>>,
+    cleanups: PerProcess<Arc<Timeline>>,
+}
+
+pub type Cleanup = Ticket;
+
+impl StreamSet {
+    pub fn new() -> Arc<StreamSet> {
+        let (on_host, replays, cleanups) = Default::default();
+        Arc::new(StreamSet { id: unique_id(), on_host, replays, cleanups })
+    }
+
+    pub fn add(self: &Arc<Self>) -> Arc<StreamState> {
+        let (work, background) = Default::default();
+        let (id, set, on_gpu) = (unique_id(), self.clone(), Timeline::new());
+        Arc::new(StreamState { id, set, work, on_gpu, background })
+    }
+
+    /// A new timeline of host work, which `Device.synchronize` and the exit wait for.
+    pub fn add_timeline(&self) -> Arc<Timeline> {
+        let timeline = Timeline::new();
+        self.on_host.insert(&timeline);
+        ON_HOST.insert(&timeline);
+        timeline
+    }
+
+    pub fn begin_cleanup(&self) -> Ticket {
+        self.cleanups.get_or(Timeline::new).issue()
+    }
+
+    pub fn wait_for_cleanups(&self, deadline: Deadline) -> Result<bool> {
+        Ok(callback::in_callback()
+            || self.cleanups.get_or(Timeline::new).latest().wait(deadline)?)
+    }
+
+    pub fn wait_for_replays(&self, deadline: Deadline) -> Result<bool> {
+        self.replays().latest().wait(deadline)
+    }
+
+    fn replays(&self) -> &Arc<Timeline> {
+        self.replays.get_or(|| self.add_timeline())
+    }
+
+    /// Waits for the host's work on all of them. Returns false at the deadline.
+    pub fn wait(&self, deadline: Deadline) -> Result<bool> {
+        // The first round lets streams pass their notifications, and the second waits for those.
+        let round = || wait_for_all(&self.on_host.unfinished(), deadline);
+        Ok(round()? && round()? && self.wait_for_cleanups(deadline)?)
+    }
+}
+
+/// A forked child finds its queues empty: what was queued runs in the parent alone.
+pub struct StreamState {
+    pub id: u64,
+    pub set: Arc<StreamSet>,
+    work: PerProcess<Arc<Queue>>,
+    /// The stream's own work on a GPU. The watcher of events finishes it.
+    pub on_gpu: Arc<Timeline>,
+    background: PerProcess<(Arc<Queue>, Mutex<Backlog>)>,
+}
+
+/// Notifications since the stream was made.
+#[derive(Clone, Copy, Default)]
+struct Tally {
+    count: u64,
+    nbytes: u64,
+}
+
+type OnRoom = Box<dyn FnOnce() + Send>;
+
+#[derive(Default)]
+struct Backlog {
+    added: Tally,
+    removed: Tally,
+    /// Notifications that hold their stream, each with what had been added before it.
+    stalled: VecDeque<(Tally, OnRoom)>,
+}
+
+impl Tally {
+    fn add(&mut self, nbytes: usize) {
+        self.count += 1;
+        self.nbytes += nbytes as u64;
+    }
+}
+
+impl Backlog {
+    /// Whether what is left of `added` fills it.
+    fn is_filled_by(&self, added: Tally) -> bool {
+        added.count >= self.removed.count + MAX_NOTIFICATIONS
+            || added.nbytes >= self.removed.nbytes + MAX_SNAPSHOT_BYTES
+    }
+}
+
+impl StreamState {
+    /// The stream's own work, on the CPU device.
+    pub fn work(&self) -> &Arc<Queue> {
+        self.work.get_or(|| Queue::on(self.set.add_timeline()))
+    }
+
+    /// The functions that the stream has passed without waiting for them. They run in order.
+    pub fn background(&self) -> &Arc<Queue> {
+        &self.background_and_backlog().0
+    }
+
+    fn background_and_backlog(&self) -> &(Arc<Queue>, Mutex<Backlog>) {
+        self.background.get_or(|| (Queue::on(self.set.add_timeline()), Mutex::default()))
+    }
+
+    /// Holds `synchronize` back for a function that the stream does not wait for, or no longer.
+    /// Take it before the stream is released.
+    pub fn background_ticket(&self, is_replay: bool) -> Ticket {
+        if is_replay { self.set.replays().issue() } else { self.background().timeline().issue() }
+    }
+
+    /// The end of the functions that this stream, or a graph that it may have replayed, has passed.
+    pub fn background_timepoints(&self) -> [Timepoint; 2] {
+        [self.background().timeline().latest(), self.set.replays().latest()]
+    }
+
+    pub fn note_replay(&self) {
+        let ticket = self.background_ticket(true);
+        self.background().timeline().latest().then(|| drop(ticket));
+    }
+
+    pub fn is_backlog_full(&self) -> bool {
+        let backlog = lock(&self.background_and_backlog().1);
+        backlog.is_filled_by(backlog.added)
+    }
+
+    /// Counts a notification, and says whether there is room for it. If not, `on_room` runs later.
+    pub fn add_to_backlog(&self, nbytes: usize, on_room: impl FnOnce() -> OnRoom) -> bool {
+        let mut backlog = lock(&self.background_and_backlog().1);
+        let ahead = backlog.added;
+        let has_room = !backlog.is_filled_by(ahead);
+        if !has_room {
+            backlog.stalled.push_back((ahead, on_room()));
+        }
+        backlog.added.add(nbytes);
+        has_room
+    }
+
+    /// Makes room after a notification has run.
+    pub fn remove_from_backlog(&self, nbytes: usize) {
+        let mut admitted = Vec::new();
+        let mut backlog = lock(&self.background_and_backlog().1);
+        backlog.removed.add(nbytes);
+        while backlog.stalled.front().is_some_and(|(ahead, _)| !backlog.is_filled_by(*ahead)) {
+            admitted.extend(backlog.stalled.pop_front());
+        }
+        drop(backlog);
+        admitted.into_iter().for_each(|(_, on_room)| on_room());
+    }
+}

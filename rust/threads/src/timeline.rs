@@ -1,0 +1,243 @@
+//! How hostline knows that work is done.
+//!
+//! A [`Timeline`] numbers pieces of work from 1 up, and has one rising counter. Each piece holds a
+//! [`Ticket`], and drops it once it has ended and has let go of all that it used. Tickets may be
+//! dropped in any order: the counter rises to a number when that ticket and all earlier ones are
+//! gone. A [`Timepoint`] names one value of the counter. A thread can wait for it, and a callback
+//! can subscribe to it, which holds no thread.
+//!
+//! In a forked child, every timepoint of the parent's counts as reached, since its work runs in
+//! the parent alone.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, Weak};
+use std::time::Duration;
+
+use anyhow::Result;
+
+use crate::counter::{Counter, Never, Until, WaiterId};
+use crate::process::{PerProcess, generation};
+use crate::wait::{self, Deadline, Notifier};
+use crate::{lock, push_weak};
+
+/// A waiter spins for at most this long, and only while the counter keeps rising.
+const LONGEST_SPIN: Duration = Duration::from_millis(1);
+
+type Callback = Box<dyn FnOnce() + Send>;
+
+/// The work of one stream or queue. Any thread may use it.
+pub struct Timeline {
+    /// The number of the newest ticket.
+    issued: AtomicU64,
+    counter: Counter<Callback, Never, Never>,
+    generation: u32,
+}
+
+/// A value of a timeline's counter: the end of one piece of work and of all that came before it.
+#[derive(Clone)]
+pub struct Timepoint {
+    timeline: Arc<Timeline>,
+    value: u64,
+}
+
+/// Stands for unfinished work. Dropping it finishes that work, and runs the callbacks that are
+/// then due on the dropping thread.
+#[must_use = "dropping a ticket finishes its work"]
+pub struct Ticket(Timepoint);
+
+/// Cancels a callback of [`Timepoint::subscribe`] when dropped.
+#[must_use = "dropping a subscription cancels it"]
+pub struct Subscription(Option<(Arc<Timeline>, WaiterId)>);
+
+impl Timeline {
+    pub fn new() -> Arc<Timeline> {
+        let (issued, counter) = (AtomicU64::new(0), Counter::new(0));
+        Arc::new(Timeline { issued, counter, generation: generation() })
+    }
+
+    /// Adds a piece of work.
+    pub fn issue(self: &Arc<Self>) -> Ticket {
+        Ticket(self.at(self.next_number()))
+    }
+
+    /// The end of all the work that has been added so far.
+    pub fn latest(self: &Arc<Self>) -> Timepoint {
+        self.at(self.issued())
+    }
+
+    /// Whether all the work that has been added so far is finished.
+    pub fn is_idle(&self) -> bool {
+        self.has_reached(self.issued())
+    }
+
+    /// How many pieces of work there are from the oldest unfinished one on.
+    pub fn backlog(&self) -> u64 {
+        // The counter is read first, since it never passes a number that is read later.
+        let reached = self.counter.value();
+        self.issued() - reached
+    }
+
+    /// Adds a piece of work with no ticket. The caller must [`Timeline::finish`] it.
+    pub(crate) fn next_number(&self) -> u64 {
+        self.issued.fetch_add(1, Ordering::AcqRel) + 1
+    }
+
+    pub(crate) fn issued(&self) -> u64 {
+        self.issued.load(Ordering::Acquire)
+    }
+
+    pub(crate) fn at(self: &Arc<Self>, value: u64) -> Timepoint {
+        Timepoint { timeline: self.clone(), value }
+    }
+
+    /// The ticket of a number that [`Timeline::next_number`] gave.
+    pub(crate) fn ticket_for(self: &Arc<Self>, number: u64) -> Ticket {
+        Ticket(self.at(number))
+    }
+
+    pub(crate) fn has_reached(&self, value: u64) -> bool {
+        self.counter.value() >= value || self.is_inherited()
+    }
+
+    pub(crate) fn finish(&self, number: u64) {
+        if !self.is_inherited() {
+            let mut due = Vec::new();
+            self.counter.finish(number, &mut due);
+            due.into_iter().for_each(|callback| callback());
+        }
+    }
+
+    /// A forked child must not touch the counter's lock, which another thread may have held.
+    fn is_inherited(&self) -> bool {
+        self.generation != generation()
+    }
+}
+
+impl Ticket {
+    /// A ticket on a timeline of its own, for work that is ordered with no other.
+    pub fn alone() -> Ticket {
+        Timeline::new().issue()
+    }
+
+    pub fn timepoint(&self) -> Timepoint {
+        self.0.clone()
+    }
+}
+
+impl Drop for Ticket {
+    fn drop(&mut self) {
+        self.0.timeline.finish(self.0.value);
+    }
+}
+
+impl Timepoint {
+    /// Whoever sees it reached also sees all that the work has written. It takes no lock.
+    pub fn is_reached(&self) -> bool {
+        self.timeline.has_reached(self.value)
+    }
+
+    /// Whether `other` is on the same timeline, and no later than this timepoint.
+    pub fn includes(&self, other: &Timepoint) -> bool {
+        Arc::ptr_eq(&self.timeline, &other.timeline) && other.value <= self.value
+    }
+
+    /// Blocks until it is reached. Returns false at the deadline, and an error if the embedder
+    /// interrupts the wait.
+    pub fn wait(&self, deadline: Deadline) -> Result<bool> {
+        if self.is_reached() || deadline.remaining().is_zero() || self.spin(deadline) {
+            return Ok(self.is_reached());
+        }
+        let notifier = Arc::new(Notifier::default());
+        let told = notifier.clone();
+        let _subscription = self.subscribe(move || told.notify());
+        notifier.sleep(deadline, || self.is_reached())
+    }
+
+    /// While work ends in quick succession, its end is likely to come sooner than a wake-up would.
+    fn spin(&self, deadline: Deadline) -> bool {
+        let (counter, limit) = (&self.timeline.counter, Deadline::after(LONGEST_SPIN));
+        loop {
+            let seen = counter.value();
+            if seen >= self.value {
+                return true;
+            }
+            let time = wait::SPIN.min(deadline.remaining()).min(limit.remaining());
+            if time.is_zero() || !wait::spin(time, || counter.value() > seen) {
+                return false;
+            }
+        }
+    }
+
+    /// Calls `callback` once this is reached: now, or on the thread that finishes the work. That
+    /// thread may be the watchdog or may hold a poller's lock, so the callback must not block.
+    pub fn then(&self, callback: impl FnOnce() + Send + 'static) {
+        self.subscribe(callback).detach();
+    }
+
+    /// As [`Timepoint::then`], but dropping the result cancels the callback.
+    pub fn subscribe(&self, callback: impl FnOnce() + Send + 'static) -> Subscription {
+        let mut callback = Some(callback);
+        let boxed = || Box::new(callback.take().expect("it is taken once")) as Callback;
+        let waiter = match self.is_reached() {
+            true => None,
+            false => self.timeline.counter.watch(self.value, Until::Reached, boxed).ok(),
+        };
+        callback.into_iter().for_each(|callback| callback());
+        Subscription(waiter.map(|waiter| (self.timeline.clone(), waiter)))
+    }
+}
+
+impl Subscription {
+    /// Lets the callback run in any case.
+    pub fn detach(mut self) {
+        self.0 = None;
+    }
+}
+
+impl Drop for Subscription {
+    fn drop(&mut self) {
+        if let Some((timeline, waiter)) = self.0.take().filter(|it| !it.0.is_inherited()) {
+            timeline.counter.cancel(waiter);
+        }
+    }
+}
+
+/// As [`Timepoint::wait`], for all of them.
+pub fn wait_for_all(timepoints: &[Timepoint], deadline: Deadline) -> Result<bool> {
+    timepoints.iter().try_fold(true, |reached, it| Ok(reached && it.wait(deadline)?))
+}
+
+/// As [`Timepoint::then`], for all of them.
+pub fn after_all(mut timepoints: Vec<Timepoint>, callback: impl FnOnce() + Send + 'static) {
+    match std::iter::from_fn(|| timepoints.pop()).find(|it| !it.is_reached()) {
+        Some(next) => next.then(move || after_all(timepoints, callback)),
+        None => callback(),
+    }
+}
+
+/// Timelines that are waited for together. It keeps none of them alive, and is empty in a forked
+/// child.
+#[derive(Default)]
+pub struct TimelineSet(PerProcess<Mutex<Vec<Weak<Timeline>>>>);
+
+impl TimelineSet {
+    pub const fn new() -> TimelineSet {
+        TimelineSet(PerProcess::new())
+    }
+
+    pub fn insert(&self, timeline: &Arc<Timeline>) {
+        push_weak(&mut lock(self.0.get()), Arc::downgrade(timeline));
+    }
+
+    /// The latest timepoint of each member that has unfinished work. Members that have been dropped
+    /// are forgotten here, so they cost the next call nothing.
+    pub fn unfinished(&self) -> Vec<Timepoint> {
+        let mut unfinished = Vec::new();
+        lock(self.0.get()).retain(|member| {
+            let Some(timeline) = member.upgrade() else { return false };
+            unfinished.extend((!timeline.is_idle()).then(|| timeline.latest()));
+            true
+        });
+        unfinished
+    }
+}
