@@ -1,5 +1,6 @@
 # Compiles each .cu file here to one fatbin, and lists the fatbins in images.txt. The list is empty
-# where there is no nvcc. rust/runtime/build.rs runs this project and embeds its results.
+# where there is no nvcc. Beside each NAME.fatbin lies NAME.ptx, which names its kernels.
+# rust/runtime/build.rs runs this project and embeds its results.
 #
 # Environment:
 #   CUDACXX                      the nvcc to use, in place of the one on PATH
@@ -59,9 +60,20 @@ if(nvcc)
   foreach(source IN LISTS sources)
     cmake_path(GET source STEM name)
     set(image "${PROJECT_BINARY_DIR}/${name}.fatbin")
+    set(kept "${PROJECT_BINARY_DIR}/${name}.kept")
+    # nvcc puts the architecture in the names of its intermediate files only if there are several.
+    if(architectures STREQUAL newest)
+      set(ptx "${kept}/${name}.ptx")
+    else()
+      set(ptx "${kept}/${name}.compute_${newest}.ptx")
+    endif()
     add_custom_command(
-      OUTPUT "${image}"
-      COMMAND "${nvcc}" ${flags} -MMD -MF "${image}.d" -o "${image}" "${source}"
+      OUTPUT "${image}" "${PROJECT_BINARY_DIR}/${name}.ptx"
+      COMMAND "${CMAKE_COMMAND}" -E make_directory "${kept}"
+      COMMAND "${nvcc}" ${flags} --keep --keep-dir "${kept}" -MMD -MF "${image}.d" -o "${image}"
+              "${source}"
+      COMMAND "${CMAKE_COMMAND}" -E copy "${ptx}" "${PROJECT_BINARY_DIR}/${name}.ptx"
+      COMMAND "${CMAKE_COMMAND}" -E rm -r "${kept}"
       DEPENDS "${source}" "${PROJECT_BINARY_DIR}/command.txt"
       DEPFILE "${image}.d"
       VERBATIM)

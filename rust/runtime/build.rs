@@ -1,8 +1,8 @@
-//! Compiles `cpp/kernels` and writes `kernel_images.rs`, an expression of type `&[&[u8]]` with one
-//! fatbin for each kernel file. It is empty where there is no nvcc.
+//! Compiles `cpp/kernels` and writes `kernel_files.rs`, an expression of type `&[KernelFile]` for
+//! `backend/cuda`. It is empty where there is no nvcc.
 
-use std::fs;
-use std::io;
+use std::path::Path;
+use std::{fs, io};
 
 const KERNELS: &str = "../../cpp/kernels";
 
@@ -20,11 +20,27 @@ fn main() -> io::Result<()> {
     }
 
     // The driver reads a fatbin's header in place, so it has to be aligned.
-    let entries: String =
-        images.lines().map(|path| format!("&Aligned(*include_bytes!({path:?})).0,")).collect();
+    let entries: String = images.lines().map(Path::new).map(describe).collect::<io::Result<_>>()?;
     let source = format!(
         "{{ #[allow(dead_code)] #[repr(C, align(16))] struct Aligned<T>(T); \
-         static IMAGES: &[&[u8]] = &[{entries}]; IMAGES }}"
+         static FILES: &[KernelFile] = &[{entries}]; FILES }}"
     );
-    fs::write(out_dir.join("kernel_images.rs"), source)
+    fs::write(out_dir.join("kernel_files.rs"), source)
+}
+
+/// Writes the `KernelFile` of one fatbin. Drivers before CUDA 12.4 cannot list a module's kernels,
+/// so their names are read here, from the PTX beside the fatbin.
+fn describe(fatbin: &Path) -> io::Result<String> {
+    let ptx = fs::read_to_string(fatbin.with_extension("ptx"))?;
+    let between = |start: &'static str, end| {
+        ptx.split(start).skip(1).filter_map(move |rest| Some(rest.split_once(end)?.0.trim()))
+    };
+    let names: String = between(".entry ", '(').map(|name| format!("c{name:?},")).collect();
+    let (major, minor) = between("Cuda compilation tools, release ", ',')
+        .find_map(|version| version.split_once('.'))
+        .ok_or_else(|| io::Error::other(format!("the PTX of {fatbin:?} names no nvcc version")))?;
+    Ok(format!(
+        "KernelFile {{ fatbin: &Aligned(*include_bytes!({fatbin:?})).0, names: &[{names}], \
+         nvcc: ({major}, {minor}) }},"
+    ))
 }

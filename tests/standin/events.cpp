@@ -131,3 +131,9 @@ CUresult cuEventElapsedTime(float* milliseconds, CUevent start, CUevent end) {
     *milliseconds = float(int64_t(last->finished_ns - first->finished_ns) * 1e-6);
   });
 }
+
+// The version that drivers before CUDA 12.8 have.
+#undef cuEventElapsedTime
+EXPORT CUresult cuEventElapsedTime(float* milliseconds, CUevent start, CUevent end) {
+  return cuEventElapsedTime_v2(milliseconds, start, end);
+}

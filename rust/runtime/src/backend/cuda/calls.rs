@@ -1,4 +1,4 @@
-//! The driver trait, call by call.
+//! The [`Driver`] trait for CUDA. The trait's own documentation says what each method does.
 
 #![allow(
     clippy::undocumented_unsafe_blocks,
@@ -7,17 +7,18 @@
 )]
 
 use std::collections::HashMap;
-use std::ffi::{CStr, c_void};
+use std::ffi::c_void;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::ptr::null_mut;
 
 use anyhow::{Context as _, Result};
 use cudarc::driver::sys::CUdevice_attribute::*;
+use cudarc::driver::sys::CUpointer_attribute::*;
 use cudarc::driver::sys::CUstreamCaptureMode::{self, *};
 use cudarc::driver::sys::CUstreamCaptureStatus::*;
-use cudarc::driver::sys::{self, CUmemorytype, CUpointer_attribute, CUresult};
+use cudarc::driver::sys::{self, CUmemorytype, CUresult};
 
-use super::{Cuda, KERNEL_IMAGES, check_ready, virtual_memory};
+use super::{Cuda, KERNEL_FILES, KernelFile, virtual_memory};
 use crate::backend::gpu::driver::*;
 use crate::memory::Owner;
 use crate::{fail, require};
@@ -67,29 +68,63 @@ impl Driver for Cuda {
 
     fn is_active(&self, gpu: usize) -> bool {
         let mut active = 0;
-        unsafe { _ = sys::cuDevicePrimaryCtxGetState(self.devices[gpu], &mut 0, &mut active) };
+        unsafe { _ = cu_code!(cuDevicePrimaryCtxGetState(self.devices[gpu], &mut 0, &mut active)) };
         active != 0
     }
 
     fn locate(&self, address: usize) -> Result<Residence> {
         let (mut kind, mut gpu) = (0u32, 0i32);
+        let (mut on_host, mut on_device, mut start, mut size) = (0usize, 0usize, 0usize, 0usize);
         let mut keys = [
-            CUpointer_attribute::CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
-            CUpointer_attribute::CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
+            CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
+            CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
+            CU_POINTER_ATTRIBUTE_HOST_POINTER,
+            CU_POINTER_ATTRIBUTE_DEVICE_POINTER,
+            CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
+            CU_POINTER_ATTRIBUTE_RANGE_SIZE,
         ];
-        let mut values: [*mut c_void; 2] = [(&raw mut kind).cast(), (&raw mut gpu).cast()];
-        let (keys, values) = (keys.as_mut_ptr(), values.as_mut_ptr());
-        unsafe { cu!(cuPointerGetAttributes(2, keys, values, address as u64))? };
-        Ok(match kind {
-            0 => Residence::Unknown,
-            _ if kind == CUmemorytype::CU_MEMORYTYPE_HOST as u32 => Residence::Pinned,
-            _ => Residence::Gpu(gpu as usize),
+        let mut values: [*mut c_void; 6] = [
+            (&raw mut kind).cast(),
+            (&raw mut gpu).cast(),
+            (&raw mut on_host).cast(),
+            (&raw mut on_device).cast(),
+            (&raw mut start).cast(),
+            (&raw mut size).cast(),
+        ];
+        let (count, keys, values) = (keys.len() as u32, keys.as_mut_ptr(), values.as_mut_ptr());
+        unsafe { cu!(cuPointerGetAttributes(count, keys, values, address as u64))? };
+        if kind == 0 {
+            return Ok(Residence::Unknown);
+        }
+        // Registered memory can have a second address, which only a GPU can use.
+        if kind != CUmemorytype::CU_MEMORYTYPE_HOST as u32 || on_host != address {
+            return Ok(Residence::Gpu(gpu as usize));
+        }
+        // The device's address is that of the current context, so the driver may need one.
+        if on_device == 0 && self.current_gpu()?.is_none() {
+            self.push_context(&self.open(gpu as usize)?)?;
+            let residence = self.locate(address);
+            self.pop_context();
+            return residence;
+        }
+        Ok(Residence::Host {
+            pinned_end: if on_device == address { start + size } else { address },
         })
     }
 
     fn open(&self, gpu: usize) -> Result<ContextHandle> {
-        let device = self.devices[gpu];
-        unsafe { Ok(ContextHandle::new(cu_get!(cuDevicePrimaryCtxRetain(_, device))? as _)) }
+        let (known, device) = (&self.primary_contexts[gpu], self.devices[gpu]);
+        let handle = match known.get() {
+            Some(&handle) => handle,
+            None => unsafe { cu_get!(cuDevicePrimaryCtxRetain(_, device))? as usize },
+        };
+        _ = known.set(handle);
+        Ok(unsafe { ContextHandle::new(handle) })
+    }
+
+    fn is_other_context_current(&self, gpu: usize) -> Result<bool> {
+        let current = unsafe { cu_get!(cuCtxGetCurrent(_))? } as usize;
+        Ok(current != self.open(gpu)?.get() && self.current_gpu()? == Some(gpu))
     }
 
     fn current_gpu(&self) -> Result<Option<usize>> {
@@ -108,7 +143,7 @@ impl Driver for Cuda {
     }
 
     fn pop_context(&self) {
-        unsafe { _ = sys::cuCtxPopCurrent_v2(&mut null_mut()) };
+        unsafe { _ = cu_code!(cuCtxPopCurrent_v2(&mut null_mut())) };
     }
 
     fn relax_capture_mode(&self) -> Result<u32> {
@@ -118,7 +153,7 @@ impl Driver for Cuda {
 
     fn restore_capture_mode(&self, mut mode: u32) {
         let mode = (&raw mut mode).cast::<CUstreamCaptureMode>();
-        unsafe { _ = sys::cuThreadExchangeStreamCaptureMode(mode) };
+        unsafe { _ = cu_code!(cuThreadExchangeStreamCaptureMode(mode)) };
     }
 
     fn gpu_of_stream(&self, stream: &StreamHandle) -> Result<(usize, bool)> {
@@ -137,11 +172,11 @@ impl Driver for Cuda {
     }
 
     fn destroy_stream(&self, stream: StreamHandle) {
-        unsafe { _ = sys::cuStreamDestroy_v2(stream.get() as _) };
+        unsafe { _ = cu_code!(cuStreamDestroy_v2(stream.get() as _)) };
     }
 
     fn is_idle(&self, stream: &StreamHandle) -> Result<bool> {
-        check_ready(unsafe { sys::cuStreamQuery(stream.get() as _) }, "cuStreamQuery")
+        unsafe { cu_code!(cuStreamQuery(stream.get() as _)) }.check_ready("cuStreamQuery")
     }
 
     fn synchronize(&self) -> Result<()> {
@@ -150,22 +185,22 @@ impl Driver for Cuda {
 
     fn load_kernels(&self) -> Result<HashMap<String, Kernel>> {
         let mut kernels = HashMap::new();
-        let mut load = |image: &[u8]| unsafe {
-            let module = cu_get!(cuModuleLoadData(_, image.as_ptr().cast()))?;
-            let count = cu_get!(cuModuleGetFunctionCount(_, module))?;
-            let mut functions = vec![null_mut(); count as usize];
-            cu!(cuModuleEnumerateFunctions(functions.as_mut_ptr(), count, module))?;
-            for function in functions {
-                let name = CStr::from_ptr(cu_get!(cuFuncGetName(_, function))?);
-                cu!(cuFuncLoad(function))?;
-                kernels.insert(name.to_string_lossy().into(), Kernel::new(function as _));
+        for KernelFile { fatbin, names, nvcc: (major, minor) } in KERNEL_FILES {
+            let module = unsafe { cu_get!(cuModuleLoadData(_, fatbin.as_ptr().cast())) };
+            let module = module.with_context(|| {
+                format!(
+                    "cannot load the kernels, which were compiled with nvcc {major}.{minor}; the \
+                     GPU must be sm_75 or later, and one that this build has no machine code for \
+                     needs a driver for CUDA {major}.{minor} or later"
+                )
+            })?;
+            for name in *names {
+                // Under lazy loading, asking for a function by name is what loads it.
+                let function = unsafe { cu_get!(cuModuleGetFunction(_, module, name.as_ptr()))? };
+                kernels
+                    .insert(name.to_string_lossy().into(), unsafe { Kernel::new(function as _) });
             }
-            anyhow::Ok(())
-        };
-        KERNEL_IMAGES.iter().try_for_each(|image| load(image)).context(
-            "cannot load the kernels; they need sm_75 or later and driver 580, or a build with \
-             the nvcc of an older driver (CUDACXX)",
-        )?;
+        }
         Ok(kernels)
     }
 
@@ -179,7 +214,7 @@ impl Driver for Cuda {
     }
 
     fn destroy_event(&self, event: EventHandle) {
-        unsafe { _ = sys::cuEventDestroy_v2(event.get() as _) };
+        unsafe { _ = cu_code!(cuEventDestroy_v2(event.get() as _)) };
     }
 
     fn record(&self, event: &EventHandle, stream: &StreamHandle) -> Result<()> {
@@ -191,20 +226,32 @@ impl Driver for Cuda {
     }
 
     fn is_reached(&self, event: &EventHandle) -> Result<bool> {
-        check_ready(unsafe { sys::cuEventQuery(event.get() as _) }, "cuEventQuery")
+        unsafe { cu_code!(cuEventQuery(event.get() as _)) }.check_ready("cuEventQuery")
     }
 
     fn seconds_between(&self, start: &EventHandle, end: &EventHandle) -> Result<f64> {
-        let (start, end) = (start.get() as _, end.get() as _);
-        Ok(f64::from(unsafe { cu_get!(cuEventElapsedTime_v2(_, start, end))? }) / 1e3)
+        let mut milliseconds = 0.0;
+        unsafe {
+            cu!(cuEventElapsedTime(
+                &mut milliseconds => *mut f32,
+                start.get() as _ => sys::CUevent,
+                end.get() as _ => sys::CUevent,
+            ))?
+        };
+        Ok(f64::from(milliseconds) / 1e3)
     }
 
     fn capture_of(&self, stream: &StreamHandle) -> Result<Option<Capture>> {
         let (mut status, mut id, mut graph) = (CU_STREAM_CAPTURE_STATUS_NONE, 0, null_mut());
-        let (stream, nodes, edges, count) = (stream.get() as _, null_mut(), null_mut(), null_mut());
-        let (out, id_out) = (&raw mut status, &raw mut id);
         unsafe {
-            cu!(cuStreamGetCaptureInfo_v3(stream, out, id_out, &mut graph, nodes, edges, count))?
+            cu!(cuStreamGetCaptureInfo_v2(
+                stream.get() as _ => sys::CUstream,
+                &mut status => *mut sys::CUstreamCaptureStatus,
+                &mut id => *mut u64,
+                &mut graph => *mut sys::CUgraph,
+                null_mut() => *mut *const sys::CUgraphNode,
+                null_mut() => *mut usize,
+            ))?
         };
         require!(
             status != CU_STREAM_CAPTURE_STATUS_INVALIDATED,
@@ -226,7 +273,7 @@ impl Driver for Cuda {
         unsafe {
             cu!(cuStreamEndCapture(stream.get() as _, &mut graph))?;
             let executable = cu_get!(cuGraphInstantiateWithFlags(_, graph, 0));
-            _ = sys::cuGraphDestroy(graph);
+            _ = cu_code!(cuGraphDestroy(graph));
             Ok(ExecutableHandle::new(executable? as _))
         }
     }
@@ -248,7 +295,7 @@ impl Driver for Cuda {
             let object = cu_get!(cuUserObjectCreate(_, owner, Some(release), 1, no_sync))
                 .inspect_err(|_| release(owner))?;
             cu!(cuGraphRetainUserObject(graph.get() as _, object, 1, transfer))
-                .inspect_err(|_| _ = sys::cuUserObjectRelease(object, 1))
+                .inspect_err(|_| _ = cu_code!(cuUserObjectRelease(object, 1)))
         }
     }
 
@@ -257,7 +304,7 @@ impl Driver for Cuda {
     }
 
     fn destroy_graph(&self, graph: ExecutableHandle) {
-        unsafe { _ = sys::cuGraphExecDestroy(graph.get() as _) };
+        unsafe { _ = cu_code!(cuGraphExecDestroy(graph.get() as _)) };
     }
 
     unsafe fn launch(
@@ -280,28 +327,57 @@ impl Driver for Cuda {
         unsafe { cu!(cuMemsetD8Async(dst as u64, byte, n, stream.get() as _)) }
     }
 
-    fn allocate(&self, gpu: usize, stream: &StreamHandle, nbytes: usize) -> Result<usize> {
-        let address = match virtual_memory::pool(self, gpu)? {
-            Some(pool) => unsafe {
-                cu_get!(cuMemAllocFromPoolAsync(_, nbytes, pool, stream.get() as _))
-            },
-            None => unsafe { cu_get!(cuMemAlloc_v2(_, nbytes)) },
+    unsafe fn memcpy_peer(
+        &self,
+        stream: &StreamHandle,
+        (src_gpu, src): (usize, usize),
+        (dst_gpu, dst): (usize, usize),
+        n: usize,
+    ) -> Result<()> {
+        let (from, to) = (self.open(src_gpu)?.get() as _, self.open(dst_gpu)?.get() as _);
+        unsafe { cu!(cuMemcpyPeerAsync(dst as u64, to, src as u64, from, n, stream.get() as _)) }
+    }
+
+    fn has_access(&self, address: usize) -> bool {
+        let (mut flags, key) = (0u32, CU_POINTER_ATTRIBUTE_ACCESS_FLAGS);
+        unsafe {
+            _ = cu_code!(cuPointerGetAttribute((&raw mut flags).cast(), key, address as u64))
         };
-        Ok(address? as usize)
+        flags == sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE as u32
     }
 
-    unsafe fn free(&self, stream: &StreamHandle, address: usize) {
-        let address = address as u64;
-        let queued = unsafe { sys::cuMemFreeAsync(address, stream.get() as _) };
-        if queued == CUresult::CUDA_ERROR_NOT_SUPPORTED {
-            unsafe { _ = sys::cuMemFree_v2(address) };
-        }
+    fn allocate(&self, nbytes: usize) -> Result<usize> {
+        Ok(unsafe { cu_get!(cuMemAlloc_v2(_, nbytes))? } as usize)
     }
 
-    fn return_freed(&self, gpu: usize, stream: &StreamHandle) -> Result<()> {
+    unsafe fn free(&self, address: usize) -> Result<()> {
+        unsafe { cu!(cuMemFree_v2(address as u64)) }
+    }
+
+    fn allocate_pooled(
+        &self,
+        gpu: usize,
+        stream: &StreamHandle,
+        nbytes: usize,
+    ) -> Result<Option<usize>> {
+        let Some(pool) = self.pool(gpu) else { return Ok(None) };
+        let (pool, stream) = (pool.handle(), stream.get() as _);
+        Ok(Some(unsafe { cu_get!(cuMemAllocFromPoolAsync(_, nbytes, pool, stream))? } as usize))
+    }
+
+    unsafe fn free_pooled(&self, stream: &StreamHandle, address: usize) {
+        unsafe { _ = cu_code!(cuMemFreeAsync(address as u64, stream.get() as _)) };
+    }
+
+    fn trim_pool(&self, gpu: usize, stream: &StreamHandle) -> Result<()> {
         unsafe { cu!(cuStreamSynchronize(stream.get() as _))? };
-        virtual_memory::pool(self, gpu)?
-            .map_or(Ok(()), |pool| unsafe { cu!(cuMemPoolTrimTo(pool, 0)) })
+        self.pool(gpu).map_or(Ok(()), |pool| unsafe { cu!(cuMemPoolTrimTo(pool.handle(), 0)) })
+    }
+
+    fn open_pool_to(&self, gpu: usize, peer: usize) {
+        if let Some(Some(pool)) = self.pools[gpu].get() {
+            pool.admit(peer, || self.can_reach(peer, gpu));
+        }
     }
 
     fn allocate_pinned(&self, nbytes: usize) -> Result<usize> {
@@ -310,7 +386,7 @@ impl Driver for Cuda {
     }
 
     unsafe fn free_pinned(&self, address: usize) {
-        unsafe { _ = sys::cuMemFreeHost(address as _) };
+        unsafe { _ = cu_code!(cuMemFreeHost(address as _)) };
     }
 
     unsafe fn pin(&self, gpu: usize, address: usize, nbytes: usize) -> Result<()> {
@@ -328,7 +404,7 @@ impl Driver for Cuda {
     }
 
     unsafe fn unpin(&self, address: usize) {
-        unsafe { _ = sys::cuMemHostUnregister(address as _) };
+        unsafe { _ = cu_code!(cuMemHostUnregister(address as _)) };
     }
 
     fn create_shared(&self, gpu: usize, nbytes: usize) -> Result<(OwnedFd, usize)> {

@@ -1,21 +1,12 @@
-//! NVIDIA's driver, through cudarc's raw bindings.
+//! NVIDIA's driver, from release 525 (CUDA 12.0) on.
+//!
+//! Only functions that CUDA 12.0 has may be required. A newer one returns an error on an older
+//! driver, and its caller must then do without it.
 
-/// Calls a driver function and checks its code: `cu!(cuStreamQuery(stream))`.
-macro_rules! cu {
-    ($function:ident($($argument:expr),* $(,)?)) => {
-        $crate::backend::cuda::check(sys::$function($($argument),*), stringify!($function))
-    };
-}
-
-/// As `cu!`, for a function that answers through its first argument, which this returns.
-macro_rules! cu_get {
-    ($function:ident(_ $(, $argument:expr)*)) => {{
-        let mut answer = std::mem::zeroed();
-        cu!($function(&mut answer $(, $argument)*)).map(|()| answer)
-    }};
-}
-
+#[macro_use]
+mod library;
 mod calls;
+mod pools;
 mod virtual_memory;
 
 use std::ffi::{CStr, c_char};
@@ -26,20 +17,32 @@ use cudarc::driver::sys::{self, CUdevice_attribute, CUresult};
 
 use super::gpu::{Driver, GpuInfo, Vendor};
 use crate::threads::process::once;
-use crate::{Kind, require};
+use crate::{fail, require};
+use pools::Pool;
 
-pub(super) const VENDOR: Vendor = Vendor { name: "cuda", load, is_started, has_context };
+pub(super) const VENDOR: Vendor =
+    Vendor { name: "cuda", load, is_expected, is_started, has_context };
 
-/// The first driver that has every entry point used here. cudarc panics at a missing one.
-const OLDEST_DRIVER: i32 = 12_080;
-static KERNEL_IMAGES: &[&[u8]] = include!(concat!(env!("OUT_DIR"), "/kernel_images.rs"));
+const OLDEST_DRIVER: i32 = 12_000;
 
+/// The kernels of one `.cu` file, as `build.rs` has compiled them.
+struct KernelFile {
+    fatbin: &'static [u8],
+    names: &'static [&'static CStr],
+    /// The major and minor version of the nvcc that compiled them.
+    nvcc: (i32, i32),
+}
+
+static KERNEL_FILES: &[KernelFile] = include!(concat!(env!("OUT_DIR"), "/kernel_files.rs"));
+
+/// The vectors have one entry for each GPU, by ordinal.
 struct Cuda {
     version: i32,
     gpus: Vec<GpuInfo>,
     devices: Vec<sys::CUdevice>,
-    /// Each GPU's memory pool, if it supports one.
-    pools: Vec<OnceLock<Option<usize>>>,
+    primary_contexts: Vec<OnceLock<usize>>,
+    /// `None` if the GPU cannot have a pool.
+    pools: Vec<OnceLock<Option<Pool>>>,
 }
 
 impl Cuda {
@@ -51,55 +54,85 @@ impl Cuda {
     fn has(&self, gpu: usize, attribute: CUdevice_attribute) -> bool {
         self.get(gpu, attribute).is_ok_and(|value| value != 0)
     }
+
+    /// Whether `gpu` can be given direct access to the memory of `owner`.
+    fn can_reach(&self, gpu: usize, owner: usize) -> bool {
+        // SAFETY: the driver is started.
+        let ask = |owner| unsafe { cu_get!(cuDeviceCanAccessPeer(_, self.devices[gpu], owner)) };
+        gpu == owner || self.devices.get(owner).is_some_and(|&it| ask(it).is_ok_and(|it| it != 0))
+    }
 }
 
 fn is_present() -> bool {
     static PRESENT: OnceLock<bool> = OnceLock::new();
-    // SAFETY: this only loads the driver's library.
-    *once(&PRESENT, || unsafe { sys::is_culib_present() })
+    *once(&PRESENT, || library::load().is_ok())
+}
+
+fn is_expected() -> bool {
+    // These are the two usual ways to ask that a program use no GPU.
+    let hides_all = |visible: String| matches!(visible.trim(), "" | "-1");
+    is_present() && !std::env::var("CUDA_VISIBLE_DEVICES").is_ok_and(hides_all)
 }
 
 fn is_started() -> bool {
-    // SAFETY: RTLD_NOLOAD loads nothing, and the driver answers this call before it is started.
-    unsafe {
-        !libc::dlopen(c"libcuda.so.1".as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD).is_null()
-            && sys::cuDeviceGetCount(&mut 0) == CUresult::CUDA_SUCCESS
-    }
+    // SAFETY: the pointer is to a local. A driver that is not started returns an error.
+    library::is_loaded() && unsafe { cu_code!(cuDeviceGetCount(&mut 0)) }.is(CUresult::CUDA_SUCCESS)
 }
 
 fn has_context() -> bool {
     let mut context = std::ptr::null_mut();
-    // SAFETY: the driver is called only if its library loads, and the pointer is to a local.
+    // SAFETY: as in `is_started`.
     is_present()
-        && unsafe { sys::cuCtxGetCurrent(&mut context) } == CUresult::CUDA_SUCCESS
+        && unsafe { cu_code!(cuCtxGetCurrent(&mut context)) }.is(CUresult::CUDA_SUCCESS)
         && !context.is_null()
 }
 
 fn load() -> Result<Box<dyn Driver>> {
-    require!(
-        is_present(),
-        Device(0),
-        "libcuda.so.1 was not found; install NVIDIA's driver, or use the \"cpu\" device"
-    );
-    require!(
-        !KERNEL_IMAGES.is_empty(),
-        Device(0),
-        "this build found no nvcc and has the CPU device alone; set CUDACXX and build again"
-    );
-    // SAFETY: the library is present.
+    if let Err(reason) = library::load() {
+        fail!(
+            Device(0),
+            "libcuda.so.1 was not found ({reason}); install NVIDIA's driver, or use the \"cpu\" \
+             device"
+        );
+    }
+    // SAFETY: the pointer is to a local.
     let version = unsafe { cu_get!(cuDriverGetVersion(_))? };
-    require!(
-        version >= OLDEST_DRIVER,
-        Device(35),
-        "the driver supports CUDA {}.{}, which is too old; update it to release 580 or later",
-        version / 1000,
-        version % 1000 / 10
-    );
+    check_version(version)?;
     // SAFETY: as above.
     let count = unsafe { cu!(cuInit(0)).and_then(|()| cu_get!(cuDeviceGetCount(_)))? };
     require!(count > 0, Device(100), "the driver sees no GPU; check CUDA_VISIBLE_DEVICES");
     let (devices, gpus) = (0..count).map(describe).collect::<Result<_>>()?;
-    Ok(Box::new(Cuda { version, gpus, devices, pools: vec![OnceLock::new(); count as usize] }))
+    let primary_contexts = vec![OnceLock::new(); count as usize];
+    let pools = (0..count).map(|_| OnceLock::new()).collect();
+    Ok(Box::new(Cuda { version, gpus, devices, primary_contexts, pools }))
+}
+
+/// Refuses a driver that cannot load this build's kernels. Machine code from nvcc X.Y loads on
+/// every driver from CUDA X.0 on.
+fn check_version(version: i32) -> Result<()> {
+    const TOO_OLD: i32 = 35;
+    let (major, minor) = (version / 1000, version % 1000 / 10);
+    require!(
+        version >= OLDEST_DRIVER,
+        Device(TOO_OLD),
+        "the driver supports CUDA {major}.{minor}, which is too old; update it to release 525 or \
+         later"
+    );
+    let Some(&KernelFile { nvcc: (nvcc_major, nvcc_minor), .. }) = KERNEL_FILES.first() else {
+        fail!(
+            Device(0),
+            "this build found no nvcc and has the CPU device alone; set CUDACXX and build again"
+        );
+    };
+    require!(
+        major >= nvcc_major,
+        Device(TOO_OLD),
+        "the driver supports CUDA {major}.{minor}, which is too old for this build: its kernels \
+         were compiled with nvcc {nvcc_major}.{nvcc_minor}, and need a driver for CUDA \
+         {nvcc_major}; update the driver, install hostline's wheel, or build again with CUDACXX \
+         set to an nvcc of CUDA {major}"
+    );
+    Ok(())
 }
 
 fn describe(ordinal: i32) -> Result<(sys::CUdevice, GpuInfo)> {
@@ -114,36 +147,4 @@ fn describe(ordinal: i32) -> Result<(sys::CUdevice, GpuInfo)> {
     let groups = [&hex[..8], &hex[8..12], &hex[12..16], &hex[16..20], &hex[20..]];
     let (name, uuid) = (name.to_string_lossy().into(), format!("GPU-{}", groups.join("-")));
     Ok((device, GpuInfo { name, uuid }))
-}
-
-#[inline]
-fn check(code: CUresult, function: &str) -> Result<()> {
-    if code == CUresult::CUDA_SUCCESS { Ok(()) } else { Err(to_error(code, function)) }
-}
-
-/// Whether the work that a query asks about has ended.
-fn check_ready(code: CUresult, function: &str) -> Result<bool> {
-    if code == CUresult::CUDA_ERROR_NOT_READY {
-        Ok(false)
-    } else {
-        check(code, function).and(Ok(true))
-    }
-}
-
-#[cold]
-fn to_error(code: CUresult, function: &str) -> anyhow::Error {
-    use CUresult::*;
-    let remedy = match code {
-        CUDA_ERROR_OUT_OF_MEMORY => "; free some memory or ask for less",
-        CUDA_ERROR_NO_DEVICE => "; check CUDA_VISIBLE_DEVICES and nvidia-smi",
-        CUDA_ERROR_STUB_LIBRARY => "; take the toolkit's stubs folder off LD_LIBRARY_PATH",
-        CUDA_ERROR_STREAM_CAPTURE_IMPLICIT => "; pass the capturing stream as stream=",
-        CUDA_ERROR_ILLEGAL_ADDRESS | CUDA_ERROR_LAUNCH_FAILED | CUDA_ERROR_ASSERT => {
-            "; a kernel has killed the CUDA context, so restart the process"
-        }
-        _ => "",
-    };
-    let kind =
-        if code == CUDA_ERROR_OUT_OF_MEMORY { Kind::Memory } else { Kind::Device(code as i32) };
-    kind.error(format_args!("{function} failed with {code:?} ({}){remedy}", code as i32))
 }

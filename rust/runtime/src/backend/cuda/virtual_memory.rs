@@ -1,5 +1,4 @@
-//! Device memory that is mapped for each GPU that can reach it: pools, and memory that a file
-//! descriptor stands for. Enabling peer access covers neither.
+//! Device memory that a file descriptor stands for, so that other processes can map it.
 
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 
@@ -13,45 +12,17 @@ use crate::require;
 
 const DESCRIPTOR: CUmemAllocationHandleType =
     CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
-const PINNED: CUmemAllocationType = CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED;
+pub(super) const PINNED: CUmemAllocationType = CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED;
 
-fn location(gpu: usize) -> sys::CUmemLocation {
+pub(super) fn location(gpu: usize) -> sys::CUmemLocation {
     let type_ = sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE;
     sys::CUmemLocation { type_, id: gpu as i32 }
 }
 
-/// Access for the GPUs that can reach one's memory, itself included.
-fn access_to(cuda: &Cuda, home: usize) -> Vec<sys::CUmemAccessDesc> {
-    let is_peer = |gpu: usize, owner: &sys::CUdevice| {
-        // SAFETY: the driver is started.
-        unsafe { cu_get!(cuDeviceCanAccessPeer(_, cuda.devices[gpu], *owner)) }
-            .is_ok_and(|it| it != 0)
-    };
-    let reaches =
-        |&gpu: &usize| gpu == home || cuda.devices.get(home).is_some_and(|it| is_peer(gpu, it));
+/// Describes read and write access for one GPU.
+pub(super) fn access_for(gpu: usize) -> sys::CUmemAccessDesc {
     let flags = sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
-    let grant = |gpu| sys::CUmemAccessDesc { location: location(gpu), flags };
-    (0..cuda.devices.len()).filter(reaches).map(grant).collect()
-}
-
-/// hostline's own pool on a GPU, so that trimming it leaves other libraries' memory alone.
-pub(super) fn pool(cuda: &Cuda, gpu: usize) -> Result<Option<sys::CUmemoryPool>> {
-    let slot = &cuda.pools[gpu];
-    if slot.get().is_none() && cuda.has(gpu, CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED) {
-        // SAFETY: zero is valid for each property, and the pointers are to locals.
-        let pool = unsafe {
-            let mut properties = std::mem::MaybeUninit::<sys::CUmemPoolProps>::zeroed();
-            let fields = properties.as_mut_ptr();
-            (&raw mut (*fields).allocType).write(PINNED);
-            (&raw mut (*fields).location).write(location(gpu));
-            let (pool, access) = (cu_get!(cuMemPoolCreate(_, fields))?, access_to(cuda, gpu));
-            // A GPU that is refused is only left without direct access, which copies do not need.
-            _ = sys::cuMemPoolSetAccess(pool, access.as_ptr(), access.len());
-            pool
-        };
-        _ = slot.set(Some(pool as usize));
-    }
-    Ok(slot.get_or_init(|| None).map(|pool| pool as _))
+    sys::CUmemAccessDesc { location: location(gpu), flags }
 }
 
 pub(super) fn create(cuda: &Cuda, gpu: usize, nbytes: usize) -> Result<(OwnedFd, usize)> {
@@ -85,19 +56,20 @@ pub(super) fn map(cuda: &Cuda, gpu: usize, file: BorrowedFd, capacity: usize) ->
         memory
     };
     let home = properties.location.id as usize;
-    let access = access_to(cuda, home);
     require!(
-        access.iter().any(|grant| grant.location.id as usize == gpu),
+        cuda.can_reach(gpu, home),
         Value,
         "the buffer lies in cuda:{home}, which cuda:{gpu} cannot reach; open it with device=None, \
          and copy it"
     );
+    let peers = (0..cuda.devices.len()).filter(|&peer| cuda.can_reach(peer, home));
+    let access: Vec<_> = peers.map(access_for).collect();
     let alignment = granularity(cuda, &properties, capacity)?;
     // SAFETY: the range is reserved before it is mapped, and nobody has it until this returns.
     unsafe {
         let address = cu_get!(cuMemAddressReserve(_, capacity, alignment, 0, 0))?;
         cu!(cuMemMap(address, capacity, 0, memory.0, 0))
-            .inspect_err(|_| _ = sys::cuMemAddressFree(address, capacity))?;
+            .inspect_err(|_| _ = cu_code!(cuMemAddressFree(address, capacity)))?;
         cu!(cuMemSetAccess(address, capacity, access.as_ptr(), access.len()))
             .inspect_err(|_| unmap(address, capacity))?;
         Ok(address as usize)
@@ -109,8 +81,8 @@ pub(super) fn map(cuda: &Cuda, gpu: usize, file: BorrowedFd, capacity: usize) ->
 pub(super) unsafe fn unmap(address: u64, capacity: usize) {
     // SAFETY: the caller vouches for the range.
     unsafe {
-        _ = sys::cuMemUnmap(address, capacity);
-        _ = sys::cuMemAddressFree(address, capacity);
+        _ = cu_code!(cuMemUnmap(address, capacity));
+        _ = cu_code!(cuMemAddressFree(address, capacity));
     }
 }
 
@@ -142,7 +114,9 @@ fn granularity(cuda: &Cuda, properties: &sys::CUmemAllocationProp, nbytes: usize
     };
     let least = sys::CUmulticastGranularity_flags::CU_MULTICAST_GRANULARITY_MINIMUM;
     // SAFETY: the pointer is to a local.
-    Ok(plain.max(unsafe { cu_get!(cuMulticastGetGranularity(_, &group, least))? }))
+    let multicast = unsafe { cu_get!(cuMulticastGetGranularity(_, &group, least)) };
+    // The query fails where multicast is not set up, and then nobody can bind the memory anyway.
+    Ok(multicast.map_or(plain, |multicast| plain.max(multicast)))
 }
 
 /// A reference to physical memory. Mappings and descriptors have their own.
@@ -151,6 +125,6 @@ struct Physical(sys::CUmemGenericAllocationHandle);
 impl Drop for Physical {
     fn drop(&mut self) {
         // SAFETY: this was the handle's one owner.
-        _ = unsafe { sys::cuMemRelease(self.0) };
+        _ = unsafe { cu_code!(cuMemRelease(self.0)) };
     }
 }

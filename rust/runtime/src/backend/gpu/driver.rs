@@ -75,11 +75,15 @@ pub struct Capture {
     pub graph: GraphHandle,
 }
 
-/// Where an address lies.
+/// What the driver knows about an address.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Residence {
+    /// Ordinary host memory, or no memory at all.
     Unknown,
-    Pinned,
+    /// Page-locked host memory. Kernels can use the host's addresses from this one up to
+    /// `pinned_end`. That range is empty if the GPUs know the memory by other addresses.
+    Host { pinned_end: usize },
+    /// Memory that the host must not touch at this address, with the ordinal of its GPU.
     Gpu(usize),
 }
 
@@ -89,6 +93,9 @@ pub struct Vendor {
     pub name: &'static str,
     /// Starts the driver, or says why it is unavailable.
     pub load: fn() -> Result<Box<dyn Driver>>,
+    /// Whether the driver is installed and the user has not hidden the GPUs, so that running on the
+    /// CPU would come as a surprise.
+    pub is_expected: fn() -> bool,
     /// Whether any library of this process has started the driver. Asking starts nothing.
     pub is_started: fn() -> bool,
     /// Whether any library has made a context current on this thread. Asking starts nothing.
@@ -108,8 +115,10 @@ pub trait Driver: Send + Sync {
     fn is_active(&self, gpu: usize) -> bool;
     fn locate(&self, address: usize) -> Result<Residence>;
 
-    /// The context is never closed.
+    /// Returns the GPU's primary context, which is never closed.
     fn open(&self, gpu: usize) -> Result<ContextHandle>;
+    /// Whether the thread's current context is one of this GPU's, but not its primary context.
+    fn is_other_context_current(&self, gpu: usize) -> Result<bool>;
     fn current_gpu(&self) -> Result<Option<usize>>;
     /// Makes a context current, and says whether [`Driver::pop_context`] must undo that.
     fn push_context(&self, context: &ContextHandle) -> Result<bool>;
@@ -168,16 +177,46 @@ pub trait Driver: Send + Sync {
     /// # Safety
     /// The range is device memory that outlives the work.
     unsafe fn memset(&self, stream: &StreamHandle, dst: usize, byte: u8, n: usize) -> Result<()>;
-
-    /// The memory may be used once `stream` is idle.
-    fn allocate(&self, gpu: usize, stream: &StreamHandle, nbytes: usize) -> Result<usize>;
-    /// Frees in the order of `stream`, and waits for nothing.
+    /// Copies between two GPUs, whether or not they have access to each other's memory. Each side
+    /// is a GPU's ordinal and an address. The stream must not be under capture.
     ///
     /// # Safety
-    /// The address is from [`Driver::allocate`], and no work uses it any more.
-    unsafe fn free(&self, stream: &StreamHandle, address: usize);
-    /// Waits for `stream`, and gives what was freed there back to the system.
-    fn return_freed(&self, gpu: usize, stream: &StreamHandle) -> Result<()>;
+    /// Both ranges outlive the copy.
+    unsafe fn memcpy_peer(
+        &self,
+        stream: &StreamHandle,
+        src: (usize, usize),
+        dst: (usize, usize),
+        n: usize,
+    ) -> Result<()>;
+    /// Whether the current GPU may read and write another GPU's memory at this address.
+    fn has_access(&self, address: usize) -> bool;
+
+    /// Allocates device memory outside the pool.
+    fn allocate(&self, nbytes: usize) -> Result<usize>;
+    /// Waits for all the work on the GPU, and then frees the memory. Unlike
+    /// [`Driver::synchronize`] it breaks no capture, but it may hold up other threads' calls.
+    ///
+    /// # Safety
+    /// The address is from [`Driver::allocate`], and no later work uses it.
+    unsafe fn free(&self, address: usize) -> Result<()>;
+    /// Allocates from hostline's pool, or returns `None` if the GPU has no pool. The memory may be
+    /// used once `stream` is idle.
+    fn allocate_pooled(
+        &self,
+        gpu: usize,
+        stream: &StreamHandle,
+        nbytes: usize,
+    ) -> Result<Option<usize>>;
+    /// Returns memory to the pool in the order of `stream`, and waits for nothing.
+    ///
+    /// # Safety
+    /// The address is from [`Driver::allocate_pooled`], and no work uses it any more.
+    unsafe fn free_pooled(&self, stream: &StreamHandle, address: usize);
+    /// Waits for `stream`, and gives the pool's unused memory back to the system.
+    fn trim_pool(&self, gpu: usize, stream: &StreamHandle) -> Result<()>;
+    /// Gives `peer` direct access to the pool of `gpu`, if there is one and the hardware allows it.
+    fn open_pool_to(&self, gpu: usize, peer: usize);
     fn allocate_pinned(&self, nbytes: usize) -> Result<usize>;
     /// It may wait for every stream, and hold up other threads' calls meanwhile.
     ///

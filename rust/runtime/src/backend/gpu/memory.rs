@@ -145,18 +145,32 @@ pub(super) struct Memory {
     context: &'static Context,
     pub address: usize,
     nbytes: usize,
-    pinned: bool,
+    source: Source,
+}
+
+/// The driver call that an allocation came from, which decides how it is freed.
+#[derive(Clone, Copy)]
+enum Source {
+    Pinned,
+    Pool,
+    /// Device memory on a GPU that has no pool.
+    Plain,
 }
 
 impl Memory {
     pub fn allocate(context: &'static Context, nbytes: usize, pinned: bool) -> Result<Memory> {
         let (driver, size) = (context.driver(), nbytes.max(1));
-        let own = |address| Memory { context, address, nbytes: size, pinned };
+        let own = |source, address| Memory { context, address, nbytes: size, source };
         if pinned {
-            return context
-                .obtain(nbytes, "pinned memory for", || driver.allocate_pinned(size).map(own));
+            let allocate = || Ok(own(Source::Pinned, driver.allocate_pinned(size)?));
+            return context.obtain(nbytes, "pinned memory for", allocate);
         }
-        let allocate = |stream: &_| driver.allocate(context.index(), stream, size).map(own);
+        let allocate = |stream: &_| {
+            Ok(match driver.allocate_pooled(context.index(), stream, size)? {
+                Some(address) => own(Source::Pool, address),
+                None => own(Source::Plain, driver.allocate(size)?),
+            })
+        };
         context.obtain(nbytes, "memory on", || context.run_now(allocate))
     }
 
@@ -170,26 +184,32 @@ impl Memory {
 
 impl Drop for Memory {
     fn drop(&mut self) {
-        let Memory { context, address, nbytes, pinned } = *self;
-        if pinned {
-            // SAFETY: the driver gave this address, and its last holder is gone.
-            return context
-                .release_when_quiet(nbytes, move |it| unsafe { it.free_pinned(address) });
+        let Memory { context, address, nbytes, source } = *self;
+        // SAFETY: each call frees what its own kind of allocation gave, whose last holder is gone.
+        unsafe {
+            match source {
+                Source::Pinned => {
+                    context.release_when_quiet(nbytes, move |it| it.free_pinned(address))
+                }
+                Source::Plain => context.release_when_quiet(nbytes, move |it| _ = it.free(address)),
+                Source::Pool => context.release(move |driver| {
+                    driver.free_pooled(&context.memory_stream, address);
+                    context.release_when_quiet(0, |it| {
+                        _ = it.trim_pool(context.index(), &context.memory_stream)
+                    });
+                }),
+            }
         }
-        context.release(move |driver| {
-            // SAFETY: as above.
-            unsafe { driver.free(&context.memory_stream, address) };
-            let give_back =
-                |it: &dyn Driver| _ = it.return_freed(context.index(), &context.memory_stream);
-            context.release_when_quiet(0, give_back);
-        });
     }
 }
 
 impl Buffer {
-    /// Whether this is ordinary host memory. Of another library's it asks the driver, if a GPU is
-    /// open.
+    /// Whether this is host memory that kernels cannot use, so that copies of it go through pinned
+    /// staging. For another library's memory the driver is asked, whatever that library claims.
     pub fn is_pageable(&self) -> bool {
-        self.place() == Place::Host && !(self.is_foreign() && system::is_pinned(self.address()))
+        match self.is_foreign() {
+            true => self.is_host() && !system::is_pinned(self.address(), self.nbytes()),
+            false => self.place() == Place::Host,
+        }
     }
 }

@@ -147,9 +147,14 @@ pub fn is_nvls_supported() -> bool {
     })
 }
 
-/// Whether a host address is pinned. False if no GPU is open.
-pub fn is_pinned(address: usize) -> bool {
-    is_open() && driver().and_then(|it| it.locate(address)).is_ok_and(|it| it == Residence::Pinned)
+/// Whether kernels can use all `nbytes` of host memory at `address`. It is false until hostline
+/// has started the driver.
+pub fn is_pinned(address: usize, nbytes: usize) -> bool {
+    let covers = |residence| match residence {
+        Residence::Host { pinned_end } => address + nbytes.max(1) <= pinned_end,
+        _ => false,
+    };
+    is_open() && driver().and_then(|driver| driver.locate(address)).is_ok_and(covers)
 }
 
 /// The ordinal of the GPU that holds an address, or `None` for pinned host memory.
@@ -158,7 +163,7 @@ pub fn gpu_of_address(address: usize) -> Result<Option<usize>> {
         Residence::Unknown => {
             fail!(Value, "the address {address:#x} is not CUDA memory; pass a live array")
         }
-        Residence::Pinned => Ok(None),
+        Residence::Host { .. } => Ok(None),
         Residence::Gpu(index) => Ok(Some(index)),
     }
 }
