@@ -48,7 +48,7 @@ def _cast(value: object, natural: NDArray[Any], dtype: np.dtype[Any]) -> NDArray
         wide = natural.astype(wide_type)
     except OverflowError:
         raise _misfit(value, dtype) from None
-    converted = wide.astype(dtype)
+    converted = _round_once(natural if natural.dtype == np.longdouble else wide, dtype)
     kept = converted.astype(wide_type)
     # NumPy's choice of one type for a list may have rounded its large integers already.
     doubtful = (kept != wide) | (np.abs(wide) >= _WHOLE_FLOATS)
@@ -77,6 +77,17 @@ def _cast(value: object, natural: NDArray[Any], dtype: np.dtype[Any]) -> NDArray
             if isinstance(number, int) and number != result:  # Python compares them exactly.
                 raise _misfit(number, dtype)
     return converted
+
+
+def _round_once(wide: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
+    """Gives the nearest values, where `astype` would round first to float32 and then again."""
+    if wide.dtype.kind != "f" or dtype.kind in "biu" or dtype.itemsize > 2:
+        return wide.astype(dtype)
+    # An inexact float32 takes the neighbour with an odd mantissa, which can never be a tie.
+    near = wide.astype(np.float32)
+    is_even = near.view(np.uint32) % 2 == 0
+    other = np.nextafter(near, np.where(near < wide, np.inf, -np.inf).astype(np.float32))
+    return np.where(is_even & ((near < wide) | (near > wide)), other, near).astype(dtype)
 
 
 def _plain(number: Any) -> Any:

@@ -151,3 +151,13 @@ def test_a_complex_scale_and_a_mask_of_tensors_are_refused():
         hl.convert(x, x, scale=np.complex64(2 + 3j))
     with pytest.raises(TypeError, match="the index holds bools"):
         hl.select(x, list(torch.tensor([True, False])))
+
+
+@pytest.mark.parametrize("kind", [float, np.longdouble])
+@pytest.mark.parametrize(
+    ("name", "step"), [("bfloat16", 2**-7), ("float16", 2**-10), ("float8_e4m3fn", 2**-3)]
+)
+def test_a_float_beside_a_tie_is_rounded_once(kind, name, step):
+    nudge = np.finfo(kind).eps
+    values = [kind(1 + step / 2) + nudge, kind(1 + 3 * step / 2) - nudge]
+    assert as_result(values, name) == [1 + step, 1 + step]
