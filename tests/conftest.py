@@ -15,6 +15,7 @@ import hostline as hl
 from call_tools import take_failures
 from cuda_driver.journal import Journal
 from peers import Peer
+from support.programs import source_of
 
 TESTS = Path(__file__).parent
 
@@ -114,12 +115,15 @@ def peers():
 
 @pytest.fixture(scope="session")
 def run_script():
-    """Runs Python source, or a file, in a new process, and checks its exit status.
+    """Runs a function or a file in a new process, and checks its exit status.
 
+    `support.programs` says how a function becomes a program. One line may be given as a string.
     `status=None` accepts any status. `env` adds variables, and removes those given as None.
     """
 
     def run(script, *args, timeout=120, status=0, env=None):
+        if callable(script):
+            script, args = source_of(script, *args), ()
         program = [script] if isinstance(script, Path) else ["-c", textwrap.dedent(script)]
         variables = os.environ | (env or {})
         result = subprocess.run(
