@@ -1,8 +1,12 @@
 // The GPU's side of a call: send the arguments, ring the host, wait, and take the results.
-// rust/runtime/src/backend/gpu/doorbell mirrors these types, and describes the protocol.
 //
-// A run makes two dependent trips to memory before it rings: one for its turn, its flag and the
-// board's backlog, and one for its ticket and its arguments. Every wait ends at the call's limit.
+// rust/runtime/src/backend/gpu/doorbell/mod.rs describes the protocol in tables; read it first.
+// The structs here are mirrored in that folder's params.rs, mailbox.rs and poller.rs.
+//
+// One block runs the kernel. Its thread 0 talks to the host, and all threads move the arrays. Each
+// load from memory costs about a microsecond of the stream's stall, so a run makes only two
+// dependent trips before it rings: one for its turn, its flag and the board's backlog, and one for
+// its ticket and its arguments. Every loop that waits has a time limit.
 #include "kernel.cuh"
 
 namespace {
@@ -10,84 +14,100 @@ namespace {
 constexpr uint32_t kThreads = 1024;
 constexpr uint32_t kSlots = 1024;
 constexpr uint32_t kMaxSegments = 16;
+// What one arrival adds to the upper part of `State::turn`.
 constexpr uint64_t kArrival = 1 << 16;
 
+// A run may be split over several launches, with copies or other work between them. These bits
+// tell each launch which steps are its own.
 enum Phase : uint32_t {
-  kReplayed = 1 << 0,
-  kBegin = 1 << 1,
-  kAwaitStaging = 1 << 2,
-  kSend = 1 << 3,
-  kAwaitSnapshot = 1 << 4,
-  kJoin = 1 << 5,
-  kAwaitAnswer = 1 << 6,
-  kEnd = 1 << 7,
+  kReplayed = 1 << 0,       // The call is in a graph, so its runs need numbers and turns.
+  kBegin = 1 << 1,          // Take a number, wait for the turn, and read the `when` flag.
+  kAwaitStaging = 1 << 2,   // Wait until the host has read the previous run's arguments.
+  kSend = 1 << 3,           // Write the arguments, and ring.
+  kAwaitSnapshot = 1 << 4,  // Wait until the host has copied the call's host arrays.
+  kJoin = 1 << 5,           // Ring again, unless the answer is already there.
+  kAwaitAnswer = 1 << 6,    // Wait for the answer, and write the results or `on_error`.
+  kEnd = 1 << 7,            // Pass the turn to the next run.
+  kGated = 1 << 8,          // The stream waits at the mailbox's gate before `kAwaitAnswer`.
 };
 
-// The low two bits of a reply, above which stands the run's number. Numbers start at 1.
+// The host's reply is the run's number times 4, plus one of these. Numbers start at 1.
 enum Status : uint64_t { kSnapshotTaken, kSucceeded, kFailed, kNeverJoined };
 
 enum Ring : uint64_t { kArrived, kJoining };
 
-// What has become of a run. It is lost if the GPU stops waiting for something.
-enum Verdict : uint32_t { kRuns, kSkipped, kRefused, kLost };
+// What has become of a run so far. With either of the last two, the run is "lost": the GPU has
+// stopped waiting, and goes on without the host.
+enum Verdict : uint32_t {
+  kRuns,
+  kSkipped,      // Its `when` flag is zero.
+  kRefused,      // The host says that it failed.
+  kHostSilent,   // The host did not reply within the time limit.
+  kOverlapping,  // It, or a later run, did not get its turn within the time limit.
+};
 
-// Pinned, one for each GPU.
+// The queue of rings that the host watches. It is in pinned memory, one for each GPU.
 struct Board {
   uint64_t slots[kSlots];
-  alignas(128) uint64_t taken;
-  alignas(128) uint64_t trouble;
+  alignas(128) uint64_t taken;    // How many rings the host has taken.
+  alignas(128) uint64_t trouble;  // The time of the last loss. A change alerts the host.
 };
 
-// Device memory, one for each GPU.
+// Hands out the board's slots. It is in device memory, one for each GPU.
 struct Tickets {
   unsigned long long next;
-  unsigned long long taken;  // a copy of the board's, which is slow to read
+  unsigned long long taken;  // A copy of `Board::taken`, which is slow to read.
 };
 
-// Pinned, one for each call. The staged arrays follow it.
+// The start of a call's pinned memory. The staged arrays follow it.
 struct Mailbox {
   uint64_t reply;
-  alignas(128) uint64_t request;  // the number of the last run that rang
-  uint64_t silent;                // how many runs have not rung
-  uint64_t lost;                  // the number of the last run that was lost
+  alignas(64) uint64_t gate;       // 1 from a gated run's ring until its answer, and else 0.
+  alignas(128) uint64_t request;   // The number of the last run that rang.
+  uint64_t skipped;                // How many runs `when` has skipped.
+  uint64_t lost;                   // The last lost run's number times 2, plus 1 if `kOverlapping`.
+  unsigned long long lost_unrung;  // How many runs were lost before they could ring.
 };
 
-// Device memory, for a call that is replayed or takes several kernels. A replayed one's starts as
-// zeros.
+// What a call remembers between launches, in device memory. A replayed call's starts as zeros, and
+// an eager call that takes one launch has none.
 struct State {
-  unsigned long long turn;  // arrivals so far, times kArrival, plus the runs that have not ended
-  unsigned long long lost_up_to;
-  unsigned long long silent;
-  uint64_t last_rung;
-  uint64_t number;
-  uint64_t copy_status;
+  unsigned long long turn;        // The arrivals times kArrival, plus the runs that have not ended.
+  unsigned long long lost_up_to;  // Every unfinished run up to this number is `kOverlapping`.
+  unsigned long long skipped;     // A copy of `Mailbox::skipped`, which is slow to read.
+  uint64_t last_rung;             // The number of the last run that rang.
+  uint64_t number;                // That of the run which is between two launches.
+  uint64_t copy_status;           // For the copy kernels, which write here. Nobody reads it.
   Verdict verdict;
-  uint32_t runs, succeeded, failed;  // the conditions of the copies between the kernels
+  uint32_t runs, succeeded, failed;  // The copies between the launches run if theirs is 1.
 };
 
-// A dense array that is moved in units of `width` bytes, one for each thread.
+// A dense array that this kernel moves. Each thread takes one unit of `width` bytes at a time.
 struct Segment {
   uint8_t* data;
   uint32_t nbytes;
-  uint32_t staged;    // from the mailbox
-  uint32_t on_error;  // likewise, 16 bytes to repeat; 0 leaves the array as it is
+  uint32_t staged;    // Where its copy lies, in bytes from the mailbox.
+  uint32_t on_error;  // Likewise for 16 bytes that a failed run repeats. With 0, it writes nothing.
   uint16_t width;
-  uint16_t end;  // of its units, counting earlier segments'; a multiple of a warp
+  uint16_t end;  // The units of this and all earlier segments, each rounded up to a warp.
 };
 
 struct DoorbellParams {
   uint32_t phases;
-  uint32_t key;
+  uint32_t key;  // Tells the host which call rings.
   State* state;
   Tickets* tickets;
   Board* board;
   Mailbox* mailbox;
-  const uint8_t* flag;
+  const uint8_t* flag;  // The call's `when`, of `flag_bytes` bytes.
   uint64_t limit_ns;
-  uint32_t flag_bytes;
+  uint16_t flag_bytes;
+  // Whether `limit_ns` is for all of a launch's waits together, instead of for each. A display's
+  // watchdog times the whole launch.
+  uint16_t has_one_limit;
   uint16_t arg_units;
   uint16_t all_units;
-  Segment segments[kMaxSegments];  // the arguments, then the outputs
+  Segment segments[kMaxSegments];  // The arguments, then the outputs.
 };
 
 static_assert(sizeof(DoorbellParams) == 448 && sizeof(Mailbox) == 256 && sizeof(State) == 64);
@@ -102,6 +122,7 @@ __device__ inline void move_unit(uint8_t* data, uint8_t* staged) {
   }
 }
 
+// Copies the arguments to their staging or, if `kInward`, the staged results to the outputs.
 template <bool kInward>
 __device__ inline void move_arrays(const DoorbellParams& params, bool failed) {
   const uint32_t first = kInward ? params.arg_units : 0;
@@ -126,25 +147,32 @@ __device__ inline void move_arrays(const DoorbellParams& params, bool failed) {
   }
 }
 
-// The steps that one thread takes for the block. With `kPhases`, the others are compiled out.
+// The steps that thread 0 takes for the block. If `kPhases` is not 0, it stands for
+// `params.phases`, so that the other phases are compiled out.
 template <uint32_t kPhases>
 struct Run {
   const DoorbellParams& params;
   uint64_t number = 1;
   Verdict verdict = kRuns;
+  uint64_t last_reply = 0;
+  uint64_t waiting_since = 0;
 
   __device__ bool is(uint32_t phases) const { return (kPhases ? kPhases : params.phases) & phases; }
 
   __device__ uint64_t reply() const { return load_acquire(&params.mailbox->reply); }
 
-  // Says whether `ready` came before the limit. If not, the run is lost.
+  __device__ bool is_answered() {
+    return last_reply > number * 4 || (last_reply = reply()) > number * 4;
+  }
+
+  // Returns whether `ready` came true within the time limit. If it did not, the run is lost.
   template <typename Ready>
   __device__ bool wait_until(Ready ready) {
-    const uint64_t start = now_ns();
+    if (waiting_since == 0 || !params.has_one_limit) waiting_since = now_ns();
 #pragma unroll 1
     while (!ready()) {
-      if (now_ns() - start >= params.limit_ns) {
-        verdict = kLost;
+      if (now_ns() - waiting_since >= params.limit_ns) {
+        verdict = kHostSilent;
         return false;
       }
       relax();
@@ -152,7 +180,8 @@ struct Run {
     return true;
   }
 
-  // No more kernels than half of the slots run at once, so below that a ticket's slot is free.
+  // Waits until the board is less than half full. A GPU runs fewer kernels at once than the other
+  // half has slots, so every ticket that is taken after this check finds its slot free.
   __device__ void await_room() {
     volatile Tickets* tickets = params.tickets;
     wait_until([&] {
@@ -162,7 +191,8 @@ struct Run {
     });
   }
 
-  // The first trip. Nothing that it loads is used until all of it has been asked for.
+  // Finds the run's number and verdict. All loads are issued before any is used, so that together
+  // they cost one trip to memory.
   __device__ void prepare() {
     const volatile Tickets* tickets = params.tickets;
     uint64_t next = tickets->next, taken = tickets->taken, turn = 0;
@@ -185,7 +215,7 @@ struct Run {
       verdict = kSkipped;
       return;
     }
-    // A notification's stream has not waited for the host to read the last run's arguments.
+    // The previous replay of a notification did not wait for the host to read its arguments.
     if (is(kAwaitStaging)) {
       const uint64_t last = params.state->last_rung;
       wait_until([&] { return reply() / 4 >= last; });
@@ -193,12 +223,13 @@ struct Run {
     if (__builtin_expect(is(kSend | kJoin) && next - taken >= kSlots / 2, 0)) await_room();
   }
 
-  // Replays overlap only if one graph is instantiated twice. A run that gives up may spoil the
-  // staging of those before it, so they are lost with it.
+  // Waits for the earlier runs to end. Runs overlap only if one graph is instantiated twice. A run
+  // that gives up goes on to write `State`, which the earlier ones still use, so they are lost too.
   __device__ void await_turn() {
     State* state = params.state;
     if (reply() % 4 == kNeverJoined) {
-      // No kernel will end this run, nor the first, which keeps the turn.
+      // The graph lacks the launch that ends a run, so the first run keeps the turn for ever. The
+      // host fails every run. Counting this one as ended keeps the count from overflowing.
       add_release(&state->turn, ~0ull);
       return;
     }
@@ -212,36 +243,40 @@ struct Run {
   }
 
   __device__ void check_not_lost() {
-    if (__ldcv(&params.state->lost_up_to) >= number) verdict = kLost;
+    if (__ldcv(&params.state->lost_up_to) >= number) verdict = kOverlapping;
   }
 
   __device__ uint64_t take_ticket() const { return atomicAdd(&params.tickets->next, 1ull); }
 
+  // The low bits of the ticket let the host tell this ring from the slot's previous one.
   __device__ void ring(uint64_t ticket, Ring kind) const {
     const uint64_t word = uint64_t{params.key} << 32 | number % (1 << 16) << 16 | kind << 15;
     store_release(&params.board->slots[ticket % kSlots], word | (ticket + 1) % (1 << 15));
   }
 
   __device__ void await_answer() {
-    uint64_t answer = 0;
-    const auto is_answered = [&] { return (answer = reply()) > number * 4; };
-    if (!is(kJoin) || !is_answered()) {
-      if (is(kJoin)) ring(take_ticket(), kJoining);
-      if (!wait_until(is_answered)) return;
+    if (wait_until([&] { return is_answered(); }) && last_reply != number * 4 + kSucceeded) {
+      verdict = kRefused;
     }
-    if (answer != number * 4 + kSucceeded) verdict = kRefused;
   }
 
-  // Tells the host and the run's later kernels what they cannot see for themselves.
+  // Tells the host, and the run's later launches, what they cannot see for themselves.
   __device__ void publish(bool rang) const {
     State* state = params.state;
-    if (is(kSend) && !rang) {
-      store_relaxed(&params.mailbox->silent,
-                    is(kReplayed) ? atomicAdd(&state->silent, 1ull) + 1 : 1);
+    Mailbox* mailbox = params.mailbox;
+    if (is(kSend) && verdict == kSkipped) {
+      store_relaxed(&mailbox->skipped, is(kReplayed) ? atomicAdd(&state->skipped, 1ull) + 1 : 1);
     }
-    if (verdict == kLost && is(kSend | kAwaitAnswer)) {
-      store_relaxed(&params.mailbox->lost, number);
-      store_release(&params.board->trouble, now_ns());
+    if (verdict >= kHostSilent) {
+      // Lost runs hold no turn, so several may count themselves at once. An atomic on pinned memory
+      // is atomic among a GPU's own threads, and the host only reads this word.
+      if (is(kSend) && !rang) atomicAdd(&mailbox->lost_unrung, 1ull);
+      // The host may never answer a lost run, so its stream must not wait at the gate.
+      if (is(kGated)) store_relaxed(&mailbox->gate, 0);
+      if (is(kSend | kAwaitAnswer)) {
+        store_relaxed(&mailbox->lost, number * 2 + (verdict == kOverlapping));
+        store_release(&params.board->trouble, now_ns());
+      }
     }
     if (rang && is(kReplayed)) state->last_rung = number;
     if (!is(kEnd)) {
@@ -270,6 +305,8 @@ __device__ inline void run_phases(const DoorbellParams& params) {
     if (leads) {
       ticket = run.take_ticket();
       store_relaxed(&params.mailbox->request, run.number);
+      // The gate closes before the ring, so that the host's opening of it cannot come first.
+      if (run.is(kGated)) store_relaxed(&params.mailbox->gate, 1);
     }
     move_arrays<false>(params, false);
     // The barrier synchronises the block, and a release is cumulative, so the ring also publishes
@@ -280,6 +317,9 @@ __device__ inline void run_phases(const DoorbellParams& params) {
       rang = true;
       if (run.is(kAwaitSnapshot)) run.wait_until([&] { return run.reply() / 4 >= run.number; });
     }
+  }
+  if (run.is(kJoin) && leads && run.verdict == kRuns && !run.is_answered()) {
+    run.ring(run.take_ticket(), kJoining);
   }
   if (run.is(kAwaitAnswer) && before_ring != kSkipped) {
     if (leads) {
@@ -300,7 +340,7 @@ __device__ inline void run_phases(const DoorbellParams& params) {
 
 HOSTLINE_KERNEL(hostline_doorbell, DoorbellParams, kThreads) { run_phases<0>(params); }
 
-// A whole replay in one launch, in less code.
+// The commonest launch, a whole replay, has a kernel of its own: less code is fetched sooner.
 HOSTLINE_KERNEL(hostline_doorbell_replay, DoorbellParams, kThreads) {
   run_phases<kReplayed | kBegin | kSend | kAwaitAnswer | kEnd>(params);
 }

@@ -52,11 +52,11 @@ the same for asyncio.
       "_call",
       [](const py::Function& fn, const py::Tuple<py::Any, py::Etc>& args, const py::Array& out,
          const py::StreamLike& stream, const py::Bool& in_place, const py::Bool& join,
-         const py::Any& on_error, const py::Float& max_stall, const py::Optional<py::Array>& when,
-         const py::Optional<py::Str>& name) {
-        return call(fn, args, stream, {out, in_place, join, on_error, max_stall, when, name});
+         const py::Any& on_error, const py::Float& max_stall, const py::Bool& spin,
+         const py::Optional<py::Array>& when, const py::Optional<py::Str>& name) {
+        return call(fn, args, stream, {out, in_place, join, on_error, max_stall, spin, when, name});
       },
-      any, any, any, any, any, any, any, any, any, any);
+      any, any, any, any, any, any, any, any, any, any, any);
   module.def(
       "_notify",
       [](const py::Function& fn, const py::Tuple<py::Any, py::Etc>& args,

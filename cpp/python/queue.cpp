@@ -7,7 +7,7 @@
 #define ORDER_ARGUMENTS "wait"_a = nb::none(), "signal"_a = nb::none()
 #define CALL_ARGUMENTS                                                                          \
   "fn"_a.none(), "args"_a, "out"_a = nb::none(), "in_place"_a = false, "on_error"_a.none() = 0, \
-                           "max_stall"_a.none() = 30.0, "when"_a = nb::none(),                  \
+                           "max_stall"_a.none() = 30.0, "spin"_a = true, "when"_a = nb::none(), \
                            "name"_a = nb::none()
 
 namespace hostline::python {
@@ -47,10 +47,10 @@ Its functions may refer back to it: the cycle is collected once no run is queued
           "call",
           [](const PyCommandBuffer& self, const py::Function& fn, const nb::args& args,
              const py::Array& out, const py::Bool& in_place, const py::Any& on_error,
-             const py::Float& max_stall, const py::Array& when, const py::Str& name,
-             const py::Bool& join) {
+             const py::Float& max_stall, const py::Bool& spin, const py::Array& when,
+             const py::Str& name, const py::Bool& join) {
             return named<py::Task>(commands_call(
-                self, fn, args, {out, in_place, join, on_error, max_stall, when, name}));
+                self, fn, args, {out, in_place, join, on_error, max_stall, spin, when, name}));
           },
           CALL_ARGUMENTS, "join"_a = true,
           "Records what `hostline.call` does. The task stands for all runs, and can be fed.\n\n"
@@ -105,10 +105,10 @@ allocations that it uses get their memory now, and it holds that for as long as 
           "queue_call",
           [](const Object& self, const py::Function& fn, const nb::args& args, const py::Array& out,
              const py::Bool& in_place, const py::Any& on_error, const py::Float& max_stall,
-             const py::Array& when, const py::Str& name, const py::Timepoints& wait,
-             const py::Timepoints& signal) {
+             const py::Bool& spin, const py::Array& when, const py::Str& name,
+             const py::Timepoints& wait, const py::Timepoints& signal) {
             queue_call(self, fn, args,
-                       {out, in_place, nb::bool_(true), on_error, max_stall, when, name},
+                       {out, in_place, nb::bool_(true), on_error, max_stall, spin, when, name},
                        {wait, signal});
           },
           CALL_ARGUMENTS, ORDER_ARGUMENTS,

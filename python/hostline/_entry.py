@@ -21,6 +21,7 @@ def call(
     join: bool = True,
     on_error: Any = 0,
     max_stall: float = 30.0,
+    spin: bool = True,
     when: Array | None = None,
     name: str | None = None,
 ) -> Task:
@@ -40,6 +41,12 @@ def call(
     **Not waiting.** With `join=False` all arrays are snapshots and the stream goes on; it waits,
     and fills `out`, at `task.join()`. The functions of one stream run in order and never overlap,
     except with one that has timed out.
+
+    **How a GPU waits.** By default a small kernel spins until the answer comes, which is fastest.
+    With `spin=False` the stream waits in a stream memory operation instead, and no kernel runs
+    meanwhile. Use it for functions that take long, on laptops, and on GPUs that processes share.
+    Only the host can end such a wait, so the stream waits for as long as the process is stopped.
+    If the driver has no such operations, the kernel spins after all. The CPU device ignores `spin`.
 
     **Selections.** An argument or an output may come from `select`: `fn` sees, and returns, a dense
     array of just those slices, and no other slice is moved or written. An index or a count that is
@@ -90,10 +97,11 @@ def call(
             join=join,
             on_error=on_error,
             max_stall=max_stall,
+            spin=spin,
             when=when,
             name=name,
         )
-    return _call(fn, args, out, stream, in_place, join, on_error, max_stall, when, name)
+    return _call(fn, args, out, stream, in_place, join, on_error, max_stall, spin, when, name)
 
 
 def notify(

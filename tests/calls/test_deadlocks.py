@@ -185,7 +185,7 @@ def test_a_display_watchdog_caps_the_stall(run_script):
             hl.call(go.wait, 60, stream=stream, max_stall=1000).result(30)
             raise AssertionError
         except hl.CallbackTimeout as error:
-            assert "1.4s" in str(error) or "heard nothing" in str(error), error
+            assert "1.4s" in str(error) or "was stopped" in str(error), error
         go.set()
     """)
     )

@@ -35,6 +35,7 @@ mod bridge {
         join: &'a Object,
         on_error: &'a Object,
         max_stall: &'a Object,
+        spin: &'a Object,
         when: &'a Object,
         name: &'a Object,
     }
@@ -100,6 +101,7 @@ impl<'a> CallKeywords<'a> {
         keywords.options.mode = if self.join.is_true()? { Mode::Blocking } else { Mode::Deferred };
         keywords.options.in_place = self.in_place.is_true()?;
         keywords.options.max_stall = self.max_stall.to_float("max_stall")?;
+        keywords.options.spin = self.spin.is_true()?;
         Ok(keywords)
     }
 }

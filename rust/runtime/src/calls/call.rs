@@ -39,6 +39,9 @@ pub struct Options {
     pub has_plan: bool,
     /// Seconds that the stream waits before it is released and the run fails.
     pub max_stall: f64,
+    /// Whether a GPU waits in a spinning kernel, which is fastest. If not, it waits in a stream
+    /// memory operation, which holds no SM.
+    pub spin: bool,
     /// One bool or integer. A run that finds it zero is skipped.
     pub when: Option<Arc<View>>,
     /// For traces and errors, in place of the function's.
@@ -54,6 +57,7 @@ impl Default for Options {
             in_place: false,
             has_plan: false,
             max_stall: default_max_stall(),
+            spin: true,
             when: None,
             name: None,
             span: None,

@@ -12,7 +12,9 @@ use super::run::Waiter;
 use super::site::{Site, Source};
 use super::state::{Closer, TaskState};
 use super::{Mode, Options, Output, Run, Signature};
-use crate::backend::gpu::{Doorbell, Enqueue, Exchange, Handler, Mailbox, Receive, Wait};
+use crate::backend::gpu::{
+    CallPlan, Doorbell, Enqueue, GaveUp, Handler, Loss, Mailbox, Receive, Wait,
+};
 use crate::profile::Label;
 use crate::threads::pool::Job;
 use crate::threads::streams::StreamState;
@@ -180,7 +182,7 @@ pub(super) fn queue(
     let Stager { sends, receives, args, outs, .. } =
         Stager::lay_out(signature, task.is_captured, Some(memory))?;
 
-    let Options { mode, max_stall, when, .. } = signature.options.clone();
+    let Options { mode, max_stall, spin, when, .. } = signature.options.clone();
     let is_users = |(operand, source): (&Operand, Source)| {
         source == Source::Itself && operand.selection.is_some()
     };
@@ -199,7 +201,7 @@ pub(super) fn queue(
         Mode::Notify if reads_host || is_full() => Wait::Answer,
         Mode::Notify => Wait::Nothing,
     };
-    let max_stall = Duration::from_secs_f64(max_stall).min(context.longest_stall());
+    let max_stall = Duration::from_secs_f64(max_stall).min(context.longest_stall(spin));
     let options =
         Options { when: None, max_stall: max_stall.as_secs_f64(), ..signature.options.clone() };
     let handler = Box::new(Responder {
@@ -212,10 +214,10 @@ pub(super) fn queue(
         awaits_join: None,
     });
     task.count_silent_runs_of(task.is_captured.then(|| mailbox.clone()));
-    let exchange = Exchange { mailbox, sends, receives, when, wait, max_stall };
+    let plan = CallPlan { mailbox, sends, receives, when, wait, spin, max_stall };
     let label = || Label::new("doorbell", &task.name).within(task.span.as_ref());
     let queued = stream
-        .traced(label, || Doorbell::queue(&mut work, exchange, handler, Box::new(task.landing())));
+        .traced(label, || Doorbell::queue(&mut work, plan, handler, Box::new(task.landing())));
     let doorbell = queued.inspect_err(|_| {
         if !task.is_captured {
             task.withdraw()
@@ -261,8 +263,9 @@ impl Handler for Responder {
         let (mode, earlier) = (self.site.options.mode, self.latest());
         let (run, mailbox) = (self.next_run(index), self.mailbox.clone());
         // A replay rings over an unanswered one only if that was lost, and has taken its staging.
+        let why = || mailbox.last_lost().map_or(GaveUp::HostSilent, |(_, why)| why);
         if let Some(earlier) = earlier.filter(|_| mode != Mode::Notify)
-            && !earlier.fail(Reason::GpuGaveUp)
+            && !earlier.fail(Reason::GpuGaveUp(why()))
             && !earlier.is_settled()
         {
             run.fail(Reason::StillRunning);
@@ -315,11 +318,13 @@ impl Handler for Responder {
         self.silent_run().inspect(|run| run.skip());
     }
 
-    fn lost(&mut self, index: u64, error: Option<anyhow::Error>) {
-        let fault =
-            error.map(|error| Fault { kind: Kind::of(&error), message: format!("{error:#}") });
-        let reason =
-            || fault.clone().map_or(Reason::GpuGaveUp, |fault| Reason::Raised(fault.into()));
+    fn lost(&mut self, index: u64, loss: Loss) {
+        let reason = || match &loss {
+            Loss::GaveUp(why) => Reason::GpuGaveUp(*why),
+            Loss::ContextDied(error) => Reason::Raised(
+                Fault { kind: Kind::of(error), message: format!("{error:#}") }.into(),
+            ),
+        };
         let run = self.silent_run().or_else(|| self.latest().filter(|run| run.index() == index));
         if !run.is_some_and(|run| run.fail(reason())) {
             self.site.task.add_failure(index, reason());

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use super::GilHolder;
 use crate::Kind;
+use crate::backend::gpu::GaveUp;
 
 pub(super) enum Reason {
     Raised(anyhow::Error),
@@ -15,8 +16,8 @@ pub(super) enum Reason {
     Starved(Duration, Option<GilHolder>),
     NoTurn(Duration),
     StillRunning,
-    /// The kernel reached its own limit with no word from the host.
-    GpuGaveUp,
+    /// The kernel reached its own time limit.
+    GpuGaveUp(GaveUp),
     NeverJoined,
     Closed,
     Exiting,
@@ -60,10 +61,7 @@ impl fmt::Display for Reason {
                 "an earlier run of it timed out and is still running; raise max_stall, or find \
                  what it waits for",
             ),
-            Reason::GpuGaveUp => f.write_str(
-                "the GPU heard nothing from the host within max_stall and went on; the process \
-                 was stopped or starved of CPU, or two replays of this call overlapped",
-            ),
+            Reason::GpuGaveUp(why) => why.fmt(f),
             Reason::NeverJoined => f.write_str(
                 "it was captured with join=False and the capture ended without task.join(); \
                  capture again, and join before the end",

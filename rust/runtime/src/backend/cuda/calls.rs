@@ -327,6 +327,11 @@ impl Driver for Cuda {
         unsafe { cu!(cuMemsetD8Async(dst as u64, byte, n, stream.get() as _)) }
     }
 
+    unsafe fn wait_until_zero(&self, stream: &StreamHandle, address: usize) -> Result<()> {
+        let equal = sys::CUstreamWaitValue_flags::CU_STREAM_WAIT_VALUE_EQ as u32;
+        unsafe { cu!(cuStreamWaitValue32_v2(stream.get() as _, address as u64, 0, equal)) }
+    }
+
     unsafe fn memcpy_peer(
         &self,
         stream: &StreamHandle,

@@ -177,6 +177,12 @@ pub trait Driver: Send + Sync {
     /// # Safety
     /// The range is device memory that outlives the work.
     unsafe fn memset(&self, stream: &StreamHandle, dst: usize, byte: u8, n: usize) -> Result<()>;
+    /// Has the stream wait until the 32-bit word at `address` is zero, with no kernel and no time
+    /// limit. It fails where the driver has no stream memory operations.
+    ///
+    /// # Safety
+    /// The word is aligned pinned memory that outlives the wait.
+    unsafe fn wait_until_zero(&self, stream: &StreamHandle, address: usize) -> Result<()>;
     /// Copies between two GPUs, whether or not they have access to each other's memory. Each side
     /// is a GPU's ordinal and an address. The stream must not be under capture.
     ///

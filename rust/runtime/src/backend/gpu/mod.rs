@@ -18,7 +18,7 @@ mod system;
 pub(crate) use context::wait_for_calls;
 pub use context::{Context, Entered};
 pub(crate) use copy::collect_failures;
-pub(crate) use doorbell::{Doorbell, Exchange, Handler, Mailbox, Receive, Wait};
+pub(crate) use doorbell::{CallPlan, Doorbell, GaveUp, Handler, Loss, Mailbox, Receive, Wait};
 pub use driver::{Attribute, Driver, GpuInfo, Kernel, Vendor};
 pub use enqueue::Enqueue;
 pub use event::Event;

@@ -6,7 +6,9 @@ use std::sync::PoisonError;
 
 use crate::threads::sync::{AtomicU64, Condvar, MutexGuard, Ordering};
 
-/// A slot holds a key, 16 bits of the run's number, the kind of ring, and these of its ticket.
+/// From its top, a slot holds the call's key (32 bits), the low 16 bits of the run's number, the kind
+/// of ring (1 bit), and a *stamp*: this many low bits of the ticket plus one. The stamp tells a new
+/// ring from what the slot held before.
 const STAMP_BITS: u32 = 15;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -25,12 +27,13 @@ pub enum Status {
     NeverJoined,
 }
 
-/// Publishes the results of run `index`. A reply never goes back, so a late one changes nothing.
+/// Writes the reply to run `index`. Replies only rise, so a late one to an earlier run is ignored.
 pub fn reply(mailbox: &AtomicU64, index: u64, status: Status) {
     mailbox.fetch_max((index + 1) << 2 | status as u64, Ordering::Release);
 }
 
-/// Kernels write the slots in ticket order, and the host writes how many it has taken.
+/// A circular queue of rings. A kernel writes the slot of its ticket. The host reads the slots in
+/// ticket order, and writes in `taken` how many it has read.
 #[derive(Clone, Copy)]
 pub struct Board<'a> {
     pub slots: &'a [AtomicU64],
@@ -56,8 +59,8 @@ impl Board<'_> {
         self.read(self.taken()).is_some()
     }
 
-    /// What `taken` must reach to cover all rings so far. A later ticket can be written before an
-    /// earlier one, so this looks past gaps.
+    /// Returns the value that `taken` must reach to cover all rings so far. A later ticket can be
+    /// written before an earlier one, so this looks past gaps.
     pub fn horizon(self) -> u64 {
         let taken = self.taken();
         let newest = (taken..taken + self.slots.len() as u64).rfind(|at| self.read(*at).is_some());
@@ -66,7 +69,7 @@ impl Board<'_> {
     }
 }
 
-/// Who answers each key. Its owner keeps it under a lock, which makes it the board's one reader.
+/// The calls that can ring, by key. Keep it under a lock, so that the board has one reader at a time.
 pub struct Directory<Entry> {
     entries: HashMap<u32, Entry>,
     next_key: u32,
@@ -85,7 +88,7 @@ impl<Entry> Directory<Entry> {
         }
     }
 
-    /// Before any kernel with the key is queued.
+    /// Adds a call and returns its key. Do so before any kernel that rings with the key is queued.
     pub fn add(&mut self, entry: Entry, has_entries: &Condvar) -> u32 {
         if std::mem::take(&mut self.has_sleeper) {
             has_entries.notify_one();
@@ -98,7 +101,7 @@ impl<Entry> Directory<Entry> {
         self.next_key
     }
 
-    /// Sleeps for as long as nothing can ring. `within` finds the directory under its lock.
+    /// Sleeps while the directory is empty. `within` finds the directory in what `guard` locks.
     pub fn park<'a, T>(
         mut guard: MutexGuard<'a, T>,
         within: fn(&mut T) -> &mut Self,
@@ -111,7 +114,8 @@ impl<Entry> Directory<Entry> {
         guard
     }
 
-    /// After every kernel with the key has ended. The entry stays until its rings are taken.
+    /// Marks a call for removal, once every kernel with its key has ended. Its entry stays until
+    /// the host has taken its rings.
     pub fn retire(&mut self, board: Board, key: u32) {
         self.leaving.push_back((key, board.horizon()));
     }

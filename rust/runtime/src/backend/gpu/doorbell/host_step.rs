@@ -5,13 +5,13 @@ use std::time::Duration;
 
 use anyhow::Result;
 
-use super::{Doorbell, Exchange, Handler, Mailbox, Wait};
+use super::{CallPlan, Doorbell, Handler, Loss, Mailbox, Wait};
 use crate::Kind;
 use crate::backend::gpu::Enqueue;
 use crate::failure::{self, Origin};
 use crate::threads::pool::Job;
 
-/// Far more than a step takes, unless the process is stopped.
+/// The time limit of a step. Only a stopped process comes near it.
 const MAX_STALL: Duration = Duration::from_secs(60);
 
 struct HostStep {
@@ -40,10 +40,14 @@ impl Handler for HostStep {
         None
     }
 
-    fn lost(&mut self, _run: u64, error: Option<anyhow::Error>) {
-        let message = "the GPU heard nothing from the host and went on; the process was stopped or \
-                       starved of CPU";
-        let error = error.unwrap_or_else(|| Kind::CallbackTimeout.error(message));
+    fn lost(&mut self, _run: u64, loss: Loss) {
+        let error = match loss {
+            Loss::GaveUp(_) => Kind::CallbackTimeout.error(
+                "the process was stopped (by Ctrl-Z or a debugger, say) or got no CPU for too \
+                 long, so the GPU went on without it; queue the work again",
+            ),
+            Loss::ContextDied(error) => error,
+        };
         failure::report("a step on the host", self.origin.clone(), error);
     }
 }
@@ -74,7 +78,8 @@ impl Enqueue<'_> {
         let handler =
             Box::new(HostStep { step, wait, mailbox: mailbox.clone(), origin: self.origin() });
         let (sends, receives, when) = Default::default();
-        let exchange = Exchange { mailbox, sends, receives, when, wait, max_stall: MAX_STALL };
-        self.still_keeping(|work| Doorbell::queue(work, exchange, handler, Box::new(()))).map(drop)
+        let plan =
+            CallPlan { mailbox, sends, receives, when, wait, spin: true, max_stall: MAX_STALL };
+        self.still_keeping(|work| Doorbell::queue(work, plan, handler, Box::new(()))).map(drop)
     }
 }

@@ -1,4 +1,4 @@
-//! The doorbell kernel's argument.
+//! The doorbell kernel's argument. `doorbell.cu` has the same types, and says what each field holds.
 
 use super::Mailbox;
 use crate::View;
@@ -11,9 +11,10 @@ pub const AWAIT_SNAPSHOT: u32 = 1 << 4;
 pub const JOIN: u32 = 1 << 5;
 pub const AWAIT_ANSWER: u32 = 1 << 6;
 pub const END: u32 = 1 << 7;
+pub const GATED: u32 = 1 << 8;
 
 pub const STATE_BYTES: usize = 64;
-/// Offsets in a call's state.
+// The offsets of the fields of a call's state that the copy kernels use.
 pub const COPY_STATUS: usize = 40;
 pub const RUNS: usize = 52;
 pub const SUCCEEDED: usize = 56;
@@ -22,7 +23,8 @@ pub const FAILED: usize = 60;
 const WARP: usize = 32;
 const MAX_THREADS: u32 = 1024;
 const MAX_SEGMENTS: usize = 16;
-/// The kernel carries this much each way. Past it, a copy engine's start-up pays for itself.
+/// The most that the kernel carries each way. For more, a copy engine is faster, though it is slow
+/// to start.
 const MAX_BYTES: usize = 32 << 10;
 const MAX_UNITS: usize = 4096;
 
@@ -48,7 +50,8 @@ pub struct Params {
     pub mailbox: usize,
     pub flag: usize,
     pub limit_ns: u64,
-    pub flag_bytes: u32,
+    pub flag_bytes: u16,
+    pub has_one_limit: u16,
     arg_units: u16,
     all_units: u16,
     segments: [Segment; MAX_SEGMENTS],
@@ -56,7 +59,7 @@ pub struct Params {
 
 const _: () = assert!(size_of::<Params>() == 448);
 
-/// Packs the arrays of one direction.
+/// Fills the segments of one direction: the arguments, or the outputs.
 pub struct Packer<'a> {
     params: &'a mut Params,
     is_for_args: bool,
@@ -69,12 +72,13 @@ impl Params {
         Params { mailbox: mailbox.address(), ..Params::default() }
     }
 
-    /// The arguments are packed first, and leave the outputs at least half of the segments.
+    /// Pack the arguments first. They may take only half of the segments, so outputs find room too.
     pub fn packer(&mut self, is_for_args: bool) -> Packer<'_> {
         let room = if is_for_args { MAX_SEGMENTS / 2 } else { MAX_SEGMENTS };
         Packer { params: self, is_for_args, room, nbytes: 0 }
     }
 
+    /// The size of the block: a thread for each unit that this launch moves, within CUDA's limit.
     pub fn threads(&self) -> u32 {
         let units = |phase, units: u16| if self.phases & phase == 0 { 0 } else { u32::from(units) };
         let most =
@@ -84,7 +88,8 @@ impl Params {
 }
 
 impl Packer<'_> {
-    /// Adds an array that the kernel reaches if it can carry it, and says whether it did.
+    /// Has the kernel carry `array`, which must be in its reach. Returns false, and changes nothing,
+    /// if the array is not dense or there is no room for it.
     pub fn carry(&mut self, array: &View, staged: &View, on_error: Option<&View>) -> bool {
         let (params, nbytes) = (&mut *self.params, array.nbytes());
         let fits = |width: &usize| (array.address() | nbytes).is_multiple_of(*width);

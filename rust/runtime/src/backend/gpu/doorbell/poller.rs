@@ -1,9 +1,13 @@
-//! The threads that watch one GPU's board. Neither calls the driver.
+//! The two threads that watch one GPU's board. Neither calls the driver.
 //!
-//! While calls are coming, one worker *leads*: it spins on the board, naps through the pauses that
-//! the program has lately made, and runs a blocking call's function itself, which saves a
-//! hand-over. A *standby* thread takes longer naps, takes the rings that come while nobody leads,
-//! and parks when no call is queued or captured.
+//! | Thread | Watches | Waits by | With a ring |
+//! |---|---|---|---|
+//! | The *leader*, a worker | While calls are coming | Spinning, then short naps | Runs the function itself, which saves a hand-over |
+//! | The *standby* | While a call is queued or captured, and nobody leads | Longer naps | Gives the function to a worker, and asks for a leader |
+//!
+//! The leader stops leading while it runs a function, so a slow function holds up no other ring.
+//! The lock `Poller::shared` makes its holder the board's only reader. Handlers run under it, so it
+//! comes before any lock that they take.
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard};
@@ -12,9 +16,9 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use smallvec::SmallVec;
 
-use super::Mailbox;
 use super::board::{Board, Directory, Ring};
 use super::params::STATE_BYTES;
+use super::{GaveUp, Mailbox};
 use crate::backend::gpu::memory::Memory;
 use crate::backend::gpu::{Attribute, Context};
 use crate::threads::pool::{self, Job};
@@ -23,11 +27,12 @@ use crate::threads::{lock, wait};
 use crate::{Buffer, Deadline, Device, Place, settings};
 
 const SLOTS: usize = 1024;
-/// The words after the slots, each on a cache line of its own.
+// The indices of the board's other words. Each has a cache line of its own.
 const TAKEN: usize = SLOTS;
 const TROUBLE: usize = SLOTS + 16;
 const BOARD_WORDS: usize = SLOTS + 32;
-/// Zeroing waits for the GPU, so it is done for many calls at once.
+/// A captured call's state must start as zeros. Zeroing waits for the GPU, so it is done for this
+/// many states at once.
 const STATES_A_SLAB: usize = 256;
 
 const LEADER_NAP: Duration = Duration::from_micros(15);
@@ -35,10 +40,16 @@ const BUSY_NAP: Duration = Duration::from_micros(100);
 const IDLE_NAP: Duration = Duration::from_millis(2);
 /// How long after a ring the standby keeps its naps short.
 const BUSY_FOR: Duration = Duration::from_millis(100);
-/// The longest pause between rings that the leader expects again.
+/// After a pause between rings of up to this long, the leader stays for the next such pause.
 const LONGEST_PAUSE: Duration = Duration::from_secs(2);
-/// How often the leader asks whether to go on, and so how long it outstays the last eager call.
+/// How often the leader checks whether it is still needed.
 const SLICE: Duration = Duration::from_millis(2);
+
+/// Why the GPU is done with a run that the host has not answered, or has answered too late.
+pub(crate) enum Loss {
+    GaveUp(GaveUp),
+    ContextDied(anyhow::Error),
+}
 
 /// What the host does about one call. Its methods run under the poller's lock, in the order of the
 /// rings, and must not block.
@@ -54,11 +65,11 @@ pub(crate) trait Handler: Send {
     /// The one run of an eager call was skipped.
     fn skipped(&mut self) {}
 
-    /// The GPU has gone on without the host's answer, or has died of `error`. The run may not have
-    /// rung, or may have been answered too late.
-    fn lost(&mut self, run: u64, error: Option<anyhow::Error>);
+    /// The GPU will not use the host's answer to `run`, which may never have rung.
+    fn lost(&mut self, run: u64, loss: Loss);
 }
 
+/// One call in the directory.
 struct Entry {
     handler: Box<dyn Handler>,
     mailbox: Mailbox,
@@ -68,14 +79,14 @@ struct Entry {
 
 impl Entry {
     fn check_lost(&mut self) {
-        if let Some(run) = self.mailbox.last_lost()
+        if let Some((run, why)) = self.mailbox.last_lost()
             && self.last_lost.replace(run) != Some(run)
         {
-            self.handler.lost(run, None);
+            self.handler.lost(run, Loss::GaveUp(why));
         }
     }
 
-    /// Whether a stream waits for it, or is sure to.
+    /// Whether a stream waits for this call, or is sure to. An eager call that has not rung will.
     fn is_awaited(&self) -> bool {
         self.mailbox.is_unanswered().unwrap_or(!self.is_captured)
     }
@@ -84,6 +95,8 @@ impl Entry {
 pub(in crate::backend::gpu) struct Poller {
     /// Whether a display's watchdog kills a kernel that runs for a few seconds.
     pub(super) has_display_watchdog: bool,
+    /// Whether the driver has stream memory operations, which a wait at a mailbox's gate needs.
+    has_memory_operations: bool,
     pub(super) board: Memory,
     pub(super) tickets: Memory,
     /// Zeroed device memory, and how many calls have their state in it.
@@ -91,7 +104,11 @@ pub(in crate::backend::gpu) struct Poller {
     spin: Duration,
     shared: Mutex<Shared>,
     has_entries: Condvar,
+    /// Whether a worker has been asked to lead, and has not started yet.
+    is_leader_coming: AtomicBool,
+    /// Whether a worker is watching the board right now.
     has_leader: AtomicBool,
+    /// The board's `trouble` word when the mailboxes were last searched for lost runs.
     trouble_seen: AtomicU64,
     generation: u32,
 }
@@ -99,26 +116,33 @@ pub(in crate::backend::gpu) struct Poller {
 struct Shared {
     directory: Directory<Entry>,
     last_ring: Option<Instant>,
-    /// The last ring or new call.
+    /// When the last ring came, or the last call was added.
     last_activity: Instant,
-    /// The last time between two rings that outlasted the spinning.
+    /// The latest gap between two rings that was longer than the leader spins.
     pause: Duration,
     has_standby: bool,
 }
 
 type Jobs = SmallVec<[Job; 2]>;
 
-/// A call's place in the directory. Keep it until no kernel with its key can run.
-pub(super) struct Registration {
+/// Keeps a call in the directory. Hold it for as long as a kernel can ring with its number.
+pub(super) struct DirectoryKey {
     poller: &'static Poller,
-    pub key: u32,
+    pub number: u32,
 }
 
 impl Poller {
     pub fn new(context: &'static Context) -> Result<Poller> {
+        let board = Memory::zeroed(context, BOARD_WORDS * 8, true)?;
+        // No attribute tells of these operations, and a refusal inside a capture could spoil it. So
+        // one is tried now, on a word that stays zero.
+        let (driver, padding) = (context.driver(), board.address + (BOARD_WORDS - 1) * 8);
+        // SAFETY: the word is pinned, and the board is never freed before all work has ended.
+        let tried = unsafe { driver.wait_until_zero(&context.memory_stream, padding) };
         Ok(Poller {
+            has_memory_operations: tried.is_ok(),
             has_display_watchdog: context.attribute(Attribute::HasDisplayWatchdog)? != 0,
-            board: Memory::zeroed(context, BOARD_WORDS * 8, true)?,
+            board,
             tickets: Memory::zeroed(context, 16, false)?,
             states: Mutex::new((Poller::slab_of_states(context)?, 0)),
             spin: settings()?.spin,
@@ -130,10 +154,16 @@ impl Poller {
                 has_standby: false,
             }),
             has_entries: Condvar::new(),
+            is_leader_coming: AtomicBool::new(false),
             has_leader: AtomicBool::new(false),
             trouble_seen: AtomicU64::new(0),
             generation: generation(),
         })
+    }
+
+    /// Whether a call with this `spin` waits at its gate. Where it cannot, it spins after all.
+    pub(super) fn uses_gate(&self, spin: bool) -> bool {
+        !spin && self.has_memory_operations
     }
 
     fn slab_of_states(context: &'static Context) -> Result<Arc<Memory>> {
@@ -173,23 +203,23 @@ impl Poller {
         mailbox: Mailbox,
         handler: Box<dyn Handler>,
         is_captured: bool,
-    ) -> Result<Registration> {
+    ) -> Result<DirectoryKey> {
         let mut shared = lock(&self.shared);
         if !shared.has_standby {
             pool::start_thread("hostline-poll", || self.stand_by())?;
             shared.has_standby = true;
         }
         let entry = Entry { handler, mailbox, is_captured, last_lost: None };
-        let key = shared.directory.add(entry, &self.has_entries);
+        let number = shared.directory.add(entry, &self.has_entries);
         shared.last_activity = Instant::now();
         drop(shared);
         if !is_captured {
             self.find_leader();
         }
-        Ok(Registration { poller: self, key })
+        Ok(DirectoryKey { poller: self, number })
     }
 
-    /// Acts on what is on the board, and returns the jobs that the caller must see run.
+    /// Tells the handlers of the new rings and losses. The caller must run the returned jobs.
     fn serve(&self, mut shared: MutexGuard<Shared>) -> Jobs {
         let (board, mut jobs, mut has_rung) = (self.board(), Jobs::new(), false);
         let trouble = self.words()[TROUBLE].load(Ordering::Acquire);
@@ -221,27 +251,40 @@ impl Poller {
         self.serve(shared).into_iter().for_each(pool::spawn);
     }
 
+    /// Asks a worker to lead. The standby watches until one does, since all may be busy for long.
     fn find_leader(&'static self) {
-        if !self.spin.is_zero() && !self.has_leader.swap(true, Ordering::AcqRel) {
-            pool::spawn(|| self.lead());
+        let is_needed = !self.spin.is_zero() && !self.has_leader.load(Ordering::Acquire);
+        if is_needed && !self.is_leader_coming.swap(true, Ordering::AcqRel) {
+            pool::spawn(|| {
+                self.is_leader_coming.store(false, Ordering::Release);
+                self.lead();
+            });
         }
     }
 
+    /// Leads until no ring is expected, or until another worker has taken over.
     fn lead(&self) {
+        while !self.has_leader.swap(true, Ordering::AcqRel) {
+            let job = self.await_job();
+            self.has_leader.store(false, Ordering::Release);
+            let Some(job) = job else { return };
+            job();
+        }
+    }
+
+    /// Serves rings until one gives a job. Other jobs that come with it go to other workers.
+    fn await_job(&self) -> Option<Job> {
         while self.await_ring() {
             let mut jobs = self.serve(lock(&self.shared));
-            let Some(own) = jobs.pop() else { continue };
-            jobs.into_iter().for_each(pool::spawn);
-            self.has_leader.store(false, Ordering::Release);
-            own();
-            if self.has_leader.swap(true, Ordering::AcqRel) {
-                return;
+            if let Some(own) = jobs.pop() {
+                jobs.into_iter().for_each(pool::spawn);
+                return Some(own);
             }
         }
-        self.has_leader.store(false, Ordering::Release);
+        None
     }
 
-    /// Returns false once no ring is expected.
+    /// Waits for a ring or a loss. Returns false once none is expected.
     fn await_ring(&self) -> bool {
         let mut quiet = Duration::ZERO;
         loop {
@@ -301,24 +344,25 @@ impl Poller {
         lock(&self.shared).directory.entries().any(|entry| entry.is_awaited())
     }
 
-    /// For when the driver cannot be asked: waits for the calls that are sure to ring. Returns false
-    /// at the deadline.
+    /// Waits until no stream waits for the host, without asking the driver. Returns false at the
+    /// deadline.
     pub fn wait_until_quiet(&self, deadline: Deadline) -> bool {
         wait::poll(deadline, || Ok(!self.has_waiting_call())).unwrap_or(false)
     }
 }
 
-impl Registration {
-    /// Once an eager call's kernels have ended, or its context has died.
+impl DirectoryKey {
+    /// Tells the handler of a run that never rang or was lost. Call it once an eager call's kernels
+    /// have ended, or its context has died.
     pub fn complete(&self, outcome: Result<()>) {
         if self.poller.needs_attention() {
             self.poller.serve_on_workers(lock(&self.poller.shared));
         }
         let mut shared = lock(&self.poller.shared);
-        let entry = shared.directory.get(self.key).expect("it stays until `self` is dropped");
+        let entry = shared.directory.get(self.number).expect("it stays until `self` is dropped");
         entry.check_lost();
         match outcome {
-            Err(error) => entry.handler.lost(0, Some(error)),
+            Err(error) => entry.handler.lost(0, Loss::ContextDied(error)),
             Ok(()) if entry.last_lost.is_none() && entry.mailbox.silent_runs() > 0 => {
                 entry.handler.skipped()
             }
@@ -327,11 +371,11 @@ impl Registration {
     }
 }
 
-impl Drop for Registration {
+impl Drop for DirectoryKey {
     fn drop(&mut self) {
         if self.poller.generation == generation() {
             let mut shared = lock(&self.poller.shared);
-            shared.directory.retire(self.poller.board(), self.key);
+            shared.directory.retire(self.poller.board(), self.number);
             self.poller.serve_on_workers(shared);
         }
     }

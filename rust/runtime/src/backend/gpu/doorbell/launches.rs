@@ -1,4 +1,4 @@
-//! The kernels and copies that one call puts on its stream.
+//! The kernel launches and copies that one call puts on its stream.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -6,9 +6,10 @@ use std::time::Duration;
 use anyhow::Result;
 
 use super::params::{
-    self, AWAIT_ANSWER, AWAIT_SNAPSHOT, AWAIT_STAGING, BEGIN, END, JOIN, Params, REPLAYED, SEND,
+    self, AWAIT_ANSWER, AWAIT_SNAPSHOT, AWAIT_STAGING, BEGIN, END, GATED, JOIN, Params, REPLAYED,
+    SEND,
 };
-use super::poller::Registration;
+use super::poller::DirectoryKey;
 use super::{Handler, Mailbox};
 use crate::backend::gpu::{Context, Enqueue, copy};
 use crate::transfer::Pair;
@@ -16,33 +17,39 @@ use crate::{Buffer, DType, Layout, Owner, View};
 
 /// How much longer than `max_stall` a kernel waits, so that the host's watchdog comes first.
 const GRACE: Duration = Duration::from_secs(2);
-/// A display's watchdog allows about two seconds.
+/// A display's watchdog kills a kernel after about two seconds, and the context with it. These two
+/// stand for `max_stall` and [`GRACE`] on such a GPU.
 const DISPLAY_STALL: Duration = Duration::from_millis(1400);
 const DISPLAY_GRACE: Duration = Duration::from_millis(300);
 
 /// What the stream waits for once it has rung.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Wait {
+    /// The host's answer.
     Answer,
-    /// Then, at the join, for the answer.
+    /// The host's copy of the call's host arrays now, and its answer at the join.
     Snapshot,
-    /// For the answer at the join, and for nothing now.
+    /// Nothing now, and the host's answer at the join.
     Join,
+    /// Nothing at all, as for a notification.
     Nothing,
 }
 
 /// A call as the GPU sees it. No array is empty, and all staging lies after the mailbox.
-pub(crate) struct Exchange {
+pub(crate) struct CallPlan {
     pub mailbox: Mailbox,
-    /// Into staging.
+    /// The copies of the arguments into the staging.
     pub sends: Vec<Pair>,
     pub receives: Vec<Receive>,
     pub when: Option<Arc<View>>,
     pub wait: Wait,
+    /// Whether a kernel waits for the answer. If not, the stream waits at the mailbox's gate, where
+    /// the driver allows that.
+    pub spin: bool,
     pub max_stall: Duration,
 }
 
-/// From staging to an array of the stream's GPU.
+/// The copy of one result, from the staging to an array on the stream's GPU.
 pub(crate) struct Receive {
     pub pair: Pair,
     /// What a failed run writes: one staged element, which repeats up to 16 bytes, in the pair's
@@ -53,10 +60,10 @@ pub(crate) struct Receive {
 /// All that a call's kernels need. It lives until they have run, or as long as their graphs.
 pub(crate) struct Doorbell {
     params: Params,
-    registration: Registration,
+    key: DirectoryKey,
     mailbox: Mailbox,
     state: Option<Buffer>,
-    /// Those that the kernel does not carry.
+    /// The results that the kernel does not carry, and that go by copies.
     receives: Vec<Receive>,
     /// The arrays that the join writes or reads.
     outs: Vec<View>,
@@ -68,22 +75,23 @@ impl Context {
         self.poller().has_waiting_call()
     }
 
-    /// The longest that a stream of this GPU can wait for the host.
-    pub(crate) fn longest_stall(&self) -> Duration {
-        if self.poller().has_display_watchdog { DISPLAY_STALL } else { Duration::MAX }
+    /// The longest that a stream of this GPU can wait for the answer to a call with this `spin`.
+    pub(crate) fn longest_stall(&self, spin: bool) -> Duration {
+        let is_timed = self.poller().has_display_watchdog && !self.poller().uses_gate(spin);
+        if is_timed { DISPLAY_STALL } else { Duration::MAX }
     }
 }
 
 impl Doorbell {
-    /// Queues all up to the point where the stream goes on. `handler` hears of each run. `owner` is
-    /// dropped once that work has ended and has let go of its arrays, or with the graph.
+    /// Queues the call, except for its join if it has one. `handler` hears of each run. `owner` is
+    /// dropped once that work has ended and has let go of its arrays, or else with the graph.
     pub fn queue(
         work: &mut Enqueue,
-        exchange: Exchange,
+        plan: CallPlan,
         handler: Box<dyn Handler>,
         owner: Owner,
     ) -> Result<Arc<Doorbell>> {
-        let Exchange { mailbox, mut sends, mut receives, when, wait, max_stall } = exchange;
+        let CallPlan { mailbox, mut sends, mut receives, when, wait, spin, max_stall } = plan;
         let (context, is_captured) = (work.context(), work.is_captured());
         let (poller, mut params) = (context.poller(), Params::new(&mailbox));
         sends.iter().flat_map(Pair::views).try_for_each(|view| work.keep(view))?;
@@ -100,24 +108,27 @@ impl Doorbell {
             !(pair.is_plain() && results.carry(&pair.dst.view, &pair.src.view, on_error.as_ref()))
         });
         let is_deferred = matches!(wait, Wait::Snapshot | Wait::Join);
+        let is_gated = wait != Wait::Nothing && poller.uses_gate(spin);
+        let is_one_launch = !is_deferred && !is_gated && sends.is_empty() && receives.is_empty();
         let state = match is_captured {
             true => Some(poller.zeroed_state(context)?),
-            false if !is_deferred && sends.is_empty() && receives.is_empty() => None,
+            false if is_one_launch => None,
             false => Some(context.staging(params::STATE_BYTES, false)?),
         };
         if let Some(flag) = &when {
             (params.flag, params.flag_bytes) =
-                (copy::within_reach(work, flag)?.address(), flag.nbytes() as u32);
+                (copy::within_reach(work, flag)?.address(), flag.nbytes() as u16);
         }
         let grace = if poller.has_display_watchdog { DISPLAY_GRACE } else { GRACE };
-        params.limit_ns = (max_stall.min(context.longest_stall()) + grace).as_nanos() as u64;
-        params.phases = if is_captured { REPLAYED } else { 0 };
+        params.limit_ns = (max_stall.min(context.longest_stall(true)) + grace).as_nanos() as u64;
+        params.has_one_limit = poller.has_display_watchdog.into();
+        params.phases = if is_captured { REPLAYED } else { 0 } | if is_gated { GATED } else { 0 };
         params.state = state.as_ref().map_or(0, Buffer::address);
         (params.board, params.tickets) = (poller.board.address, poller.tickets.address);
-        let registration = poller.register(mailbox.clone(), handler, is_captured)?;
-        params.key = registration.key;
+        let key = poller.register(mailbox.clone(), handler, is_captured)?;
+        params.key = key.number;
 
-        let doorbell = Arc::new(Doorbell { params, registration, mailbox, state, receives, outs });
+        let doorbell = Arc::new(Doorbell { params, key, mailbox, state, receives, outs });
         let sent = doorbell.keeping(work, owner, |work| doorbell.send(work, &sends, wait));
         if is_captured {
             doorbell.mailbox.set_never_joined(is_deferred || sent.is_err());
@@ -125,8 +136,9 @@ impl Doorbell {
         sent.map(|()| doorbell)
     }
 
-    /// Queues the wait for the answer and the writing of the outputs, after the rest of the call,
-    /// and in its capture if it has one. `owner` is as for [`Doorbell::queue`].
+    /// Queues the wait for the answer and the writing of the outputs. `work` must come after the
+    /// rest of the call, and in the same capture if there is one. `owner` is as for
+    /// [`Doorbell::queue`].
     pub fn join(self: &Arc<Self>, work: &mut Enqueue, owner: Owner) -> Result<()> {
         self.keeping(work, owner, |work| self.receive(work, JOIN))?;
         if work.is_captured() {
@@ -150,12 +162,13 @@ impl Doorbell {
         }
         let launched = launch(work);
         work.on_completion(move |outcome| {
-            doorbell.registration.complete(outcome);
+            doorbell.key.complete(outcome);
             drop((doorbell, owner));
         });
         launched
     }
 
+    /// Queues the copies of the arguments and the ring, and then whatever `wait` asks for now.
     fn send(&self, work: &mut Enqueue, sends: &[Pair], wait: Wait) -> Result<()> {
         let awaits_staging = wait == Wait::Nothing && work.is_captured();
         let mut phases = if awaits_staging { BEGIN | AWAIT_STAGING } else { BEGIN };
@@ -174,15 +187,22 @@ impl Doorbell {
         }
     }
 
-    /// The wait for the answer and the writing of the outputs, after `phases`.
-    fn receive(&self, work: &mut Enqueue, phases: u32) -> Result<()> {
+    /// Queues `phases`, then the wait for the answer and the writing of the outputs.
+    fn receive(&self, work: &mut Enqueue, mut phases: u32) -> Result<()> {
+        if self.params.phases & GATED != 0 {
+            self.launch(work, std::mem::take(&mut phases))?;
+            let (driver, stream) = (work.context().driver(), work.stream().raw());
+            // SAFETY: the gate is in the mailbox, which is pinned and is kept as for the launches.
+            unsafe { driver.wait_until_zero(stream, self.mailbox.gate())? };
+        }
         if self.receives.is_empty() {
             return self.launch(work, phases | AWAIT_ANSWER | END);
         }
         self.launch(work, phases | AWAIT_ANSWER)?;
         let (mut results, mut fills) = (Vec::new(), Vec::new());
         for Receive { pair, on_error } in &self.receives {
-            // A copy engine is faster than a kernel, and a failure then overwrites what it brought.
+            // A copy engine is faster than a kernel, but takes no condition. It can be used where a
+            // failed run overwrites what it brought with `on_error`.
             match self.never_skips(pair) && on_error.is_some() {
                 true => copy::copy(work, &pair.src.view, &pair.dst.view)?,
                 false => results.push(pair.clone()),
@@ -196,11 +216,13 @@ impl Doorbell {
         if work.is_captured() { self.launch(work, END) } else { Ok(()) }
     }
 
+    /// Whether every run copies all of `pair`: the call has no `when`, and the pair no selection.
     fn never_skips(&self, pair: &Pair) -> bool {
         pair.is_plain() && self.params.flag_bytes == 0
     }
 
-    /// The host checks the indices and counts too, and tells of a bad one.
+    /// Queues copies that happen only if the state's field at the offset `condition` is set. They do
+    /// not report a bad index or count, because the host checks those too.
     fn copy_if(&self, work: &mut Enqueue, condition: usize, pairs: Vec<Pair>) -> Result<()> {
         let state = self.state.clone().expect("a call with copies has a state");
         let status = state.address() + params::COPY_STATUS;

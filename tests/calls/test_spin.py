@@ -1,0 +1,89 @@
+"""`spin=False`: a GPU's stream waits in a stream memory operation, and no kernel spins."""
+
+import threading
+
+import numpy as np
+import pytest
+
+import cuda_driver as cu
+import hostline as hl
+from call_tools import PATIENCE, explode, put, take_failures
+
+# The kernel carries the first, and the second goes by copies.
+SIZES = [256, 20_000]
+
+
+def call_and_join(stream, fn, *args, join, **keywords):
+    task = hl.call(fn, *args, stream=stream, join=join, spin=False, **keywords)
+    if not join:
+        task.join()
+    return task
+
+
+@pytest.mark.parametrize("size", SIZES)
+@pytest.mark.parametrize("join", [True, False])
+def test_eager_calls_keep_their_order(device, size, join):
+    stream, x = device.create_stream(), hl.zeros(size, "int32", device)
+    for step in range(1, 5):
+        call_and_join(stream, lambda a, n: 2 * a + n, x, step, out=x, join=join)
+    stream.synchronize(PATIENCE)
+    np.testing.assert_array_equal(x.numpy(), 26)
+
+
+@pytest.mark.parametrize("size", SIZES)
+@pytest.mark.parametrize("join", [True, False])
+def test_replays_run_or_are_skipped_between_kernels(size, join):
+    stream, x, flag = cu.Stream(), cu.zeros(size), cu.zeros(1, np.int32)
+    with cu.capture(stream) as graph:
+        cu.add(stream, x, 1)
+        task = call_and_join(stream, lambda a: 2 * a, x, out=x, when=flag, join=join)
+    for runs in 0, 1, 1, 0, 0, 1:
+        flag.set(runs, stream)
+        graph.replay()
+    hl.as_stream(stream).synchronize(PATIENCE)
+    assert task.runs == 6
+    np.testing.assert_array_equal(x.numpy(), 26)
+
+
+def test_a_host_output_is_written_at_the_join():
+    stream, x, out = cu.Stream(), cu.zeros(4), cu.pinned(4)
+    with cu.capture(stream) as graph:
+        call_and_join(stream, lambda a: a + 1, x, out=out, join=False)
+        cu.add(stream, out, 1, out=x)
+    graph.replay(times=3)
+    hl.as_stream(stream).synchronize(PATIENCE)
+    assert (out.tolist(), x.numpy().tolist()) == ([5] * 4, [6] * 4)
+
+
+def test_recorded_and_queued_calls(device):
+    x, commands = hl.zeros(8, "int32", device), device.create_command_buffer()
+    commands.call(lambda a: a + 1, x, out=x, spin=False)
+    commands.end()
+    line = device.create_semaphore()
+    device.queue_execute([commands, commands], signal=[(line, 1)])
+    device.queue_call(lambda a: a * 5, x, out=x, spin=False, wait=[(line, 1)], signal=[(line, 2)])
+    line.wait(2, PATIENCE)
+    np.testing.assert_array_equal(x.numpy(), 10)
+
+
+@pytest.mark.parametrize("join", [True, False])
+def test_a_failure_and_a_timeout_let_the_stream_go_on(device, join):
+    stream, never = device.create_stream(), threading.Event()
+    cases = (explode, PATIENCE, hl.CallbackError), (never.wait, 0.05, hl.CallbackTimeout)
+    for fn, max_stall, error in cases:
+        out = put([0, 0], device)
+        task = call_and_join(stream, fn, out=out, on_error=7, max_stall=max_stall, join=join)
+        with pytest.raises(error):
+            task.result(PATIENCE)
+        stream.synchronize(PATIENCE)
+        assert hl.asview(out).numpy().tolist() == [7, 7]
+    never.set()
+    assert take_failures() == []
+
+
+@pytest.mark.parametrize(("join", "nodes"), [(True, 3), (False, 4)])
+def test_the_wait_is_one_node_between_short_kernels(join, nodes):
+    stream, x = cu.Stream(), cu.zeros(256)
+    with cu.capture(stream) as graph:
+        call_and_join(stream, np.negative, x, out=x, join=join)
+    assert graph.node_count == nodes
