@@ -26,6 +26,12 @@ pub fn unique_id() -> u64 {
     LAST.fetch_add(1, Ordering::Relaxed) + 1
 }
 
+/// A number for this thread that no other thread ever has. It works in a destructor too.
+pub fn thread_number() -> u64 {
+    thread_local!(static NUMBER: u64 = unique_id());
+    NUMBER.with(|number| *number)
+}
+
 /// Adds to a list that sheds its dead members instead of growing.
 pub fn push_weak<T: ?Sized>(members: &mut Vec<std::sync::Weak<T>>, member: std::sync::Weak<T>) {
     if members.len() == members.capacity() {

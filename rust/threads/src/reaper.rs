@@ -1,6 +1,7 @@
 //! Releases, on a thread of its own, what may block when it is released: GPU memory waits for
 //! parked streams, and an interpreter's objects wait for its lock.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Condvar, Mutex, PoisonError};
 use std::time::Duration;
@@ -67,7 +68,30 @@ impl<T: Send + 'static> Reaper<T> {
             drop(filled.unwrap_or_else(PoisonError::into_inner));
             std::thread::sleep(GATHER);
             let batch = std::mem::take(&mut *lock(&bin.items));
-            (self.release)(batch);
+            // The panic is printed. Ending the thread would leak all that is released later.
+            _ = catch_unwind(AssertUnwindSafe(|| (self.release)(batch)));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::mpsc::{Sender, channel};
+
+    use super::*;
+
+    #[test]
+    fn it_goes_on_after_a_release_panics() {
+        static REAPER: Reaper<(Sender<()>, bool)> = Reaper::new(|batch| {
+            for (released, panics) in batch {
+                released.send(()).unwrap();
+                assert!(!panics, "this release panics on purpose");
+            }
+        });
+        let (released, has_released) = channel();
+        for panics in [true, false] {
+            REAPER.defer((released.clone(), panics));
+            has_released.recv_timeout(Duration::from_secs(60)).unwrap();
         }
     }
 }

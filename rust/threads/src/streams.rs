@@ -23,6 +23,21 @@ pub fn unfinished_on_host() -> Vec<Timepoint> {
     ON_HOST.unfinished()
 }
 
+/// The timelines of work that may be waiting for a signal. Only the exit waits for them.
+static MAY_BE_HELD: TimelineSet = TimelineSet::new();
+
+/// As [`unfinished_on_host`], with the queue operations that are still waiting for a signal.
+pub fn unfinished_at_exit() -> Vec<Timepoint> {
+    [ON_HOST.unfinished(), MAY_BE_HELD.unfinished()].concat()
+}
+
+/// A new timeline that only the exit waits for.
+pub fn add_exit_timeline() -> Arc<Timeline> {
+    let timeline = Timeline::new();
+    MAY_BE_HELD.insert(&timeline);
+    timeline
+}
+
 /// The streams of one CPU device, or of all devices of one GPU.
 pub struct StreamSet {
     pub id: u64,

@@ -1,0 +1,243 @@
+//! How work that fails after it was queued reaches the program.
+//!
+//! A [`Failure`] is listed in one store until the program has *seen* it, which is when it is raised:
+//! by its task, by `synchronize`, by `check`, by a wait for a semaphore that it has failed, or by
+//! the next call. What happens meanwhile depends on the work's [`Severity`]:
+//!
+//! | While it is unseen                      | `Planned` | `Unplanned` | `Stops` |
+//! |-----------------------------------------|-----------|-------------|---------|
+//! | It is printed within a second           | yes       | yes         | yes     |
+//! | Signals queued behind it fail           | no        | yes         | yes     |
+//! | A Python program cannot exit with 0     | no        | yes         | yes     |
+//! | The stream's next call raises it        | no        | no          | yes     |
+//! | One exception stands for all its stream | no        | no          | yes     |
+
+#![allow(dead_code, unused_imports, reason = "its callers are being moved to it")]
+
+mod stderr;
+mod store;
+
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+
+pub(crate) use stderr::print;
+pub(crate) use store::{
+    FailureWatch, check, check_captured, check_device, check_eager, check_stream, has_unplanned,
+    may_stop_a_call, note_task_dropped, peek_captured, print_unseen, raise_unhandled,
+};
+
+use crate::threads::streams::StreamState;
+use crate::threads::{thread_number, unique_id};
+use crate::{Fault, Kind};
+
+/// A function's error with more to print than its message, such as a traceback.
+#[derive(Debug)]
+pub struct Report {
+    pub error: anyhow::Error,
+    pub summary: String,
+    pub details: String,
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.summary)
+    }
+}
+
+impl std::error::Error for Report {}
+
+/// Is offered a failure before the store is, and returns true to take it. It must not block.
+pub(crate) type Divert = Arc<dyn Fn(&Failure) -> bool + Send + Sync>;
+
+/// How much a failure of some work matters. The table at the top of this module has the effects.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Severity {
+    /// A call with an `on_error`: the program has said what a failure should leave.
+    Planned,
+    /// Work that takes no `on_error`, such as a copy or a stream's wait.
+    Unplanned,
+    /// A call with no `on_error`, which that thread has queued.
+    Stops { thread: u64 },
+}
+
+impl Severity {
+    /// For a call with no `on_error` that this thread is queuing.
+    pub fn of_call() -> Severity {
+        Severity::Stops { thread: thread_number() }
+    }
+}
+
+#[derive(Clone)]
+pub(crate) struct Origin {
+    pub stream: Arc<StreamState>,
+    pub captured: Option<u64>,
+}
+
+impl From<Origin> for Submission {
+    fn from(Origin { stream, captured }: Origin) -> Submission {
+        Submission { captured, ..Submission::new(stream, false, Severity::Planned) }
+    }
+}
+
+impl Failure {
+    pub(crate) fn list_as_unseen(&self) {
+        self.list(true);
+    }
+
+    pub(crate) fn print(&self, wait: bool) {
+        self.0.print(wait);
+    }
+}
+
+/// Where and how some work was queued, which decides who hears of its failure.
+#[derive(Clone)]
+pub(crate) struct Submission {
+    pub stream: Arc<StreamState>,
+    /// Identifies captured work, which may be replayed on any stream of its device.
+    pub captured: Option<u64>,
+    severity: Severity,
+    /// How many signals the process had queued before this work.
+    signals_before: u64,
+}
+
+impl Submission {
+    /// Call it when the work is queued, since that decides which signals are behind the work.
+    pub fn new(stream: Arc<StreamState>, is_captured: bool, severity: Severity) -> Submission {
+        let (captured, signals_before) = (is_captured.then(unique_id), store::signals_queued());
+        Submission { stream, captured, severity, signals_before }
+    }
+
+    /// Whether the work ran on `stream`, or is a replay that may have.
+    fn concerns(&self, stream: &StreamState) -> bool {
+        self.stream.id == stream.id
+            || self.captured.is_some() && self.stream.set.id == stream.set.id
+    }
+}
+
+/// The failure of one piece of work, or of one replay. The error that raises it downcasts to it.
+#[derive(Clone)]
+pub struct Failure(Arc<Record>);
+
+struct Record {
+    /// Says what failed, and has the kind of error that raises the failure.
+    heading: Fault,
+    error: anyhow::Error,
+    /// Whether the failure is raised *from* `error`. Otherwise `error` only explains it.
+    is_cause: bool,
+    /// Which run of a call failed.
+    run: Option<u64>,
+    submission: Submission,
+    /// Later failures of the same stream that the store had no room for.
+    not_kept: AtomicU64,
+    /// Other failures that were seen when this one was raised.
+    raised_with: AtomicU64,
+    is_printed: AtomicBool,
+}
+
+/// Lists and prints the error of work that has no task. It never blocks.
+pub(crate) fn report(operation: &str, submission: impl Into<Submission>, error: anyhow::Error) {
+    Failure::of_error(operation, submission, error).tell(None);
+}
+
+impl Failure {
+    pub(crate) fn new(
+        heading: Fault,
+        error: anyhow::Error,
+        is_cause: bool,
+        run: Option<u64>,
+        submission: impl Into<Submission>,
+    ) -> Failure {
+        let submission = submission.into();
+        let (not_kept, raised_with, is_printed) = Default::default();
+        let record =
+            Record { heading, error, is_cause, run, submission, not_kept, raised_with, is_printed };
+        Failure(Arc::new(record))
+    }
+
+    /// The failure that `error` raises, or else a new one that `error` explains.
+    pub(crate) fn of_error(
+        operation: &str,
+        submission: impl Into<Submission>,
+        error: anyhow::Error,
+    ) -> Failure {
+        error.downcast_ref::<Failure>().cloned().unwrap_or_else(|| {
+            let heading = Fault { kind: Kind::of(&error), message: format!("{operation} failed") };
+            Failure::new(heading, error, false, None, submission)
+        })
+    }
+
+    /// A transfer fails as a call does, with `error` as the cause.
+    pub(crate) fn of_transfer(
+        message: String,
+        error: anyhow::Error,
+        submission: impl Into<Submission>,
+    ) -> Failure {
+        let heading = Fault { kind: Kind::Callback, message };
+        Failure::new(heading, error, true, None, submission)
+    }
+
+    /// Which replay failed, from 0.
+    pub fn run(&self) -> u64 {
+        self.0.run.unwrap_or(0)
+    }
+
+    /// As [`Failure::run`], but `None` for a transfer, which does not know its replay.
+    pub(crate) fn replay(&self) -> Option<u64> {
+        self.0.run
+    }
+
+    /// Lists a failure that no task stands for, unless `divert` takes it. It never blocks.
+    pub(crate) fn tell(&self, divert: Option<&Divert>) {
+        if !divert.is_some_and(|takes| takes(self)) {
+            self.list(false);
+        }
+    }
+
+    /// The error that a failed call is raised from. A timeout has none.
+    pub fn cause(&self) -> Option<&anyhow::Error> {
+        let Record { error, is_cause, .. } = &*self.0;
+        let cause = || error.downcast_ref::<Report>().map_or(error, |report| &report.error);
+        is_cause.then(cause)
+    }
+
+    /// The function's traceback, if it has one.
+    pub fn details(&self) -> &str {
+        self.0.details()
+    }
+
+    pub fn to_error(&self) -> anyhow::Error {
+        anyhow::Error::new(self.clone()).context(self.0.heading.clone())
+    }
+
+    fn is(&self, other: &Failure) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl Record {
+    fn details(&self) -> &str {
+        self.error.downcast_ref::<Report>().map_or("", |report| &report.details)
+    }
+}
+
+impl fmt::Display for Failure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Record { error, not_kept, raised_with, .. } = &*self.0;
+        write!(f, "{error:#}")?;
+        match (raised_with.load(Ordering::Relaxed), not_kept.load(Ordering::Relaxed)) {
+            (0, 0) => Ok(()),
+            (0, count) => write!(f, " ({count} later failures were not kept)"),
+            (1, _) => write!(f, " (1 other call on this stream has failed too)"),
+            (count, _) => write!(f, " ({count} other calls on this stream have failed too)"),
+        }
+    }
+}
+
+impl fmt::Debug for Failure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+impl std::error::Error for Failure {}

@@ -1,0 +1,326 @@
+//! The failures that the program has not seen, and the signals that they must fail.
+//!
+//! Any thread may call anything here. Nothing blocks, and no failure is dropped under the lock.
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+
+use super::{Failure, Record, Severity, Submission};
+use crate::threads::process::PerProcess;
+use crate::threads::streams::{StreamSet, StreamState};
+use crate::threads::watchdog::{Alarm, Expire};
+use crate::threads::{lock, pool, push_weak, thread_number};
+
+/// Past this many, a failure is only counted, in the newest one of its stream or captured call.
+const MAX_UNSEEN: usize = 1024;
+/// How long a task or a semaphore has to raise a failure before it is printed.
+const PRINT_DELAY: Duration = Duration::from_millis(900);
+
+#[derive(Default)]
+struct Store {
+    lists: Mutex<Lists>,
+    /// Whether any entry [stops a call](Entry::stops_a_call). Queuing a call reads only this.
+    may_stop_a_call: AtomicBool,
+}
+
+#[derive(Default)]
+struct Lists {
+    /// Oldest first.
+    unseen: Vec<Entry>,
+    /// The signals that are queued, and that no failure has reached yet.
+    watches: Vec<Weak<Watched>>,
+}
+
+struct Entry {
+    failure: Failure,
+    holder: Holder,
+    /// Prints the failure if it is still listed after [`PRINT_DELAY`].
+    _reminder: Option<Alarm>,
+}
+
+/// What the program has that would raise a failure.
+#[derive(Clone, Copy, PartialEq)]
+enum Holder {
+    Nothing,
+    Task,
+    /// The semaphores that a queue operation has failed. Nothing else raises that failure.
+    Semaphores,
+}
+
+static STORE: PerProcess<Store> = PerProcess::new();
+static SIGNALS_QUEUED: AtomicU64 = AtomicU64::new(0);
+
+impl Entry {
+    fn submission(&self) -> &Submission {
+        &self.failure.0.submission
+    }
+
+    /// Whether it is of a call with no `on_error`, and `check` could raise it.
+    fn is_fatal(&self) -> bool {
+        matches!(self.submission().severity, Severity::Stops { .. })
+            && self.holder != Holder::Semaphores
+    }
+
+    fn stops_a_call(&self) -> bool {
+        self.is_fatal() && self.holder == Holder::Nothing
+    }
+}
+
+fn with_lists<T>(change: impl FnOnce(&mut Lists) -> T) -> T {
+    let store = STORE.get();
+    let mut lists = lock(&store.lists);
+    let value = change(&mut lists);
+    store.may_stop_a_call.store(lists.unseen.iter().any(Entry::stops_a_call), Release);
+    value
+}
+
+impl Failure {
+    /// Adds it to the store. It is printed now, or soon if the program holds its task.
+    pub(crate) fn list(&self, is_held: bool) {
+        self.list_for(if is_held { Holder::Task } else { Holder::Nothing });
+    }
+
+    /// Adds the failure of a queue operation, which only its semaphores raise.
+    pub(crate) fn list_for_semaphores(&self) {
+        self.list_for(Holder::Semaphores);
+    }
+
+    fn list_for(&self, holder: Holder) {
+        let remind = || Alarm::set(Instant::now() + PRINT_DELAY, Arc::downgrade(&self.0) as _).ok();
+        let reminder = (holder != Holder::Nothing).then(remind).flatten();
+        let prints_now = reminder.is_none();
+        let entry = Entry { failure: self.clone(), holder, _reminder: reminder };
+        let _left_over = with_lists(|lists| (lists.fail_watches(&entry), lists.add(entry)));
+        if prints_now {
+            // Only a function's own thread can afford to wait: the watchdog and pollers cannot.
+            self.0.print(self.0.is_cause && self.0.run.is_some() && pool::on_worker());
+        }
+    }
+
+    pub(crate) fn is_unseen(&self) -> bool {
+        with_lists(|lists| lists.unseen.iter().any(|entry| entry.failure.is(self)))
+    }
+
+    /// Takes it out of the store, with the failure that has caused it if there is one. A binding
+    /// calls this for each failure that it raises, so a semaphore's waiter counts as a route too.
+    pub fn mark_seen(&self) {
+        let _seen = with_lists(|lists| lists.take(|entry| entry.failure.is(self)));
+        self.0.error.downcast_ref::<Failure>().inspect(|cause| cause.mark_seen());
+    }
+}
+
+impl Expire for Record {
+    fn expire(&self) {
+        self.print(false);
+    }
+}
+
+impl Lists {
+    /// Gives the entry back if it was only counted, or is listed already.
+    fn add(&mut self, entry: Entry) -> Option<Entry> {
+        if self.unseen.iter().any(|other| other.failure.is(&entry.failure)) {
+            return Some(entry);
+        }
+        let kind_of = |it: &Entry| {
+            let Submission { stream, captured, severity, .. } = it.submission();
+            (stream.id, *captured, *severity, it.holder)
+        };
+        let is_full = self.unseen.len() >= MAX_UNSEEN;
+        let mut newest_first = self.unseen.iter().rev().take_while(|_| is_full);
+        if let Some(alike) = newest_first.find(|other| kind_of(other) == kind_of(&entry)) {
+            alike.failure.0.not_kept.fetch_add(1, Relaxed);
+            return Some(entry);
+        }
+        self.unseen.push(entry);
+        None
+    }
+
+    fn take(&mut self, is_wanted: impl Fn(&Entry) -> bool) -> Vec<Entry> {
+        self.unseen.extract_if(.., |entry| is_wanted(entry)).collect()
+    }
+
+    /// Returns the watches that it has touched, for the caller to drop outside the lock.
+    fn fail_watches(&mut self, entry: &Entry) -> Vec<Arc<Watched>> {
+        let live: Vec<_> = self.watches.drain(..).filter_map(|watch| watch.upgrade()).collect();
+        let unaffected = live.iter().filter(|watch| !watch.offer(entry));
+        self.watches.extend(unaffected.map(Arc::downgrade));
+        live
+    }
+}
+
+/// Once a task is dropped, its unseen failures are printed, and can stop the next call. `failure`
+/// is that of an eager call.
+pub(crate) fn note_task_dropped(submission: &Submission, failure: Option<&Failure>) {
+    if submission.captured.is_none() && failure.is_none() {
+        return;
+    }
+    let is_its_own = |entry: &&mut Entry| match failure {
+        Some(failure) => entry.failure.is(failure),
+        None => entry.submission().captured == submission.captured,
+    };
+    let oldest = with_lists(|lists| {
+        let mut oldest = None;
+        for entry in
+            lists.unseen.iter_mut().filter(is_its_own).filter(|it| it.holder == Holder::Task)
+        {
+            entry.holder = Holder::Nothing;
+            oldest.get_or_insert_with(|| entry.failure.clone());
+        }
+        oldest
+    });
+    oldest.inspect(|failure| failure.0.print(true));
+}
+
+/// Raises the oldest entry that `is_wanted`. If that one is fatal, the other fatal ones that
+/// `goes_with` it are counted in its message, and are seen too.
+fn raise_oldest(
+    is_wanted: impl Fn(&Entry) -> bool,
+    goes_with: impl Fn(&Submission, &Submission) -> bool,
+) -> Result<()> {
+    let taken = STORE.existing().and_then(|_| {
+        with_lists(|lists| {
+            let can_raise = |entry: &Entry| entry.holder != Holder::Semaphores && is_wanted(entry);
+            let oldest = lists.unseen.remove(lists.unseen.iter().position(can_raise)?);
+            let others = lists.take(|other| {
+                oldest.is_fatal()
+                    && other.is_fatal()
+                    && goes_with(oldest.submission(), other.submission())
+            });
+            Some((oldest, others))
+        })
+    });
+    let Some((oldest, others)) = taken else { return Ok(()) };
+    if oldest.is_fatal() {
+        let not_kept = |entry: &Entry| entry.failure.0.not_kept.load(Relaxed);
+        let count = not_kept(&oldest) + others.iter().map(|it| 1 + not_kept(it)).sum::<u64>();
+        oldest.failure.0.raised_with.store(count, Relaxed);
+    }
+    Err(oldest.failure.to_error())
+}
+
+fn shares_a_stream(oldest: &Submission, other: &Submission) -> bool {
+    other.concerns(&oldest.stream)
+}
+
+/// Returns the oldest failure that nobody has seen. It never waits.
+pub(crate) fn check() -> Result<()> {
+    raise_oldest(|_| true, shares_a_stream)
+}
+
+/// As [`check`], for one device.
+pub(crate) fn check_device(streams: &StreamSet) -> Result<()> {
+    raise_oldest(|entry| entry.submission().stream.set.id == streams.id, shares_a_stream)
+}
+
+/// As [`check`], for one stream and the graphs that it may have replayed.
+pub(crate) fn check_stream(stream: &StreamState) -> Result<()> {
+    raise_oldest(|entry| entry.submission().concerns(stream), |_, other| other.concerns(stream))
+}
+
+/// As [`check`], for one stream alone.
+pub(crate) fn check_eager(stream: &StreamState) -> Result<()> {
+    let is_its_own = |submission: &Submission| submission.stream.id == stream.id;
+    raise_oldest(|entry| is_its_own(entry.submission()), |_, other| is_its_own(other))
+}
+
+/// As [`check`], for the replays of one captured call.
+pub(crate) fn check_captured(id: u64) -> Result<()> {
+    raise_oldest(
+        |entry| entry.submission().captured == Some(id),
+        |_, other| other.captured == Some(id),
+    )
+}
+
+/// Whether [`raise_unhandled`] could raise anything, for any stream. It takes no lock.
+#[inline]
+pub(crate) fn may_stop_a_call() -> bool {
+    STORE.existing().is_some_and(|store| store.may_stop_a_call.load(Acquire))
+}
+
+/// As [`check_stream`], for the failures that stop this thread's next call on `stream`.
+pub(crate) fn raise_unhandled(stream: &StreamState) -> Result<()> {
+    let is_this_threads = |submission: &Submission| {
+        submission.captured.is_some()
+            || submission.severity == Severity::Stops { thread: thread_number() }
+    };
+    raise_oldest(
+        |it| {
+            it.stops_a_call()
+                && it.submission().concerns(stream)
+                && is_this_threads(it.submission())
+        },
+        |_, other| other.concerns(stream),
+    )
+}
+
+/// Whether the program has yet to see a failure that it has no plan for.
+pub(crate) fn has_unplanned() -> bool {
+    with_lists(|lists| lists.unseen.iter().any(|it| it.submission().severity != Severity::Planned))
+}
+
+/// At the exit: prints the failures that nobody will see, and lets go of them.
+pub(crate) fn print_unseen() {
+    with_lists(|lists| lists.take(|_| true)).iter().for_each(|entry| entry.failure.0.print(true));
+}
+
+pub(super) fn signals_queued() -> u64 {
+    SIGNALS_QUEUED.load(Relaxed)
+}
+
+/// Tells a signal whether work ahead of it on its stream has failed with no plan for that.
+///
+/// A failure counts if the program had not seen it when the signal was queued. It goes on counting
+/// if the program sees it afterwards, since the data that the signal stands for is still missing.
+pub(crate) struct FailureWatch(Arc<Watched>);
+
+struct Watched {
+    stream: Arc<StreamState>,
+    /// How many signals the process had queued before this one.
+    signals_before: u64,
+    failure: OnceLock<Failure>,
+}
+
+impl FailureWatch {
+    /// Call it when the signal is queued.
+    pub fn begin(stream: &Arc<StreamState>) -> FailureWatch {
+        let (stream, signals_before) = (stream.clone(), SIGNALS_QUEUED.fetch_add(1, Relaxed));
+        let watch = Arc::new(Watched { stream, signals_before, failure: OnceLock::new() });
+        with_lists(|lists| {
+            if !lists.unseen.iter().any(|entry| watch.offer(entry)) {
+                push_weak(&mut lists.watches, Arc::downgrade(&watch));
+            }
+        });
+        FailureWatch(watch)
+    }
+
+    /// The first such failure so far. It takes no lock.
+    pub fn failure(&self) -> Option<Failure> {
+        self.0.failure.get().cloned()
+    }
+}
+
+impl Watched {
+    /// Keeps the entry's failure if it is one that fails this signal, and says whether it is.
+    fn offer(&self, entry: &Entry) -> bool {
+        let submission = entry.submission();
+        let is_ahead =
+            submission.captured.is_some() || submission.signals_before <= self.signals_before;
+        let counts = submission.severity != Severity::Planned
+            && entry.holder != Holder::Semaphores
+            && submission.concerns(&self.stream)
+            && is_ahead;
+        if counts {
+            self.failure.get_or_init(|| entry.failure.clone());
+        }
+        counts
+    }
+}
+
+pub(crate) fn peek_captured(id: u64) -> Option<Failure> {
+    let is_its_own = |it: &&Entry| it.submission().captured == Some(id);
+    with_lists(|lists| lists.unseen.iter().find(is_its_own).map(|it| it.failure.clone()))
+}
