@@ -1,9 +1,12 @@
 """Writes the stub of the in-tree hostline._core from the signatures that the shim declares."""
 
+import ast
+import inspect
 import re
 import sys
 from importlib import import_module
 from pathlib import Path
+from typing import Any
 
 from nanobind.stubgen import ReplacePattern, StubGen
 
@@ -12,6 +15,7 @@ HEADER = """\
 # ruff: noqa
 
 from collections.abc import Awaitable, Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import *
 
 import numpy
@@ -35,6 +39,26 @@ PATTERNS = {
 }
 
 
+class Generator(StubGen):  # type: ignore[misc]
+    """Also declares the methods that `hostline._methods.method_of` adds, as their source does."""
+
+    def put_function(self, fn: Any, name: str | None = None, parent: object = None) -> None:
+        if not inspect.isfunction(fn):
+            super().put_function(fn, name, parent)
+            return
+        definition: Any = ast.parse(inspect.getsource(fn)).body[0]
+        definition.args.args[0].annotation = None
+        parameters = re.sub(r"(?<=\S)=", " = ", ast.unparse(definition.args))
+        self.write_ln(f"def {name}({parameters}) -> {ast.unparse(definition.returns)}:")
+        self.depth += 1
+        if fn.__doc__:
+            self.put_docstr(inspect.getdoc(fn))
+        else:
+            self.write_ln("...")
+        self.depth -= 1
+        self.write("\n")
+
+
 def tidy(stub: str) -> str:
     """Types `*args`, and drops `| None` where `None` is let through only for a better error."""
     stub = re.sub(r"(?m)^( *def .*[( ]\*\w+)(?=[,)])", r"\1: Any", stub)
@@ -46,6 +70,6 @@ if __name__ == "__main__":
     sys.path.insert(0, str(Path(__file__).parents[1] / "python"))
     module = import_module("hostline._core")
     patterns = [ReplacePattern(re.compile(query), lines, 0) for query, lines in PATTERNS.items()]
-    generator = StubGen(module, include_private=True, patterns=patterns)
+    generator = Generator(module, include_private=True, patterns=patterns)
     generator.put(module)
     Path(sys.argv[1]).write_text(HEADER + tidy(generator.get().strip()) + "\n", encoding="utf-8")

@@ -42,5 +42,6 @@ NB_MODULE(_core, module) {
   start();
   nb::module_::import_("atexit").attr("register")(nb::cpp_function(at_exit));
   module.attr("__version__") = version();
+  module.def("_set_hooks", typed<void(py::Any)>(&set_hooks));
   for (const auto& [name, declare] : topics()) declare(module);
 }

@@ -7,7 +7,6 @@
 namespace hostline::python {
 namespace {
 
-HOSTLINE_PYTHON_NAME(ContextManager, "ContextManager[None]");
 HOSTLINE_PYTHON_NAME(Span, "_Span");
 
 }  // namespace
@@ -73,9 +72,6 @@ Waits for the traced work, writes it, and ends the trace.
 Raises `TimeoutError` after `timeout` seconds. After that, or a failed write, the trace goes
 on with nothing lost.
 )doc")
-      .def("profile", typed<ContextManager(py::PathLike, py::Str)>(&profile), "path"_a.none(),
-           "mode"_a.none() = "device",
-           "`begin_profiling` and `end_profiling` around a `with` block.")
       .def("begin_external_capture",
            typed<void(py::Str, py::PathLike, py::Str)>(&begin_external_capture),
            "provider"_a.none(), "file_path"_a = nb::none(), "label"_a = nb::none(),

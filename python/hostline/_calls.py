@@ -1,11 +1,8 @@
 """The rare steps of a call, which are simpler in Python than through the C API."""
 
-import contextvars
 import sys
 import traceback
 import warnings
-
-run_in_context = contextvars.Context.run
 
 
 def name_of(function: object) -> str:

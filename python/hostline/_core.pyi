@@ -2,6 +2,7 @@
 # ruff: noqa
 
 from collections.abc import Awaitable, Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import *
 
 import numpy
@@ -13,6 +14,8 @@ __version__: str
 
 import numpy
 
+
+def _set_hooks(arg: Any, /) -> None: ...
 
 def bench_run_state(fn: Function, args: tuple[object, ...], stream: Optional[StreamLike], settings: dict[str, Any]) -> Any:
     """
@@ -112,15 +115,22 @@ class Task:
         under capture and for a task that is closed or runs only once. Any thread may call it.
         """
 
-    def __await__(self) -> Generator[Any, None, Any]: ...
+    def _is_ready(self) -> bool: ...
+
+    def _when_ready(self, callback: Callable[[], object], may_block: bool = False) -> _Subscription: ...
+
+    def __await__(self) -> Generator[Any, None, Any]:
+        ...
 
     def add_done_callback(self, fn: Callable[[Task], object]) -> None:
         """
-        Calls `fn(task)` once `result` would not wait: here and now, or later on a worker.
+        Calls `fn(task)` once `result` would not wait: at once if so, or else later on a worker.
 
-        Later callbacks run one at a time, a task's in the order in which they were added, each
-        in the context that added it. No stream waits for them. An exception is printed. Reach
-        an event loop with `call_soon_threadsafe`. A captured task raises `ValueError`.
+        Later callbacks run one at a time, in the order in which they were added to their task. Each
+        runs in the context that added it, and no stream waits for it. An exception that it raises is
+        printed. To reach an event loop from it, use `call_soon_threadsafe`.
+
+        A captured task is never done, so it raises `ValueError`.
         """
 
     def remove_done_callback(self, fn: Callable[[Task], object]) -> int:
@@ -128,9 +138,7 @@ class Task:
         Removes the waiting callbacks that equal `fn`, and returns how many there were.
         """
 
-    def _when_ready(self, callback: Callable[[], object], may_block: bool = False) -> _Subscription: ...
-
-def _call(arg0: Function, arg1: tuple[Any, ...], arg2: Array, arg3: StreamLike, arg4: bool, arg5: bool, arg6: Any, arg7: float, arg8: bool, arg9: Optional[Array], arg10: Optional[str], /) -> Task: ...
+def _call(arg0: Function, arg1: tuple[Any, ...], arg2: Array, arg3: StreamLike, arg4: bool, arg5: bool, arg6: Any, arg7: float, arg8: Optional[Array], arg9: Optional[str], /) -> Task: ...
 
 def _notify(arg0: Function, arg1: tuple[Any, ...], arg2: Optional[StreamLike], arg3: Optional[Array], arg4: Optional[str], /) -> Task: ...
 
@@ -359,9 +367,6 @@ class Device:
         on with nothing lost.
         """
 
-    def profile(self, path: PathLike, mode: str = 'device') -> ContextManager[None]:
-        """`begin_profiling` and `end_profiling` around a `with` block."""
-
     def begin_external_capture(self, provider: str, file_path: PathLike | None = None, label: str | None = None) -> None:
         """
         For `"nsight"`: starts the CUDA profiler and an NVTX range named `label`.
@@ -388,7 +393,7 @@ class Device:
     def queue_convert(self, src: Operands, dst: Operands, *, scale: Factor | None = None, bias: Factor | None = None, wait: Timepoints | None = None, signal: Timepoints | None = None) -> None:
         """Does what `hostline.convert` does, ordered as `queue_copy` is."""
 
-    def queue_call(self, fn: Function, *args: Any, out: Array | None = None, in_place: bool = False, on_error: Any = 0, max_stall: float = 30.0, spin: bool = True, when: Array | None = None, name: str | None = None, wait: Timepoints | None = None, signal: Timepoints | None = None) -> None:
+    def queue_call(self, fn: Function, *args: Any, out: Array | None = None, in_place: bool = False, on_error: Any = 0, max_stall: float = 30.0, when: Array | None = None, name: str | None = None, wait: Timepoints | None = None, signal: Timepoints | None = None) -> None:
         """
         Does what `hostline.call` does, ordered as `queue_copy` is.
 
@@ -447,6 +452,9 @@ class Device:
         Other processes can open a `shareable` one: see `Semaphore.open`.
         """
 
+    def profile(self, path: PathLike, mode: str = 'device') -> AbstractContextManager[None]:
+        """`begin_profiling` and `end_profiling` around a `with` block."""
+
 class Stream:
     """
     Work that runs first in, first out. Dropping a stream cancels nothing.
@@ -504,15 +512,17 @@ class Stream:
         GPU work that is queued later, so wait for such work with a queue operation.
         """
 
+    def _prepare_wait(self, timeout: float | None = None) -> tuple[Fence, Optional[float]]: ...
+
+    def _check(self) -> None: ...
+
     def synchronize_async(self, timeout: float | None = None) -> Coroutine[Any, Any, None]:
         """
         `synchronize` as a coroutine for asyncio, for the work that is queued now.
 
-        It queues a marker, needs no thread, and can be cancelled. The work then goes on, and
-        its failure is left for the next to ask.
+        It needs no thread, and can be cancelled. Cancelling does not stop the work, and a failure of
+        that work is then raised by the next `synchronize` or `check`.
         """
-
-    def _check(self) -> None: ...
 
 def device(uri: DeviceLike | None = None) -> Device:
     """
@@ -986,7 +996,7 @@ class CommandBuffer:
         A `Buffer` is filled with bytes, or with elements of the type of a NumPy scalar.
         """
 
-    def call(self, fn: Function, *args: Any, out: Array | None = None, in_place: bool = False, on_error: Any = 0, max_stall: float = 30.0, spin: bool = True, when: Array | None = None, name: str | None = None, join: bool = True) -> Task:
+    def call(self, fn: Function, *args: Any, out: Array | None = None, in_place: bool = False, on_error: Any = 0, max_stall: float = 30.0, when: Array | None = None, name: str | None = None, join: bool = True) -> Task:
         """
         Records what `hostline.call` does. The task stands for all runs, and can be fed.
 
@@ -1163,6 +1173,8 @@ class Semaphore:
 
     def __repr__(self) -> str: ...
 
+    def _prepare_wait(self, value: int, timeout: float | None = None) -> tuple[Fence, Optional[float]]: ...
+
     def wait_async(self, value: int, timeout: float | None = None) -> Coroutine[Any, Any, bool]:
         """
         `wait` as a coroutine for asyncio. It needs no thread, and can be cancelled.
@@ -1209,14 +1221,16 @@ class Fence:
 
     def __repr__(self) -> str: ...
 
+    def _prepare_wait(self, timeout: float | None = None) -> tuple[Fence, Optional[float]]: ...
+
+    def _when_reached(self, arg: Callable[[], object], /) -> _Subscription: ...
+
     def wait_async(self, timeout: float | None = None) -> Coroutine[Any, Any, bool]:
         """
         `wait` as a coroutine for asyncio, for the timepoints that the fence has now.
 
         It needs no thread, and can be cancelled.
         """
-
-    def _when_reached(self, arg: Callable[[], object], /) -> _Subscription: ...
 
 def _hold_inherited_semaphores() -> None: ...
 

@@ -8,6 +8,7 @@ import traceback
 from collections.abc import Callable
 
 from hostline._core import Task
+from hostline._methods import method_of
 
 Callback = Callable[[Task], object]
 
@@ -16,24 +17,38 @@ _lock = threading.RLock()
 _waiting: dict[Task, tuple[object, list[tuple[Callback, contextvars.Context]]]] = {}
 
 
-def add(task: Task, fn: Callback, is_ready: bool) -> None:
+@method_of(Task)
+def add_done_callback(self: Task, fn: Callable[[Task], object]) -> None:
+    """Calls `fn(task)` once `result` would not wait: at once if so, or else later on a worker.
+
+    Later callbacks run one at a time, in the order in which they were added to their task. Each
+    runs in the context that added it, and no stream waits for it. An exception that it raises is
+    printed. To reach an event loop from it, use `call_soon_threadsafe`.
+
+    A captured task is never done, so it raises `ValueError`.
+    """
+    is_ready = self._is_ready()
+    if not callable(fn):
+        raise TypeError(f"Task.add_done_callback: fn must be callable, not {fn!r:.80}")
     context = contextvars.copy_context()
     with _lock:
-        if not is_ready and task not in _waiting:
-            _waiting[task] = (task._when_ready(lambda: _run_all(task), may_block=True), [])
-        if task in _waiting:
-            _waiting[task][1].append((fn, context))
+        if not is_ready and self not in _waiting:
+            _waiting[self] = (self._when_ready(lambda: _run_all(self), may_block=True), [])
+        if self in _waiting:
+            _waiting[self][1].append((fn, context))
             return
-    _run(task, fn, context)
+    _run(self, fn, context)
 
 
-def remove(task: Task, fn: Callback) -> int:
+@method_of(Task)
+def remove_done_callback(self: Task, fn: Callable[[Task], object]) -> int:
+    """Removes the waiting callbacks that equal `fn`, and returns how many there were."""
     with _lock:
-        _, callbacks = _waiting.get(task, (None, []))
+        _, callbacks = _waiting.get(self, (None, []))
         before = len(callbacks)
         callbacks[:] = [callback for callback in callbacks if callback[0] != fn]
         if not callbacks:
-            _waiting.pop(task, None)
+            _waiting.pop(self, None)
         return before - len(callbacks)
 
 

@@ -1,14 +1,19 @@
 """The Python side of `Device.trace` and `Device.profile`."""
 
-import contextlib
 import sys
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 
 from hostline._core import Device
+from hostline._methods import method_of
 from hostline._typing import NumPyArray, PathLike
 
 # A device of `hostline.device` can be asked for again, so its object and its sink must stay.
-kept_devices: set[Device] = set()
+_kept_devices: set[Device] = set()
+
+
+def keep_device(device: Device) -> None:
+    _kept_devices.add(device)
 
 
 def debug_sink(device: Device, key: str, *arrays: NumPyArray) -> None:
@@ -22,8 +27,14 @@ def _print(key: str, arrays: list[NumPyArray]) -> None:
     print("\n".join(lines), file=sys.stderr, flush=True)
 
 
-@contextlib.contextmanager
-def profile(device: Device, path: PathLike, mode: str) -> Iterator[None]:
+@method_of(Device)
+def profile(self: Device, path: PathLike, mode: str = "device") -> AbstractContextManager[None]:
+    """`begin_profiling` and `end_profiling` around a `with` block."""
+    return _profile(self, path, mode)
+
+
+@contextmanager
+def _profile(device: Device, path: PathLike, mode: str) -> Iterator[None]:
     device.begin_profiling(path, mode)
     try:
         yield

@@ -6,8 +6,9 @@ use hostline_layout::cpu::DefaultFloatMode;
 use hostline_runtime::{DType, View, require};
 use pyo3_ffi::{PyFloat_CheckExact, PyLong_CheckExact};
 
+use crate::Object;
 use crate::array::{self, Lease, dtype, numpy, objects};
-use crate::{Object, imported};
+use crate::interpreter::hooks;
 
 /// From here on, not every integer is a float64.
 const WHOLE_FLOATS: f64 = (1u64 << 53) as f64;
@@ -23,7 +24,7 @@ pub fn convert(value: &Object, dtype: DType) -> Result<Object> {
         "NumPy has no {dtype} to convert {} to; upgrade ml_dtypes",
         value.repr()
     );
-    imported!(gil, c"hostline._numbers", c"convert")?.call(&[value, &descriptor])
+    hooks::CONVERT_NUMBERS.get(gil)?.call(&[value, &descriptor])
 }
 
 /// The bytes of a plain int or float that `dtype` holds exactly, which saves a trip through NumPy.

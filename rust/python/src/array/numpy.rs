@@ -12,6 +12,7 @@ use pyo3_ffi::*;
 use super::lender::{Anchor, Lease, Lender};
 use super::{buffer_protocol, dtype};
 use crate::interpreter::gil::PythonOwned;
+use crate::interpreter::hooks;
 use crate::interpreter::object::status;
 use crate::{Gil, Object, imported, name};
 
@@ -144,7 +145,7 @@ pub unsafe fn view_of(
 
 #[cold]
 pub fn refuse_mask_or_unit(array: &Object) -> Result<()> {
-    let why = imported!(array.gil(), c"hostline._arrays", c"explain_subclass")?.call(&[array])?;
+    let why = hooks::EXPLAIN_SUBCLASS.get(array.gil())?.call(&[array])?;
     require!(why.is_none(), Type, "this {} {}", array.type_name(), why.escaped());
     Ok(())
 }

@@ -5,7 +5,7 @@ use hostline_runtime::{DType, View};
 
 use super::objects::wrap_view;
 use super::{exchange, numpy};
-use crate::interpreter::convert;
+use crate::interpreter::{convert, hooks};
 use crate::streams::dlpack_api::DlpackApi;
 use crate::streams::frameworks::Origin;
 use crate::{Object, imported, name};
@@ -52,8 +52,7 @@ pub fn adopt(view: View, original: &Object, origin: Origin) -> Result<Object> {
                 false => Ok(tensor),
             }
         }
-        Origin::Jax => imported!(gil, c"hostline._arrays", c"jax_array_like")?
-            .call(&[&wrap_view(gil, view)?, original]),
+        Origin::Jax => hooks::JAX_ARRAY_LIKE.get(gil)?.call(&[&wrap_view(gil, view)?, original]),
         Origin::CuPy | Origin::Other => wrap_view(gil, view),
     }
 }

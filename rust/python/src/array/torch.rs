@@ -10,6 +10,7 @@ use hostline_runtime::{Fault, Kind, View, fail};
 use super::dtype;
 use super::lender::{Anchor, Lease, Lender};
 use super::{Producer, dlpack, exchange, redescribed};
+use crate::interpreter::hooks;
 use crate::streams::dlpack_api::DlpackApi;
 use crate::streams::frameworks::Origin;
 use crate::{Gil, Object, imported, name};
@@ -47,7 +48,7 @@ fn import_storage(tensor: &Object, lease: Lease) -> Result<(View, Producer)> {
         None => {
             // Before the exchange table, torch's DLPack had no fp8.
             let dtype = dtype::parse(&tensor.getattr(name!(c"dtype"))?)?;
-            let bytes = imported!(tensor.gil(), c"hostline._arrays", c"exportable_tensor")?;
+            let bytes = hooks::EXPORTABLE_TENSOR.get(tensor.gil())?;
             let (view, producer) = dlpack::import(&bytes.call(&[tensor])?, Origin::Torch)?;
             let view = view.with_dtype(dtype);
             // SAFETY: as above.
@@ -64,7 +65,7 @@ fn import_storage(tensor: &Object, lease: Lease) -> Result<(View, Producer)> {
 /// Says what kind of tensor has failed to import, and what to pass instead.
 #[cold]
 fn refusal(tensor: &Object, cause: anyhow::Error) -> anyhow::Error {
-    let explain = imported!(tensor.gil(), c"hostline._arrays", c"explain_tensor");
+    let explain = hooks::EXPLAIN_TENSOR.get(tensor.gil());
     let subject = format!("this {} has no strided memory to share", tensor.type_name());
     match explain.and_then(|explain| explain.call(&[tensor])) {
         Ok(why) if !why.is_none() => {
@@ -205,7 +206,7 @@ fn deleter_of_borrowed_memory(gil: Gil) -> Result<Option<usize>> {
     if let Some(deleter) = DELETER.get() {
         return Ok(*deleter);
     }
-    let storage = imported!(gil, c"hostline._arrays", c"borrowed_storage")?.call(&[])?;
+    let storage = hooks::BORROWED_STORAGE.get(gil)?.call(&[])?;
     let start = storage.call_method(name!(c"data_ptr"), &[])?.to_int("data_ptr")?;
     let deleter = DataPtr::of(&storage, start)?.map(|it| it.deleter());
     Ok(*DELETER.get_or_init(|| deleter))

@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 
 use super::is_sequence;
 use crate::array::{self, numbers, numpy};
-use crate::{Gil, Held, Object, imported, name};
+use crate::{Gil, Held, Object, cached, imported, name};
 
 /// The form of `out=`, which the function's answer repeats.
 #[derive(Clone)]
@@ -68,9 +68,10 @@ impl Convention {
         let slots = self.args.iter().map(|slot| slot.as_ref().map(|held| held.get(gil)));
         let positional = slots.filter_map(|slot| slot.or_else(|| next_array.next()));
         let (callee, first) = match context {
-            Some(context) => {
-                (imported!(gil, c"hostline._calls", c"run_in_context")?, &[*context, *function][..])
-            }
+            Some(context) => (
+                cached!(gil, imported!(gil, c"contextvars", c"Context")?.getattr(name!(c"run")))?,
+                &[*context, *function][..],
+            ),
             None => (*function, &[][..]),
         };
         let positional = first.iter().copied().chain(positional);

@@ -11,7 +11,8 @@ use hostline_runtime::remote::{Fed, to_vec};
 use super::Convention;
 use super::function::PythonFunction;
 use super::isolated::IsolatedMethod;
-use crate::{Held, Object, imported};
+use crate::interpreter::hooks;
+use crate::{Held, Object};
 
 /// Which names one call can be fed.
 pub struct Names {
@@ -39,7 +40,7 @@ impl Names {
             None => {
                 let (call, count) = (gil.str(call)?, gil.uint(self.by_position as u64)?);
                 let args = [&call, &parameters()?, &count, &gil.bool(self.in_place)];
-                let checker = imported!(gil, c"hostline._feed", c"Names")?.call(&args)?;
+                let checker = hooks::FEED_NAMES.get(gil)?.call(&args)?;
                 self.checker.get_or_init(|| Held::new(checker))
             }
         };
@@ -51,7 +52,7 @@ impl Names {
 pub fn values_for(function: &dyn Function, call: &str, values: &Object) -> Result<Values> {
     let (gil, function) = (values.gil(), function as &dyn Any);
     if let Some(function) = function.downcast_ref::<PythonFunction>() {
-        let describe = imported!(gil, c"hostline._feed", c"parameters_of")?;
+        let describe = hooks::PARAMETERS_OF.get(gil)?;
         function.names.check(values, call, || describe.call(&[function.callable.get(gil)]))?;
         return Ok(Arc::new(Held::new(values.clone())));
     }
@@ -60,7 +61,7 @@ pub fn values_for(function: &dyn Function, call: &str, values: &Object) -> Resul
     };
     method.names.check(values, call, || gil.str(&method.parameters))?;
     let what = gil.str(&format!("a value that is fed to {call}"))?;
-    let dump = imported!(gil, c"hostline._isolated.pickles", c"dump_with_shared")?;
+    let dump = hooks::DUMP_WITH_SHARED.get(gil)?;
     let dumped = dump.call(&[values, &what])?.items()?;
     let shared = dumped[1].is_true()?.then(|| Box::new(Held::new(dumped[1].clone())) as _);
     Ok(Arc::new(Fed { bytes: to_vec(dumped[0].as_bytes()?)?, _owner: shared }))

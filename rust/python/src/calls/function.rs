@@ -14,6 +14,7 @@ use super::feed::Names;
 use super::{Answer, Convention, Outs, Target};
 use crate::interpreter::collector::Shown;
 use crate::interpreter::error::{self, Exception};
+use crate::interpreter::hooks;
 use crate::streams::frameworks;
 use crate::{Gil, Held, Object, imported, name, with_gil, without_gil};
 
@@ -80,7 +81,8 @@ impl PythonFunction {
         let mut arrays = arrays.iter().enumerate();
         if arrays.any(|(index, array)| run.is_arg_reused(index) && is_kept(array))
             && !self.has_warned.swap(true, Ordering::Relaxed)
-            && let Err(failure) = imported!(gil, c"hostline._calls", c"warn_of_kept_argument")
+            && let Err(failure) = hooks::WARN_OF_KEPT_ARGUMENT
+                .get(gil)
                 .and_then(|warn| warn.call(&[&gil.str(&self.name)?]))
         {
             error::raise(&error::to_exception(gil, &failure));
@@ -124,7 +126,7 @@ pub fn show(gil: Gil, function: &dyn Function) -> Option<&Arc<Shown>> {
 /// Adds the traceback as text, so that printing it later needs no GIL.
 pub fn report(gil: Gil, error: anyhow::Error) -> anyhow::Error {
     let traceback = |exception: &Exception| {
-        let format = imported!(gil, c"hostline._calls", c"format_traceback")?;
+        let format = hooks::FORMAT_TRACEBACK.get(gil)?;
         // The standard library imports some of what it needs for this only now.
         crate::interpreter::fork::after(|| format.call(&[exception.value(gil)]))?.to_text()
     };

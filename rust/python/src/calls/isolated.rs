@@ -15,7 +15,8 @@ use super::feed::Names;
 use super::{Convention, Outs, Target};
 use crate::interpreter::class::Class;
 use crate::interpreter::error;
-use crate::{Gil, Held, Object, imported, name, with_gil};
+use crate::interpreter::hooks;
+use crate::{Gil, Held, Object, name, with_gil};
 
 const ARRAY: u8 = b'a';
 const NONE: u8 = b'n';
@@ -28,7 +29,7 @@ pub static PROCESS: Class<PyProcess> = Class::new();
 pub struct PyProcess(pub Arc<Process>);
 
 pub fn is_isolated(function: &Object) -> Result<bool> {
-    Ok(function.is_instance(imported!(function.gil(), c"hostline._isolated", c"Remote")?))
+    Ok(function.is_instance(hooks::REMOTE.get(function.gil())?))
 }
 
 /// It usually holds no Python object, so that a call's end needs no GIL.
@@ -91,7 +92,7 @@ pub fn function(method: &Object, convention: &Convention) -> Result<IsolatedMeth
     let mut _shared = None;
     if !objects.is_empty() {
         let objects = gil.tuple(objects.into_iter().map(Ok))?;
-        let pickle = imported!(gil, c"hostline._isolated.pickles", c"dump_arguments")?;
+        let pickle = hooks::DUMP_ARGUMENTS.get(gil)?;
         let dumped = pickle.call(&[&objects, &label])?.items()?;
         append(&mut recipe, dumped[0].as_bytes()?)?;
         _shared = dumped[1].is_true()?.then(|| Held::new(dumped[1].clone()));
@@ -124,7 +125,7 @@ fn read_recipe(gil: Gil, recipe: &[u8]) -> Result<(&str, Convention)> {
 }
 
 pub fn unpickle(gil: Gil, pickled: &[u8]) -> Result<Object> {
-    imported!(gil, c"hostline._isolated.pickles", c"load")?.call(&[&gil.bytes(pickled)?])
+    hooks::LOAD_PICKLE.get(gil)?.call(&[&gil.bytes(pickled)?])
 }
 
 /// In the child: a `hostline._isolated.child.Host`.
@@ -152,7 +153,7 @@ impl Host {
                 job.deliver(&answer.results)?;
             }
         } else if !job.is_replay && !answer.returned.is_none() {
-            let pickle = imported!(gil, c"hostline._isolated.pickles", c"dump_result")?;
+            let pickle = hooks::DUMP_RESULT.get(gil)?;
             return to_vec(pickle.call(&[&answer.returned, &name])?.as_bytes()?);
         }
         Ok(Vec::new())
@@ -161,8 +162,8 @@ impl Host {
 
 fn throw(gil: Gil, error: &anyhow::Error) -> Result<Thrown> {
     let exception = error::to_exception(gil, error);
-    let describe = imported!(gil, c"hostline._calls", c"format_traceback")?;
-    let pickle = imported!(gil, c"hostline._isolated.pickles", c"dump_exception")?;
+    let describe = hooks::FORMAT_TRACEBACK.get(gil)?;
+    let pickle = hooks::DUMP_EXCEPTION.get(gil)?;
     Ok(Thrown {
         details: describe.call(&[&exception])?.to_text()?,
         payload: to_vec(pickle.call(&[&exception])?.as_bytes()?)?,

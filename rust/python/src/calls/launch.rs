@@ -7,6 +7,7 @@ use hostline_runtime::{Kind, Launch, Stream, require};
 
 use super::report;
 use crate::interpreter::collector::Shown;
+use crate::interpreter::hooks;
 use crate::streams::objects::wrap_stream;
 use crate::{Gil, Held, Object, imported, name, with_gil};
 
@@ -23,8 +24,8 @@ impl PythonLaunch {
         if !function.is_callable() {
             return Err(function.wrong_type("fn", "a function of a stream"));
         }
-        let name = imported!(gil, c"hostline._calls", c"name_of")?.call(&[function])?.to_text()?;
-        let launch = imported!(gil, c"hostline._launch", c"Launch")?.call(&[commands, function])?;
+        let name = hooks::NAME_OF.get(gil)?.call(&[function])?.to_text()?;
+        let launch = hooks::LAUNCH.get(gil)?.call(&[commands, function])?;
         Ok(PythonLaunch {
             shown: Shown::new([&launch]),
             launch: Held::new(launch),

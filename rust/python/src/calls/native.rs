@@ -10,7 +10,8 @@ use hostline_runtime::{View, fail, require};
 use smallvec::SmallVec;
 
 use super::Convention;
-use crate::{Held, Object, imported, name};
+use crate::interpreter::hooks;
+use crate::{Held, Object, name};
 
 type Entry = unsafe extern "C" fn(
     user_data: *mut c_void,
@@ -29,7 +30,7 @@ pub struct Native {
 }
 
 pub fn is_native(function: &Object) -> Result<bool> {
-    Ok(function.is_instance(imported!(function.gil(), c"hostline._native", c"Native")?))
+    Ok(function.is_instance(hooks::NATIVE.get(function.gil())?))
 }
 
 impl Native {

@@ -8,11 +8,11 @@ use pyo3_ffi::PyLong_CheckExact;
 
 use super::buffer;
 use crate::array::{self, dtype, target};
-use crate::interpreter::convert;
+use crate::interpreter::{convert, hooks};
 use crate::streams::objects::OnDevice;
 use crate::streams::objects::wrap_device;
 use crate::streams::{self};
-use crate::{Gil, Object, Raised, collected, guard, imported, name, without_gil};
+use crate::{Gil, Object, Raised, collected, guard, name, without_gil};
 
 #[cxx::bridge(namespace = "hostline::python")]
 mod bridge {
@@ -64,11 +64,11 @@ pub fn allocate(gil: Gil, device: &Device, request: &Request) -> Result<Buffer> 
 }
 
 pub fn memory_type_class(gil: Gil) -> Result<&'static Object> {
-    imported!(gil, c"hostline._flags", c"MemoryType")
+    hooks::MEMORY_TYPE.get(gil)
 }
 
 pub fn usage_class(gil: Gil) -> Result<&'static Object> {
-    imported!(gil, c"hostline._flags", c"BufferUsage")
+    hooks::BUFFER_USAGE.get(gil)
 }
 
 /// A member of `class` or a plain integer. `None` stays `None`.

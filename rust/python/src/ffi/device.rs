@@ -3,10 +3,10 @@
 use hostline_runtime::threads::lock;
 use hostline_runtime::{fail, gpu};
 
-use crate::interpreter::convert;
+use crate::interpreter::{convert, hooks};
 use crate::streams::objects::{self, PyDevice, PyStream, unwrap_stream, wrap_device, wrap_stream};
 use crate::streams::{self};
-use crate::{Object, Raised, cached, collected, guard, name, without_gil};
+use crate::{Object, Raised, collected, guard, without_gil};
 
 #[cxx::bridge(namespace = "hostline::python")]
 mod bridge {
@@ -127,9 +127,7 @@ fn set_debug_sink(device: &Object, function: &Object) -> Result<(), Raised> {
         if sink.is_created || function.is_none() {
             return Ok(());
         }
-        // Holding the module has Python clear it at exit, which frees the sink.
-        let module = cached!(gil, gil.import(c"hostline._trace"))?;
-        module.getattr(name!(c"kept_devices"))?.call_method(name!(c"add"), &[device]).map(drop)
+        hooks::KEEP_DEVICE.get(gil)?.call(&[device]).map(drop)
     })
 }
 

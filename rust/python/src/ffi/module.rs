@@ -3,15 +3,22 @@
 use std::time::Duration;
 
 use crate::interpreter::gil::{self, Gil};
+use crate::interpreter::hooks;
+use crate::{Object, Raised, guard};
 
 #[cxx::bridge(namespace = "hostline::python")]
 mod bridge {
+    unsafe extern "C++" {
+        include!("shim.hpp");
+        type Object = crate::Object;
+    }
+
     extern "Rust" {
         fn start();
         /// Runs when the interpreter begins to shut down.
         fn stop();
         fn version() -> &'static str;
-
+        fn set_hooks(values: &Object) -> Result<()>;
     }
 }
 
@@ -46,4 +53,8 @@ pub fn drain(gil: Gil) {
 
 fn version() -> &'static str {
     env!("CARGO_PKG_VERSION")
+}
+
+fn set_hooks(values: &Object) -> Result<(), Raised> {
+    guard("import hostline", |_| hooks::set_all(values))
 }

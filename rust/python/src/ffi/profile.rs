@@ -22,7 +22,6 @@ mod bridge {
         fn begin_profiling(device: &Object, path: &Object, mode: &Object) -> Result<()>;
         fn flush_profiling(device: &Object) -> Result<()>;
         fn end_profiling(device: &Object, timeout: &Object) -> Result<()>;
-        fn profile(device: &Object, path: &Object, mode: &Object) -> Result<Object>;
         fn begin_external_capture(
             device: &Object,
             provider: &Object,
@@ -57,12 +56,6 @@ fn end_profiling(device: &Object, timeout: &Object) -> Result<(), Raised> {
     guard("Device.end_profiling", |gil| {
         let (device, deadline) = (device_of(device)?, convert::deadline(timeout)?);
         without_gil(gil, || device.end_profiling(deadline))
-    })
-}
-
-fn profile(device: &Object, path: &Object, mode: &Object) -> Result<Object, Raised> {
-    guard("Device.profile", |gil| {
-        imported!(gil, c"hostline._trace", c"profile")?.call(&[device, path, mode])
     })
 }
 

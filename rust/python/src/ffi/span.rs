@@ -7,7 +7,8 @@ use anyhow::Result;
 use hostline_runtime::Span;
 use hostline_runtime::threads::lock;
 
-use crate::{Gil, Object, Raised, guard, imported};
+use crate::interpreter::hooks;
+use crate::{Gil, Object, Raised, guard};
 
 #[cxx::bridge(namespace = "hostline::python")]
 mod bridge {
@@ -35,7 +36,7 @@ pub fn current(gil: Gil) -> Result<Option<Arc<str>>> {
     if !IS_USED.load(Ordering::Relaxed) {
         return Ok(None);
     }
-    let path = imported!(gil, c"hostline._span", c"current_path")?.call(&[])?;
+    let path = hooks::CURRENT_SPAN.get(gil)?.call(&[])?;
     path.optional().map(|path| path.as_str().map(Arc::from)).transpose()
 }
 

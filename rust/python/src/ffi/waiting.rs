@@ -1,4 +1,4 @@
-//! Waits for event loops, and callbacks. None has a thread.
+//! Subscriptions to tasks, fences and streams, on which Python builds `await` and done callbacks.
 
 use std::time::Duration;
 
@@ -11,7 +11,7 @@ use crate::calls::wake;
 use crate::interpreter::convert;
 use crate::interpreter::gil::PythonOwned;
 use crate::streams::objects::unwrap_stream;
-use crate::{Gil, Object, Raised, guard, imported};
+use crate::{Gil, Object, Raised, guard};
 
 #[cxx::bridge(namespace = "hostline::python")]
 mod bridge {
@@ -29,17 +29,15 @@ mod bridge {
             may_block: bool,
         ) -> Result<Box<PySubscription>>;
 
-        fn semaphore_wait_async(
+        fn semaphore_prepare_wait(
             semaphore: &Object,
             value: &Object,
             timeout: &Object,
         ) -> Result<Object>;
-        fn fence_wait_async(fence: &Object, timeout: &Object) -> Result<Object>;
-        fn stream_synchronize_async(stream: &Object, timeout: &Object) -> Result<Object>;
+        fn fence_prepare_wait(fence: &Object, timeout: &Object) -> Result<Object>;
+        fn stream_prepare_wait(stream: &Object, timeout: &Object) -> Result<Object>;
         fn stream_check(stream: &Object) -> Result<()>;
-        fn task_await(task: &Object) -> Result<Object>;
-        fn task_add_done_callback(task: &Object, function: &Object) -> Result<()>;
-        fn task_remove_done_callback(task: &Object, function: &Object) -> Result<Object>;
+        fn task_is_ready(task: &Object) -> Result<bool>;
     }
 }
 
@@ -63,10 +61,9 @@ fn seconds(timeout: &Object) -> Result<Object> {
     }
 }
 
-fn await_fence(fence: Fence, timeout: &Object) -> Result<Object> {
-    let gil = timeout.gil();
-    let arguments = [&fence_to_object(gil, fence)?, &seconds(timeout)?];
-    imported!(gil, c"hostline._asyncio", c"await_fence")?.call(&arguments)
+/// The fence to wait for, and the seconds to wait.
+fn prepared(fence: Fence, timeout: &Object) -> Result<Object> {
+    timeout.gil().tuple([fence_to_object(timeout.gil(), fence), seconds(timeout)])
 }
 
 fn fence_when_reached(fence: &Object, callback: &Object) -> Result<Box<PySubscription>, Raised> {
@@ -86,28 +83,28 @@ fn task_when_ready(
     })
 }
 
-fn semaphore_wait_async(
+fn semaphore_prepare_wait(
     semaphore: &Object,
     value: &Object,
     timeout: &Object,
 ) -> Result<Object, Raised> {
     guard("Semaphore.wait_async", |_| {
-        await_fence(Fence::at(semaphore_of(semaphore)?, value_of(value)?), timeout)
+        prepared(Fence::at(semaphore_of(semaphore)?, value_of(value)?), timeout)
     })
 }
 
-fn fence_wait_async(fence: &Object, timeout: &Object) -> Result<Object, Raised> {
-    guard("Fence.wait_async", |_| await_fence(fence_of(fence, "self")?, timeout))
+fn fence_prepare_wait(fence: &Object, timeout: &Object) -> Result<Object, Raised> {
+    guard("Fence.wait_async", |_| prepared(fence_of(fence, "self")?, timeout))
 }
 
-fn stream_synchronize_async(object: &Object, timeout: &Object) -> Result<Object, Raised> {
+fn stream_prepare_wait(object: &Object, timeout: &Object) -> Result<Object, Raised> {
     guard("Stream.synchronize_async", |gil| {
         let stream = unwrap_stream(object).ok_or_else(|| object.wrong_type("self", "a Stream"))?;
         let timeout = seconds(timeout)?;
         stream.device().check_may_wait("synchronize_async")?;
         let fence =
             fence_to_object(gil, queue_on(gil, stream.device(), || stream.when_synchronized())?)?;
-        imported!(gil, c"hostline._asyncio", c"await_stream")?.call(&[object, &fence, &timeout])
+        gil.tuple([Ok(fence), Ok(timeout)])
     })
 }
 
@@ -118,33 +115,15 @@ fn stream_check(object: &Object) -> Result<(), Raised> {
     })
 }
 
-fn task_await(task: &Object) -> Result<Object, Raised> {
-    guard("Task.__await__", |gil| {
-        imported!(gil, c"hostline._asyncio", c"await_task")?.call(&[task])
-    })
-}
-
-fn task_add_done_callback(object: &Object, function: &Object) -> Result<(), Raised> {
-    guard("Task.add_done_callback", |gil| {
-        let task = &task_of(object)?.0;
+fn task_is_ready(task: &Object) -> Result<bool, Raised> {
+    guard("Task.add_done_callback", |_| {
+        let task = &task_of(task)?.0;
         require!(
             !task.is_captured(),
             Value,
             "the task of {} stands for all its replays, and so is never done; use hl.notify",
             task.name()
         );
-        if !function.is_callable() {
-            return Err(function.wrong_type("fn", "callable"));
-        }
-        let is_ready = gil.bool(task.is_ready());
-        imported!(gil, c"hostline._done_callbacks", c"add")?
-            .call(&[object, function, &is_ready])
-            .map(drop)
-    })
-}
-
-fn task_remove_done_callback(task: &Object, function: &Object) -> Result<Object, Raised> {
-    guard("Task.remove_done_callback", |gil| {
-        imported!(gil, c"hostline._done_callbacks", c"remove")?.call(&[task, function])
+        Ok(task.is_ready())
     })
 }

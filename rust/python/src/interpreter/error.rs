@@ -10,7 +10,8 @@ use hostline_runtime::remote::Thrown;
 use pyo3_ffi::*;
 
 use super::gil::{self, Held};
-use crate::{Gil, Object, imported, name};
+use super::hooks;
+use crate::{Gil, Object, name};
 
 /// A Python exception as a link of an anyhow chain. It may be shown and dropped on any thread.
 ///
@@ -175,7 +176,7 @@ pub fn to_exception(gil: Gil, error: &anyhow::Error) -> Object {
 /// An isolated process's exception, with its traceback as the cause.
 fn rebuild(gil: Gil, thrown: &Thrown) -> Result<Object> {
     let (summary, details) = (gil.str(&thrown.summary)?, gil.str(&thrown.details)?);
-    let load = imported!(gil, c"hostline._isolated.pickles", c"load_exception")?;
+    let load = hooks::LOAD_EXCEPTION.get(gil)?;
     load.call(&[&gil.bytes(&thrown.payload)?, &summary, &details])
 }
 
@@ -208,13 +209,11 @@ fn class_of(gil: Gil, kind: Kind) -> Result<Object> {
             Kind::Memory => Object::borrow(PyExc_MemoryError),
             Kind::Timeout => Object::borrow(PyExc_TimeoutError),
             Kind::Interrupted => Object::borrow(PyExc_KeyboardInterrupt),
-            Kind::Device(_) => imported!(gil, c"hostline._errors", c"DeviceError")?.clone(),
-            Kind::Callback => imported!(gil, c"hostline._errors", c"CallbackError")?.clone(),
-            Kind::CallbackTimeout => {
-                imported!(gil, c"hostline._errors", c"CallbackTimeout")?.clone()
-            }
-            Kind::Semaphore => imported!(gil, c"hostline._errors", c"SemaphoreError")?.clone(),
-            Kind::Runtime => imported!(gil, c"hostline._errors", c"Error")?.clone(),
+            Kind::Device(_) => hooks::DEVICE_ERROR.get(gil)?.clone(),
+            Kind::Callback => hooks::CALLBACK_ERROR.get(gil)?.clone(),
+            Kind::CallbackTimeout => hooks::CALLBACK_TIMEOUT.get(gil)?.clone(),
+            Kind::Semaphore => hooks::SEMAPHORE_ERROR.get(gil)?.clone(),
+            Kind::Runtime => hooks::ERROR.get(gil)?.clone(),
         })
     }
 }

@@ -13,6 +13,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use anyhow::Result;
 use hostline_runtime::threads::pool;
 
+use super::hooks;
 use crate::{Object, imported, name};
 
 static BEGUN: AtomicBool = AtomicBool::new(false);
@@ -72,10 +73,7 @@ impl Drop for SleepAtExit {
 pub(crate) fn quieten(exception: Object) -> Object {
     let replacement = || -> Result<Option<Object>> {
         let gil = exception.gil();
-        let (own, cause) = (
-            imported!(gil, c"hostline._errors", c"Error")?,
-            exception.getattr(name!(c"__cause__"))?,
-        );
+        let (own, cause) = (hooks::ERROR.get(gil)?, exception.getattr(name!(c"__cause__"))?);
         // A call's cause is hostline's own error where the exit has taken its GPU away.
         let is_from_the_exit =
             exception.is_instance(own) && cause.optional().is_none_or(|it| it.is_instance(own));

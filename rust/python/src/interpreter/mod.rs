@@ -12,6 +12,7 @@ pub mod exit;
 pub mod fork;
 pub mod gil;
 pub mod gil_holder;
+pub mod hooks;
 pub mod object;
 
 pub use error::{Raised, guard};

@@ -15,7 +15,8 @@ use hostline_runtime::calls::{GilHolder, set_gil_witness};
 use hostline_runtime::threads::lock;
 use hostline_runtime::threads::process::PerProcess;
 
-use crate::{Gil, imported};
+use crate::Gil;
+use crate::interpreter::hooks;
 use interpreter::{Frame, Interpreter, Thread};
 
 static INTERPRETER: OnceLock<Interpreter> = OnceLock::new();
@@ -78,7 +79,7 @@ pub(crate) fn name_threads(gil: Gil) {
 impl Holder {
     fn ask_name(&self, gil: Gil) -> Result<()> {
         let ids = [&gil.uint(self.thread.ident)?, &gil.uint(self.thread.native_id.unwrap_or(0))?];
-        let name = imported!(gil, c"hostline._calls", c"name_of_thread")?.call(&ids)?;
+        let name = hooks::NAME_OF_THREAD.get(gil)?.call(&ids)?;
         if let Some(name) = name.optional() {
             _ = self.name.set(name.escaped());
         }
