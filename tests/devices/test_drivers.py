@@ -83,3 +83,9 @@ def test_parameters_are_those_of_a_uri():
 def test_bad_input_is_refused(driver, misuse, error, message):
     with pytest.raises(error, match=message):
         misuse(driver)
+
+
+def test_a_live_allocator_is_not_taken_for_the_next_device():
+    driver = hl.driver("cpu")
+    allocators = [driver.create_default_device().allocator for _ in range(4)]
+    assert {type(allocator.device) for allocator in allocators} == {hl.Device}

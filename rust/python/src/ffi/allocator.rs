@@ -113,7 +113,8 @@ fn device_allocator(device: &Object) -> Result<Object, Raised> {
         let device = streams::device_of(device)?;
         let allocator = || PyAllocator(OnDevice::new(gil, device.clone(), |device| device));
         let wrap = || Ok(bridge::wrap_allocator(Box::new(allocator()))?);
-        convert::interned(gil, device.id() + 1, wrap)
+        // Devices have the lowest keys and buffers their addresses, so allocators take the highest.
+        convert::interned(gil, !device.id(), wrap)
     })
 }
 
