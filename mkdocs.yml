@@ -59,6 +59,7 @@ nav:
       - arrays.md
       - torch-compile.md
       - limits.md
+      - comparison.md
       - cpp.md
       - performance.md
   - Reference:

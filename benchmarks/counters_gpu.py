@@ -2,6 +2,7 @@
 
 import hostline as hl
 from hostline import bench
+from hostline._selftest.cuda import is_standin
 
 SIDE = 8192
 DRAM_USE = "nv/cupti/dram__throughput.avg.pct_of_peak_sustained_elapsed"
@@ -17,6 +18,9 @@ def transpose(state: bench.State) -> None:
 
 
 def main() -> None:
+    if is_standin():
+        print("skipped: NVIDIA's CUPTI crashes on the stand-in driver")
+        return
     bench.register(transpose)
     (state,) = bench.run_all_benchmarks(["counters", "-d", "0", "--timeout", "1"])["transpose"]
     if DRAM_USE not in state.summaries:

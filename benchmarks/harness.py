@@ -120,11 +120,12 @@ def on_gpu(peers):
 
 def installed_peers():
     peers = []
-    for name in ("cuda.bench", "triton"):
+    # NVBench loads its libraries only when one of its classes is first asked for.
+    for name, member in ("cuda.bench", "State"), ("triton", "testing"):
         try:
-            importlib.import_module(name)
-        except ImportError:
-            print(f"{name} is not installed, and is left out.")
+            getattr(importlib.import_module(name), member)
+        except ImportError as error:
+            print(f"{name} is left out: {error}")
         else:
             peers.append(name)
     return peers

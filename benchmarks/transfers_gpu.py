@@ -1,21 +1,23 @@
-"""Times selections and conversions on a GPU beside plain copies and torch, and checks each.
+"""Times selections and conversions on a GPU beside plain copies and peers, and checks each.
 
 A share is a plain copy's time over a contender's. For pages, that is one copy of as many bytes
 along the same way. For a conversion, it is a copy in the GPU that reads and writes as many bytes.
 """
 
+import argparse
+import itertools
 import statistics
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from transfers_peers import batch, why_no_batches
 
 import hostline as hl
 
 TARGET = 0.85
-LAYERS, PAGES, MOVED = 32, 512, 128
-PAGE = (2, 8, 8, 128)  # 32 KiB of float16
+SMALL_PAGES = [512 << power for power in range(6)]  # Their sizes in bytes, up to 16 KiB.
 F32, F16, BF16, U8 = torch.float32, torch.float16, torch.bfloat16, torch.uint8
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 
@@ -48,48 +50,39 @@ def require_equal(found: Any, expected: Any, name: str) -> None:
         raise SystemExit(f"{name} gave a wrong answer")
 
 
-def report(name: str, plain: float, own: float, peer: float, target: float | None) -> None:
+def report(
+    name: str, plain: float, own: float, peers: dict[str, float], target: float | None
+) -> None:
     verdict = f"; target {target}: {'met' if plain / own >= target else 'MISSED'}" if target else ""
-    shares = f"hostline {plain / own:.2f}, torch {plain / peer:.2f}"
+    shares = ", ".join(f"{who} {plain / it:.2f}" for who, it in {"hostline": own, **peers}.items())
     print(f"{name:52} {own * 1e6:8.1f} µs; {shares}{verdict}", flush=True)
 
 
 class Pages:
-    """Some pages of every layer of one pool, and where they go in another."""
+    """A quarter of the pages of every layer of one pool, and where they go in another."""
 
-    def __init__(self, source: str, target: str, indices: str = "cuda") -> None:
+    def __init__(
+        self, layers: int, moved: int, nbytes: int, source: str, target: str, indices: str = "cuda"
+    ) -> None:
         self.name = f"{source} to {target}, indices on {indices}".replace("cpu", "pinned")
         self.source, self.target = source, target
-        shape = (LAYERS, PAGES, *PAGE)
+        shape = (layers, 4 * moved, nbytes // F16.itemsize)
         self.src, self.dst = (
             torch.empty(shape, dtype=F16, device=d, pin_memory=d == "cpu") for d in (source, target)
         )
         self.src.copy_(torch.rand(shape, dtype=F16, device="cuda"))
         self.take, self.put = (
-            torch.randperm(PAGES)[:MOVED].pin_memory().to(indices) for _ in range(2)
+            torch.randperm(4 * moved)[:moved].pin_memory().to(indices) for _ in range(2)
         )
         self.sources = [hl.select(layer, self.take) for layer in self.src]
         self.targets = [hl.select(layer, self.put) for layer in self.dst]
 
     def move(self) -> None:
-        hl.copy(self.sources, self.targets)
+        hl.copy(self.sources, self.targets, stream=torch.cuda.current_stream())
 
     def move_with_torch(self) -> None:
         take, put = self.take.to(self.source), self.put.to(self.target)
         self.dst.index_copy_(1, put, self.src.index_select(1, take).to(self.target))
-
-    def check(self) -> None:
-        self.dst.zero_()
-        self.move()
-        torch.cuda.synchronize()
-        found, expected = (
-            self.dst[:, self.put.to(self.target)],
-            self.src[:, self.take.to(self.source)],
-        )
-        require_equal(found, expected, self.name)
-
-    def plain(self) -> float:
-        return plain_copy(self.src[:, :MOVED].nbytes, self.source, self.target)
 
     def captured(self) -> Callable[[], None]:
         graph = torch.cuda.CUDAGraph()
@@ -97,18 +90,31 @@ class Pages:
             self.move()
         return graph.replay
 
+    def time(self, move: Callable[[], None], repeats: int = 5) -> float:
+        """Times a way to move the pages, and checks what it has moved."""
+        self.dst.zero_()
+        best = seconds(move, repeats)
+        found, expected = (
+            self.dst[:, self.put.to(self.target)],
+            self.src[:, self.take.to(self.source)],
+        )
+        require_equal(found, expected, self.name)
+        return best
 
-def time_pages() -> None:
-    print(f"# {LAYERS} layers of {MOVED} pages of 32 KiB, gathered and scattered")
+    def plain(self) -> float:
+        return plain_copy(self.src[:, : len(self.take)].nbytes, self.source, self.target)
+
+
+def time_pages(layers: int, moved: int) -> None:
+    print(f"# {layers} layers of {moved} pages of 32 KiB, gathered and scattered")
     for way in [("cuda", "cpu"), ("cpu", "cuda"), ("cpu", "cuda", "cpu"), ("cuda", "cuda")]:
-        pages = Pages(*way)
-        pages.check()
-        plain, peer = pages.plain(), seconds(pages.move_with_torch, 1)
+        pages = Pages(layers, moved, 32 << 10, *way)
+        plain, peers = pages.plain(), {"torch": pages.time(pages.move_with_torch, 1)}
         target = TARGET if "cpu" in way else None
-        report(pages.name, plain, seconds(pages.move, 5), peer, target)
-        report("  in a graph", plain, seconds(pages.captured(), 5), peer, target)
+        report(pages.name, plain, pages.time(pages.move), peers, target)
+        report("  in a graph", plain, pages.time(pages.captured()), peers, target)
     times = []
-    for _ in range(50):
+    for _ in range(layers):
         torch.cuda.synchronize()
         start = time.perf_counter()
         pages.move()
@@ -116,8 +122,25 @@ def time_pages() -> None:
     print(f"{'queuing all layers':52} {statistics.median(times) * 1e6:8.1f} µs")
 
 
-def conversions() -> Iterator[tuple[str, Any, Any, dict[str, Any]]]:
-    """A name, the source, the destination's type, and the scale and the bias."""
+def time_small_pages(layers: int, moved: int, sizes: list[int]) -> None:
+    print(f"\n# {layers} layers of {moved} smaller pages")
+    if reason := why_no_batches():
+        print(f"cuMemcpyBatchAsync is skipped: {reason}")
+    for nbytes, way in itertools.product(sizes, [("cuda", "cpu"), ("cpu", "cuda")]):
+        pages, peers = Pages(layers, moved, nbytes, *way), {}
+        if not reason:
+            run = batch(pages.src, pages.take, pages.dst, pages.put)
+            peers["cuMemcpyBatchAsync"] = pages.time(run, 1)
+        report(f"{nbytes} B, {pages.name}", pages.plain(), pages.time(pages.move), peers, None)
+
+
+def conversions(
+    side: int, video: tuple[int, int, int]
+) -> Iterator[tuple[str, Any, Any, dict[str, Any]]]:
+    """Yields a name, the source, the destination's type, and the scale and the bias.
+
+    Matrices are squares of `side`. `video` is the number of frames, their height and their width.
+    """
 
     def sample(shape: tuple[int, ...], dtype: Any) -> Any:
         return (torch.rand(shape, device="cuda") * 200).to(dtype)
@@ -137,27 +160,27 @@ def conversions() -> Iterator[tuple[str, Any, Any, dict[str, Any]]]:
     for source, target in pairs:
         yield (
             f"{name(source)} to {name(target)}",
-            sample((8192, 8192), source),
+            sample((side, side), source),
             target,
             {"scale": 0.5},
         )
-    rows = {"scale": torch.rand(8192, 1, device="cuda")}
-    yield "bfloat16 to float8_e4m3fn, a scale for each row", sample((8192, 8192), BF16), E4M3, rows
-    columns = {"scale": torch.rand(8192, device="cuda")}
+    rows = {"scale": torch.rand(side, 1, device="cuda")}
+    yield "bfloat16 to float8_e4m3fn, a scale for each row", sample((side, side), BF16), E4M3, rows
+    columns = {"scale": torch.rand(side, device="cuda")}
     yield (
         "float8_e4m3fn to bfloat16, one for each column",
-        sample((8192, 8192), E4M3),
+        sample((side, side), E4M3),
         BF16,
         columns,
     )
     for source, target in [(F32, F16), (BF16, F32), (BF16, E4M3)]:
         yield (
             f"{name(source)} to {name(target)}, transposed",
-            sample((8192, 8192), source).T,
+            sample((side, side), source).T,
             target,
             {},
         )
-    frames = sample((16, 1080, 1920, 3), U8)
+    frames = sample((*video, 3), U8)
     factors = {"scale": torch.rand(3, device="cuda"), "bias": torch.rand(3, device="cuda")}
     planar = {key: value.view(3, 1, 1) for key, value in factors.items()}
     for target in (F16, F32):
@@ -175,15 +198,22 @@ def time_conversion(name: str, src: Any, dtype: Any, factors: dict[str, Any]) ->
 
     own, peer = seconds(lambda: hl.convert(src, dst, **factors), 10), seconds(with_torch, 3)
     require_equal(dst, expected, name)
-    report(name, plain_copy((src.nbytes + dst.nbytes) // 2), own, peer, TARGET)
+    report(name, plain_copy((src.nbytes + dst.nbytes) // 2), own, {"torch": peer}, TARGET)
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--quick", action="store_true", help="small arrays, as a check")
+    quick = parser.parse_args().quick
     if not torch.cuda.is_available():
-        raise SystemExit("this benchmark needs a GPU and a CUDA build of torch")
-    time_pages()
+        parser.error("this benchmark needs a GPU and a CUDA build of torch")
+    if quick:
+        print("With --quick the arrays are small, and the targets do not apply.")
+    torch.cuda.set_stream(torch.cuda.Stream())  # cuMemcpyBatchAsync refuses the default stream.
+    time_pages(*((2, 2) if quick else (32, 128)))
+    time_small_pages(*((2, 2, SMALL_PAGES[:1]) if quick else (16, 512, SMALL_PAGES)))
     print("\n# conversions")
-    for case in conversions():
+    for case in conversions(*((8, (1, 4, 8)) if quick else (8192, (16, 1080, 1920)))):
         time_conversion(*case)
 
 

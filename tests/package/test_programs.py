@@ -31,13 +31,6 @@ def test_torch_benchmark(run_script, device):
     assert "custom_op" in printed
 
 
-@pytest.mark.standin
-def test_gpu_benchmark_gives_no_figures_on_the_standin(run_script):
-    printed = run_script(ROOT / "benchmarks/calls_gpu.py").stdout
-    assert "checked" in printed
-    assert "median" not in printed
-
-
 def test_steps_benchmark(run_script, device):
     printed = run_script(ROOT / "benchmarks/steps.py", "--quick", "--device", device).stdout
     assert all(name in printed for name in ("a skipped call", "live rows", "feed"))

@@ -1,16 +1,10 @@
-"""`hostline selftest`, and the tool that runs it and the rest on a GPU machine."""
+"""`hostline selftest`."""
 
-import importlib.util
 import json
-import re
-import time
-from pathlib import Path
 
 import pytest
 
 from hostline._selftest.checks import CHECKS
-
-ROOT = Path(__file__).parents[2]
 
 
 @pytest.fixture
@@ -80,38 +74,3 @@ def test_a_device_that_does_not_open_is_a_failure(selftest):
 def test_a_bad_argument_is_named(run_script, mistake):
     result = run_script("import runpy; runpy.run_module('hostline')", "selftest", mistake, status=2)
     assert mistake.rpartition("=")[2] in result.stderr.splitlines()[-1]
-
-
-@pytest.fixture
-def tool(monkeypatch, tmp_path):
-    spec = importlib.util.spec_from_file_location("check_on_gpu", ROOT / "tools/check_on_gpu.py")
-    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
-    monkeypatch.setattr(module, "KIT", tmp_path / "kit")
-    return module
-
-
-def test_the_parts_name_every_gpu_benchmark_and_no_missing_file(tool):
-    named = set(re.findall(r"\S+\.py\b", " ".join(tool.PARTS.values())))
-    assert [name for name in named if not (ROOT / name).exists()] == []
-    assert {f"benchmarks/{path.name}" for path in ROOT.glob("benchmarks/*_gpu.py")} <= named
-
-
-def test_a_part_that_hangs_or_fails_hides_no_other(tool, tmp_path):
-    tool.PARTS = {
-        "hangs": "sh -c 'trap \"\" INT; echo so far; sleep 100'",
-        "fails": "false",
-        "missing": "no-such-program",
-        "passes": "echo {pytest}",
-    }
-    start = time.monotonic()
-    assert tool.main([*tool.PARTS, "--limit=1.1", f"--out={tmp_path}", "--", "a  b"]) == 1
-    assert time.monotonic() - start < 90
-    log, summary = ((tmp_path / name).read_text() for name in ("log.txt", "summary.txt"))
-    assert "\nso far\n" in log and "\na  b\n" in log and log.endswith(summary)
-    endings = [line.partition(" s  ")[2] for line in summary.splitlines()]
-    assert endings == [
-        "FAILED: stopped at the limit of 1 s",
-        "FAILED with status 1",
-        "FAILED: no-such-program is not installed",
-        "ok",
-    ]

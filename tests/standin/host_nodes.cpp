@@ -1,4 +1,4 @@
-// The other ways to add a host function: CUDA 13.2's spin-wait form, and a graph's own node.
+// CUDA 13.2's host function, which says how the driver's thread waits for it.
 #include "streams.hpp"
 
 using namespace standin;
