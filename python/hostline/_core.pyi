@@ -138,7 +138,7 @@ class Task:
         Removes the waiting callbacks that equal `fn`, and returns how many there were.
         """
 
-def _call(arg0: Function, arg1: tuple[Any, ...], arg2: Array, arg3: StreamLike, arg4: bool, arg5: bool, arg6: Any, arg7: float, arg8: Optional[Array], arg9: Optional[str], /) -> Task: ...
+def _call(arg0: Function, arg1: tuple[Any, ...], arg2: Array, arg3: StreamLike, arg4: bool, arg5: bool, arg6: Any, arg7: float, arg8: bool, arg9: Optional[Array], arg10: Optional[str], /) -> Task: ...
 
 def _notify(arg0: Function, arg1: tuple[Any, ...], arg2: Optional[StreamLike], arg3: Optional[Array], arg4: Optional[str], /) -> Task: ...
 
@@ -393,7 +393,7 @@ class Device:
     def queue_convert(self, src: Operands, dst: Operands, *, scale: Factor | None = None, bias: Factor | None = None, wait: Timepoints | None = None, signal: Timepoints | None = None) -> None:
         """Does what `hostline.convert` does, ordered as `queue_copy` is."""
 
-    def queue_call(self, fn: Function, *args: Any, out: Array | None = None, in_place: bool = False, on_error: Any = 0, max_stall: float = 30.0, when: Array | None = None, name: str | None = None, wait: Timepoints | None = None, signal: Timepoints | None = None) -> None:
+    def queue_call(self, fn: Function, *args: Any, out: Array | None = None, in_place: bool = False, on_error: Any = 0, max_stall: float = 30.0, spin: bool = True, when: Array | None = None, name: str | None = None, wait: Timepoints | None = None, signal: Timepoints | None = None) -> None:
         """
         Does what `hostline.call` does, ordered as `queue_copy` is.
 
@@ -996,7 +996,7 @@ class CommandBuffer:
         A `Buffer` is filled with bytes, or with elements of the type of a NumPy scalar.
         """
 
-    def call(self, fn: Function, *args: Any, out: Array | None = None, in_place: bool = False, on_error: Any = 0, max_stall: float = 30.0, when: Array | None = None, name: str | None = None, join: bool = True) -> Task:
+    def call(self, fn: Function, *args: Any, out: Array | None = None, in_place: bool = False, on_error: Any = 0, max_stall: float = 30.0, spin: bool = True, when: Array | None = None, name: str | None = None, join: bool = True) -> Task:
         """
         Records what `hostline.call` does. The task stands for all runs, and can be fed.
 

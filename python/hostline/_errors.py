@@ -46,7 +46,9 @@ class CallbackTimeout(CallbackError):
     - It started but had not finished. Raise `max_stall`, or find what it waits for.
     - An earlier run is still running. Replays fail at once until that one returns.
     - An earlier `notify` or `join=False` function is still running. Give it a stream of its own.
-    - The GPU heard nothing from the host: the process was stopped, as by a debugger.
+    - The process was stopped, as by Ctrl-Z or a debugger, and a spinning kernel reached its own
+      limit meanwhile. With `spin=False` the GPU waits for a stopped process instead.
+    - Two replays overlapped on different streams, and one waited too long for the other.
     """
 
     __module__ = "hostline"

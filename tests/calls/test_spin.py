@@ -1,6 +1,7 @@
 """`spin=False`: a GPU's stream waits in a stream memory operation, and no kernel spins."""
 
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -87,3 +88,54 @@ def test_the_wait_is_one_node_between_short_kernels(join, nodes):
     with cu.capture(stream) as graph:
         call_and_join(stream, np.negative, x, out=x, join=join)
     assert graph.node_count == nodes
+
+
+@pytest.mark.standin
+def test_without_memory_operations_a_kernel_waits(run_script):
+    def program():
+        stream, x = cu.Stream(), cu.zeros(4)
+        with cu.capture(stream) as graph:
+            hl.call(lambda a: a + 1, x, out=x, stream=stream, spin=False)
+        graph.replay(times=2)
+        assert (graph.node_count, x.numpy().tolist()) == (1, [2] * 4)
+
+    run_script(program, env={"STANDIN_MEMORY_OPERATIONS": "0"})
+
+
+@pytest.mark.standin
+def test_the_limit_of_a_display_s_watchdog_is_only_for_kernels(run_script):
+    def program():
+        cu.standin.set_attribute(17, 1)  # CU_DEVICE_ATTRIBUTE_KERNEL_EXEC_TIMEOUT
+        stream, x = hl.device("cuda").create_stream(), cu.zeros(1)
+        hl.call(lambda: time.sleep(2) or [1], out=x, stream=stream, spin=False).result(PATIENCE)
+        assert x.numpy().tolist() == [1]
+
+    run_script(program)
+
+
+@pytest.mark.standin
+@pytest.mark.parametrize("spin", [True, False])
+def test_a_stopped_process_is_named_or_else_waited_for(run_script, spin):
+    def program(spin):
+        def stop():
+            # The stand-in stops with the process, so only the GPU's clock can tell of the pause.
+            with cu.standin.virtual_time():
+                cu.spin(other, 100e9)
+                other.synchronize()
+            time.sleep(0.5)
+            return [1]
+
+        stream, other, x = hl.device("cuda").create_stream(), cu.Stream(), cu.zeros(1)
+        cu.spin(other, 0)
+        try:
+            hl.call(stop, out=x, stream=stream, spin=spin, on_error=7).result(PATIENCE)
+        except hl.CallbackTimeout as error:
+            print(error)
+        print(x.numpy())
+
+    printed = run_script(program, spin).stdout
+    assert (
+        ("the process was stopped" in printed and "[7.]" in printed)
+        if spin
+        else printed == "[1.]\n"
+    )

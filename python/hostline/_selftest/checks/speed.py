@@ -46,15 +46,23 @@ def _seconds(target: Target, queue: Callable[[], object], count: int, rounds: in
 
 
 def stall(target: Target) -> Figures:
-    """What a stream pays for a call with 4 KiB in and out; on a GPU, in a graph."""
+    """What a stream pays for a call with 4 KiB in and out. On a GPU the call is in a graph."""
     links, rounds = (2, 2) if target.is_standin else (50, 7)
-    x = target.put(np.zeros(1024, np.float32))
-    call = functools.partial(hl.call, lambda x: x + 1, x, out=x, stream=target.stream)
-    times = (_stalls if target.is_gpu else _seconds)(target, call, links, rounds) * 1e6
-    expect_equal(x, links * rounds, "a chain of calls")
+
+    def microseconds(spin: bool) -> NDArray[Any]:
+        x = target.put(np.zeros(1024, np.float32))
+        call = functools.partial(
+            hl.call, lambda x: x + 1, x, out=x, stream=target.stream, spin=spin
+        )
+        times = (_stalls if target.is_gpu else _seconds)(target, call, links, rounds)
+        expect_equal(x, links * rounds, "a chain of calls")
+        return times * 1e6
+
+    times = microseconds(spin=True)
     figures = {"median_us": float(np.median(times))}
     if target.is_gpu:
         figures["p99_us"] = float(np.percentile(times, 99))
+        figures["no_spin_median_us"] = float(np.median(microseconds(spin=False)))
     return figures
 
 
