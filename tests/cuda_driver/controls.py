@@ -116,8 +116,8 @@ class Standin:
         call("standin_set_sticky_error", device, 0)
 
     def choose(self, choice, waits):
-        """Whether a "free", or a change of "mapping", waits for the device. CUDA allows both."""
-        index = ("free", "mapping").index(choice)
+        """Whether a "free" of host memory, a change of "mapping" or a "device free" waits."""
+        index = ("free", "mapping", "device free").index(choice)
         before = _control("choose", index, waits, returns=ctypes.c_bool)
         return _undone_by(_control, "choose", index, before)
 

@@ -283,27 +283,6 @@ def test_the_cache_keeps_what_another_librarys_work_uses(cuda, pinned, lend):
     assert hl.empty(64, "int32", device, pinned).address == address
 
 
-@pytest.mark.parametrize("known_as", ["a wrapper", "torch's stream at the export"])
-def test_lent_memory_outlasts_work_of_any_length_on_a_known_stream(cuda, known_as):
-    device = fresh(cuda, "caching")
-    view = hl.zeros(64, "int32", device)
-    if known_as == "a wrapper":
-        side = hl.as_stream(stream := cu.Stream())
-        address = view.address
-    else:
-        torch = pytest.importorskip("torch")
-        with torch.cuda.stream(side := torch.cuda.Stream()):
-            stream, address = cu.Stream(handle=side.cuda_stream), torch.from_dlpack(view).data_ptr()
-    with cu.Latch(stream):
-        with cu.context():
-            cu.call("cuMemsetD8Async", address, 7, 256, stream.handle)
-        del view
-        time.sleep(0.7)  # Past the grace that work on an unknown stream gets.
-        other = hl.zeros(64, "int32", device)
-    side.synchronize()
-    assert not other.numpy().any()
-
-
 def test_a_capture_survives_allocations_and_releases(cuda):
     device, stream, total = fresh(cuda, "caching", "debug"), cu.Stream(), cu.zeros(1)
     with cu.capture(stream) as graph:

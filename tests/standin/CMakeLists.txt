@@ -64,7 +64,7 @@ target_include_directories(driver SYSTEM PRIVATE ${CUDA_INCLUDE_DIR} ${CMAKE_CUR
 target_compile_options(driver PRIVATE -g1 -Wall -Wextra -Wno-missing-field-initializers)
 target_precompile_headers(driver PRIVATE driver.hpp)
 target_link_libraries(driver PRIVATE kernels Threads::Threads)
-target_link_options(driver PRIVATE LINKER:-z,now,-z,nodelete,-Bsymbolic)
+target_link_options(driver PRIVATE LINKER:-z,now,-z,nodelete,-Bsymbolic,--default-symver)
 set_target_properties(driver PROPERTIES OUTPUT_NAME cuda SUFFIX .so.1)
 # Only the code that runs a kernel's threads is hot. It switches stacks, which a sanitizer
 # cannot follow, and checks every access itself.
@@ -83,6 +83,11 @@ add_library(cuda SHARED ${CMAKE_CURRENT_BINARY_DIR}/empty.cpp)
 target_link_options(cuda PRIVATE LINKER:--no-as-needed)
 target_link_libraries(cuda PRIVATE driver)
 set_target_properties(cuda PROPERTIES BUILD_RPATH_USE_ORIGIN ON)
+
+# The toolkit's stub, as stubs/libcuda.so.
+add_library(stub MODULE stub/libcuda.cpp)
+target_link_options(stub PRIVATE LINKER:-soname,libcuda.so.1)
+set_target_properties(stub PROPERTIES OUTPUT_NAME cuda LIBRARY_OUTPUT_DIRECTORY stubs)
 
 # The CUDA runtime, for torch and CuPy.
 file(GLOB runtime_sources CONFIGURE_DEPENDS runtime/*.cpp)

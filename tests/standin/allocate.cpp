@@ -42,6 +42,9 @@ using namespace standin;
 
 namespace {
 
+// It puts the devices' address of registered memory outside the host's address space.
+constexpr uintptr_t kAliasOffset = uintptr_t(1) << 60;
+
 void* allocate_pinned(size_t size) {
   refuse_unsafe_call_under_capture();
   int device = current_context().device;
@@ -51,8 +54,8 @@ void* allocate_pinned(size_t size) {
 void release(const AllocationPtr& allocation) {
   current_context();
   refuse_unsafe_call_under_capture();
-  if (allocation->kind != Kind::Pooled)
-    perhaps_drain(Choice::FreeWaits, contexts[allocation->device]);
+  Choice choice = allocation->on_host() ? Choice::FreeWaits : Choice::DeviceFreeWaits;
+  if (allocation->kind != Kind::Pooled) perhaps_drain(choice, contexts[allocation->device]);
   forget(*allocation);
 }
 
@@ -96,6 +99,9 @@ CUresult cuMemHostRegister(void* pointer, size_t size, unsigned) {
     require(!overlaps_allocation(base, size), CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED);
     allocations[base] = std::make_shared<Allocation>(
         Allocation{Kind::Registered, base, size, context.device, charge(kHost, size)});
+    if (!device_attribute(CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM)) {
+      allocations[base]->device_offset = kAliasOffset;
+    }
   });
 }
 
@@ -111,6 +117,6 @@ CUresult cuMemHostGetDevicePointer(CUdeviceptr* device_pointer, void* pointer, u
     current_context();
     AllocationPtr allocation = allocation_at(uintptr_t(pointer));
     require(flags == 0 && allocation && allocation->on_host());
-    *device_pointer = uintptr_t(pointer);
+    *device_pointer = uintptr_t(pointer) + allocation->device_offset;
   });
 }

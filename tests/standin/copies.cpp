@@ -47,7 +47,7 @@ void move_rows(const Rows& to, const Rows& from) {
   for (size_t y = 0; y < to.height; ++y) memmove(to.row(y), from.row(y), to.width);
 }
 
-OpPtr copy(Rows to, Rows from, CUstream handle) {
+OpPtr copy(Rows to, Rows from, CUstream handle, Access::By by = Access::By::Copy) {
   current_context();
   StreamPtr stream = use_stream(handle);
   if (to.width == 0 || to.height == 0) return nullptr;
@@ -62,8 +62,8 @@ OpPtr copy(Rows to, Rows from, CUstream handle) {
     move_rows(from, original);
     blocks = false;
   }
-  OpPtr op = enqueue(stream, [to, from, staging](Context& context) {
-    Access access(context, Access::By::Copy, "a copy");
+  OpPtr op = enqueue(stream, [to, from, staging, by](Context& context) {
+    Access access(context, by, "a copy");
     if (!from.open(access, false) || !to.open(access, true)) return CUDA_ERROR_ILLEGAL_ADDRESS;
     move_rows(to, from);
     return CUDA_SUCCESS;
@@ -135,7 +135,7 @@ CUresult cuMemcpyPeerAsync(CUdeviceptr to, CUcontext to_context, CUdeviceptr fro
     if (auto capture = use_stream(handle)->capture) {
       capture->invalidate(CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
     }
-    copy(device(to, size), device(from, size), handle);
+    copy(device(to, size), device(from, size), handle, Access::By::PeerCopy);
   });
 }
 

@@ -71,14 +71,18 @@ Context& current_context() {
   return top_of_stack();
 }
 
+Context* current_context_if_any() { return context_stack.empty() ? nullptr : context_stack.back(); }
+
 Context& context_of(CUdevice device) {
   require(device >= 0 && size_t(device) < contexts.size(), CUDA_ERROR_INVALID_DEVICE);
   return contexts[device];
 }
 
 Context& context_of(CUcontext handle) {
-  for (Context& context : contexts) {
-    if (context.handle() == handle) return active(context);
+  for (auto* kind : {&contexts, &green_contexts}) {
+    for (Context& context : *kind) {
+      if (context.handle() == handle) return active(context);
+    }
   }
   throw CUDA_ERROR_INVALID_CONTEXT;
 }
@@ -107,7 +111,7 @@ CUresult cuInit(unsigned flags) {
 }
 
 CUresult cuDriverGetVersion(int* version) {
-  return api(__func__, [&] { *version = setting("STANDIN_DRIVER_VERSION", 13000); });
+  return api(__func__, [&] { *version = driver_version(); });
 }
 
 CUresult cuDeviceGetCount(int* count) {

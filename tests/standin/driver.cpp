@@ -27,6 +27,8 @@ auto& violations = *new std::string;
 const auto& journal = *new std::string(getenv("STANDIN_JOURNAL") ?: "");
 thread_local std::string_view current_function;
 
+const bool has_hidden_newer_calls = (hide_entry_points_after(driver_version()), true);
+
 void inject_error(std::string_view function) {
   auto found = injections.find(function);
   if (found == injections.end() || found->second.calls_to_spare-- > 0) return;
@@ -122,7 +124,7 @@ CUresult cuGetErrorString(CUresult error, const char** text) { return cuGetError
 CUresult cuGetProcAddress(const char* name, void** function, int version, cuuint64_t flags,
                           CUdriverProcAddressQueryResult* status) {
   if (flags == CU_GET_PROC_ADDRESS_PER_THREAD_DEFAULT_STREAM) return CUDA_ERROR_NOT_SUPPORTED;
-  *function = find_entry_point(name, version);
+  *function = find_entry_point(name, std::min(version, driver_version()));
   set_optional(status,
                *function ? CU_GET_PROC_ADDRESS_SUCCESS : CU_GET_PROC_ADDRESS_SYMBOL_NOT_FOUND);
   return CUDA_SUCCESS;

@@ -35,7 +35,7 @@ namespace standin {
 struct Op;
 struct Stream;
 
-// A device and its primary context. There are no other contexts.
+// A device and its primary context, or a green context on that device.
 struct Context {
   int device;
   int retained = 0;
@@ -50,7 +50,8 @@ struct Context {
 };
 
 inline std::mutex driver_lock;
-inline auto& contexts = *new std::deque<Context>;
+inline auto& contexts = *new std::deque<Context>;  // The primary ones, by device.
+inline auto& green_contexts = *new std::deque<Context>;
 inline std::atomic<bool> forked_after_init;
 
 // Set on a thread while it runs a host function or a destructor, which must not call CUDA.
@@ -97,11 +98,15 @@ void wake_waiters();
 void spawn(std::function<void()> body);
 
 Context& current_context();
+Context* current_context_if_any();
 Context& context_of(CUdevice device);
 Context& context_of(CUcontext handle);
 int device_attribute(CUdevice_attribute attribute);
 int64_t setting(const char* variable, int64_t otherwise);
 uint64_t thread_id();
+
+// The CUDA version that the stand-in claims to be, such as 12000 for 12.0.
+inline int driver_version() { return setting("STANDIN_DRIVER_VERSION", 13000); }
 
 inline uint64_t next_id() {
   static std::atomic<uint64_t> last;

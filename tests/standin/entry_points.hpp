@@ -7,6 +7,10 @@ namespace standin {
 // The newest version of a call that CUDA `version` has, or null.
 void* find_entry_point(const char* name, int version);
 
+// Keeps `dlsym` from finding the calls that CUDA `version` does not have. Libraries that were
+// linked against the stand-in, such as its CUDA runtime, still reach them.
+void hide_entry_points_after(int version);
+
 int not_modelled(const char* function);
 
 }  // namespace standin

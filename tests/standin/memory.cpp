@@ -76,19 +76,21 @@ Access::~Access() {
   wake_waiters();
 }
 
+bool Allocation::admits(const Context& context, bool write) const {
+  if (kind == Kind::Mapped) return (write ? writers : readers) >> context.device & 1;
+  if (on_host() || device == context.device) return true;
+  return kind == Kind::Pooled ? *pool_peers >> context.device & 1 : context.peers >> device & 1;
+}
+
 const char* Access::objection(const Allocation& allocation, bool write) const {
   if (!*allocation.live) return "freed, or not yet allocated in stream order";
-  if (allocation.kind == Kind::Mapped) {
-    uint32_t allowed = write ? allocation.writers : allocation.readers;
-    if (by_ == By::Kernel) allowed &= 1u << context_.device;
-    return allowed ? nullptr : "mapped without that access";
-  }
-  if (by_ == By::Copy || allocation.on_host() || allocation.device == context_.device) {
-    return nullptr;
-  }
-  bool peer = allocation.kind == Kind::Pooled ? *allocation.pool_peers >> context_.device & 1
-                                              : context_.peers >> allocation.device & 1;
-  return peer ? nullptr : "on another device, with no peer access";
+  if (by_ == By::Kernel && allocation.device_offset) return "registered at another device address";
+  if (allocation.admits(context_, write)) return nullptr;
+  // With no access, an ordinary copy reaches only the memory of cuMemAlloc, and a peer copy all.
+  if (by_ == By::Copy && allocation.kind == Kind::Device) return nullptr;
+  if (by_ == By::PeerCopy && allocation.admits(contexts[allocation.device], write)) return nullptr;
+  return allocation.kind == Kind::Mapped ? "mapped without that access"
+                                         : "on another device, with no peer access";
 }
 
 const Allocation* Access::open(uintptr_t address, size_t size, bool write) {
@@ -121,6 +123,7 @@ bool describe_pointer(void* output, CUpointer_attribute attribute, CUdeviceptr p
   AllocationPtr found = allocation_at(pointer);
   auto put = [&]<class T>(T value) { *static_cast<T*>(output) = found ? value : T(); };
   Allocation allocation = found ? *found : Allocation{};
+  Context* context = current_context_if_any();
   switch (attribute) {
     case CU_POINTER_ATTRIBUTE_CONTEXT:
       put(allocation.kind == Kind::Pooled || allocation.kind == Kind::Mapped
@@ -131,7 +134,12 @@ bool describe_pointer(void* output, CUpointer_attribute attribute, CUdeviceptr p
       put(allocation.on_host() ? CU_MEMORYTYPE_HOST : CU_MEMORYTYPE_DEVICE);
       break;
     case CU_POINTER_ATTRIBUTE_DEVICE_POINTER:
-      put(pointer);
+      put(context || !allocation.on_host() ? pointer + allocation.device_offset : 0);
+      break;
+    case CU_POINTER_ATTRIBUTE_ACCESS_FLAGS:
+      put(found && context && allocation.admits(*context, true)
+              ? CU_POINTER_ATTRIBUTE_ACCESS_FLAG_READWRITE
+              : CU_POINTER_ATTRIBUTE_ACCESS_FLAG_NONE);
       break;
     case CU_POINTER_ATTRIBUTE_HOST_POINTER:
       put(allocation.on_host() ? pointer : 0);

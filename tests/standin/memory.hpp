@@ -18,12 +18,14 @@ struct Allocation {
   std::shared_ptr<std::atomic<bool>> live = std::make_shared<std::atomic<bool>>(true);
   uint32_t readers = 0, writers = 0;     // For mapped memory, a bit for each device.
   std::shared_ptr<uint32_t> pool_peers;  // The other devices that its pool admits.
+  uintptr_t device_offset = 0;           // From the host's address to the devices'.
   int users = 0;
   bool owned_by_graph = false;
   bool free_is_queued = false;
   uint64_t id = next_id();
 
   bool on_host() const { return kind == Kind::Pinned || kind == Kind::Registered; }
+  bool admits(const Context& context, bool write) const;  // Whether kernels there may use it.
   uintptr_t end() const { return base + size; }
 };
 
@@ -63,7 +65,7 @@ std::shared_ptr<void> charge(int device, size_t bytes);
 // The allocations that one running kernel or copy has opened. Used without the lock.
 class Access {
  public:
-  enum class By { Kernel, Copy };
+  enum class By { Kernel, Copy, PeerCopy };
 
   Access(const Context& context, By by, std::string name)
       : context_(context), by_(by), name_(std::move(name)) {}

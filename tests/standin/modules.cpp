@@ -3,6 +3,7 @@
 
 #include "blocks.hpp"
 #include "foreign_kernels.hpp"
+#include "images.hpp"
 #include "streams.hpp"
 #include "strictness.hpp"
 
@@ -38,7 +39,7 @@ CUmodule load_module(const void* image) {
   if (text.starts_with("\177ELF"))
     return modules.add(std::make_shared<Module>(Module{{}, &context}));
   bool is_ptx = text.find(".entry ") != text.npos;
-  require(is_ptx || setting("STANDIN_DRIVER_VERSION", 13000) >= 13000, CUDA_ERROR_INVALID_IMAGE);
+  require_loadable(image);
   auto module = std::make_shared<Module>();
   for (const Kernel* kernel : kernels()) {
     std::string name = kernel->name;

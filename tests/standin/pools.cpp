@@ -95,6 +95,7 @@ CUresult cuMemAllocFromPoolAsync(CUdeviceptr* pointer, size_t size, CUmemoryPool
 CUresult cuMemFreeAsync(CUdeviceptr pointer, CUstream handle) {
   return api(__func__, [&] {
     StreamPtr stream = use_stream(handle);
+    require(device_attribute(CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED), CUDA_ERROR_NOT_SUPPORTED);
     if (!pointer) return;
     AllocationPtr allocation = starting_at(pointer, {Kind::Device, Kind::Pooled});
     if (!stream->capture) {

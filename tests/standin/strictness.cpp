@@ -30,7 +30,8 @@ const bool watching_since_load = (watch_for_exit(), true);
 
 bool& is_chosen(Choice choice) {
   static bool chosen[] = {setting("STANDIN_FREE_WAITS", 1) != 0,
-                          setting("STANDIN_MAPPING_WAITS", 1) != 0};
+                          setting("STANDIN_MAPPING_WAITS", 1) != 0,
+                          setting("STANDIN_DEVICE_FREE_WAITS", 1) != 0};
   return chosen[int(choice)];
 }
 
@@ -73,7 +74,7 @@ void drain_exclusively(Context& context) {
 
 void perhaps_drain(Choice choice, Context& context) {
   if (context.unfinished.empty()) return;
-  write_to_journal("choice");
+  if (choice != Choice::DeviceFreeWaits) write_to_journal("choice");
   if (is_chosen(choice)) drain_exclusively(context);
 }
 

@@ -5,7 +5,9 @@
 
 namespace standin {
 
-enum class Choice { FreeWaits, MappingWaits };
+// `FreeWaits` is for host memory. hostline relies on `DeviceFreeWaits`, which is turned off only to
+// see the self-test notice.
+enum class Choice { FreeWaits, MappingWaits, DeviceFreeWaits };
 
 // Waits for the context's work, and meanwhile holds up other threads' calls.
 void drain_exclusively(Context& context);

@@ -1,7 +1,8 @@
 // The kernels of the tests and the self-test. Their names start with `test_`, which keeps them out
 // of the runtime's module. A real GPU gets them as PTX: after a change here, run in this folder
 //   nvcc -ptx -arch=compute_75 -I../../cpp/kernels test_kernels.cu
-// and move the result to python/hostline/_selftest/cuda/kernels.ptx.
+// and move the result to python/hostline/_selftest/cuda/kernels.ptx. Set its `.version` to 8.0, so
+// that a driver for CUDA 12.0 loads it, and check that ptxas still accepts it.
 #include "kernel.cuh"
 
 struct AddParams {

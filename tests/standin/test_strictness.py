@@ -13,6 +13,11 @@ pytestmark = pytest.mark.standin
 
 def free():
     with cu.context():
+        call("cuMemFreeHost", create("cuMemAllocHost_v2", 16))
+
+
+def free_on_device():
+    with cu.context():
         call("cuMemFree_v2", create("cuMemAlloc_v2", 16))
 
 
@@ -23,7 +28,9 @@ def register():
         call("cuMemHostUnregister", memory.ctypes.data)
 
 
-@pytest.mark.parametrize(("choice", "action"), [("free", free), ("mapping", register)])
+@pytest.mark.parametrize(
+    ("choice", "action"), [("free", free), ("mapping", register), ("device free", free_on_device)]
+)
 def test_a_call_returns_at_once_or_waits_and_holds_up_others(choice, action):
     other = cu.Stream()
     with ThreadPoolExecutor(2) as pool, cu.Latch(cu.Stream()) as latch:

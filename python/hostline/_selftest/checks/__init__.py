@@ -37,6 +37,7 @@ _ALL = [
     Check(driver.loaded_kernels, needs_gpu=True),
     Check(driver.parked_stream, needs_gpu=True),
     Check(driver.four_parked, needs_gpu=True),
+    Check(driver.free_waits, needs_gpu=True),
     Check(driver.user_objects, needs_gpu=True),
     Check(driver.capture, needs_gpu=True),
     Check(speed.stall),

@@ -9,6 +9,7 @@ import functools
 import mmap
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -209,6 +210,38 @@ def four_parked(target: Target) -> None:
         for number, stream in enumerate(others)
     }
     _expect_no_wait(parked, actions)
+
+
+def free_waits(target: Target) -> None:
+    """Freeing a small block waits for every stream, and spares a capture.
+
+    That wait is how the runtime learns that other libraries are done with memory that it lent.
+    """
+    parked, captured = cu.Stream(target.index), cu.Stream(target.index)
+    words = cu.pinned(2, np.uint64, target.index)
+    cu.spin(parked, 0)
+    with cu.context(target.index):
+        # The neighbour keeps the driver from giving the block's whole page back.
+        block, neighbour = (cu.create("cuMemAlloc_v2", 1) for _ in range(2))
+
+    def free_as_the_runtime_does() -> None:
+        with cu.context(target.index), cu.capture_mode("relaxed"):
+            cu.call("cuMemFree_v2", block)
+
+    latch = cu.Latch(parked, PATIENCE / 4, words=words)
+    with ThreadPoolExecutor(1) as other_thread, cu.capture(captured):
+        other_thread.submit(free_as_the_runtime_does).result()
+        has_waited = latch.expired
+        cu.spin(captured, 0)
+    latch.release()
+    _finish(parked)
+    with cu.context(target.index):
+        cu.call("cuMemFree_v2", neighbour)
+    expect(
+        has_waited,
+        "cuMemFree returned while another stream was busy; with this driver, synchronize the GPU "
+        "before you drop hostline's memory that another library has used",
+    )
 
 
 def user_objects(target: Target) -> None:

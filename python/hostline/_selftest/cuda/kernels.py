@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import re
 import struct
 from pathlib import Path
 from typing import Any
@@ -20,22 +21,25 @@ PTX = Path(__file__).with_name("kernels.ptx").read_bytes()
 Operand = DeviceArray | NDArray[Any]
 
 
-def _new_module(device: int) -> dict[str, int]:
-    """Its functions by name, none of them loaded yet."""
+def _new_module(device: int) -> int:
+    """Under lazy loading, none of its kernels is loaded yet."""
     with context(device):
-        module = create("cuModuleLoadData", PTX)
-        handles = (ctypes.c_uint64 * create("cuModuleGetFunctionCount", module))()
-        call("cuModuleEnumerateFunctions", handles, len(handles), module)
-        return {ctypes.string_at(create("cuFuncGetName", h)).decode(): h for h in handles}
+        return create("cuModuleLoadData", PTX)
+
+
+def _load_kernel(module: int, name: str, device: int, keep_gil: bool = False) -> int:
+    function = ctypes.c_uint64()
+    with context(device):
+        call(
+            "cuModuleGetFunction", ctypes.byref(function), module, name.encode(), keep_gil=keep_gil
+        )
+    return function.value
 
 
 @functools.cache
 def _loaded_kernels(device: int) -> dict[str, int]:
-    functions = _new_module(device)
-    with context(device):
-        for function in functions.values():
-            call("cuFuncLoad", function)
-    return functions
+    module, names = _new_module(device), re.findall(r"\.entry (\w+)", PTX.decode())
+    return {name: _load_kernel(module, name, device) for name in names}
 
 
 def launch(
@@ -89,10 +93,11 @@ class UnloadedKernel:
     """A kernel whose first launch loads it, and so waits for all the work on its device."""
 
     def __init__(self, device: int = 0) -> None:
-        self._function = _new_module(device)["test_spin"]
+        self._module = _new_module(device)
 
     def launch(self, stream: Stream, keep_gil: bool = False) -> None:
-        launch(stream, self._function, struct.pack("Q", 0), keep_gil=keep_gil)
+        function = _load_kernel(self._module, "test_spin", stream.device, keep_gil)
+        launch(stream, function, struct.pack("Q", 0), keep_gil=keep_gil)
 
 
 class Latch:

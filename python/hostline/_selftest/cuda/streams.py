@@ -76,7 +76,7 @@ class Event:
 
     def seconds_until(self, end: Event) -> float:
         milliseconds = ctypes.c_float()
-        call("cuEventElapsedTime_v2", ctypes.byref(milliseconds), self.handle, end.handle)
+        call("cuEventElapsedTime", ctypes.byref(milliseconds), self.handle, end.handle)
         return milliseconds.value / 1000
 
 

@@ -1,5 +1,7 @@
 //! Devices and streams.
 
+use std::io::Write;
+
 use hostline_runtime as runtime;
 use hostline_runtime::{Deadline, DeviceKind, Kind};
 
@@ -52,7 +54,11 @@ pub fn deadline(timeout: f64) -> anyhow::Result<Deadline> {
 }
 
 fn default_device() -> Result<Box<Device>, Failure> {
-    make("Device", || runtime::Device::open(None).map(Device))
+    make("Device", || {
+        let (device, warning) = runtime::Device::default_with_warning()?;
+        warning.inspect(|text| _ = writeln!(std::io::stderr(), "warning: {text}"));
+        Ok(Device(device))
+    })
 }
 
 fn open_device(uri: &str) -> Result<Box<Device>, Failure> {

@@ -264,9 +264,9 @@ pub fn refuse_nested_gpu_array(arg: &Object, index: usize) -> Result<()> {
 /// Has later work on `consumer` wait for all that may still be writing a GPU's view: hostline's
 /// queued work, and whatever is on the current stream, such as a graph's replay.
 pub fn order_export(gil: Gil, view: &View, consumer: &Stream) -> Result<()> {
-    let current = crate::streams::lasting_current(gil, view.device())?;
+    let current = crate::streams::current(gil, view.device())?;
     without_gil(gil, || {
-        [consumer, &current].iter().filter_map(|it| it.gpu()).for_each(|it| it.note_borrower());
+        view.device().context().map_or(Ok(()), |gpu| gpu.open_pool_to_active_gpus())?;
         consumer.order_after_uses(view.resolved()?.buffer())?;
         consumer.order_after(&current)
     })

@@ -95,17 +95,6 @@ pub fn gpu_in_use(gil: Gil) -> Result<bool> {
         || (loaded!(gil, c"cupy", c"ndarray")?.is_some() && gpu::has_context()))
 }
 
-/// Whether torch's current stream is `handle`, and one of its own, which it never destroys.
-pub fn is_in_torchs_pool(gil: Gil, device: &Device, handle: usize) -> Result<bool> {
-    if torch_stream(gil, device)? != Some(handle) {
-        return Ok(false);
-    }
-    let index = gil.uint(device.index() as u64)?;
-    let stream = imported!(gil, c"torch.cuda", c"current_stream")?.call(&[&index])?;
-    // An external stream's id is its handle.
-    Ok(stream.getattr(name!(c"stream_id"))?.to_int::<i128>("stream_id")? != handle as i128)
-}
-
 /// The handle of torch's current stream on a GPU, if torch uses GPUs.
 pub fn torch_stream(gil: Gil, device: &Device) -> Result<Option<usize>> {
     let (true, Some(tensor)) = (torch_uses_gpu(gil)?, loaded!(gil, c"torch", c"Tensor")?) else {

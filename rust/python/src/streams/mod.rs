@@ -15,7 +15,7 @@ use pyo3_ffi::{PyBool_Check, PyUnicode_Check};
 use frameworks::Origin;
 use objects::{unwrap_device, unwrap_stream};
 
-use crate::{Gil, Held, Object, name, without_gil};
+use crate::{Gil, Held, Object, imported, name, without_gil};
 
 /// A `device=` argument.
 pub fn device_of(device: &Object) -> Result<Device> {
@@ -32,8 +32,19 @@ pub fn device_of(device: &Object) -> Result<Device> {
     };
     match uri.as_deref() {
         Some("cpu") => Ok(Device::cpu().clone()),
-        uri => without_gil(device.gil(), || Device::open(uri)),
+        Some(uri) => without_gil(device.gil(), || Device::open(Some(uri))),
+        None => default_device(device.gil()),
     }
+}
+
+/// The thread's current GPU, or else the CPU, with one warning if a GPU was to be expected.
+fn default_device(gil: Gil) -> Result<Device> {
+    let (device, warning) = without_gil(gil, Device::default_with_warning)?;
+    if let Some(warning) = warning {
+        let category = imported!(gil, c"builtins", c"RuntimeWarning")?;
+        imported!(gil, c"warnings", c"warn")?.call(&[&gil.str(&warning)?, category])?;
+    }
+    Ok(device)
 }
 
 /// Opens a GPU without the GIL, since loading kernels waits for all its work, Python's callbacks
@@ -158,17 +169,6 @@ pub fn current(gil: Gil, device: &Device) -> Result<Stream> {
     match frameworks::torch_stream(gil, device)? {
         None | Some(0) => current_of_cupy(gil, device),
         Some(handle) => wrap_current(gil, handle, device),
-    }
-}
-
-/// As [`current`], but it keeps its stream alive where that can be done.
-pub fn lasting_current(gil: Gil, device: &Device) -> Result<Stream> {
-    let stream = current(gil, device)?;
-    match stream.gpu().map(|stream| stream.handle()) {
-        Some(handle @ 3..) if frameworks::is_in_torchs_pool(gil, device, handle)? => {
-            wrap_handle(gil, handle, Some(device), Some(Box::new(())))
-        }
-        _ => Ok(stream),
     }
 }
 

@@ -20,6 +20,14 @@ impl Device {
         }
     }
 
+    /// Opens the default device. The text is a warning for the user, given once in a process, if
+    /// that device is the CPU because the GPUs' driver is installed but cannot be used.
+    pub fn default_with_warning() -> Result<(Device, Option<String>)> {
+        let device = Device::open(None)?;
+        let warning = (device.kind() == DeviceKind::Cpu).then(gpu::take_fallback_warning);
+        Ok((device, warning.flatten()))
+    }
+
     /// A device that is not cached. All devices of one GPU share its primary context.
     pub fn create(uri: &str) -> Result<Device> {
         Device::fresh(Address::parse(uri)?, Heap::default())

@@ -5,9 +5,8 @@ use std::sync::atomic::{AtomicU8, Ordering};
 use std::sync::{Arc, Weak};
 
 use super::deferred::Deferred;
-use super::heap::Lease;
 use super::uses::Uses;
-use super::{BufferUsage, Device, MemoryType, Request};
+use super::{BufferUsage, Device, Loan, MemoryType, Request};
 
 /// Keeps memory or a stream alive. It is dropped on any thread, so its drop must not block.
 pub type Owner = Box<dyn Any + Send + Sync>;
@@ -38,6 +37,7 @@ struct Allocation {
     memory_type: MemoryType,
     usage: AtomicU8,
     foreign: bool,
+    loan: Loan,
     owner: Owner,
     uses: Uses,
 }
@@ -53,6 +53,7 @@ impl Allocation {
             memory_type: place.memory_type(),
             usage: place.allowing(BufferUsage::DEFAULT).bits().into(),
             foreign: false,
+            loan: Loan::default(),
             owner,
             uses: Uses::default(),
         }
@@ -67,11 +68,12 @@ impl Buffer {
         capacity: usize,
         device: Device,
         request: &Request,
+        loan: Loan,
         owner: Owner,
     ) -> Buffer {
         let plain = Allocation::new(address, request.nbytes, device, request.place, owner);
         let (memory_type, usage) = (request.memory_type, request.usage.bits().into());
-        Buffer(Arc::new(Allocation { capacity, memory_type, usage, ..plain }))
+        Buffer(Arc::new(Allocation { capacity, memory_type, usage, loan, ..plain }))
     }
 
     /// Memory that hostline allocated.
@@ -143,11 +145,9 @@ impl Buffer {
     }
 
     /// Notes that other code knows the address, and may give it to GPU work that hostline does not
-    /// see. The memory is then reused only after all the work that is queued when it is dropped.
+    /// see. Once dropped, the memory is then held until a wait for every GPU.
     pub fn mark_lent(&self) {
-        if let Some(lease) = self.owner().downcast_ref::<Lease>() {
-            lease.mark_lent();
-        }
+        self.0.loan.mark_lent();
     }
 
     pub(crate) fn downgrade(&self) -> WeakBuffer {

@@ -9,7 +9,7 @@ use std::sync::Mutex;
 
 use anyhow::Result;
 
-use super::{Buffer, Request, View};
+use super::{Buffer, Loan, Request, View};
 use crate::threads::lock;
 use crate::{Device, Kind, fail, require};
 
@@ -90,7 +90,7 @@ impl Buffer {
         let request = Request::new(device, nbytes, false)?;
         let shell = Box::new(Deferred { request, state: Mutex::default() });
         // SAFETY: a shell gives out no address.
-        Ok(unsafe { Buffer::granted(0, nbytes, device.clone(), &request, shell) })
+        Ok(unsafe { Buffer::granted(0, nbytes, device.clone(), &request, Loan::default(), shell) })
     }
 
     /// Gives a deferred buffer its memory, and lets it be mapped. It can wait for a GPU.

@@ -1,18 +1,16 @@
 //! A device's layers and counters, and the way of a block through them and back.
 //!
-//! Work that hostline queues keeps its buffers, so a buffer that is dropped has none. Other
-//! libraries let go of memory while their GPU work still uses it, so a block that was lent to one
-//! is reused only after all the work that the GPUs held then.
+//! Work that hostline queues keeps its buffers alive, so a dropped buffer can be reused at once,
+//! unless it [was lent](Loan) to another library.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::Result;
 
 use super::cache::Cache;
 use super::debug::{GUARD_BYTES, Guards};
 use super::statistics::Counter;
-use super::{Block, Buffer, Device, HOST, MemoryType, Place, Request, Statistics, Supplier};
+use super::{Block, Buffer, Device, HOST, Loan, MemoryType, Place, Request, Statistics, Supplier};
 use crate::threads::process::{PerProcess, generation};
 use crate::{Kind, fail, require};
 
@@ -125,10 +123,18 @@ impl Heap {
         }
         let address = block.address + self.margin();
         let capacity = if self.guards.is_some() { request.nbytes } else { block.capacity };
-        let (block, tally, lent) = (Some(block), self.tally(request), AtomicBool::new(false));
-        let lease = Box::new(Lease { block, tally, supplier, generation: generation(), lent });
+        let (tally, loan) = (self.tally(request), Loan::new(request.place, supplier));
+        let lease = Lease {
+            block: Some(block),
+            tally,
+            supplier,
+            generation: generation(),
+            loan: loan.clone(),
+        };
         // SAFETY: the lease holds what the request asks for.
-        Ok(unsafe { Buffer::granted(address, capacity, home.clone(), request, lease) })
+        Ok(unsafe {
+            Buffer::granted(address, capacity, home.clone(), request, loan, Box::new(lease))
+        })
     }
 
     pub(crate) fn tally(self: &Arc<Self>, request: &Request) -> Tally {
@@ -184,35 +190,31 @@ impl Drop for Tally {
 }
 
 /// The owner of an allocator's buffer.
-pub(crate) struct Lease {
+struct Lease {
     block: Option<Block>,
     tally: Tally,
     supplier: &'static dyn Supplier,
+    /// A forked child must not return its parent's blocks to the layers.
     generation: u32,
-    lent: AtomicBool,
-}
-
-impl Lease {
-    pub fn mark_lent(&self) {
-        self.lent.store(true, Ordering::Relaxed);
-    }
+    loan: Loan,
 }
 
 impl Drop for Lease {
     fn drop(&mut self) {
         let (Tally { heap, request }, supplier) = (&self.tally, self.supplier);
-        let (has_layers, is_lent) = (heap.layers().next().is_some(), *self.lent.get_mut());
-        let is_ours = (has_layers || is_lent) && self.generation == generation();
+        let lender = self.loan.lender();
+        let has_work = heap.layers().next().is_some() || lender.is_some();
+        let is_ours = has_work && self.generation == generation();
         let Some(block) = self.block.take().filter(|_| is_ours) else { return };
-        // A drop may run where no driver call is allowed.
-        if is_lent || heap.guards.is_some() && request.place == Place::Device {
-            let (heap, request) = (heap.clone(), *request);
-            supplier.after_borrowers(
-                block.capacity,
-                Box::new(move || heap.take_back(supplier, &request, block)),
-            );
-        } else {
-            heap.take_back(supplier, request, block);
+        let calls_driver = heap.guards.is_some() && request.place == Place::Device;
+        if lender.is_none() && !calls_driver {
+            return heap.take_back(supplier, request, block);
+        }
+        let (heap, request, nbytes) = (heap.clone(), *request, block.capacity);
+        let take_back = Box::new(move || heap.take_back(supplier, &request, block));
+        match lender {
+            Some(lender) => lender.hold_lent(nbytes, take_back),
+            None => supplier.run_later(take_back),
         }
     }
 }

@@ -60,11 +60,6 @@ impl Supplier for Host {
         Ok(())
     }
 
-    /// A GPU is done with ordinary host memory when the call that copies it returns.
-    fn after_borrowers(&'static self, _nbytes: usize, then: Box<dyn FnOnce() + Send>) {
-        then();
-    }
-
     fn trim(&'static self) -> Result<()> {
         Ok(())
     }

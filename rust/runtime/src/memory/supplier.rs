@@ -38,9 +38,17 @@ pub(crate) trait Supplier: Send + Sync {
     /// As for [`Supplier::set`].
     unsafe fn read(&self, address: usize, bytes: &mut [u8]) -> Result<()>;
 
-    /// Runs `then` once other libraries' work on `nbytes` that they have let go of has ended, as
-    /// far as can be known. It never blocks.
-    fn after_borrowers(&'static self, nbytes: usize, then: Box<dyn FnOnce() + Send>);
+    /// Runs `action` soon, on a thread that may call [`Supplier::set`] and [`Supplier::read`]. A
+    /// drop needs this, since it can run where no driver call is allowed. It never blocks.
+    fn run_later(&self, action: Box<dyn FnOnce() + Send>) {
+        action();
+    }
+
+    /// Runs `then` once all the GPU work that is queued now has ended, other libraries' too. `then`
+    /// owns `nbytes` of memory that [was lent](super::Loan). It never blocks.
+    fn hold_lent(&self, _nbytes: usize, then: Box<dyn FnOnce() + Send>) {
+        then();
+    }
 
     /// Waits until dropped memory is freed, and frees what is kept for later.
     fn trim(&'static self) -> Result<()>;

@@ -13,7 +13,7 @@ use std::sync::{Arc, Mutex};
 
 use anyhow::{Context as _, Result};
 
-use crate::memory::{Block, BufferUsage, HOST, Place, Request, Supplier, Tally, WeakBuffer};
+use crate::memory::{Block, BufferUsage, HOST, Loan, Place, Request, Supplier, Tally, WeakBuffer};
 use crate::threads::lock;
 use crate::threads::process::PerProcess;
 use crate::{Buffer, flag_names};
@@ -31,7 +31,7 @@ struct Share {
     file: Arc<OwnedFd>,
     /// A forked child that exports the buffer gives it a name of its own.
     registration: PerProcess<Mutex<Option<Registration>>>,
-    _block: Block,
+    _mapping: Mapping,
     _tally: Option<Tally>,
 }
 
@@ -49,36 +49,54 @@ impl Drop for Share {
     }
 }
 
+/// Shared memory as this process has mapped it. If it was lent, it stays mapped after its drop
+/// until a wait for every GPU.
+pub(crate) struct Mapping {
+    /// Only `drop` takes it.
+    block: Option<Block>,
+    loan: Loan,
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        if let (Some(lender), Some(block)) = (self.loan.lender(), self.block.take()) {
+            lender.hold_lent(block.capacity, Box::new(|| drop(block)));
+        }
+    }
+}
+
 /// Zeroed memory for a request.
 pub(crate) fn create(
     supplier: &'static dyn Supplier,
     request: &Request,
-) -> Result<(Arc<OwnedFd>, Block)> {
+) -> Result<(Arc<OwnedFd>, Mapping)> {
     let maker = if request.place == Place::Device { supplier } else { HOST };
     let (file, block) = maker.create_shared(request.nbytes)?;
-    Ok((Arc::new(file), if request.place == Place::Pinned { supplier.pin(block)? } else { block }))
+    let block = if request.place == Place::Pinned { supplier.pin(block)? } else { block };
+    Ok((Arc::new(file), Mapping { block: Some(block), loan: Loan::new(request.place, supplier) }))
 }
 
-/// `block` maps `file`, and holds the request.
+/// `mapping` maps `file`, and holds the request.
 pub(crate) fn adopt(
     device: Device,
     request: &Request,
     file: Arc<OwnedFd>,
-    block: Block,
+    mapping: Mapping,
     tally: Option<Tally>,
 ) -> Buffer {
-    let (address, capacity) = (block.address, block.capacity);
-    let share = Share { file, registration: PerProcess::new(), _block: block, _tally: tally };
+    let &Block { address, capacity, .. } = mapping.block.as_ref().expect("only `drop` takes it");
+    let loan = mapping.loan.clone();
+    let share = Share { file, registration: PerProcess::new(), _mapping: mapping, _tally: tally };
     // SAFETY: the share keeps the block.
-    unsafe { Buffer::granted(address, capacity, device, request, Box::new(share)) }
+    unsafe { Buffer::granted(address, capacity, device, request, loan, Box::new(share)) }
 }
 
 impl Buffer {
     /// Zeroed, shareable host memory for the runtime's own use, which no allocator counts.
     pub(crate) fn shared_pages(nbytes: usize) -> Result<Buffer> {
         let request = Request::new(Device::cpu(), nbytes, false)?.shareable(true);
-        let (file, block) = create(HOST, &request)?;
-        Ok(adopt(Device::cpu().clone(), &request, file, block, None))
+        let (file, mapping) = create(HOST, &request)?;
+        Ok(adopt(Device::cpu().clone(), &request, file, mapping, None))
     }
 
     /// A handle that [`Buffer::open`] accepts while any process holds the buffer. With `in_transit`,
@@ -188,5 +206,6 @@ fn map(parcel: &Parcel, device: Option<&Device>) -> Result<Buffer> {
     let usage = usage | BufferUsage::SHARING;
     let request = Request { usage, ..Request::new(&device, nbytes, pinned)? };
     let home = if pinned { Device::cpu().clone() } else { device };
-    Ok(adopt(home, &request, parcel.memory.clone(), block, None))
+    let mapping = Mapping { block: Some(block), loan: Loan::new(request.place, supplier) };
+    Ok(adopt(home, &request, parcel.memory.clone(), mapping, None))
 }

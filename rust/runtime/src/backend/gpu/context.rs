@@ -10,9 +10,11 @@ use super::clock::Clock;
 use super::completion::Completions;
 use super::doorbell::Poller;
 use super::driver::{Attribute, ContextHandle, Driver, Kernel, StreamHandle};
+use super::retire::{self, RetireList};
 use super::staging::Staging;
 use super::stream::Streams;
 use super::system::{self, InUse};
+use super::whole_gpu;
 use crate::threads::lock;
 use crate::threads::queue::Queue;
 use crate::threads::wait::Notifier;
@@ -31,6 +33,7 @@ pub struct Context {
     pub(super) memory_stream: StreamHandle,
     pub(super) completions: Completions,
     pub(super) staging: Staging,
+    pub(super) retired: RetireList,
     pub(super) clock: Mutex<Option<Arc<Clock>>>,
     /// Waits for the whole context, one at a time.
     synchronizes: Arc<Queue>,
@@ -63,9 +66,11 @@ impl Context {
             memory_stream: driver.create_stream(false)?,
             completions: Completions::default(),
             staging: Staging::new()?,
+            retired: RetireList::default(),
             clock: Mutex::default(),
             synchronizes: Queue::new(),
         }));
+        whole_gpu::reserve_block(driver, index)?;
         _ = context.poller.set(Poller::new(context)?);
         Ok(slot.get_or_init(|| context))
     }
@@ -113,6 +118,17 @@ impl Context {
         self.driver.attribute(self.index, attribute)
     }
 
+    /// Gives the other GPUs that this process uses direct access to this one's pool. A library that
+    /// is lent memory expects that, if it has enabled peer access.
+    pub fn open_pool_to_active_gpus(&self) -> Result<()> {
+        let others = (0..self.driver.gpus().len()).filter(|&gpu| gpu != self.index);
+        for peer in others.filter(|&gpu| self.driver.is_active(gpu)) {
+            let _entered = self.enter_relaxed()?;
+            self.driver.open_pool_to(self.index, peer);
+        }
+        Ok(())
+    }
+
     pub(super) fn poller(&self) -> &Poller {
         self.poller.get().expect("it is made when the context opens")
     }
@@ -139,7 +155,9 @@ impl Context {
         let ((outcome, ended), wanted) = (&*shared, Arc::downgrade(&shared));
         self.synchronizes.push(move |_hold| {
             let Some(shared) = wanted.upgrade() else { return };
-            let result = self.enter_relaxed().and_then(|_entered| self.driver.synchronize());
+            let synchronize = |_entered| whole_gpu::synchronize(self.driver, self.index);
+            let result = self.enter_relaxed().and_then(synchronize);
+            retire::reclaim_lent();
             *lock(&shared.0) = Some(result);
             shared.1.notify();
         });
@@ -173,6 +191,11 @@ impl Entered {
         let _in_use = InUse::new()?;
         let pushed = driver.push_context(context)?;
         Ok(Entered { driver, pushed, mode: None, _in_use, same_thread: PhantomData })
+    }
+
+    /// Enters the primary context of a GPU that hostline may not have opened.
+    pub(super) fn relaxed_on(driver: &'static dyn Driver, gpu: usize) -> Result<Entered> {
+        Entered::new(driver, &driver.open(gpu)?)?.relaxed()
     }
 
     fn relaxed(mut self) -> Result<Entered> {

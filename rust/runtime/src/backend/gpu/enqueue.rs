@@ -99,7 +99,7 @@ impl<'a> Enqueue<'a> {
                 let (context, then) = (self.context(), self.after_releasing_kept(then));
                 let ticket = Ticket::alone();
                 let timepoint = ticket.timepoint();
-                super::release::after_all_work(Box::new(move || {
+                context.after_gpu_wait(Box::new(move || {
                     then(context.check_alive());
                     drop(ticket);
                 }));

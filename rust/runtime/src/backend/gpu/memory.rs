@@ -5,13 +5,14 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use anyhow::{Context as _, Result};
 
 use super::driver::StreamHandle;
-use super::{Context, Driver, release, system};
+use super::{Context, Driver, retire, system};
 use crate::memory::{Block, HOST, Supplier};
 use crate::threads::{callback, wait};
 use crate::{Buffer, Deadline, Kind, Place};
 
 impl Supplier for Context {
     fn allocate(&'static self, nbytes: usize, pinned: bool, zeroed: bool) -> Result<Block> {
+        keep_within_cap()?;
         let (address, owner) = match pinned {
             true => self.pooled(nbytes, true, None)?,
             false => {
@@ -26,6 +27,7 @@ impl Supplier for Context {
     }
 
     fn create_shared(&'static self, nbytes: usize) -> Result<(OwnedFd, Block)> {
+        keep_within_cap()?;
         let create = || self.driver().create_shared(self.index(), nbytes);
         let (file, capacity) = self.obtain(nbytes, "shareable memory on", create)?;
         let block = self.map_shared(file.as_fd(), capacity)?;
@@ -35,6 +37,7 @@ impl Supplier for Context {
     }
 
     fn map_shared(&'static self, file: BorrowedFd, capacity: usize) -> Result<Block> {
+        keep_within_cap()?;
         let _entered = self.enter_relaxed()?;
         let address = self.driver().map_shared(self.index(), file, capacity)?;
         // SAFETY: it runs once the block and all work on it are gone.
@@ -42,6 +45,7 @@ impl Supplier for Context {
     }
 
     fn pin(&'static self, block: Block) -> Result<Block> {
+        keep_within_cap()?;
         let Block { address, capacity, .. } = block;
         // SAFETY: the block is host memory, and stays until it is unpinned.
         let pin = || unsafe { self.driver().pin(self.index(), address, capacity) };
@@ -64,19 +68,37 @@ impl Supplier for Context {
         self.run_now(|stream| unsafe { self.driver().memcpy(stream, address, to, nbytes) })
     }
 
-    fn after_borrowers(&'static self, nbytes: usize, then: Box<dyn FnOnce() + Send>) {
-        release::after_borrowers(nbytes, then);
+    fn run_later(&self, action: Box<dyn FnOnce() + Send>) {
+        self.release(|_| action());
+    }
+
+    fn hold_lent(&self, nbytes: usize, then: Box<dyn FnOnce() + Send>) {
+        Context::hold_lent(self, nbytes, then);
     }
 
     fn trim(&'static self) -> Result<()> {
         if !system::is_open() {
             return Ok(());
         }
+        check_may_flush()?;
         self.run_completions();
-        // The first wait brings back what other libraries have let go of.
-        release::wait()?;
+        // The first flush returns lent pinned memory to the staging pool, and the second frees it.
+        retire::flush()?;
         self.staging.clear();
-        release::wait()
+        retire::flush()
+    }
+}
+
+/// A flush can wait for every GPU, and a GPU may be waiting for the host function that asks.
+fn check_may_flush() -> Result<()> {
+    Context::all_open().try_for_each(|gpu| callback::check_may_wait("trim", &gpu.streams.set))
+}
+
+/// Holds an allocation back while too much dropped memory has yet to be given back.
+fn keep_within_cap() -> Result<()> {
+    match retire::is_over_held_cap() && system::is_open() && !callback::in_callback() {
+        true => retire::flush(),
+        false => Ok(()),
     }
 }
 
@@ -88,10 +110,7 @@ struct Mapped(&'static Context, usize, Option<Undo>);
 impl Drop for Mapped {
     fn drop(&mut self) {
         let (context, nbytes, undo) = (self.0, self.1, self.2.take().expect("it is dropped once"));
-        release::after_borrowers(
-            nbytes,
-            Box::new(move || context.release_when_quiet(nbytes, undo)),
-        );
+        context.release_when_quiet(nbytes, undo);
     }
 }
 
@@ -127,9 +146,8 @@ impl Context {
     ) -> Result<T> {
         let _entered = self.enter_relaxed()?;
         let mut outcome = attempt();
-        // A trim waits for the streams, and one of them may be waiting for this thread.
         if outcome.as_ref().is_err_and(|error| Kind::of(error) == Kind::Memory)
-            && callback::check_may_wait("a trim", &self.streams.set).is_ok()
+            && check_may_flush().is_ok()
         {
             self.trim()?;
             outcome = attempt();
@@ -192,12 +210,7 @@ impl Drop for Memory {
                     context.release_when_quiet(nbytes, move |it| it.free_pinned(address))
                 }
                 Source::Plain => context.release_when_quiet(nbytes, move |it| _ = it.free(address)),
-                Source::Pool => context.release(move |driver| {
-                    driver.free_pooled(&context.memory_stream, address);
-                    context.release_when_quiet(0, |it| {
-                        _ = it.trim_pool(context.index(), &context.memory_stream)
-                    });
-                }),
+                Source::Pool => context.release_to_pool(address),
             }
         }
     }

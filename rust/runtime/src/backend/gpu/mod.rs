@@ -10,10 +10,11 @@ mod enqueue;
 mod event;
 mod graph;
 mod memory;
-mod release;
+mod retire;
 mod staging;
 mod stream;
 mod system;
+mod whole_gpu;
 
 pub(crate) use context::wait_for_calls;
 pub use context::{Context, Entered};
@@ -27,5 +28,5 @@ pub(crate) use staging::Quota;
 pub use stream::GpuStream;
 pub use system::{
     close, current_index, driver, driver_name, gpu_in_use, gpu_of_address, gpus, has_context,
-    index_of_uuid, is_available, is_nvls_supported, is_open, is_pinned,
+    index_of_uuid, is_available, is_nvls_supported, is_open, is_pinned, take_fallback_warning,
 };

@@ -1,6 +1,6 @@
 //! A GPU's streams, hostline's own and other libraries'.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::HashMap;
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use anyhow::{Context as _, Result};
@@ -9,14 +9,12 @@ use super::driver::StreamHandle;
 use super::{Context, Enqueue, system};
 use crate::backend::StreamBackend;
 use crate::failure::Divert;
+use crate::threads::lock;
 use crate::threads::streams::{StreamSet, StreamState};
-use crate::threads::{lock, push_weak};
 use crate::{Backed, Deadline, Fault, Kind, Owner, Transfer, require};
 
 const LEGACY: usize = 1;
 const PER_THREAD: usize = 2;
-/// How many of the streams that memory was lent on are kept alive. torch has 32 of each priority.
-const MAX_BORROWERS: usize = 128;
 
 /// A shared handle.
 #[derive(Clone)]
@@ -26,7 +24,8 @@ struct Shared {
     context: &'static Context,
     handle: StreamHandle,
     state: Arc<StreamState>,
-    owner: Option<Owner>,
+    /// Keeps the stream alive, where that can be done.
+    _owner: Option<Owner>,
 }
 
 /// The streams of one GPU that hostline knows of.
@@ -35,17 +34,14 @@ pub(super) struct Streams {
     default: OnceLock<GpuStream>,
     /// So that all wrappers of one handle share a state.
     states: Mutex<HashMap<usize, Weak<StreamState>>>,
-    /// The wrappers that keep their streams alive.
-    owned: Mutex<Vec<Weak<Shared>>>,
-    borrowers: Mutex<VecDeque<GpuStream>>,
     /// Each with the wrapper through which it was last given out.
     lasting: Mutex<Vec<(GpuStream, Weak<Shared>)>>,
 }
 
 impl Streams {
     pub fn new() -> Streams {
-        let (default, states, owned, borrowers, lasting) = Default::default();
-        Streams { set: StreamSet::new(), default, states, owned, borrowers, lasting }
+        let (default, states, lasting) = Default::default();
+        Streams { set: StreamSet::new(), default, states, lasting }
     }
 
     fn state_of(&self, handle: usize) -> Arc<StreamState> {
@@ -74,14 +70,18 @@ impl Context {
         self.streams.default.get_or_init(make).clone()
     }
 
-    /// The streams that are sure to be alive, each once.
-    pub(super) fn live_streams(&'static self) -> Vec<GpuStream> {
-        let owned: Vec<_> = lock(&self.streams.owned).iter().filter_map(Weak::upgrade).collect();
-        let mut live: Vec<_> = owned.into_iter().map(GpuStream).collect();
-        live.push(self.default_stream());
-        live.sort_by_key(GpuStream::handle);
-        live.dedup_by_key(|stream| stream.handle());
-        live
+    /// Refuses a default stream while the thread is in another context of this GPU. The handle then
+    /// means that context's stream, and work on the primary context's would not be in its order.
+    fn check_default_stream(&self) -> Result<()> {
+        require!(
+            !system::driver()?.is_other_context_current(self.index())?,
+            Value,
+            "the default stream of cuda:{} cannot be used while a green context, or any other that \
+             is not the primary context, is current; leave that context, or pass a stream of the \
+             primary context as stream=",
+            self.index()
+        );
+        Ok(())
     }
 }
 
@@ -98,11 +98,7 @@ impl Drop for DestroyOnDrop {
 impl GpuStream {
     fn new(context: &'static Context, handle: StreamHandle, owner: Option<Owner>) -> GpuStream {
         let state = context.streams.state_of(handle.get());
-        let shared = Arc::new(Shared { context, handle, state, owner });
-        if shared.owner.is_some() && shared.handle.get() > PER_THREAD {
-            push_weak(&mut lock(&context.streams.owned), Arc::downgrade(&shared));
-        }
-        GpuStream(shared)
+        GpuStream(Arc::new(Shared { context, handle, state, _owner: owner }))
     }
 
     /// A stream that does not synchronise with the legacy default stream.
@@ -120,7 +116,6 @@ impl GpuStream {
         let all = &context.streams.lasting;
         let idle = lock(all).extract_if(.., |(_, given)| given.strong_count() == 0).next();
         let stream = idle.map_or_else(|| GpuStream::create(context), |(stream, _)| Ok(stream))?;
-        // Whoever goes through all live streams holds this one for a moment, but not its wrapper.
         let given = stream.on_behalf_of(&stream);
         lock(all).push((stream, Arc::downgrade(&given.0)));
         Ok(given)
@@ -154,12 +149,15 @@ impl GpuStream {
                 require!(
                     is_primary,
                     Value,
-                    "the stream {handle:#x} is not in the primary context of cuda:{gpu}; create it \
-                     there"
+                    "the stream {handle:#x} belongs to a green context, or to another that is not \
+                     the primary context of cuda:{gpu}; create it in the primary context"
                 );
                 Context::open(gpu)?
             }
         };
+        if handle <= PER_THREAD {
+            context.check_default_stream()?;
+        }
         Ok(GpuStream::new(context, raw, owner))
     }
 
@@ -184,22 +182,15 @@ impl GpuStream {
         // SAFETY: the owner keeps this wrapper, and so whatever keeps its stream.
         let (handle, owner) = (unsafe { StreamHandle::new(self.handle()) }, Box::new(self.clone()));
         let (context, state) = (self.context(), other.state().clone());
-        GpuStream(Arc::new(Shared { context, handle, state, owner: Some(owner) }))
+        GpuStream(Arc::new(Shared { context, handle, state, _owner: Some(owner) }))
     }
 
     /// Opens the stream for queuing work from this thread.
     pub fn enqueue(&self) -> Result<Enqueue<'_>> {
-        Enqueue::new(self)
-    }
-
-    /// Notes that another library may use hostline's memory on this stream, so that memory which it
-    /// lets go of outlasts the stream's work. A wrapper with no owner cannot be kept for that.
-    pub fn note_borrower(&self) {
-        let mut borrowers = lock(&self.context().streams.borrowers);
-        if self.0.owner.is_some() && borrowers.iter().all(|it| it.handle() != self.handle()) {
-            borrowers.push_front(self.clone());
-            borrowers.truncate(MAX_BORROWERS);
+        if self.handle() <= PER_THREAD {
+            self.context().check_default_stream()?;
         }
+        Enqueue::new(self)
     }
 }
 

@@ -8,7 +8,7 @@ use anyhow::Result;
 
 use super::driver::{Attribute, Driver, GpuInfo, Residence};
 use crate::backend::VENDORS;
-use crate::threads::process::{generation, once};
+use crate::threads::process::{PerProcess, generation, once};
 use crate::threads::wait::{self, Deadline};
 use crate::{Fault, Kind, fail, require};
 
@@ -67,6 +67,21 @@ pub fn driver() -> Result<&'static dyn Driver> {
 pub fn is_available() -> bool {
     once(&LOADED, load);
     is_open()
+}
+
+/// Says why the default device is the CPU although a GPU driver is installed. Only the first call
+/// in a process that has such a reason returns it, so that the caller warns once.
+pub fn take_fallback_warning() -> Option<String> {
+    static HAS_WARNED: PerProcess<AtomicBool> = PerProcess::new();
+    let is_expected = || VENDORS.iter().any(|vendor| (vendor.is_expected)());
+    if IS_CLOSED.load(SeqCst) || HAS_WARNED.get().swap(true, SeqCst) || !is_expected() {
+        return None;
+    }
+    let cause = driver().err()?;
+    Some(format!(
+        "hostline's default device is the CPU, because {cause:#}. To use the CPU without this \
+         warning, name the device \"cpu\", or set CUDA_VISIBLE_DEVICES to an empty string"
+    ))
 }
 
 /// Whether hostline has started the driver in this process, and may call it. Asking starts nothing.

@@ -5,7 +5,7 @@ use anyhow::Result;
 use hostline_layout::gpu::{Piece, Route};
 
 use super::scratch::{self, Purpose};
-use super::{Helper, kernels, pageable};
+use super::{Helper, kernels, pageable, peer};
 use crate::backend::gpu::Enqueue;
 use crate::{Layout, View};
 
@@ -85,6 +85,9 @@ impl Crossing<'_> {
     }
 
     fn queue_directly(self, work: &mut Enqueue) -> Result<()> {
+        if !self.far.is_host() {
+            return peer::queue(work, self);
+        }
         let (src, dst) = if self.inward { (self.far, self.near) } else { (self.near, self.far) };
         kernels::copy(work, src, dst)
     }

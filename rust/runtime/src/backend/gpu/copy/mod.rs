@@ -12,6 +12,7 @@
 mod crossing;
 mod kernels;
 mod pageable;
+mod peer;
 mod route;
 mod scratch;
 mod status;
