@@ -16,7 +16,7 @@ use board::{Board, Directory, Ring, Status};
 use loom::sync::{Arc, Condvar};
 use loom::thread;
 use plain::Plain;
-use race::{Race, Stage};
+use race::{Leaving, Race, Stage, User};
 use threads::sync::{AtomicU64, Mutex, Ordering, lock};
 
 fn spawn<T: Send + Sync + 'static, R: Send + 'static>(
@@ -27,41 +27,113 @@ fn spawn<T: Send + Sync + 'static, R: Send + 'static>(
     thread::spawn(move || body(&shared))
 }
 
-#[test]
-fn answer_against_timeout() {
-    struct Call {
-        race: Race<()>,
-        result: Plain,
-        mailbox: AtomicU64,
-        releases: AtomicU64,
+/// One run, with the steps that `RunState` takes around each transition.
+struct Run {
+    race: Race<(), ()>,
+    result: Plain,
+    mailbox: AtomicU64,
+    releases: AtomicU64,
+    ends: AtomicU64,
+}
+
+impl Run {
+    fn new(waiter: Option<()>) -> Arc<Run> {
+        let (result, mailbox, releases, ends) = Default::default();
+        Arc::new(Run { race: Race::new(waiter, ()), result, mailbox, releases, ends })
     }
-    fn release(call: &Call, succeeded: bool) {
-        call.releases.fetch_add(1, Ordering::Relaxed);
-        board::reply(&call.mailbox, 0, if succeeded { Status::Succeeded } else { Status::Failed });
+
+    fn release(&self, succeeded: bool) {
+        self.releases.fetch_add(1, Ordering::Relaxed);
+        board::reply(&self.mailbox, 0, if succeeded { Status::Succeeded } else { Status::Failed });
     }
-    fn compete(call: &Call, succeeded: bool) -> bool {
-        let won = call.race.claim().is_some();
-        if won {
-            call.result.set(1 + u64::from(succeeded));
-            call.race.settle(succeeded).inspect(|()| release(call, succeeded));
+
+    fn settle(&self, succeeded: bool, winner: Option<User>) {
+        self.result.set(1 + u64::from(succeeded));
+        self.race.settle(succeeded, winner).inspect(|()| self.release(succeeded));
+    }
+
+    fn end(&self, holds: Option<()>) {
+        holds.inspect(|()| _ = self.ends.fetch_add(1, Ordering::Relaxed));
+    }
+
+    fn answer(&self, user: User) -> bool {
+        self.race.claim().inspect(|_| self.settle(true, Some(user))).is_some()
+    }
+
+    fn leave(&self, user: User, fails: bool) {
+        match self.race.leave(user, fails) {
+            Leaving::Claimed => {
+                self.settle(false, None);
+                self.end(self.race.end());
+            }
+            Leaving::Release(waiter, holds) => {
+                waiter.inspect(|((), succeeded)| self.release(*succeeded));
+                self.end(holds);
+            }
         }
-        won
     }
-    loom::model(|| {
-        let (mailbox, releases) = Default::default();
-        let call =
-            Arc::new(Call { race: Race::new(), result: Plain::default(), mailbox, releases });
-        let worker =
-            spawn(&call, |call| call.race.advance(Stage::Running).is_some() && compete(call, true));
-        let watchdog = spawn(&call, |call| compete(call, false));
-        call.race.attach(()).inspect(|((), succeeded)| release(&call, *succeeded));
-        let reply = call.mailbox.load(Ordering::Acquire);
+
+    fn time_out(&self) -> bool {
+        let has_won = self.race.claim().is_some();
+        if has_won {
+            self.settle(false, None);
+            self.end(self.race.end());
+        }
+        has_won
+    }
+
+    /// What a stream that has been released reads must be the winner's result.
+    fn check_reply(&self) {
+        let reply = self.mailbox.load(Ordering::Acquire);
         if reply != 0 {
-            assert_eq!(call.result.get(), 1 + u64::from(reply == 4 + Status::Succeeded as u64));
+            assert_eq!(self.result.get(), 1 + u64::from(reply == 4 + Status::Succeeded as u64));
         }
+    }
+
+    fn check_ended_once(&self) {
+        self.check_reply();
+        let counts = [&self.releases, &self.ends].map(|count| count.load(Ordering::Relaxed));
+        assert_eq!(counts, [1, 1]);
+    }
+}
+
+#[test]
+fn answer_against_timeout_and_join() {
+    loom::model(|| {
+        let run = Run::new(None);
+        let worker = spawn(&run, |run| {
+            let has_won = run.race.enter(Stage::Running) && run.answer(User::Function);
+            run.leave(User::Function, false);
+            has_won
+        });
+        let watchdog = spawn(&run, Run::time_out);
+        run.race.attach(()).inspect(|((), succeeded)| run.release(*succeeded));
+        run.check_reply();
         assert_ne!(worker.join().unwrap(), watchdog.join().unwrap());
-        assert_eq!(call.releases.load(Ordering::Relaxed), 1);
+        run.check_ended_once();
     });
+}
+
+#[test]
+fn a_pending_against_its_function_and_the_timeout() {
+    for (answers, function_fails) in [(true, false), (true, true), (false, false), (false, true)] {
+        loom::model(move || {
+            let run = Run::new(Some(()));
+            assert!(run.race.enter(Stage::Running));
+            run.race.defer();
+            let pending = spawn(&run, move |run| {
+                _ = answers && run.answer(User::Pending);
+                run.leave(User::Pending, false);
+            });
+            let watchdog = spawn(&run, Run::time_out);
+            // Only a failure may release the stream while the function still runs.
+            assert_ne!(run.mailbox.load(Ordering::Acquire), 4 + Status::Succeeded as u64);
+            run.leave(User::Function, function_fails);
+            pending.join().unwrap();
+            watchdog.join().unwrap();
+            run.check_ended_once();
+        });
+    }
 }
 
 #[test]

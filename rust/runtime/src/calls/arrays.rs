@@ -19,21 +19,27 @@ use crate::{
 /// The arrays of one side of a call.
 pub type Views = SmallVec<[View; 2]>;
 
-#[derive(Default)]
-pub(super) struct Arrays {
-    pub args: Views,
+/// What a run's function reads.
+#[derive(Clone, Default)]
+pub(super) struct Args {
+    pub views: Views,
     /// For each argument, whether the next replay overwrites it.
-    pub reused: SmallVec<[bool; 16]>,
-    /// They have the results' shapes and types, and are dense and writable where buffered.
-    pub outs: Views,
+    pub is_reused: SmallVec<[bool; 16]>,
+}
+
+/// Where a run's results go.
+#[derive(Default)]
+pub(super) struct Outputs {
+    /// They have the results' shapes and types. In place or buffered, they are dense and writable.
+    pub views: Views,
     /// `None` for a selection that is out of range.
     targets: SmallVec<[Option<Target>; 2]>,
 }
 
 struct Target {
-    /// Where the result goes, unless that is its entry in `outs`. Its index is a constant.
+    /// Where the result goes, unless that is its entry in `views`. Its index is a constant.
     operand: Option<Box<Operand>>,
-    /// Whether the result waits in `outs` until the run has succeeded.
+    /// Whether the result waits in `views` until the run has succeeded.
     is_buffered: bool,
 }
 
@@ -49,29 +55,21 @@ impl fmt::Display for BadSelection {
 
 impl std::error::Error for BadSelection {}
 
-impl Arrays {
-    /// At the call's point in the stream. After an error, it can still write `on_error`.
+impl Args {
+    /// Reads the arguments at the call's point in the stream.
     pub fn read(&mut self, site: &Site) -> Result<()> {
-        let mut outcome = Ok(());
-        for (out, source) in &site.outs {
-            let target = self.add_out(site, out, *source);
-            if target.is_err() {
-                self.outs.push(out.operand.view.clone());
-            }
-            self.targets.push(target.map_err(|error| outcome = Err(error)).ok());
-        }
         let (mode, is_captured) = (site.options.mode, site.task.is_captured);
         for (arg, source) in lock(&site.args).iter() {
             let is_reused = *source != Source::Itself && is_captured;
-            // Only a wait holds back the later work, or the next replay, that would change it.
+            // Unless the stream waits, its later work or the next replay can change the argument.
             let may_change = match mode {
                 Mode::Blocking => false,
                 Mode::Deferred => *source == Source::Itself,
                 Mode::Notify => *source == Source::Itself || is_reused,
             };
             if is_plain(arg) && !may_change {
-                self.args.push(arg.view.clone().with_readonly(true));
-                self.reused.push(is_reused);
+                self.views.push(arg.view.clone().with_readonly(true));
+                self.is_reused.push(is_reused);
                 continue;
             }
             let slices = read_selection(arg, *source)?;
@@ -79,27 +77,54 @@ impl Arrays {
                 && (slices.selection.is_some() || !slices.view.layout().is_dense());
             let is_copied = may_change || is_scattered;
             let view = if is_copied { gather(slices, site.threads)? } else { slices.view };
-            self.args.push(view.with_readonly(true));
-            self.reused.push(is_reused && !is_copied);
+            self.views.push(view.with_readonly(true));
+            self.is_reused.push(is_reused && !is_copied);
         }
-        outcome
+        Ok(())
+    }
+}
+
+impl Outputs {
+    /// Reads the outputs' selections at the call's point in the stream. After an error, the result
+    /// can still be used to write `on_error`.
+    pub fn read(site: &Site) -> (Outputs, Result<()>) {
+        let (mut outputs, mut outcome) = (Outputs::default(), Ok(()));
+        for (out, source) in &site.outs {
+            let target = outputs.add_out(site, out, *source);
+            if target.is_err() {
+                outputs.views.push(out.operand.view.clone());
+            }
+            outputs.targets.push(target.map_err(|error| outcome = Err(error)).ok());
+        }
+        (outputs, outcome)
+    }
+
+    /// Zeroes the memory that a function in place is about to be given. It comes from a pool, so
+    /// whatever the function left unwritten would otherwise show another call's bytes.
+    pub fn clear(&self) {
+        for view in self.views.iter().filter(|view| view.nbytes() > 0) {
+            assert!(view.is_host() && view.layout().is_dense());
+            // SAFETY: the view is dense host memory that only this run uses, and its function has
+            // not started.
+            unsafe { std::ptr::write_bytes(view.address() as *mut u8, 0, view.nbytes()) };
+        }
     }
 
     fn add_out(&mut self, site: &Site, out: &Output, source: Source) -> Result<Target> {
         let in_place = site.options.in_place;
         let waits = source == Source::Itself && (in_place || site.options.mode == Mode::Deferred);
         if is_plain(&out.operand) && !waits {
-            self.outs.push(out.operand.view.clone());
+            self.views.push(out.operand.view.clone());
             return Ok(Target { operand: None, is_buffered: false });
         }
         let slices = read_selection(&out.operand, source)?;
         let is_buffered = waits || in_place && !slices.view.layout().is_dense();
         if !is_buffered && slices.selection.is_none() {
-            self.outs.push(slices.view);
+            self.views.push(slices.view);
             return Ok(Target { operand: None, is_buffered });
         }
         let layout = Layout::dense(&slices.shape(), slices.dtype().size())?;
-        self.outs.push(if is_buffered {
+        self.views.push(if is_buffered {
             let own =
                 site.task.function().and_then(|function| function.staging(layout.nbytes(), None));
             let memory = own
@@ -111,13 +136,13 @@ impl Arrays {
         Ok(Target { operand: Some(Box::new(slices)), is_buffered })
     }
 
-    /// Only the winner of a run's race may call this and the next. The results are checked.
+    /// Copies results that have been checked. Only the thread that has claimed the run may call it.
     pub fn write_results(&self, results: &[View], threads: Option<usize>) -> Result<()> {
         let direct = |index: usize| {
             let target = self.targets[index].as_ref().filter(|target| !target.is_buffered);
             target.and_then(|target| target.operand.as_deref())
         };
-        let written = |index: usize| direct(index).map_or(&self.outs[index], |it| &it.view);
+        let written = |index: usize| direct(index).map_or(&self.views[index], |it| &it.view);
         // A function may return its arguments, which may be the outputs, in another order.
         let mut saved = Vec::new();
         if results.len() > 1 {
@@ -131,28 +156,33 @@ impl Arrays {
             let result = saved.get(index).and_then(Option::as_ref).unwrap_or(result);
             match direct(index) {
                 Some(operand) => copy(result.clone().into(), operand.clone(), threads)?,
-                None => copy_on_host(result, &self.outs[index], threads)?,
+                None => copy_on_host(result, &self.views[index], threads)?,
             }
         }
         Ok(())
     }
 
-    /// Gives their final contents to the outputs that are staged, or to those that are not. For the
-    /// latter the stream must be waiting.
-    pub fn finish(this: Option<&Arrays>, site: &Site, staged: bool, succeeded: bool) -> Result<()> {
+    /// Writes buffered results or `on_error`: to the outputs that a GPU takes from staging if
+    /// `staged`, and else to the user's host arrays, for which the stream must be waiting.
+    pub fn finish(
+        this: Option<&Outputs>,
+        site: &Site,
+        staged: bool,
+        succeeded: bool,
+    ) -> Result<()> {
         let outs = site.outs.iter().enumerate().filter(|it| staged != (it.1.1 == Source::Itself));
         for (index, (out, _)) in outs {
-            let operand = || match this.map(|arrays| (&arrays.targets[index], &arrays.outs)) {
+            let operand = || match this.map(|arrays| (&arrays.targets[index], &arrays.views)) {
                 Some((Some(Target { operand: Some(operand), .. }), _)) => Some((**operand).clone()),
                 Some((Some(_), outs)) => Some(outs[index].clone().into()),
                 // A selection that was never read, or is out of range, stays as it is.
                 _ => out.operand.controls().next().is_none().then(|| out.operand.clone()),
             };
             let is_buffered =
-                |it: &&Arrays| it.targets[index].as_ref().is_some_and(|it| it.is_buffered);
+                |it: &&Outputs| it.targets[index].as_ref().is_some_and(|it| it.is_buffered);
             if succeeded && let Some(arrays) = this.filter(is_buffered) {
                 copy(
-                    arrays.outs[index].clone().into(),
+                    arrays.views[index].clone().into(),
                     operand().expect("it has one"),
                     site.threads,
                 )?;

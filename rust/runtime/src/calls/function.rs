@@ -14,20 +14,32 @@ pub type Values = Arc<dyn Any + Send + Sync>;
 
 /// It is dropped on any thread, so its drop must not block.
 pub trait Function: Any + Send + Sync {
-    /// For messages.
+    /// What errors and traces call the function.
     fn name(&self) -> Arc<str>;
 
     /// Runs on a worker, and may block. Unless the call is in place or has no outputs, it ends with
-    /// [`Run::deliver`]. A run never starts while one that has timed out is still running.
+    /// [`Run::deliver`] or [`Run::defer`]. A run never starts while an earlier run of the same call
+    /// has timed out and is still running.
     fn run(&self, run: &Run) -> Result<()>;
 
-    /// If so, `run` calls [`Run::got_gil`] as soon as it has the GIL.
+    /// Whether it takes Python's GIL. If so, `run` calls [`Run::got_gil`] as soon as it has the GIL.
     fn needs_gil(&self) -> bool {
         false
     }
 
-    /// One of hostline's own does not wait behind the user's, and its error keeps its kind.
+    /// Whether it is hostline's own wait for a semaphore. That does not queue behind the user's
+    /// functions, and its error keeps its kind.
     fn is_internal(&self) -> bool {
+        false
+    }
+
+    /// Whether a run in place always writes every byte of its outputs. If not, they are zeroed first.
+    fn writes_whole_outputs(&self) -> bool {
+        false
+    }
+
+    /// Whether the work is done in another process, so that this thread's CPU time says nothing.
+    fn is_remote(&self) -> bool {
         false
     }
 

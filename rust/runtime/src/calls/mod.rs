@@ -2,7 +2,8 @@
 //!
 //! A [`Call`] is queued on the CPU device or on a GPU as a `Site`, which is the host's side of its
 //! arrays. Each time that a stream reaches it, once or on every replay, there is a [`Run`]. The
-//! [`Task`] is what the caller sees of those runs.
+//! [`Task`] is what the caller sees of those runs. `run_state.rs` has the table of a run's stages,
+//! and the order of the locks.
 
 mod arrays;
 mod call;
@@ -16,6 +17,7 @@ mod race_tests;
 mod reason;
 mod recorded;
 mod run;
+mod run_state;
 mod site;
 mod starvation;
 mod state;
@@ -26,7 +28,7 @@ pub use arrays::{Views, duplicate};
 pub use call::{Call, Mode, OnError, Options, Output, Signature};
 pub use function::{Function, Values};
 pub(crate) use recorded::Recorded;
-pub use run::Run;
+pub use run::{Pending, Run};
 pub use starvation::{GilHolder, set_gil_witness};
 pub(crate) use task::Join;
 pub use task::{ReadyCallback, Task};

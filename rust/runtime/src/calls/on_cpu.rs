@@ -4,19 +4,16 @@ use std::sync::Arc;
 
 use anyhow::Result;
 
-use super::run::Waiter;
+use super::run_state::{RunState, Waiter};
 use super::site::Site;
-use super::{Join, Mode, Run};
+use super::state::End;
+use super::{Join, Mode};
 use crate::Stream;
-use crate::threads::queue::{Hold, Queue};
+use crate::threads::queue::{Queue, Turn};
 
 fn queue_of(stream: &Stream) -> Result<&Arc<Queue>> {
     let queue = stream.state().work();
     queue.check_room().map(|()| queue)
-}
-
-fn holding(_hold: Hold) -> Waiter {
-    Waiter::Cpu { _hold, _landing: None }
 }
 
 /// Queues the run `index` of a call. It `is_attended` if the caller waits for it.
@@ -26,42 +23,55 @@ pub(super) fn queue(
     index: u64,
     is_attended: bool,
 ) -> Result<Option<Join>> {
-    let (queue, state) = (queue_of(stream)?, stream.state().clone());
-    match site.options.mode {
-        Mode::Blocking => queue.push_as(is_attended, move |hold| {
-            let run = Run::new(site, state, index);
-            if run.block(holding(hold)) {
-                run.execute();
-            }
-        }),
+    let (queue, stream) = (queue_of(stream)?, stream.state().clone());
+    let task = (!site.task.is_captured).then(|| site.task.clone());
+    let (step, join) = match site.options.mode {
+        // The run holds the stream's turn until it ends, so the step's end is the run's too.
+        Mode::Blocking => {
+            let step = move |turn| {
+                let run = RunState::new(site, stream, index, None, Some(turn)).start_blocking();
+                if let Some(run) = run {
+                    run.execute();
+                }
+            };
+            (queue.submit(is_attended, step), None)
+        }
         Mode::Notify => {
-            let step = move |hold| Run::new(site, state, index).notify(holding(hold), true);
-            queue.push_as(is_attended, step);
+            let ticket = site.task.ticket(End::Run);
+            let step = move |turn| {
+                let run = RunState::new(site, stream, index, ticket, None);
+                run.start_notification(Waiter::Cpu(turn), true);
+            };
+            (queue.submit(is_attended, step), None)
         }
         Mode::Deferred => {
-            let run = Run::new(site, state, index);
+            let ticket = site.task.ticket(End::Run);
+            let run = RunState::new(site, stream, index, ticket, None);
             let join = Join::Cpu(run.clone());
-            queue.push_as(is_attended, move |_hold| run.defer());
-            return Ok(Some(join));
+            (queue.submit(is_attended, move |_turn| run.start_unjoined()), Some(join))
         }
+    };
+    if let Some(task) = task {
+        task.set_end(End::Stream, step);
     }
-    Ok(None)
+    Ok(join)
 }
 
-pub(super) fn join(stream: &Stream, run: Arc<Run>) -> Result<()> {
-    let (queue, _landing) = (queue_of(stream)?, run.site().task.landing());
-    queue.push(move |_hold| {
-        run.attach(Waiter::Cpu { _hold, _landing });
-        run.start_stall();
-    });
+pub(super) fn join(stream: &Stream, run: &Arc<RunState>) -> Result<()> {
+    let joined = run.clone();
+    let step = move |turn: Turn| {
+        joined.attach(Waiter::Cpu(turn));
+        joined.start_stall();
+    };
+    run.site.task.set_end(End::Join, queue_of(stream)?.submit(false, step));
     Ok(())
 }
 
 /// Runs a brief `step` after the stream's earlier work: at once, if there is none.
 pub(super) fn in_order(stream: &Stream, step: impl FnOnce() + Send + 'static) -> Result<()> {
     match queue_of(stream)? {
-        queue if queue.backlog() == 0 => step(),
-        queue => queue.push(move |_hold| step()),
+        queue if queue.timeline().is_idle() => step(),
+        queue => queue.push(move |_turn| step()),
     }
     Ok(())
 }

@@ -7,17 +7,19 @@ use std::time::Duration;
 use anyhow::Result;
 use hostline_layout::may_share_bytes;
 
+use super::race::Stage;
 use super::reason::Reason;
-use super::run::Waiter;
+use super::run_state::{RunState, Waiter};
 use super::site::{Site, Source};
-use super::state::{Closer, TaskState};
-use super::{Mode, Options, Output, Run, Signature};
+use super::state::{Closer, End, TaskState};
+use super::{Mode, Options, Output, Signature};
 use crate::backend::gpu::{
     CallPlan, Doorbell, Enqueue, GaveUp, Handler, Loss, Mailbox, Receive, Wait,
 };
 use crate::profile::Label;
 use crate::threads::pool::Job;
 use crate::threads::streams::StreamState;
+use crate::threads::timeline::Ticket;
 use crate::transfer::Pair;
 use crate::{Backed, Buffer, DType, Fault, Kind, Layout, Operand, Stream, View, require};
 
@@ -210,14 +212,16 @@ pub(super) fn queue(
         mailbox: mailbox.clone(),
         is_awaited: wait == Wait::Answer || task.is_captured,
         copies_much,
+        ticket: task.ticket(End::Run),
         latest: None,
         awaits_join: None,
     });
     task.count_silent_runs_of(task.is_captured.then(|| mailbox.clone()));
     let plan = CallPlan { mailbox, sends, receives, when, wait, spin, max_stall };
     let label = || Label::new("doorbell", &task.name).within(task.span.as_ref());
-    let queued = stream
-        .traced(label, || Doorbell::queue(&mut work, plan, handler, Box::new(task.landing())));
+    let queued = stream.traced(label, || {
+        Doorbell::queue(&mut work, plan, handler, Box::new(task.ticket(End::Stream)))
+    });
     let doorbell = queued.inspect_err(|_| {
         if !task.is_captured {
             task.withdraw()
@@ -236,24 +240,27 @@ struct Responder {
     /// Whether a run starts with a long copy of host arrays. Its stream then waits, so a worker can
     /// make that copy with no later ring coming first.
     copies_much: bool,
-    latest: Option<Weak<Run>>,
+    /// Holds back the task of an eager call, until its one run takes it.
+    ticket: Option<Ticket>,
+    latest: Option<Weak<RunState>>,
     /// A deferred run whose host outputs must wait for the stream to reach the join.
-    awaits_join: Option<Arc<Run>>,
+    awaits_join: Option<Arc<RunState>>,
 }
 
 impl Responder {
-    fn latest(&self) -> Option<Arc<Run>> {
+    fn latest(&self) -> Option<Arc<RunState>> {
         self.latest.as_ref()?.upgrade()
     }
 
-    fn next_run(&mut self, index: u64) -> Arc<Run> {
-        let run = Run::new(self.site.clone(), self.stream.clone(), index);
+    fn next_run(&mut self, index: u64) -> Arc<RunState> {
+        let (site, stream) = (self.site.clone(), self.stream.clone());
+        let run = RunState::new(site, stream, index, self.ticket.take(), None);
         self.latest = Some(Arc::downgrade(&run));
         run
     }
 
     /// The one run of an eager call that never rang.
-    fn silent_run(&mut self) -> Option<Arc<Run>> {
+    fn silent_run(&mut self) -> Option<Arc<RunState>> {
         (self.latest.is_none() && !self.site.task.is_captured).then(|| self.next_run(0))
     }
 }
@@ -266,7 +273,7 @@ impl Handler for Responder {
         let why = || mailbox.last_lost().map_or(GaveUp::HostSilent, |(_, why)| why);
         if let Some(earlier) = earlier.filter(|_| mode != Mode::Notify)
             && !earlier.fail(Reason::GpuGaveUp(why()))
-            && !earlier.is_settled()
+            && earlier.race.stage() == Stage::Claimed
         {
             run.fail(Reason::StillRunning);
         }
@@ -281,13 +288,12 @@ impl Handler for Responder {
         let start = move || {
             match mode {
                 Mode::Blocking => {
-                    return run
-                        .block(Waiter::Gpu(mailbox))
-                        .then(|| Box::new(|| run.execute()) as Job);
+                    run.attach(Waiter::Gpu(mailbox));
+                    return run.start_blocking().map(|run| Box::new(|| run.execute()) as Job);
                 }
-                Mode::Notify => run.notify(Waiter::Gpu(mailbox), is_awaited),
+                Mode::Notify => run.start_notification(Waiter::Gpu(mailbox), is_awaited),
                 Mode::Deferred => {
-                    run.defer();
+                    run.start_unjoined();
                     if !awaits_join {
                         run.attach(Waiter::Gpu(mailbox.clone()));
                     }
@@ -305,12 +311,12 @@ impl Handler for Responder {
             return None;
         };
         // It may write the host outputs, which can take long.
-        let (waiter, cleanup) =
-            (Waiter::Gpu(self.mailbox.clone()), self.stream.set.begin_cleanup());
+        let waiter = Waiter::Gpu(self.mailbox.clone());
+        let ticket = self.stream.background_ticket(self.site.task.is_captured);
         Some(Box::new(move || {
             run.attach(waiter);
             run.start_stall();
-            drop((run, cleanup));
+            drop((run, ticket));
         }))
     }
 
@@ -325,7 +331,7 @@ impl Handler for Responder {
                 Fault { kind: Kind::of(error), message: format!("{error:#}") }.into(),
             ),
         };
-        let run = self.silent_run().or_else(|| self.latest().filter(|run| run.index() == index));
+        let run = self.silent_run().or_else(|| self.latest().filter(|run| run.index == index));
         if !run.is_some_and(|run| run.fail(reason())) {
             self.site.task.add_failure(index, reason());
         }
@@ -361,7 +367,11 @@ impl Join {
         );
         // A parked stream must never wait for GPU work that might not have started.
         work.wait_for_stream(source)?;
-        self.doorbell.join(&mut work, Box::new(self.task.landing()))
+        let ticket = (!self.task.is_captured).then(Ticket::alone);
+        let end = ticket.as_ref().map(Ticket::timepoint);
+        self.doorbell.join(&mut work, Box::new(ticket))?;
+        end.into_iter().for_each(|end| self.task.set_end(End::Join, end));
+        Ok(())
     }
 
     /// Whether the capture that holds the first half has ended.

@@ -15,6 +15,12 @@ pub(super) enum Reason {
     },
     Starved(Duration, Option<GilHolder>),
     NoTurn(Duration),
+    /// The function returned, but whatever it handed its work to did not finish.
+    StillPending(Duration),
+    /// A stream's wait for a semaphore timed out.
+    NoSignal(Duration),
+    /// The run's `Pending` was dropped without an answer.
+    Unanswered,
     StillRunning,
     /// The kernel reached its own time limit.
     GpuGaveUp(GaveUp),
@@ -26,9 +32,11 @@ pub(super) enum Reason {
 impl Reason {
     pub fn kind(&self) -> Kind {
         match self {
-            Reason::Raised(_) | Reason::NeverJoined | Reason::Closed | Reason::Exiting => {
-                Kind::Callback
-            }
+            Reason::Raised(_)
+            | Reason::Unanswered
+            | Reason::NeverJoined
+            | Reason::Closed
+            | Reason::Exiting => Kind::Callback,
             _ => Kind::CallbackTimeout,
         }
     }
@@ -56,6 +64,21 @@ impl fmt::Display for Reason {
                 "it never started within max_stall, {waited:?}, because an earlier notify or \
                  join=False function of its stream is still running; shorten that one, or give \
                  it a stream of its own"
+            ),
+            Reason::StillPending(waited) => write!(
+                f,
+                "the function returned, but its future, coroutine or completion had not finished \
+                 after max_stall, {waited:?}, so a later result is discarded; raise max_stall, or \
+                 find what should finish it"
+            ),
+            Reason::NoSignal(waited) => write!(
+                f,
+                "the semaphore had not reached that value after max_stall, {waited:?}; raise \
+                 max_stall, or find what should signal it"
+            ),
+            Reason::Unanswered => f.write_str(
+                "the function deferred its run, which was then dropped unfinished; call finish \
+                 or fail on it",
             ),
             Reason::StillRunning => f.write_str(
                 "an earlier run of it timed out and is still running; raise max_stall, or find \

@@ -1,11 +1,12 @@
 //! What all runs of one call share: its arrays, as the host sees them.
 
-use std::sync::atomic::{AtomicIsize, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
 use anyhow::Result;
 
+use super::run_state::RunState;
 use super::state::{Closer, TaskState};
 use super::{Options, Output, Signature};
 use crate::backend::cpu::is_zero;
@@ -14,28 +15,28 @@ use crate::{Device, Operand};
 
 pub(super) struct Site {
     pub task: Arc<TaskState>,
-    /// On a GPU, the kernel reads the flag, and it is not here.
+    /// On a GPU `when` is `None` here, since the kernel reads that flag.
     pub options: Options,
     pub on_gpu: bool,
-    /// An eager call's run takes them, so that they go when it has ended.
+    /// An eager call's run empties this, so that the arguments are released when that run ends.
     pub args: Mutex<Vec<(Operand, Source)>>,
     pub outs: Vec<(Output, Source)>,
-    /// Functions that have timed out and still run.
-    pub late: AtomicIsize,
+    /// The runs that were abandoned while their function still ran.
+    late: Mutex<Vec<Weak<RunState>>>,
+    has_late: AtomicBool,
     pub threads: Option<usize>,
     _closer: Option<Arc<Closer>>,
 }
 
-/// What a host operand is to the user's.
+/// How an operand on the host relates to the array that the user passed.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Source {
+    /// It is the user's own host array.
     Itself,
-    /// Staging that a GPU moves all of its array to or from.
+    /// It is pinned staging, to or from which a GPU copies the whole array.
     Staged,
-    /// Staging for just the selected slices, of an array that has so many.
-    Selected {
-        extent: usize,
-    },
+    /// It is staging for just the selected slices. The user's array has `extent` slices.
+    Selected { extent: usize },
 }
 
 impl Site {
@@ -47,8 +48,9 @@ impl Site {
         args: Vec<(Operand, Source)>,
         outs: Vec<(Output, Source)>,
     ) -> Site {
-        let (args, late) = (Mutex::new(args), AtomicIsize::new(0));
-        Site { task, options, on_gpu: true, args, outs, late, threads: None, _closer: closer }
+        let (args, _closer, (late, has_late, threads)) =
+            (Mutex::new(args), closer, Default::default());
+        Site { task, options, on_gpu: true, args, outs, late, has_late, threads, _closer }
     }
 
     pub fn on_cpu(
@@ -68,8 +70,20 @@ impl Site {
         Duration::from_secs_f64(self.options.max_stall)
     }
 
+    pub fn add_late_run(&self, run: Weak<RunState>) {
+        let mut late = lock(&self.late);
+        late.push(run);
+        self.has_late.store(true, Ordering::Release);
+    }
+
+    /// Whether an abandoned run is still in use, so that a new one must not start.
     pub fn has_late_run(&self) -> bool {
-        self.late.load(Ordering::Acquire) > 0
+        self.has_late.load(Ordering::Acquire) && {
+            let mut late = lock(&self.late);
+            late.retain(|run| run.upgrade().is_some_and(|run| run.is_in_use()));
+            self.has_late.store(!late.is_empty(), Ordering::Release);
+            !late.is_empty()
+        }
     }
 
     pub fn is_skipped(&self) -> Result<bool> {

@@ -1,82 +1,68 @@
-//! What runs tell a task. It outlives the arrays and the function.
+//! What a call's runs tell its task. This state outlives the arrays and the function.
 
-use std::collections::BTreeMap;
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use anyhow::Result;
 
 use super::reason::Reason;
+use super::run_state::Outcome;
 use super::{Function, Options, Values};
 use crate::backend::gpu::Mailbox;
 use crate::failure::{self, Divert, Failure, Origin};
 use crate::profile::in_span;
-use crate::threads::pool::{self, Job};
 use crate::threads::process::{LetGo, generation, let_go_at_exit};
 use crate::threads::streams::StreamState;
-use crate::threads::wait::Notifier;
-use crate::threads::{lock, unique_id};
+use crate::threads::timeline::{Ticket, Timepoint};
+use crate::threads::{lock, pool, unique_id};
 use crate::{Fault, Kind, Owner};
 
 pub(super) struct TaskState {
     pub name: Arc<str>,
     pub span: Option<Arc<str>>,
     pub origin: Origin,
-    /// Whether it is captured or recorded, and so runs any number of times.
+    /// Whether the call is captured or recorded, and so runs any number of times.
     pub is_captured: bool,
     pub needs_gil: bool,
     pub is_internal: bool,
+    /// What an eager call's function returned.
     pub value: OnceLock<Owner>,
-    pub changed: Notifier,
-    born: u32,
+    /// The ends of an eager call, indexed by [`End`]. Its task is ready when all are reached.
+    ends: [OnceLock<Timepoint>; 3],
+    generation: u32,
     runs: AtomicU64,
-    /// Places where a stream has yet to get past the call, with its outputs written.
-    landings: AtomicUsize,
+    /// Lets a run skip the lock if the task has never been fed.
+    is_fed: AtomicBool,
     inner: Mutex<Inner>,
+}
+
+/// A part of an eager call that its task waits for.
+#[derive(Clone, Copy)]
+pub(super) enum End {
+    /// The run has ended, and has let go of its arguments.
+    Run,
+    /// The stream has got past the call.
+    Stream,
+    /// A stream has got past the join, and so the outputs are written.
+    Join,
 }
 
 #[derive(Default)]
 struct Inner {
     function: Option<Arc<dyn Function>>,
     values: Option<Values>,
-    /// Of a call in a graph. It counts the runs that the host never hears of.
+    /// The mailbox of a call in a graph, which counts the runs that the host never hears of.
     mailbox: Option<Mailbox>,
-    /// Of an eager call.
+    /// The failure of an eager call.
     failure: Option<Failure>,
     /// No task is held, so a failure is printed.
     is_orphaned: bool,
     /// Queuing failed, and its caller was told.
     is_withdrawn: bool,
     divert: Option<Divert>,
-    wakers: BTreeMap<u64, Job>,
 }
 
-/// What can wait until the stream has been released. It runs when dropped.
-#[derive(Default)]
-pub(super) struct Afterwards(
-    BTreeMap<u64, Job>,
-    #[allow(dead_code, reason = "it is dropped")] Option<Arc<dyn Function>>,
-);
-
-impl Drop for Afterwards {
-    fn drop(&mut self) {
-        // This thread may be the watchdog, or hold the poller's lock.
-        std::mem::take(&mut self.0).into_values().for_each(pool::spawn);
-    }
-}
-
-/// Dropped once a stream has got past an eager call.
-pub(super) struct Landing(Arc<TaskState>);
-
-impl Drop for Landing {
-    fn drop(&mut self) {
-        if !self.0.is_inherited() {
-            self.0.update(|_| _ = self.0.landings.fetch_sub(1, Ordering::Release));
-        }
-    }
-}
-
-/// Closes a captured call once nothing can run it any more.
+/// Closes a captured call when dropped, which is once nothing can run it any more.
 pub(super) struct Closer(Arc<TaskState>);
 
 impl Drop for Closer {
@@ -104,7 +90,7 @@ impl TaskState {
         if is_captured {
             function.note_capture();
         }
-        let (value, changed, runs, landings) = Default::default();
+        let (value, ends, runs, is_fed) = Default::default();
         Arc::new(TaskState {
             name: options.name.clone().unwrap_or_else(|| function.name()),
             span: options.span.clone(),
@@ -112,12 +98,12 @@ impl TaskState {
             is_captured,
             needs_gil: function.needs_gil(),
             is_internal: function.is_internal(),
-            born: generation(),
+            generation: generation(),
             inner: Mutex::new(Inner { function: Some(function), ..Inner::default() }),
             value,
-            changed,
+            ends,
             runs,
-            landings,
+            is_fed,
         })
     }
 
@@ -126,12 +112,23 @@ impl TaskState {
         Arc::new(Closer(self.clone()))
     }
 
-    /// `None` for a captured call, whose task waits for nothing.
-    pub fn landing(self: &Arc<Self>) -> Option<Landing> {
-        (!self.is_captured).then(|| {
-            self.landings.fetch_add(1, Ordering::Relaxed);
-            Landing(self.clone())
-        })
+    /// Has the task wait for `timepoint`. A captured call's task waits for nothing.
+    pub fn set_end(&self, end: End, timepoint: Timepoint) {
+        if !self.is_captured {
+            _ = self.ends[end as usize].set(timepoint);
+        }
+    }
+
+    /// As [`TaskState::set_end`], for work that has no timepoint of its own.
+    pub fn ticket(&self, end: End) -> Option<Ticket> {
+        (!self.is_captured).then(Ticket::alone).inspect(|it| self.set_end(end, it.timepoint()))
+    }
+
+    /// The first end that the task still waits for.
+    pub fn next_end(&self) -> Option<(End, &Timepoint)> {
+        let ends = [End::Run, End::Stream, End::Join].into_iter();
+        ends.filter_map(|end| Some((end, self.ends[end as usize].get()?)))
+            .find(|(_, timepoint)| !timepoint.is_reached())
     }
 
     pub fn function(&self) -> Option<Arc<dyn Function>> {
@@ -139,25 +136,28 @@ impl TaskState {
     }
 
     pub fn values(&self) -> Option<Values> {
-        self.is_captured.then(|| lock(&self.inner).values.clone()).flatten()
+        self.is_fed.load(Ordering::Acquire).then(|| lock(&self.inner).values.clone()).flatten()
     }
 
     pub fn set_values(&self, values: Values) {
         let mut inner = lock(&self.inner);
         let _former = inner.function.is_some().then(|| inner.values.replace(values));
+        self.is_fed.store(true, Ordering::Release);
         drop(inner);
     }
 
     /// A forked child must not touch the locks of its parent's calls.
     pub fn is_inherited(&self) -> bool {
-        self.born != generation()
+        self.generation != generation()
     }
 
-    /// For before this process has run the call.
+    /// Whether another thread held the lock when this process was forked. The answer is right only
+    /// before this process has run the call.
     pub fn was_locked_at_fork(&self) -> bool {
         self.is_inherited() && self.inner.try_lock().is_err()
     }
 
+    /// Lets go of the function and its values, outside the lock.
     pub fn close(&self) {
         let mut inner = lock(&self.inner);
         let _held = (inner.function.take(), inner.values.take());
@@ -177,61 +177,21 @@ impl TaskState {
         drop(inner);
     }
 
+    /// How many runs have settled, or were skipped by a GPU.
     pub fn runs(&self) -> u64 {
         let inner = (self.is_captured && !self.is_inherited()).then(|| lock(&self.inner));
         let mailbox = inner.as_ref().and_then(|inner| inner.mailbox.as_ref());
         self.runs.load(Ordering::Acquire) + mailbox.map_or(0, Mailbox::silent_runs)
     }
 
-    /// For an eager call.
-    pub fn has_run(&self) -> bool {
-        self.runs.load(Ordering::Acquire) > 0
-    }
-
-    pub fn is_complete(&self) -> bool {
-        self.has_run() && self.landings.load(Ordering::Acquire) == 0
-    }
-
-    pub fn settle(&self, run: u64, outcome: Result<Option<Owner>, Reason>) -> Afterwards {
+    /// Records the outcome of a run.
+    pub fn settle(&self, run: u64, outcome: Outcome) {
         match outcome {
             Ok(Some(value)) if !self.is_captured => _ = self.value.set(value),
             Ok(_) => {}
             Err(reason) => self.add_failure(run, reason),
         }
-        if self.is_captured {
-            self.runs.fetch_add(1, Ordering::Release);
-            return Afterwards::default();
-        }
-        let mut function = None;
-        let mut afterwards = self.update(|inner| {
-            function = inner.function.take();
-            self.runs.fetch_add(1, Ordering::Release);
-        });
-        afterwards.1 = function;
-        afterwards
-    }
-
-    fn update(&self, change: impl FnOnce(&mut Inner)) -> Afterwards {
-        let mut inner = lock(&self.inner);
-        change(&mut inner);
-        let wakers =
-            if self.is_complete() { std::mem::take(&mut inner.wakers) } else { BTreeMap::new() };
-        drop(inner);
-        self.changed.notify();
-        Afterwards(wakers, None)
-    }
-
-    /// Gives `wake` back if there is nothing to wait for.
-    pub fn add_waker(&self, wake: Job) -> Result<u64, Job> {
-        let inner = (!self.is_captured && !self.is_inherited()).then(|| lock(&self.inner));
-        let Some(mut inner) = inner.filter(|_| !self.is_complete()) else { return Err(wake) };
-        let id = unique_id();
-        inner.wakers.insert(id, wake);
-        Ok(id)
-    }
-
-    pub fn remove_waker(&self, id: u64) {
-        let _wake = (!self.is_inherited()).then(|| lock(&self.inner).wakers.remove(&id));
+        self.runs.fetch_add(1, Ordering::Release);
     }
 
     pub fn failure_of(&self, run: u64, reason: Reason) -> Failure {

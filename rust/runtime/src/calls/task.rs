@@ -2,21 +2,23 @@
 
 use std::any::Any;
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
 
 use anyhow::Result;
 
 use super::call::unwrap_bad_selection;
 use super::reason::Reason;
-use super::state::TaskState;
-use super::{Function, Run, Values, on_cpu, on_gpu};
+use super::run_state::RunState;
+use super::state::{End, TaskState};
+use super::{Function, Values, on_cpu, on_gpu};
 use crate::failure::{self, Failure};
-use crate::threads::{lock, wait};
+use crate::threads::lock;
+use crate::threads::pool::Job;
+use crate::threads::timeline::Subscription;
 use crate::{Deadline, Stream, fail, require};
 
 /// The second half of a deferred call.
 pub(crate) enum Join {
-    Cpu(Arc<Run>),
+    Cpu(Arc<RunState>),
     Gpu(on_gpu::Join),
 }
 
@@ -24,7 +26,7 @@ impl Join {
     /// Queues the wait and the writing of the outputs on a stream of the device of `origin`.
     pub fn queue(&self, origin: &Stream, stream: &Stream) -> Result<()> {
         match self {
-            Join::Cpu(run) => on_cpu::join(stream, run.clone()),
+            Join::Cpu(run) => on_cpu::join(stream, run),
             Join::Gpu(join) => join.queue(origin, stream),
         }
     }
@@ -48,18 +50,43 @@ pub struct Task {
 
 /// Cancels a callback of [`Task::when_ready`] when dropped.
 #[must_use]
-pub struct ReadyCallback(Option<(Arc<TaskState>, u64)>);
+pub struct ReadyCallback {
+    task: Arc<TaskState>,
+    waiting: Option<Arc<Mutex<Waiting>>>,
+}
+
+/// A callback that waits for each of a task's ends in turn, so that it sees a join which is queued
+/// meanwhile.
+#[derive(Default)]
+struct Waiting {
+    wake: Option<Job>,
+    subscriptions: Vec<Subscription>,
+}
+
+impl Waiting {
+    fn go_on(this: Arc<Mutex<Waiting>>, task: Arc<TaskState>) {
+        let Some((_, end)) = task.next_end() else {
+            let wake = lock(&this).wake.take();
+            return wake.map_or((), |wake| wake());
+        };
+        let (waiting, awaited) = (this.clone(), task.clone());
+        let subscription = end.subscribe(move || Waiting::go_on(waiting, awaited));
+        lock(&this).subscriptions.push(subscription);
+    }
+}
 
 impl ReadyCallback {
     /// Lets the callback run in any case.
     pub fn detach(mut self) {
-        self.0 = None;
+        self.waiting = None;
     }
 }
 
 impl Drop for ReadyCallback {
     fn drop(&mut self) {
-        self.0.take().inspect(|(state, id)| state.remove_waker(*id));
+        let waiting = self.waiting.take().filter(|_| !self.task.is_inherited());
+        let waiting = waiting.map(|waiting| std::mem::take(&mut *lock(&waiting)));
+        drop(waiting);
     }
 }
 
@@ -102,8 +129,7 @@ impl Task {
 
     /// Whether [`Task::result`] would return without waiting.
     pub fn is_ready(&self) -> bool {
-        let is_clean = || self.wait_for_cleanup(Deadline::after(Duration::ZERO)).unwrap_or(false);
-        self.is_captured() || self.state.is_complete() && is_clean()
+        self.state.next_end().is_none()
     }
 
     /// Waits until the function has ended, its arguments are let go and, unless the join is still to
@@ -121,20 +147,20 @@ impl Task {
             };
         }
         require!(
-            self.state.is_complete() || self.wait(deadline)?,
+            self.wait(deadline)?,
             Timeout,
             "result: the call of {} has not finished at the timeout; it goes on",
             self.name()
         );
-        self.wait_for_cleanup(deadline)?;
         self.state.take_failure()
     }
 
     /// As [`Task::result`] of an eager call, but the stream may still be writing the outputs.
     pub fn outcome(&self, deadline: Deadline) -> Result<()> {
-        match self.state.changed.wait(deadline, || self.state.has_run())? {
-            true => self.state.take_failure(),
-            false => self.result(deadline),
+        match self.state.next_end() {
+            Some((End::Run, run)) if run.wait(deadline)? => self.state.take_failure(),
+            Some((End::Stream | End::Join, _)) if self.done() => self.state.take_failure(),
+            _ => self.result(deadline),
         }
     }
 
@@ -143,24 +169,22 @@ impl Task {
         (!self.state.is_inherited()).then(|| self.state.failure())?.filter(|it| !it.is_unseen())
     }
 
+    /// Returns false at the deadline.
     fn wait(&self, deadline: Deadline) -> Result<bool> {
-        let state = &self.state;
-        if !state.has_run() && !deadline.remaining().is_zero() {
+        if !self.done() && !deadline.remaining().is_zero() {
             self.stream.check_may_wait("Task.result")?;
         }
-        let Some(stream) = self.stream.gpu() else {
-            return state.changed.wait(deadline, || state.is_complete());
-        };
-        // The GPU is now microseconds from the end, which is sooner than the watcher would look.
-        Ok(state.changed.wait(deadline, || state.has_run())?
-            && wait::poll(deadline, || {
-                stream.context().run_completions();
-                Ok(state.is_complete())
-            })?)
-    }
-
-    fn wait_for_cleanup(&self, deadline: Deadline) -> Result<bool> {
-        self.state.origin.stream.set.wait_for_cleanups(deadline)
+        while let Some((end, timepoint)) = self.state.next_end() {
+            let is_reached = match (end, self.stream.gpu()) {
+                // The GPU is now microseconds from its end, sooner than the watcher would look.
+                (End::Stream | End::Join, Some(gpu)) => gpu.context().wait_for(timepoint, deadline),
+                _ => timepoint.wait(deadline),
+            };
+            if !is_reached? {
+                return Ok(false);
+            }
+        }
+        Ok(true)
     }
 
     /// What the function gave to [`Run::finish`], once an eager call has succeeded.
@@ -173,10 +197,13 @@ impl Task {
         (!self.state.is_inherited()).then(|| self.state.function())?
     }
 
-    /// Calls `wake` once [`Task::result`] would not wait for the stream: now, or later on a worker.
+    /// Calls `wake` once [`Task::result`] would not wait: now, or on the thread that ends the call.
+    /// That can be the watchdog, so `wake` must not block.
     pub fn when_ready(&self, wake: impl FnOnce() + Send + 'static) -> ReadyCallback {
-        let id = self.state.add_waker(Box::new(wake)).map_err(|wake| wake());
-        ReadyCallback(id.ok().map(|id| (self.state.clone(), id)))
+        let waiting = Waiting { wake: Some(Box::new(wake)), subscriptions: Vec::new() };
+        let waiting = Arc::new(Mutex::new(waiting));
+        Waiting::go_on(waiting.clone(), self.state.clone());
+        ReadyCallback { task: self.state.clone(), waiting: Some(waiting) }
     }
 
     /// The function, or why [`Task::feed`] would refuse any values.

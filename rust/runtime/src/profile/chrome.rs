@@ -158,6 +158,8 @@ impl Writer {
             ("run", call.map(|call| call.run.into())),
             ("stall_us", call.map(|call| time(call.stall))),
             ("gil_wait_us", call.map(|call| time(call.gil_wait))),
+            ("wall_us", call.and_then(|call| call.wall).map(time)),
+            ("cpu_us", call.and_then(|call| call.cpu).map(time)),
             ("error", label.error.as_deref().map(Value::from)),
         ];
         let args: Value = args.into_iter().filter_map(|(key, value)| Some((key, value?))).collect();

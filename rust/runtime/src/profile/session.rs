@@ -55,6 +55,10 @@ pub(crate) struct CallTimes {
     pub run: u64,
     pub stall: Duration,
     pub gil_wait: Duration,
+    /// The function's wall time, from its start to its return.
+    pub wall: Option<Duration>,
+    /// How much of that its thread spent on a CPU.
+    pub cpu: Option<Duration>,
 }
 
 impl Label {

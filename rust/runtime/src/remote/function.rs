@@ -55,9 +55,8 @@ impl RemoteFunction {
             }
             let block = arena.allocate(view.nbytes(), None)?;
             let copy = View::new(block, 0, view.layout().to_dense(), view.dtype())?;
-            if position < arg_count {
-                copy_on_host(view, &copy, None)?;
-            }
+            // An output is copied too, so that the child finds its zeros and no other call's bytes.
+            copy_on_host(view, &copy, None)?;
             arrays.extend(arena.locate(&copy));
             copies.push((copy, (position >= arg_count).then_some(view)));
         }
@@ -105,6 +104,10 @@ impl Function for RemoteFunction {
         };
         (!arena.is_inherited() && !context.is_some_and(copies))
             .then(|| arena.allocate(nbytes, context))
+    }
+
+    fn is_remote(&self) -> bool {
+        true
     }
 
     fn note_capture(&self) {

@@ -1,0 +1,443 @@
+//! One run of a call, from the moment its stream reaches it until all who wait for it go on.
+//!
+//! # Stages
+//!
+//! | Stage | Meaning | Next, and who moves it there |
+//! |---|---|---|
+//! | `Queued` | The arrays are read, and the function waits for its turn | `AwaitingGil` or `Running`: a worker |
+//! | `AwaitingGil` | A worker waits for the GIL | `Running`: that worker |
+//! | `Running` | The function runs | `Pending`: the worker, if the function has deferred |
+//! | `Pending` | The function has returned, and a [`super::Pending`] will answer | |
+//! | `Claimed` | One thread has won, and alone writes the outputs | `Settled`: that thread |
+//! | `Settled` | The outcome is known, and the task has been told | |
+//!
+//! From the first four stages, any of these can claim the run: the function or its `Pending` with
+//! an answer, the watchdog at `max_stall`, or the poller when a GPU has given up.
+//!
+//! # Two moments
+//!
+//! 1. The run **settles**. Its outputs are written, and the [`Waiter`] is released.
+//! 2. The run **ends**. Its [`Holds`] are dropped, which lets `Task::result` and `synchronize` return.
+//!
+//! A run ends once it has settled and its users (the function, and its `Pending` if it has one) have
+//! let go of the arrays. A run that is *abandoned*, as by a timeout, ends at once. Its users are then
+//! *late*: their arrays stay valid, and their answers are discarded.
+//!
+//! # Locks
+//!
+//! A thread takes them only in this order, and runs no code of the user's under any of them.
+//!
+//! | Order | Lock | Guards |
+//! |---|---|---|
+//! | 1 | A GPU's poller | The order of the rings |
+//! | 2 | `Site::args`, `Site::late` | The call's arguments; its late runs |
+//! | 3 | `RunState::race` | The stage, the waiter and the holds |
+//! | 4 | `TaskState::inner` | The function, the fed values and the failure |
+//! | 5 | The watchdog, the queues, the timelines and the failures | Each its own state |
+
+use std::sync::{Arc, OnceLock, Weak};
+use std::time::Instant;
+
+use smallvec::SmallVec;
+
+use super::arrays::{Args, Outputs};
+use super::probe::Probe;
+use super::race::{Leaving, Race, Stage, User};
+use super::reason::Reason;
+use super::site::Site;
+use super::{Mode, Run, starvation};
+use crate::backend::gpu::Mailbox;
+use crate::threads::process::{generation, is_exiting};
+use crate::threads::queue::Turn;
+use crate::threads::streams::StreamState;
+use crate::threads::timeline::Ticket;
+use crate::threads::watchdog::{Alarm, Expire};
+use crate::{Deadline, Owner, View};
+
+/// A stream that waits for a run to settle.
+pub(super) enum Waiter {
+    /// Dropping the turn releases it.
+    Cpu(#[allow(dead_code, reason = "it is only dropped")] Turn),
+    Gpu(Mailbox),
+}
+
+/// All that waits for a run to end. The fields may be dropped in any order.
+#[derive(Default)]
+pub(super) struct Holds {
+    /// Set while `max_stall` counts.
+    alarm: Option<Alarm>,
+    is_deferred: bool,
+    /// A blocking call's turn in a stream of the CPU device.
+    _stream_turn: Option<Turn>,
+    /// The function's turn in the stream's background, until the function returns.
+    background_turn: Option<Turn>,
+    /// They hold back the task and `synchronize`, where the stream's turn does not.
+    tickets: SmallVec<[Ticket; 2]>,
+    /// What a notification counts for in its stream's backlog.
+    backlog_bytes: Option<usize>,
+    on_end: Option<OnEnd>,
+}
+
+type OnEnd = Box<dyn FnOnce(bool) + Send>;
+
+/// The part of a run that the stream, the watchdog and the function's [`Run`] share.
+pub(crate) struct RunState {
+    this: Weak<RunState>,
+    pub(super) site: Arc<Site>,
+    pub stream: Arc<StreamState>,
+    pub index: u64,
+    pub(super) race: Race<Waiter, Holds>,
+    /// Set when the stream reaches the call, unless it is skipped.
+    outputs: OnceLock<Outputs>,
+    probe: Option<Box<Probe>>,
+    generation: u32,
+}
+
+/// What a stream does when it reaches a call.
+impl RunState {
+    /// `ticket` holds back the task of an eager call. A blocking call of the CPU device has its
+    /// stream's `turn` instead.
+    pub(super) fn new(
+        site: Arc<Site>,
+        stream: Arc<StreamState>,
+        index: u64,
+        ticket: Option<Ticket>,
+        turn: Option<Turn>,
+    ) -> Arc<RunState> {
+        let mut holds = Holds { _stream_turn: turn, ..Holds::default() };
+        holds.tickets.extend(ticket);
+        let (probe, race) = (Probe::new(&site, &stream), Race::new(None, holds));
+        let (outputs, generation) = (OnceLock::new(), generation());
+        Arc::new_cyclic(|this| {
+            let this = this.clone();
+            RunState { this, site, stream, index, race, outputs, probe, generation }
+        })
+    }
+
+    fn share(&self) -> Arc<RunState> {
+        self.this.upgrade().expect("the caller holds the state")
+    }
+
+    /// Reads the flag, the arrays and the fed values. Returns `None` if that ends the run.
+    pub(super) fn begin(&self) -> Option<Run> {
+        let (site, mut args) = (&self.site, Args::default());
+        let values = site.task.values();
+        let runs = site.is_skipped().and_then(|is_skipped| {
+            if !is_skipped {
+                let (outputs, outcome) = Outputs::read(site);
+                _ = self.outputs.set(outputs);
+                args.read(site).and(outcome)?;
+                self.probe(|probe| probe.count(args.views.iter().chain(&self.outputs().views)));
+            }
+            Ok(!is_skipped)
+        });
+        site.end_args();
+        let outcome = match runs {
+            Ok(true) if !site.has_late_run() => return Some(Run::of(self.share(), args, values)),
+            // A late function may still write the staging that this run would use.
+            Ok(true) => Err(self.starved().unwrap_or(Reason::StillRunning)),
+            Ok(false) => Ok(None),
+            Err(error) => Err(Reason::Raised(error)),
+        };
+        drop((args, values));
+        self.abandon(|_| outcome);
+        None
+    }
+
+    /// Ends the run of an eager call that a GPU has skipped.
+    pub(super) fn skip(&self) {
+        self.site.end_args();
+        self.abandon(|_| Ok(None));
+    }
+
+    /// The stream has reached a blocking call, and waits. The caller must execute the result on a
+    /// worker. There is none if the run is over, or if it has to wait for earlier functions.
+    #[must_use]
+    pub(super) fn start_blocking(&self) -> Option<Run> {
+        let is_behind =
+            !self.site.task.is_internal && !self.stream.background().timeline().is_idle();
+        let run = self.begin()?;
+        self.start_stall();
+        if is_behind {
+            self.take_turn(run);
+            return None;
+        }
+        Some(run)
+    }
+
+    /// The stream has reached a call that is joined later, and may go on when this returns.
+    pub(super) fn start_unjoined(&self) {
+        let Some(run) = self.begin() else { return };
+        if let Some(reason) = self.starved() {
+            self.fail(reason);
+        } else {
+            self.hold_synchronize(None);
+            self.take_turn(run);
+        }
+    }
+
+    /// The stream has reached a notification. If it `waits`, it does so for the snapshot and for
+    /// room in the backlog. The function is queued either way, since a GPU may already be past it
+    /// and queue more behind it.
+    pub(super) fn start_notification(&self, waiter: Waiter, waits: bool) {
+        self.attach(waiter);
+        let Some(run) = self.begin() else { return };
+        let on_room = || {
+            let state = self.share();
+            Box::new(move || state.let_stream_pass()) as _
+        };
+        let nbytes = run.args().iter().map(View::nbytes).sum();
+        let has_room = self.stream.add_to_backlog(nbytes, on_room);
+        if !self.hold_synchronize(Some(nbytes)) {
+            self.stream.remove_from_backlog(nbytes);
+        }
+        self.take_turn(run);
+        if has_room || !waits { self.let_stream_pass() } else { self.start_stall() }
+    }
+
+    /// Runs a blocking call on this thread, in no stream. If its function defers, this waits.
+    pub(super) fn run_here(&self) -> anyhow::Result<()> {
+        if let Some(run) = self.begin() {
+            run.execute();
+        }
+        let end = self.race.hold(|holds, _| {
+            holds.tickets.push(Ticket::alone());
+            holds.tickets[0].timepoint()
+        });
+        end.map_or(Ok(()), |end| end.wait(Deadline::NEVER).map(drop))
+    }
+
+    /// Has `waiter` released once the run is settled and its host outputs are filled.
+    pub(super) fn attach(&self, waiter: Waiter) {
+        self.release(self.race.attach(waiter));
+    }
+
+    /// Starts counting `max_stall`, if the stream is waiting.
+    pub(super) fn start_stall(&self) {
+        let is_blocking = self.site.options.mode == Mode::Blocking;
+        if self.set_alarm(|_, has_waiter| has_waiter || is_blocking) {
+            self.probe(|probe| probe.stall_began());
+            self.starved().map(|reason| self.fail(reason));
+        }
+    }
+
+    /// Sets the alarm if `is_needed` says so under the lock, and returns whether it did.
+    fn set_alarm(&self, is_needed: impl FnOnce(&mut Holds, bool) -> bool) -> bool {
+        let set = self.race.hold(|holds, has_waiter| {
+            is_needed(holds, has_waiter).then(|| {
+                let alarm = Alarm::set(Instant::now() + self.site.max_stall(), self.this.clone());
+                alarm.map(|alarm| holds.alarm = Some(alarm))
+            })
+        });
+        let Some(set) = set.flatten() else { return false };
+        // An alarm may come too late for an exit that has already rung them all.
+        let reason = set.err().map(Reason::Raised).or(is_exiting().then_some(Reason::Exiting));
+        reason.map(|reason| self.fail(reason));
+        true
+    }
+
+    /// Has `synchronize` wait for the run's end. Returns false if the run has already ended.
+    fn hold_synchronize(&self, backlog_bytes: Option<usize>) -> bool {
+        let ticket = self.stream.background_ticket(self.site.on_gpu && self.site.task.is_captured);
+        let hold = |holds: &mut Holds, _| {
+            holds.tickets.push(ticket);
+            holds.backlog_bytes = backlog_bytes;
+        };
+        self.race.hold(hold).is_some()
+    }
+
+    /// Queues the function behind the earlier ones that the stream has not waited for.
+    fn take_turn(&self, run: Run) {
+        let state = self.share();
+        self.stream.background().push(move |turn| {
+            // The run holds the turn, so that a timeout passes it on to the next function.
+            state.race.hold(|holds, _| holds.background_turn = Some(turn));
+            drop(state);
+            run.execute();
+        });
+    }
+
+    /// Lets the stream go on past a notification that has room.
+    fn let_stream_pass(&self) {
+        if let Some(waiter) = self.race.detach() {
+            self.release(Some((waiter, true)));
+            self.probe(|probe| probe.stall_ended());
+        }
+        self.race.hold(|holds, _| holds.alarm.take_if(|_| !holds.is_deferred));
+    }
+
+    /// After one timeout for want of the GIL, the calls behind it fail as that one did.
+    fn starved(&self) -> Option<Reason> {
+        self.site.task.needs_gil.then(starvation::current).flatten()
+    }
+}
+
+/// What the function's [`Run`] does.
+impl RunState {
+    pub(super) fn outputs(&self) -> &Outputs {
+        self.outputs.get().expect("a Run is made only after the outputs are read")
+    }
+
+    /// A forked child must not touch the locks or the outputs of its parent's runs.
+    pub(super) fn is_inherited(&self) -> bool {
+        self.generation != generation()
+    }
+
+    pub(super) fn probe(&self, stamp: impl FnOnce(&Probe)) {
+        self.probe.as_deref().map(stamp);
+    }
+
+    /// Notes a `Pending`. Nothing guarantees that it is ever answered, so it needs an alarm even if
+    /// no stream waits.
+    pub(super) fn defer(&self) {
+        self.race.defer();
+        self.set_alarm(|holds, _| {
+            holds.is_deferred = true;
+            holds.alarm.is_none()
+        });
+    }
+
+    pub(super) fn on_end(&self, then: OnEnd) {
+        let mut then = Some(then);
+        self.race
+            .hold(|holds, _| std::mem::swap(&mut holds.on_end, &mut then))
+            .unwrap_or_else(|| then.take().map_or((), |then| then(true)));
+    }
+
+    /// Notes that `user` has let go of the arrays, perhaps because of a `failure`.
+    pub(super) fn leave(self: Arc<Self>, user: User, failure: Option<Reason>) {
+        let (mut holds, is_abandoned) = match self.race.leave(user, failure.is_some()) {
+            Leaving::Claimed => {
+                self.note_if_late();
+                self.settle(Err(failure.unwrap_or(Reason::Unanswered)), None);
+                (self.race.end(), true)
+            }
+            Leaving::Release(waiter, holds) => {
+                // A function can fail after it, or its `Pending`, has answered.
+                if let Some(reason @ Reason::Raised(_)) = failure
+                    && self.race.stage() != (Stage::Settled { succeeded: false })
+                {
+                    self.site.task.add_failure(self.index, reason);
+                }
+                self.release(waiter);
+                (holds, false)
+            }
+        };
+        match &mut holds {
+            Some(holds) => self.end(holds, is_abandoned),
+            // The stream's next function need not wait for a `Pending`.
+            None if user == User::Function => {
+                drop(self.race.hold(|holds, _| holds.background_turn.take()))
+            }
+            None => {}
+        }
+        // The state holds the outputs, so it goes before those who wait are told.
+        drop((self, holds));
+    }
+}
+
+/// The outcome and the end.
+impl RunState {
+    /// Fails and ends the run from outside its function. Returns false if it was already decided.
+    pub(super) fn fail(&self, reason: Reason) -> bool {
+        self.abandon(|_| Err(reason))
+    }
+
+    fn abandon(&self, outcome: impl FnOnce(Stage) -> Outcome) -> bool {
+        let Some(stage) = self.race.claim() else { return false };
+        self.note_if_late();
+        self.settle(outcome(stage), None);
+        self.race.end().map(|mut holds| self.end(&mut holds, true));
+        true
+    }
+
+    /// Whether a user can still write the staging, or run the function a second time at once.
+    pub(super) fn is_in_use(&self) -> bool {
+        let writes_later = self.site.options.in_place && !self.site.outs.is_empty();
+        self.race.is_used_by(User::Function) || writes_later && self.race.is_used_by(User::Pending)
+    }
+
+    fn note_if_late(&self) {
+        if self.is_in_use() {
+            self.site.add_late_run(self.this.clone());
+        }
+    }
+
+    /// Only the thread that has claimed the run calls this. The task is told before the stream is
+    /// released, so that whoever waits for the stream finds the failure.
+    pub(super) fn settle(&self, mut outcome: Outcome, winner: Option<User>) {
+        let (site, outputs) = (&self.site, self.outputs.get());
+        let finish = |staged, succeeded| Outputs::finish(outputs, site, staged, succeeded);
+        let mut finished = if site.on_gpu { finish(true, outcome.is_ok()) } else { Ok(()) };
+        if site.options.mode == Mode::Blocking {
+            finished = finish(false, outcome.is_ok() && finished.is_ok()).and(finished);
+        }
+        if let Err(error) = finished {
+            outcome = outcome.and(Err(Reason::Raised(error)));
+        }
+        let succeeded = outcome.is_ok();
+        if outputs.is_some() {
+            self.probe(|probe| probe.finish(site, self.index, outcome.as_ref().err()));
+        }
+        site.task.settle(self.index, outcome);
+        // A GPU goes on at the answer, before the function has let go of its arguments.
+        if site.on_gpu && site.options.mode == Mode::Blocking && !site.task.is_captured {
+            self.hold_synchronize(None);
+        }
+        self.release(self.race.settle(succeeded, winner).map(|waiter| (waiter, succeeded)));
+    }
+
+    /// Lets a stream go on with the verdict. A join's host outputs are written only now.
+    fn release(&self, waiter: Option<(Waiter, bool)>) {
+        let (site, Some((waiter, succeeded))) = (&self.site, waiter) else { return };
+        if site.options.mode == Mode::Deferred
+            && let Err(error) = Outputs::finish(self.outputs.get(), site, false, succeeded)
+        {
+            site.task.add_failure(self.index, Reason::Raised(error));
+        }
+        if let Waiter::Gpu(mailbox) = waiter {
+            mailbox.answer(self.index, succeeded);
+        }
+    }
+
+    /// Does what must come before `holds` are dropped.
+    fn end(&self, holds: &mut Holds, is_abandoned: bool) {
+        if !self.site.task.is_captured {
+            self.site.task.close();
+        }
+        holds.on_end.take().map(|then| then(is_abandoned));
+        holds.backlog_bytes.map(|nbytes| self.stream.remove_from_backlog(nbytes));
+    }
+}
+
+/// On success, the value of the task.
+pub(super) type Outcome = Result<Option<Owner>, Reason>;
+
+impl Expire for RunState {
+    fn expire(&self) {
+        // A notification may have found room just as its alarm rang.
+        if self.race.hold(|holds, _| holds.alarm.is_some()) != Some(true) {
+            return;
+        }
+        let (waited, task) = (self.site.max_stall(), &self.site.task);
+        let is_abandoned = self.abandon(|stage| {
+            Err(match stage {
+                _ if is_exiting() => Reason::Exiting,
+                _ if task.is_internal => Reason::NoSignal(waited),
+                Stage::Pending => Reason::StillPending(waited),
+                Stage::Running => Reason::Slow { waited, had_gil: task.needs_gil },
+                Stage::AwaitingGil => {
+                    starvation::begin(waited).unwrap_or(Reason::Starved(waited, None))
+                }
+                _ => (task.needs_gil.then(|| starvation::begin(waited)).flatten())
+                    .unwrap_or(Reason::NoTurn(waited)),
+            })
+        });
+        // The run was answered in time, but a user has not let go of it.
+        if !is_abandoned && let Stage::Settled { succeeded } = self.race.stage() {
+            self.note_if_late();
+            self.release(self.race.detach().map(|waiter| (waiter, succeeded)));
+            self.race.end().map(|mut holds| self.end(&mut holds, false));
+        }
+    }
+}
