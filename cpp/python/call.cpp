@@ -1,6 +1,6 @@
 // call, notify and Task.
 #include "hostline/python/call.rs.h"
-#include "shim.hpp"
+#include "submit.hpp"
 
 namespace hostline::python {
 
@@ -54,14 +54,18 @@ the same for asyncio.
          const py::StreamLike& stream, const py::Bool& in_place, const py::Bool& join,
          const py::Any& on_error, const py::Float& max_stall, const py::Bool& spin,
          const py::Optional<py::Array>& when, const py::Optional<py::Str>& name) {
-        return call(fn, args, stream, {out, in_place, join, on_error, max_stall, spin, when, name});
+        return named<py::Task>(call(fn, args,
+                                    {out, in_place, join, on_error, max_stall, spin, when, name},
+                                    on_stream(stream)));
       },
       any, any, any, any, any, any, any, any, any, any, any);
   module.def(
       "_notify",
       [](const py::Function& fn, const py::Tuple<py::Any, py::Etc>& args,
          const py::Optional<py::StreamLike>& stream, const py::Optional<py::Array>& when,
-         const py::Optional<py::Str>& name) { return notify(fn, args, stream, {when, name}); },
+         const py::Optional<py::Str>& name) {
+        return named<py::Task>(notify(fn, args, {when, name}, on_stream(stream)));
+      },
       any, any, any, any, any);
   module.def("_call_here", typed<void(py::Any, py::Any, py::Any, bool)>(&call_here), "fn"_a,
              "args"_a, "out"_a, "copies"_a);

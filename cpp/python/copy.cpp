@@ -1,14 +1,16 @@
 // Layout copies.
 #include "hostline/python/copy.rs.h"
-#include "shim.hpp"
+#include "submit.hpp"
 
 namespace hostline::python {
 
 HOSTLINE_TOPIC(copy, module) {
-  module.def("copy", typed<void(py::Operands, py::Operands, py::StreamLike, py::Str)>(&copy),
-             "src"_a.none(), "dst"_a.none(), nb::kw_only(), "stream"_a = nb::none(),
-             "name"_a = nb::none(),
-             R"doc(
+  module.def(
+      "copy",
+      [](const py::Operands& src, const py::Operands& dst, const py::StreamLike& stream,
+         const py::Str& name) { copy(src, dst, name, on_stream(stream)); },
+      "src"_a.none(), "dst"_a.none(), nb::kw_only(), "stream"_a = nb::none(), "name"_a = nb::none(),
+      R"doc(
 Copies between arrays of equal shape and dtype, in any strides, on any devices.
 
 The copy is bit-exact: nothing is converted or broadcast. It is queued, can be captured, and
@@ -48,8 +50,9 @@ memory or another GPU they go through a temporary of the pair's size.
 )doc");
   module.def(
       "convert",
-      typed<void(py::Operands, py::Operands, py::Factor, py::Factor, py::StreamLike, py::Str)>(
-          &convert_elements),
+      [](const py::Operands& src, const py::Operands& dst, const py::Factor& scale,
+         const py::Factor& bias, const py::StreamLike& stream,
+         const py::Str& name) { convert_elements(src, dst, scale, bias, name, on_stream(stream)); },
       "src"_a.none(), "dst"_a.none(), nb::kw_only(), "scale"_a = nb::none(), "bias"_a = nb::none(),
       "stream"_a = nb::none(), "name"_a = nb::none(),
       "`dst = src * scale + bias` in one pass, between any two real dtypes.\n\n"
@@ -60,11 +63,14 @@ memory or another GPU they go through a temporary of the pair's size.
       "aside. With neither, integer to integer is exact. Rounding is to nearest even.\n"
       "Integers and fp8 saturate at their largest finite values, infinities too, and NaN\n"
       "becomes 0 in an integer. Complex types and fp4 are refused.");
-  module.def("fill", typed<void(py::Array, py::Any, py::StreamLike, py::Str)>(&fill),
-             "dst"_a.none(), "value"_a.none(), nb::kw_only(), "stream"_a = nb::none(),
-             "name"_a = nb::none(),
-             "Writes a number to every element of an array or a `select`, queued as `copy` is.\n\n"
-             "A `Buffer` is filled with bytes, or with elements of the type of a NumPy scalar.");
+  module.def(
+      "fill",
+      [](const py::Array& dst, const py::Any& value, const py::StreamLike& stream,
+         const py::Str& name) { fill(dst, value, name, on_stream(stream)); },
+      "dst"_a.none(), "value"_a.none(), nb::kw_only(), "stream"_a = nb::none(),
+      "name"_a = nb::none(),
+      "Writes a number to every element of an array or a `select`, queued as `copy` is.\n\n"
+      "A `Buffer` is filled with bytes, or with elements of the type of a NumPy scalar.");
   module.def("_describe_selection",
              typed<py::Tuple<py::Tuple<py::Int, py::Etc>, py::Any>(py::Any)>(&describe_selection),
              "selection"_a);

@@ -1,8 +1,10 @@
 // A device's queue operations, CommandBuffer, and the debug sink.
 #include "hostline/python/call.rs.h"
+#include "hostline/python/commands.rs.h"
+#include "hostline/python/copy.rs.h"
 #include "hostline/python/device.rs.h"
 #include "hostline/python/queue.rs.h"
-#include "shim.hpp"
+#include "submit.hpp"
 
 #define ORDER_ARGUMENTS "wait"_a = nb::none(), "signal"_a = nb::none()
 #define CALL_ARGUMENTS                                                                          \
@@ -30,27 +32,38 @@ that it records, and any thread may use it.
 Its functions may refer back to it: the cycle is collected once no run is queued.
 )doc")
       .def_prop_ro("device", typed<py::Device()>(&commands_device), "The device that runs it.")
-      .def("copy", typed<void(py::Operands, py::Operands, py::Str)>(&commands_copy), "src"_a.none(),
-           "dst"_a.none(), nb::kw_only(), "name"_a = nb::none(),
-           "Records a copy of arrays or buffers, as `Device.queue_copy` takes them.\n\n"
-           "A selection's bad index or count fails as a recorded call does.")
-      .def("convert",
-           typed<void(py::Operands, py::Operands, py::Factor, py::Factor, py::Str)>(
-               &commands_convert),
-           "src"_a.none(), "dst"_a.none(), nb::kw_only(), "scale"_a = nb::none(),
-           "bias"_a = nb::none(), "name"_a = nb::none(), "Records what `hostline.convert` does.")
-      .def("fill", typed<void(py::Array, py::Any, py::Str)>(&commands_fill), "dst"_a.none(),
-           "value"_a.none(), nb::kw_only(), "name"_a = nb::none(),
-           "Records writing a number to every element of an array.\n\n"
-           "A `Buffer` is filled with bytes, or with elements of the type of a NumPy scalar.")
+      .def(
+          "copy",
+          [](const Object& self, const py::Operands& src, const py::Operands& dst,
+             const py::Str& name) { copy(src, dst, name, recorded_in(self)); },
+          "src"_a.none(), "dst"_a.none(), nb::kw_only(), "name"_a = nb::none(),
+          "Records a copy of arrays or buffers, as `Device.queue_copy` takes them.\n\n"
+          "A selection's bad index or count fails as a recorded call does.")
+      .def(
+          "convert",
+          [](const Object& self, const py::Operands& src, const py::Operands& dst,
+             const py::Factor& scale, const py::Factor& bias, const py::Str& name) {
+            convert_elements(src, dst, scale, bias, name, recorded_in(self));
+          },
+          "src"_a.none(), "dst"_a.none(), nb::kw_only(), "scale"_a = nb::none(),
+          "bias"_a = nb::none(), "name"_a = nb::none(), "Records what `hostline.convert` does.")
+      .def(
+          "fill",
+          [](const Object& self, const py::Array& dst, const py::Any& value, const py::Str& name) {
+            fill(dst, value, name, recorded_in(self));
+          },
+          "dst"_a.none(), "value"_a.none(), nb::kw_only(), "name"_a = nb::none(),
+          "Records writing a number to every element of an array.\n\n"
+          "A `Buffer` is filled with bytes, or with elements of the type of a NumPy scalar.")
       .def(
           "call",
-          [](const PyCommandBuffer& self, const py::Function& fn, const nb::args& args,
-             const py::Array& out, const py::Bool& in_place, const py::Any& on_error,
-             const py::Float& max_stall, const py::Bool& spin, const py::Array& when,
-             const py::Str& name, const py::Bool& join) {
-            return named<py::Task>(commands_call(
-                self, fn, args, {out, in_place, join, on_error, max_stall, spin, when, name}));
+          [](const Object& self, const py::Function& fn, const nb::args& args, const py::Array& out,
+             const py::Bool& in_place, const py::Any& on_error, const py::Float& max_stall,
+             const py::Bool& spin, const py::Array& when, const py::Str& name,
+             const py::Bool& join) {
+            return named<py::Task>(
+                call(fn, args, {out, in_place, join, on_error, max_stall, spin, when, name},
+                     recorded_in(self)));
           },
           CALL_ARGUMENTS, "join"_a = true,
           "Records what `hostline.call` does. The task stands for all runs, and can be fed.\n\n"
@@ -59,16 +72,16 @@ Its functions may refer back to it: the cycle is collected once no run is queued
           "still runs. Under `Device.queue_execute` the signals then fail, and nothing else tells.")
       .def(
           "notify",
-          [](const PyCommandBuffer& self, const py::Function& fn, const nb::args& args,
+          [](const Object& self, const py::Function& fn, const nb::args& args,
              const py::Array& when, const py::Str& name) {
-            return named<py::Task>(commands_notify(self, fn, args, {when, name}));
+            return named<py::Task>(notify(fn, args, {when, name}, recorded_in(self)));
           },
           "fn"_a.none(), "args"_a, "when"_a = nb::none(), "name"_a = nb::none(),
           "Records what `hostline.notify` does. The task stands for all runs, and can be fed.")
       .def(
           "trace",
-          [](const PyCommandBuffer& self, const py::Str& key, const nb::args& arrays) {
-            commands_trace(self, key, arrays);
+          [](const Object& self, const py::Str& key, const nb::args& arrays) {
+            trace(self.attr("device"), key, arrays, recorded_in(self));
           },
           "key"_a.none(), "arrays"_a,
           "Records giving snapshots of arrays to the device's `debug_sink`.")
@@ -84,8 +97,9 @@ allocations that it uses get their memory now, and it holds that for as long as 
       .def(
           "queue_copy",
           [](const Object& self, const py::Operands& src, const py::Operands& dst,
-             const py::Timepoints& wait,
-             const py::Timepoints& signal) { queue_copy(self, src, dst, {wait, signal}); },
+             const py::Timepoints& wait, const py::Timepoints& signal) {
+            copy(src, dst, nb::none(), in_queue(self, wait, signal));
+          },
           "src"_a.none(), "dst"_a.none(), ORDER_ARGUMENTS,
           "Copies once `wait` is reached, then gives `signal`. Nothing else orders it.\n\n"
           "It takes arrays as `hostline.copy` does, or two buffers: all of `src` goes to the\n"
@@ -96,7 +110,7 @@ allocations that it uses get their memory now, and it holds that for as long as 
           [](const Object& self, const py::Operands& src, const py::Operands& dst,
              const py::Factor& scale, const py::Factor& bias, const py::Timepoints& wait,
              const py::Timepoints& signal) {
-            queue_convert(self, src, dst, scale, bias, {wait, signal});
+            convert_elements(src, dst, scale, bias, nb::none(), in_queue(self, wait, signal));
           },
           "src"_a.none(), "dst"_a.none(), nb::kw_only(), "scale"_a = nb::none(),
           "bias"_a = nb::none(), ORDER_ARGUMENTS,
@@ -107,9 +121,8 @@ allocations that it uses get their memory now, and it holds that for as long as 
              const py::Bool& in_place, const py::Any& on_error, const py::Float& max_stall,
              const py::Bool& spin, const py::Array& when, const py::Str& name,
              const py::Timepoints& wait, const py::Timepoints& signal) {
-            queue_call(self, fn, args,
-                       {out, in_place, nb::bool_(true), on_error, max_stall, spin, when, name},
-                       {wait, signal});
+            call(fn, args, {out, in_place, nb::bool_(true), on_error, max_stall, spin, when, name},
+                 in_queue(self, wait, signal));
           },
           CALL_ARGUMENTS, ORDER_ARGUMENTS,
           "Does what `hostline.call` does, ordered as `queue_copy` is.\n\n"
@@ -119,7 +132,7 @@ allocations that it uses get their memory now, and it holds that for as long as 
           [](const Object& self,
              const py::Union<py::CommandBuffer, py::Sequence<py::CommandBuffer>>& commands,
              const py::Timepoints& wait,
-             const py::Timepoints& signal) { queue_execute(self, commands, {wait, signal}); },
+             const py::Timepoints& signal) { execute(commands, in_queue(self, wait, signal)); },
           "commands"_a.none(), ORDER_ARGUMENTS,
           R"doc(
 Runs ended command buffers one after another, ordered as `queue_copy` is.
@@ -134,7 +147,7 @@ buffer that is fed with `Stream.execute`.
           "queue_alloca",
           [](const Object& self, const py::Int& nbytes, const py::Timepoints& wait,
              const py::Timepoints& signal) {
-            return named<py::Buffer>(queue_alloca(self, nbytes, {wait, signal}));
+            return named<py::Buffer>(queue_alloca(nbytes, in_queue(self, wait, signal)));
           },
           "nbytes"_a.none(), ORDER_ARGUMENTS,
           "A buffer of unspecified contents that gets its memory when `wait` is reached.\n\n"
@@ -142,7 +155,9 @@ buffer that is fed with `Stream.execute`.
       .def(
           "queue_dealloca",
           [](const Object& self, const py::Buffer& buffer, const py::Timepoints& wait,
-             const py::Timepoints& signal) { queue_dealloca(self, buffer, {wait, signal}); },
+             const py::Timepoints& signal) {
+            queue_dealloca(buffer, in_queue(self, wait, signal));
+          },
           "buffer"_a.none(), ORDER_ARGUMENTS,
           R"doc(
 Releases a buffer from `queue_alloca` when `wait` is reached. Later uses fail.
@@ -162,7 +177,7 @@ when it arrives.
       .def(
           "trace",
           [](const Object& self, const py::Str& key, const nb::args& arrays,
-             const py::StreamLike& stream) { device_trace(self, key, arrays, stream); },
+             const py::StreamLike& stream) { trace(self, key, arrays, on_stream(stream)); },
           "key"_a.none(), "arrays"_a, "stream"_a = nb::none(),
           "Gives snapshots of arrays to `debug_sink` in stream order, as `hostline.notify` does.");
 }

@@ -1,9 +1,9 @@
 // What a step that is recorded once is made of, and run and fed by.
 #include "hostline/python/call.rs.h"
+#include "hostline/python/commands.rs.h"
 #include "hostline/python/device.rs.h"
-#include "hostline/python/queue.rs.h"
 #include "hostline/python/steps.rs.h"
-#include "shim.hpp"
+#include "submit.hpp"
 
 namespace hostline::python {
 namespace {
@@ -37,10 +37,15 @@ HOSTLINE_TOPIC(steps, module) {
           "under capture and for a task that is closed or runs only once. Any thread may call it.");
 
   nb::borrow<Class<PyStream>>(module.attr("Stream"))
-      .def("execute", typed<void(py::CommandBuffer)>(&stream_execute), "commands"_a.none(),
-           "Queues one run of an ended command buffer: a replay, on either device.\n\n"
-           "The buffer is kept until the run has ended. Its commands fail as they would if they\n"
-           "were queued one by one. Raises `ValueError` while the stream is being captured.");
+      .def(
+          "execute",
+          [](const Object& self, const py::CommandBuffer& commands) {
+            execute(commands, on_stream(self));
+          },
+          "commands"_a.none(),
+          "Queues one run of an ended command buffer: a replay, on either device.\n\n"
+          "The buffer is kept until the run has ended. Its commands fail as they would if they\n"
+          "were queued one by one. Raises `ValueError` while the stream is being captured.");
 
   nb::borrow<Class<PyCommandBuffer>>(module.attr("CommandBuffer"))
       .def("join", typed<void(py::Task)>(&commands_join), "task"_a.none(),

@@ -1,7 +1,7 @@
 // Semaphore, Fence and Event.
 #include "hostline/python/device.rs.h"
 #include "hostline/python/timeline.rs.h"
-#include "shim.hpp"
+#include "submit.hpp"
 
 namespace hostline::python {
 namespace {
@@ -124,11 +124,21 @@ earlier. Nothing runs while nothing waits; a process that waits looks for lost h
              "failure"_a.none(), "drain"_a);
 
   nb::borrow<Class<PyStream>>(module.attr("Stream"))
-      .def("signal", typed<void(py::Semaphore, py::Int)>(&stream_signal), "semaphore"_a.none(),
-           "value"_a.none(), "Signals `value` after the work queued so far. Raises under capture.")
-      .def("wait", typed<void(py::Semaphore, py::Int, py::Float)>(&stream_wait),
-           "semaphore"_a.none(), "value"_a.none(), "max_stall"_a.none() = 30.0,
-           R"doc(
+      .def(
+          "signal",
+          [](const Object& self, const py::Semaphore& semaphore, const py::Int& value) {
+            stream_signal(semaphore, value, on_stream(self));
+          },
+          "semaphore"_a.none(), "value"_a.none(),
+          "Signals `value` after the work queued so far. Raises under capture.")
+      .def(
+          "wait",
+          [](const Object& self, const py::Semaphore& semaphore, const py::Int& value,
+             const py::Float& max_stall) {
+            stream_wait(semaphore, value, max_stall, on_stream(self));
+          },
+          "semaphore"_a.none(), "value"_a.none(), "max_stall"_a = nb::none(),
+          R"doc(
 Has later work wait for `value`. Raises under capture.
 
 A signal that is not yet issued parks the stream, as a call does. If the semaphore fails, or

@@ -3,6 +3,7 @@
 #include "call_builder.hpp"
 #include "glue.hpp"
 #include "hostline/error.hpp"
+#include "submit.hpp"
 
 namespace hostline {
 
@@ -33,20 +34,22 @@ rust::Box<bridge::Call> CallBuilder::build(const Arguments& args, Function& func
   return built;
 }
 
-rust::Box<bridge::Call> CallBuilder::call(const Arguments& args, const std::vector<Output>& outs,
-                                          Function& function, const CallOptions& options) {
+rust::Box<bridge::Op> CallBuilder::call(const Arguments& args, const std::vector<Output>& outs,
+                                        Function& function, const CallOptions& options) {
   auto mode = options.join ? bridge::CallMode::Blocking : bridge::CallMode::Deferred;
   auto built = build(args, function, options, mode);
   for (const Output& out : outs) {
-    built->add_out(out.slices.value_or(out.view).raw(), to_bridge(out.on_error), out.keep);
+    checked([&] {
+      built->add_out(out.slices.value_or(out.view).raw(), to_bridge(out.on_error), out.keep);
+    });
   }
-  return built;
+  return bridge::call_op(std::move(built));
 }
 
-rust::Box<bridge::Call> CallBuilder::notification(const Arguments& args, Function& function,
-                                                  const NotifyOptions& options) {
-  return build(args, function, {true, kMaxStall, options.when, options.name},
-               bridge::CallMode::Notify);
+rust::Box<bridge::Op> CallBuilder::notification(const Arguments& args, Function& function,
+                                                const NotifyOptions& options) {
+  return bridge::call_op(build(args, function, {true, kMaxStall, options.when, options.name},
+                               bridge::CallMode::Notify));
 }
 
 const std::any* Run::fed() const { return reinterpret_cast<const std::any*>(run_.values()); }
@@ -85,9 +88,7 @@ void Task::feed(const Stream& stream, std::any values) const {
 
 Task call(const Stream& stream, const Arguments& args, const std::vector<Output>& outs,
           Function function, const CallOptions& options) {
-  return Task(made([&] {
-    return bridge::enqueue(CallBuilder::call(args, outs, function, options), stream.raw());
-  }));
+  return Task(submit_op(CallBuilder::call(args, outs, function, options), to(stream.raw())));
 }
 
 Task call(const Stream& stream, Function function, const CallOptions& options) {
@@ -96,9 +97,7 @@ Task call(const Stream& stream, Function function, const CallOptions& options) {
 
 Task notify(const Stream& stream, const Arguments& args, Function function,
             const NotifyOptions& options) {
-  return Task(made([&] {
-    return bridge::enqueue(CallBuilder::notification(args, function, options), stream.raw());
-  }));
+  return Task(submit_op(CallBuilder::notification(args, function, options), to(stream.raw())));
 }
 
 Task notify(const Stream& stream, Function function, const NotifyOptions& options) {

@@ -1,17 +1,16 @@
 // A function with its arrays, for streams, queues and command buffers.
 #pragma once
 
-#include "hostline/bridge/call.rs.h"
+#include "hostline/bridge/submit.rs.h"
 #include "hostline/call.hpp"
 
 namespace hostline::detail {
 
 struct CallBuilder {
-  // These may throw `rust::Error`.
-  static rust::Box<bridge::Call> call(const Arguments& args, const std::vector<Output>& outs,
-                                      Function& function, const CallOptions& options);
-  static rust::Box<bridge::Call> notification(const Arguments& args, Function& function,
-                                              const NotifyOptions& options);
+  static rust::Box<bridge::Op> call(const Arguments& args, const std::vector<Output>& outs,
+                                    Function& function, const CallOptions& options);
+  static rust::Box<bridge::Op> notification(const Arguments& args, Function& function,
+                                            const NotifyOptions& options);
 
  private:
   static rust::Box<bridge::Call> build(const Arguments& args, Function& function,

@@ -2,6 +2,7 @@
 
 #include "glue.hpp"
 #include "hostline/bridge/copy.rs.h"
+#include "submit.hpp"
 
 namespace hostline {
 
@@ -64,7 +65,11 @@ Transfer Transfer::named(std::string_view name) const {
 }
 
 void Transfer::run(const std::optional<Stream>& stream) const {
-  checked([&] { stream ? raw().queue(stream->raw()) : raw().run_now(); });
+  if (stream) {
+    submit_op(bridge::transfer_op(raw()), to(stream->raw()));
+  } else {
+    submit_op(bridge::transfer_op(raw()), to(*raw().default_stream(), /*done_on_return=*/true));
+  }
 }
 
 void copy(const Selection& src, const Selection& dst, const std::optional<Stream>& stream) {

@@ -1,9 +1,8 @@
-// Semaphores and fences, and the queues that they order.
-#include "call_builder.hpp"
+// Semaphores and fences.
+#include "hostline/timeline.hpp"
+
 #include "glue.hpp"
-#include "hostline/bridge/queue.rs.h"
-#include "hostline/error.hpp"
-#include "hostline/queue.hpp"
+#include "submit.hpp"
 
 namespace hostline {
 
@@ -57,11 +56,11 @@ std::shared_ptr<CUevent_st> Semaphore::export_timepoint(std::uint64_t value) con
 }
 
 void Stream::signal(const Semaphore& semaphore, std::uint64_t value) const {
-  checked([&] { semaphore.raw().signal_on(raw(), value); });
+  submit_op(bridge::signal_op(semaphore.raw(), value), to(raw()));
 }
 
 void Stream::wait(const Semaphore& semaphore, std::uint64_t value, Seconds max_stall) const {
-  checked([&] { semaphore.raw().wait_on(raw(), value, max_stall.count); });
+  submit_op(bridge::wait_op(semaphore.raw(), value, max_stall.count), to(raw()));
 }
 
 Fence::Fence() : value_(share(bridge::new_fence())) {}
@@ -100,91 +99,6 @@ bool Fence::wait(Seconds timeout) const {
 
 void Fence::fail(std::string_view message) const {
   checked([&] { raw().fail(text(message)); });
-}
-
-CommandBuffer::CommandBuffer(const Device& device)
-    : Handle(share(bridge::create_command_buffer(device.raw()))) {}
-
-void CommandBuffer::copy(const Selection& src, const Selection& dst) const {
-  transfer(Transfer::copy({src}, {dst}));
-}
-
-void CommandBuffer::fill(const Selection& dst, const Scalar& value) const {
-  transfer(Transfer::fill(dst, value));
-}
-
-void CommandBuffer::transfer(const Transfer& work) const {
-  checked([&] { raw().transfer(work.raw()); });
-}
-
-Task CommandBuffer::record(const Arguments& args, const std::vector<Output>& outs,
-                           Function& function, const CallOptions& options) const {
-  return Task(made([&] { return raw().call(CallBuilder::call(args, outs, function, options)); }));
-}
-
-Task CommandBuffer::notify(const Arguments& args, Function function,
-                           const NotifyOptions& options) const {
-  return Task(made([&] { return raw().call(CallBuilder::notification(args, function, options)); }));
-}
-
-void CommandBuffer::join(const Task& task) const {
-  checked([&] { raw().join(task.raw()); });
-}
-
-void CommandBuffer::launch(std::function<void(const Stream&)> function, const char* file,
-                           int line) const {
-  using Launch = decltype(function);
-  if (!function) throw ValueError("launch: the function is empty; pass one that takes a stream");
-  const auto invoke = [](void* state, const void* boxed) noexcept {
-    return catching([&] {
-      auto* stream = static_cast<bridge::Stream*>(const_cast<void*>(boxed));
-      (*static_cast<Launch*>(state))(Stream(share(rust::Box<bridge::Stream>::from_raw(stream))));
-    });
-  };
-  auto name = text(name_of_line(file, line));
-  bridge::Closure closure{hand_over(std::make_unique<Launch>(std::move(function))), invoke};
-  checked([&] { raw().launch(closure, std::move(name)); });
-}
-
-void Stream::execute(const CommandBuffer& commands) const {
-  checked([&] { commands.raw().execute_on(raw()); });
-}
-
-void CommandBuffer::end() const {
-  checked([&] { raw().end(); });
-}
-
-void Queue::copy(const Selection& src, const Selection& dst, const Fence& wait,
-                 const Fence& signal) const {
-  transfer(Transfer::copy({src}, {dst}), wait, signal);
-}
-
-void Queue::transfer(const Transfer& work, const Fence& wait, const Fence& signal) const {
-  checked([&] { bridge::queue_transfer(device_.raw(), work.raw(), wait.raw(), signal.raw()); });
-}
-
-void Queue::submit(const Arguments& args, const std::vector<Output>& outs, Function& function,
-                   const Fence& wait, const Fence& signal, const CallOptions& options) const {
-  checked([&] {
-    auto built = CallBuilder::call(args, outs, function, options);
-    bridge::queue_call(device_.raw(), std::move(built), wait.raw(), signal.raw());
-  });
-}
-
-void Queue::execute(const std::vector<CommandBuffer>& commands, const Fence& wait,
-                    const Fence& signal) const {
-  std::vector<rust::Box<bridge::CommandBuffer>> boxes;
-  for (const CommandBuffer& buffer : commands) boxes.push_back(buffer.raw().share());
-  checked([&] { bridge::queue_execute(device_.raw(), borrowed(boxes), wait.raw(), signal.raw()); });
-}
-
-Buffer Queue::allocate(std::size_t nbytes, const Fence& wait, const Fence& signal) const {
-  return Buffer(
-      made([&] { return bridge::queue_alloca(device_.raw(), nbytes, wait.raw(), signal.raw()); }));
-}
-
-void Queue::deallocate(const Buffer& buffer, const Fence& wait, const Fence& signal) const {
-  checked([&] { bridge::queue_dealloca(device_.raw(), buffer.raw(), wait.raw(), signal.raw()); });
 }
 
 }  // namespace hostline

@@ -500,7 +500,7 @@ class Stream:
     def signal(self, semaphore: Semaphore, value: int) -> None:
         """Signals `value` after the work queued so far. Raises under capture."""
 
-    def wait(self, semaphore: Semaphore, value: int, max_stall: float = 30.0) -> None:
+    def wait(self, semaphore: Semaphore, value: int, max_stall: float | None = None) -> None:
         """
         Has later work wait for `value`. Raises under capture.
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 use crate::backend::gpu;
 use crate::threads::timeline::wait_for_all;
 use crate::threads::{pool, process, streams, wait, watchdog};
-use crate::{Deadline, failure, profile, timeline};
+use crate::{Deadline, failure, ops, profile};
 
 /// How long the streams get to run out once their calls fail at once.
 const AFTER_FAILING: Duration = Duration::from_millis(500);
@@ -19,7 +19,7 @@ const LAST_RELEASES: Duration = Duration::from_millis(250);
 pub fn shut_down(grace: Duration) {
     let drain = |time| {
         let deadline = Deadline::after(time);
-        let queues_idle = timeline::wait_for_active(deadline).unwrap_or(false);
+        let queues_idle = ops::wait_for_active(deadline).unwrap_or(false);
         let gpus_idle = gpu::wait_for_calls(deadline);
         // The first wait lets streams pass their notifications, and the second waits for those.
         (0..2).all(|_| wait_for_all(&streams::unfinished_on_host(), deadline).unwrap_or(false))

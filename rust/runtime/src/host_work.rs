@@ -6,7 +6,7 @@ use anyhow::Result;
 
 use crate::threads::streams::unfinished_on_host;
 use crate::threads::timeline::Timepoint;
-use crate::{Deadline, Device, timeline};
+use crate::{Deadline, Device, ops};
 
 /// The work that had been queued at one moment.
 #[derive(Default)]
@@ -19,7 +19,7 @@ pub struct HostWork {
 impl HostWork {
     pub fn so_far() -> HostWork {
         let busy = unfinished_on_host();
-        let idle = timeline::wait_for_active(Deadline::after(Duration::ZERO));
+        let idle = ops::wait_for_active(Deadline::after(Duration::ZERO));
         let operations = Device::cpu().backlog();
         HostWork { busy, timelines_were_idle: idle.unwrap_or(false), operations }
     }
@@ -31,7 +31,7 @@ impl HostWork {
 
     /// Waits for what any thread has queued since. Returns false at the deadline.
     pub fn wait_for_later(&self, deadline: Deadline) -> Result<bool> {
-        if self.timelines_were_idle && !timeline::wait_for_active(deadline)? {
+        if self.timelines_were_idle && !ops::wait_for_active(deadline)? {
             return Ok(false);
         }
         // The first round lets streams pass their notifications, and the second waits for those.

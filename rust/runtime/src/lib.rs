@@ -4,16 +4,16 @@
 //! and whatever is queued keeps alive all that it needs. Each module uses only those before it:
 //!
 //! settings ← failure ← profile ← memory ← transfer ← backend ← stream ← sharing ← allocator
-//! ← calls ← remote ← timeline ← commands ← host_work ← profiler ← exit
+//! ← calls ← remote ← timeline ← ops ← host_work ← profiler ← exit
 
 mod allocator;
 mod backend;
 pub mod calls;
-mod commands;
 mod exit;
 mod failure;
 mod host_work;
 mod memory;
+mod ops;
 mod profile;
 mod profiler;
 pub mod remote;
@@ -25,7 +25,6 @@ mod transfer;
 
 pub use allocator::Allocator;
 pub use backend::{DeviceInfo, Driver, gpu};
-pub use commands::{CommandBuffer, Launch};
 pub use exit::shut_down;
 pub use host_work::HostWork;
 pub use hostline_layout::error::{Fault, Kind};
@@ -35,9 +34,10 @@ pub use memory::{
     Backed, Buffer, BufferUsage, DebugSink, Device, DeviceKind, MemoryType, Owner, Place, Request,
     Statistics, Totals, View, dlpack, flag_names,
 };
+pub use ops::{CommandBuffer, Launch, Op, Order, Submitted, Target};
 pub use profile::{ProfileMode, Span};
 pub use settings::{Settings, settings};
 pub use stream::Stream;
 pub use threads::wait::Deadline;
-pub use timeline::{Fence, Order, Semaphore, Subscription};
+pub use timeline::{Fence, Semaphore, Subscription};
 pub use transfer::{Count, Factor, Operand, Selection, Transfer};

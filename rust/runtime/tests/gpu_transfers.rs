@@ -1,9 +1,15 @@
 //! Transfers on a GPU's stream. It needs a driver: `make test` supplies the stand-in.
 
 use anyhow::Result;
-use hostline_runtime::{DType, Deadline, Device, Layout, Operand, Transfer, View, gpu};
+use hostline_runtime::{
+    DType, Deadline, Device, Layout, Op, Operand, Stream, Target, Transfer, View, gpu,
+};
 
 const SHAPE: [usize; 2] = [90, 131];
+
+fn queue(stream: &Stream, transfer: Transfer) -> Result<()> {
+    Op::Transfer(transfer).submit(Target::Stream(stream)).map(drop)
+}
 
 #[test]
 fn a_fill_writes_every_element_and_no_gap_in_every_memory() -> Result<()> {
@@ -19,8 +25,8 @@ fn a_fill_writes_every_element_and_no_gap_in_every_memory() -> Result<()> {
                 let whole = View::allocate(device, &SHAPE, dtype, pinned, true)?;
                 let window = whole.with_layout(shift, Layout::new(&shape, &strides, 4)?)?;
                 let host = View::allocate(Device::cpu(), &SHAPE, dtype, false, false)?;
-                stream.transfer(&Transfer::fill(window.clone(), &element.to_ne_bytes())?)?;
-                stream.transfer(&Transfer::copy(whole, host.clone())?)?;
+                queue(&stream, Transfer::fill(window.clone(), &element.to_ne_bytes())?)?;
+                queue(&stream, Transfer::copy(whole, host.clone())?)?;
                 stream.synchronize(Deadline::NEVER)?;
 
                 let mut expected = vec![0; host.layout().count()];
@@ -48,7 +54,7 @@ fn a_zero_condition_moves_nothing_and_reads_no_index_in_every_memory() -> Result
         let bytes = Vec::from_iter(values.iter().flat_map(|value| value.to_ne_bytes()));
         let array = View::allocate(device, &[values.len()], dtype, pinned, false)?;
         let constant = View::constant(&bytes, &[values.len()], dtype)?;
-        stream.transfer_now(&Transfer::copy(constant, array.clone())?)?;
+        queue(&stream, Transfer::copy(constant, array.clone())?)?;
         anyhow::Ok(array)
     };
     for choice in 0..27 {
@@ -62,9 +68,9 @@ fn a_zero_condition_moves_nothing_and_reads_no_index_in_every_memory() -> Result
             let (src, dst) = (place(source, &[5, 6])?, place(target, &[0, 0])?);
             let index = index.map(|index| place(control, &index)).transpose()?;
             let copy = Transfer::copy(Operand::select(src, index, None, 0)?, dst.clone())?;
-            stream.transfer(&copy.when(place(control, &[flag])?)?)?;
+            queue(&stream, copy.when(place(control, &[flag])?)?)?;
             let host = place(memories[2], &[-1, -1])?;
-            stream.transfer(&Transfer::copy(dst, host.clone())?)?;
+            queue(&stream, Transfer::copy(dst, host.clone())?)?;
             stream.synchronize(Deadline::NEVER)?;
             // SAFETY: the array is dense, in the host, and no work uses it.
             assert_eq!(unsafe { *(host.address() as *const [i32; 2]) }, expected, "{choice}");

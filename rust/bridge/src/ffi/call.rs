@@ -51,7 +51,6 @@ mod bridge {
         /// With `keep`, a failure writes nothing.
         fn add_out(self: &mut Call, out: &Operand, on_error: &Scalar, keep: bool) -> Result<()>;
         fn set_flag(self: &mut Call, flag: &View);
-        fn enqueue(call: Box<Call>, stream: &Stream) -> Result<Box<Task>>;
         /// Throws the oldest failure that nobody has seen.
         fn check() -> Result<()>;
     }
@@ -140,11 +139,6 @@ impl Call {
             Ok(())
         })
     }
-}
-
-#[allow(clippy::boxed_local, reason = "cxx passes an opaque value only in a box")]
-fn enqueue(call: Box<Call>, stream: &Stream) -> Result<Box<Task>, Failure> {
-    submit("call", || call.0.queue(&stream.0).map(|task| Box::new(Task(task))))
 }
 
 fn check() -> Result<(), Failure> {

@@ -4,7 +4,7 @@ use anyhow::Result;
 use hostline_runtime as runtime;
 use hostline_runtime::{Count, Place};
 
-use super::cause::{guard, make, submit};
+use super::cause::make;
 use super::device::Stream;
 use super::dtype::Scalar;
 use super::view::View;
@@ -56,9 +56,8 @@ mod bridge {
         ) -> Result<Box<Transfer>>;
         fn fill(dst: &Operand, value: &Scalar) -> Result<Box<Transfer>>;
         fn named(self: &Transfer, name: &str) -> Box<Transfer>;
-        fn queue(self: &Transfer, stream: &Stream) -> Result<()>;
-        /// Done on return, on the default stream of the arrays' GPU, else of the CPU.
-        fn run_now(self: &Transfer) -> Result<()>;
+        /// Where it runs if no stream is named: the default stream of its GPU, else of the CPU.
+        fn default_stream(self: &Transfer) -> Box<Stream>;
         /// A new dense array of the same shape and type, in the same kind of memory.
         fn empty_like(view: &View) -> Result<Box<View>>;
     }
@@ -133,24 +132,14 @@ fn fill(Operand(dst): &Operand, value: &Scalar) -> Result<Box<Transfer>, Failure
 }
 
 impl Transfer {
-    /// As it is to be queued now.
-    pub fn in_span(&self) -> runtime::Transfer {
-        self.0.clone().within(super::span::current())
-    }
-
     fn named(&self, name: &str) -> Box<Transfer> {
         Box::new(Transfer(self.0.clone().named(Some(name.into()))))
     }
 
-    fn queue(&self, stream: &Stream) -> Result<(), Failure> {
-        submit(self.0.operation(), || stream.0.transfer(&self.in_span()))
-    }
-
-    fn run_now(&self) -> Result<(), Failure> {
+    fn default_stream(&self) -> Box<Stream> {
         let on_gpu = self.0.views().find(|view| !view.is_host());
         let view = on_gpu.or(self.0.destinations().next());
-        let stream = view.map_or(runtime::Device::cpu(), runtime::View::device).stream();
-        guard(self.0.operation(), || stream.transfer_now(&self.0))
+        Box::new(Stream(view.map_or(runtime::Device::cpu(), runtime::View::device).stream()))
     }
 }
 

@@ -16,9 +16,9 @@ mod device;
 mod dtype;
 pub mod error;
 #[cfg(feature = "api")]
-mod queue;
-#[cfg(feature = "api")]
 mod span;
+#[cfg(feature = "api")]
+mod submit;
 #[cfg(feature = "api")]
 mod timeline;
 #[cfg(feature = "api")]

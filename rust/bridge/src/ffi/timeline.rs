@@ -6,7 +6,7 @@ use hostline_runtime as runtime;
 use hostline_runtime::gpu;
 
 use super::cause::{guard, make, submit};
-use super::device::{Device, Stream, deadline};
+use super::device::{Device, deadline};
 use crate::Failure;
 use crate::foreign::share;
 
@@ -15,7 +15,6 @@ mod bridge {
     unsafe extern "C++" {
         include!("hostline/bridge/device.rs.h");
         type Device = super::Device;
-        type Stream = super::Stream;
     }
 
     extern "Rust" {
@@ -33,8 +32,6 @@ mod bridge {
         /// False at the timeout.
         fn wait(self: &Semaphore, value: u64, timeout: f64) -> Result<bool>;
         fn fail(self: &Semaphore, message: &str) -> Result<()>;
-        fn signal_on(self: &Semaphore, stream: &Stream, value: u64) -> Result<()>;
-        fn wait_on(self: &Semaphore, stream: &Stream, value: u64, max_stall: f64) -> Result<()>;
         /// `event` is a live `cudaEvent_t`.
         unsafe fn import_timepoint(self: &Semaphore, value: u64, event: usize) -> Result<()>;
         fn export_timepoint(self: &Semaphore, value: u64) -> Result<Box<Event>>;
@@ -60,7 +57,8 @@ mod bridge {
     }
 }
 
-pub struct Semaphore(runtime::Semaphore);
+pub struct Semaphore(pub runtime::Semaphore);
+share!(Opaque Semaphore = "hostline::bridge::Semaphore");
 
 fn create_semaphore(device: &Device, initial_value: u64) -> Box<Semaphore> {
     Box::new(Semaphore(device.0.create_semaphore(initial_value)))
@@ -97,14 +95,6 @@ impl Semaphore {
 
     fn fail(&self, message: &str) -> Result<(), Failure> {
         guard("Semaphore.fail", || self.0.fail(message))
-    }
-
-    fn signal_on(&self, stream: &Stream, value: u64) -> Result<(), Failure> {
-        submit("Stream.signal", || stream.0.signal(&self.0, value))
-    }
-
-    fn wait_on(&self, stream: &Stream, value: u64, max_stall: f64) -> Result<(), Failure> {
-        submit("Stream.wait", || stream.0.wait_for(&self.0, value, max_stall))
     }
 
     unsafe fn import_timepoint(&self, value: u64, event: usize) -> Result<(), Failure> {

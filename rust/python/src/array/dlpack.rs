@@ -5,7 +5,9 @@ use std::ffi::CStr;
 use anyhow::Result;
 use dlpark::ffi::{DLDevice, DLDeviceType, DLManagedTensor, DLManagedTensorVersioned};
 use dlpark::{DlpackFlags, Managed, ManagedTensorBase};
-use hostline_runtime::{Device, DeviceKind, Stream, Tuple, View, dlpack, fail, require};
+use hostline_runtime::{
+    Device, DeviceKind, Op, Stream, Target, Transfer, Tuple, View, dlpack, fail, require,
+};
 use pyo3_ffi::*;
 
 use super::{Producer, order_export, protocol_handle};
@@ -277,9 +279,11 @@ pub fn duplicate(gil: Gil, view: &View, device: &Device, consumer: Option<Stream
     }
     without_gil(gil, || {
         let result = View::allocate(device, view.shape(), view.dtype(), false, false)?;
-        let run = if can_queue { Stream::transfer } else { Stream::transfer_now };
-        run(&stream, &hostline_runtime::Transfer::copy(view.clone(), result.clone())?)
-            .map(|()| result)
+        let target = match can_queue {
+            true => Target::Stream(&stream),
+            false => Target::DoneOnReturn { stream: &stream, current: None },
+        };
+        Op::Transfer(Transfer::copy(view.clone(), result.clone())?).submit(target).map(|_| result)
     })
 }
 

@@ -12,9 +12,9 @@ use pyo3_ffi::{
 use smallvec::{SmallVec, smallvec};
 
 use crate::array::{self, Array, Lease, numbers, objects};
-use crate::interpreter::convert;
 use crate::interpreter::object::status;
-use crate::{Gil, Object, imported, name};
+use crate::interpreter::{convert, hooks};
+use crate::{Object, imported, name};
 
 /// The arrays of one operation, which [`crate::array::target::resolve`] must see.
 pub struct Imports {
@@ -22,9 +22,12 @@ pub struct Imports {
     arrays: SmallVec<[Array; 2]>,
     /// The latest indices and counts. The selections of a list tend to share theirs.
     controls: SmallVec<[(Object, View); SHARED_CONTROLS]>,
+    /// The first selections. A call often has one selection as both an argument and an output.
+    selections: Vec<(Object, Operand)>,
 }
 
 const SHARED_CONTROLS: usize = 4;
+const SHARED_SELECTIONS: usize = 8;
 const LONG_LIST: usize = 1024;
 /// What a transfer takes for one pair, from its import to its plan.
 const BYTES_PER_ITEM: usize = 2 << 10;
@@ -34,7 +37,7 @@ fn is_list(object: &Object) -> bool {
 }
 
 pub fn is_selection(object: &Object) -> Result<bool> {
-    let class = imported!(object.gil(), c"hostline._selection", c"Selection")?;
+    let class = hooks::SELECTION.get(object.gil())?;
     Ok(object.type_ptr().cast() == class.as_ptr())
 }
 
@@ -48,15 +51,14 @@ pub fn name_of(name: &Object) -> Result<Option<Arc<str>>> {
     name.optional().map(|name| convert::text(name, "name").map(Arc::from)).transpose()
 }
 
-/// Does [`array::note_write`] for each destination.
-#[inline]
-pub fn note_writes(gil: Gil, transfer: &Transfer) -> Result<()> {
-    transfer.destinations().try_for_each(|view| array::note_write(gil, view))
-}
-
 impl Imports {
     pub fn new(lease: Lease) -> Imports {
-        Imports { lease, arrays: SmallVec::new(), controls: SmallVec::new() }
+        Imports {
+            lease,
+            arrays: SmallVec::new(),
+            controls: SmallVec::new(),
+            selections: Vec::new(),
+        }
     }
 
     pub fn arrays(&self) -> SmallVec<[&Array; 4]> {
@@ -68,11 +70,15 @@ impl Imports {
         Ok(self.arrays[self.arrays.len() - 1].view.clone())
     }
 
-    /// An array, or a `Selection`. A selection's arrays are imported afresh on each use, so that
-    /// they are what their objects hold now, and their producers are waited for.
+    /// An array, or a `Selection`. A selection's arrays are imported once for each operation. They
+    /// cannot be kept from one to the next, since a tensor can be given other memory, and its
+    /// producer another stream.
     pub fn operand(&mut self, object: &Object, what: &'static str) -> Result<Operand> {
         if !is_selection(object)? {
             return self.array(object, what).map(Operand::from);
+        }
+        if let Some((_, operand)) = self.selections.iter().find(|(known, _)| known.is(object)) {
+            return Ok(operand.clone());
         }
         let [array, index, count, axis] =
             [name!(c"array"), name!(c"index"), name!(c"count"), name!(c"axis")];
@@ -80,7 +86,11 @@ impl Imports {
         let view = self.array(&object.getattr(array)?, "array")?;
         let index = index.optional().map(|index| self.index(index)).transpose()?;
         let count = count.optional().map(|count| self.count(count)).transpose()?;
-        Operand::select(view, index, count, object.getattr(axis)?.to_int("axis")?)
+        let operand = Operand::select(view, index, count, object.getattr(axis)?.to_int("axis")?)?;
+        if self.selections.len() < SHARED_SELECTIONS {
+            self.selections.push((object.clone(), operand.clone()));
+        }
+        Ok(operand)
     }
 
     /// As [`Imports::operand`], but `None` for what is neither.

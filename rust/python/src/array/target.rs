@@ -1,7 +1,7 @@
 //! Which stream runs an operation, given its `stream=` argument and its arrays.
 
 use anyhow::Result;
-use hostline_runtime::{Device, DeviceKind, Place, Stream, fail};
+use hostline_runtime::{Device, Place, Stream, fail};
 use smallvec::SmallVec;
 
 use super::Array;
@@ -9,34 +9,27 @@ use crate::streams::frameworks::{self, Origin};
 use crate::streams::{current, gpu_in_use, start_driver, stream_of};
 use crate::{Gil, Object, without_gil};
 
-/// Where work runs.
-pub struct Target {
+/// The stream that runs an operation.
+pub struct ChosenStream {
     pub stream: Stream,
     /// No stream was named, and the caller must wait for the work.
     pub done_on_return: bool,
 }
 
-impl Target {
-    /// Whether the work would be done now although the thread's current stream is being captured.
-    pub fn escapes_capture(&self, gil: Gil) -> Result<bool> {
-        let is_capturing = |stream: &Stream| without_gil(gil, || stream.is_capturing());
-        match (self.done_on_return, self.stream.device().kind()) {
-            (false, _) => Ok(false),
-            (true, DeviceKind::Cpu) => {
-                gpu_in_use(gil)?.map_or(Ok(false), |gpu| is_capturing(&current(gil, &gpu)?))
-            }
-            (true, _) => is_capturing(&self.stream),
-        }
-    }
+/// The thread's current stream on the GPU that is in use, if there is one.
+pub fn current_gpu_stream(gil: Gil) -> Result<Option<Stream>> {
+    gpu_in_use(gil)?.map(|gpu| current(gil, &gpu)).transpose()
 }
 
 /// Resolves a `stream=` argument, and orders that stream after whatever produces the arrays.
-pub fn resolve(stream: &Object, arrays: &[&Array]) -> Result<Target> {
+pub fn resolve(stream: &Object, arrays: &[&Array]) -> Result<ChosenStream> {
     let gil = stream.gil();
     let on_gpus = || arrays.iter().copied().filter(|array| !array.view.is_host());
     let gpu = on_gpus().next().map(|array| array.view.device());
     let target = match (stream.optional(), gpu) {
-        (Some(stream), _) => Target { stream: stream_of(stream, gpu)?, done_on_return: false },
+        (Some(stream), _) => {
+            ChosenStream { stream: stream_of(stream, gpu)?, done_on_return: false }
+        }
         (None, None) => for_host_arrays(gil, arrays)?,
         (None, Some(gpu)) => {
             if let Some(other) = on_gpus().find(|array| !array.view.device().same_hardware(gpu)) {
@@ -52,7 +45,7 @@ pub fn resolve(stream: &Object, arrays: &[&Array]) -> Result<Target> {
                 None => current(gil, gpu)?,
             };
             let done_on_return = count_pageable(gil, arrays) > 0;
-            Target { stream, done_on_return }
+            ChosenStream { stream, done_on_return }
         }
     };
     on_gpus().try_for_each(|array| array.make_ready(stream.gil(), &target.stream))?;
@@ -66,7 +59,7 @@ fn count_pageable(gil: Gil, arrays: &[&Array]) -> usize {
     if on_host.iter().any(|buffer| buffer.is_foreign()) { without_gil(gil, count) } else { count() }
 }
 
-fn for_host_arrays(gil: Gil, arrays: &[&Array]) -> Result<Target> {
+fn for_host_arrays(gil: Gil, arrays: &[&Array]) -> Result<ChosenStream> {
     // A callback's arguments are pinned, but work queued on a GPU would wait for the callback.
     let in_callback = hostline_runtime::calls::current_run().is_some();
     // Only a started driver can tell whether a framework's host array is pinned.
@@ -76,11 +69,11 @@ fn for_host_arrays(gil: Gil, arrays: &[&Array]) -> Result<Target> {
             && let Some(gpu) = gpu_in_use(gil)?
         {
             let stream = current(gil, &gpu)?;
-            return Ok(Target { stream, done_on_return: pageable > 0 });
+            return Ok(ChosenStream { stream, done_on_return: pageable > 0 });
         }
     }
     let mut devices = arrays.iter().map(|array| array.view.device());
     let device = devices.find(|&device| device != Device::cpu()).unwrap_or(Device::cpu());
     let stream = if in_callback { device.current_stream() } else { device.stream() };
-    Ok(Target { stream, done_on_return: true })
+    Ok(ChosenStream { stream, done_on_return: true })
 }

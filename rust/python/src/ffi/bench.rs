@@ -8,10 +8,10 @@ use std::time::Duration;
 use anyhow::Result;
 use hostline_bench::gpu::{Properties, spin, timed_stream};
 use hostline_bench::{Criterion, Measurement, Options, Report, Settings, Timer, Workload};
-use hostline_runtime::{Device, Kind, Stream, fail, gpu};
+use hostline_runtime::{Kind, Stream, fail, gpu};
 use smallvec::SmallVec;
 
-use crate::array::target::Target;
+use crate::array::target::current_gpu_stream;
 use crate::interpreter::error::Exception;
 use crate::interpreter::object::status;
 use crate::streams::objects::wrap_stream;
@@ -112,8 +112,9 @@ impl Workload for Launcher<'_> {
     }
 
     fn is_capturing(&self) -> bool {
-        let on_host = Target { stream: Device::cpu().stream(), done_on_return: true };
-        on_host.escapes_capture(self.function.gil()).unwrap_or(true)
+        let gil = self.function.gil();
+        let is_capturing = |stream: Stream| without_gil(gil, || stream.is_capturing());
+        current_gpu_stream(gil).and_then(|it| it.map_or(Ok(false), is_capturing)).unwrap_or(true)
     }
 }
 

@@ -2,9 +2,10 @@
 
 use anyhow::Result;
 use hostline_runtime::{
-    Buffer, BufferUsage, DType, Layout, Request, Stream, Transfer, View, dlpack, require,
+    Buffer, BufferUsage, DType, Layout, Op, Request, Transfer, View, dlpack, require,
 };
 
+use super::submit::submit_to_stream;
 use super::{allocator, sharing, view};
 use crate::array::objects::{self, ClaimedView, PyBuffer, unwrap_buffer, wrap_view};
 use crate::array::{self, Array, buffer_protocol, dtype, target};
@@ -179,22 +180,17 @@ fn buffer_fill_zero(
         let length = length.optional().map_or(Ok(rest), |length| length.to_int("length"))?;
         let range = view_of(&buffer.0, offset, Layout::dense(&[length], 1)?, DType::UINT8)?;
         range.check_destination("fill_zero")?;
-        array::note_write(gil, &range)?;
-        let target = target::resolve(stream, &[&Array::new(range.clone(), Origin::Other)])?;
+        let mut chosen = target::resolve(stream, &[&Array::new(range.clone(), Origin::Other)])?;
         // Pinned bytes are read through a mapping, which does not wait.
         let is_mapped_next = range.is_host()
             && stream.is_none()
-            && !without_gil(gil, || target.stream.is_capturing())?;
-        let is_now = target.done_on_return || is_mapped_next;
+            && !without_gil(gil, || chosen.stream.is_capturing())?;
+        chosen.done_on_return |= is_mapped_next;
         // There it is not queued work: it writes at once, as a mapping does.
-        if is_now && hostline_runtime::calls::current_run().is_some() {
+        if chosen.done_on_return && hostline_runtime::calls::current_run().is_some() {
             range.buffer().resolve_committed()?;
         }
-        let (run, fill) = (
-            if is_now { Stream::transfer_now } else { Stream::transfer },
-            Transfer::fill(range, &[0])?,
-        );
-        without_gil(gil, || run(&target.stream, &fill))
+        submit_to_stream(gil, Op::Transfer(Transfer::fill(range, &[0])?), &chosen).map(drop)
     })
 }
 

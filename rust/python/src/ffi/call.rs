@@ -4,12 +4,12 @@ use anyhow::Result;
 use hostline_runtime::calls::{self, Failure, Mode, Options, Task};
 use hostline_runtime::remote::Returned;
 use hostline_runtime::threads::lock;
-use hostline_runtime::{Deadline, require};
+use hostline_runtime::{Deadline, Op};
 use std::sync::Mutex;
 use std::time::Duration;
 
+use crate::array::Writes;
 use crate::array::operands::name_of;
-use crate::array::{self, Writes, target};
 use crate::calls::{Keywords, Prepared, isolated, prepare};
 use crate::interpreter::convert;
 use crate::interpreter::error::Exception;
@@ -20,7 +20,9 @@ use crate::{Gil, Held, Object, Raised, guard, streams, without_gil};
 mod bridge {
     unsafe extern "C++" {
         include!("shim.hpp");
+        include!("hostline/python/submit.rs.h");
         type Object = crate::Object;
+        type Target<'a> = crate::ffi::submit::Target<'a>;
 
         #[cxx_name = "wrap"]
         fn wrap_task(task: Box<PyTask>) -> Result<Object>;
@@ -48,18 +50,19 @@ mod bridge {
 
     extern "Rust" {
         type PyTask;
+        /// Returns the task, or in a queue `None`.
         fn call(
             function: &Object,
             args: &Object,
-            stream: &Object,
             keywords: CallKeywords,
-        ) -> Result<Box<PyTask>>;
+            target: &Target,
+        ) -> Result<Object>;
         fn notify(
             function: &Object,
             args: &Object,
-            stream: &Object,
             keywords: NotifyKeywords,
-        ) -> Result<Box<PyTask>>;
+            target: &Target,
+        ) -> Result<Object>;
         fn call_here(function: &Object, args: &Object, out: &Object, copies: bool) -> Result<()>;
         fn current_run() -> Result<u64>;
         fn check() -> Result<()>;
@@ -76,14 +79,15 @@ mod bridge {
     }
 }
 
-pub use bridge::{CallKeywords, NotifyKeywords};
+use bridge::{CallKeywords, NotifyKeywords, Target};
 
 /// The second field is what a join writes.
 pub struct PyTask(pub PythonOwned<Task>, Mutex<Writes>);
 
-/// For a recorded call, whose command buffer knows what it writes.
-pub fn wrap_recorded(gil: Gil, task: Task) -> Result<Object> {
-    Ok(bridge::wrap_task(Box::new(PyTask(PythonOwned::new(gil, task), Mutex::default())))?)
+impl PyTask {
+    pub fn new(gil: Gil, task: Task, at_join: Writes) -> PyTask {
+        PyTask(PythonOwned::new(gil, task), Mutex::new(at_join))
+    }
 }
 
 impl<'a> NotifyKeywords<'a> {
@@ -109,50 +113,30 @@ impl<'a> CallKeywords<'a> {
 fn call(
     function: &Object,
     args: &Object,
-    stream: &Object,
     keywords: CallKeywords,
-) -> Result<Box<PyTask>, Raised> {
-    guard("call", |_| queue(prepare(function, &args.items()?, keywords.parse()?)?, stream))
+    target: &Target,
+) -> Result<Object, Raised> {
+    target.guard(["call", "Device.queue_call", "CommandBuffer.call"], |_| {
+        submit(function, args, keywords.parse()?, target)
+    })
 }
 
 fn notify(
     function: &Object,
     args: &Object,
-    stream: &Object,
     keywords: NotifyKeywords,
-) -> Result<Box<PyTask>, Raised> {
-    guard("notify", |_| queue(prepare(function, &args.items()?, keywords.parse()?)?, stream))
+    target: &Target,
+) -> Result<Object, Raised> {
+    let name = if target.stream().is_some() { "notify" } else { "CommandBuffer.notify" };
+    guard(name, |_| submit(function, args, keywords.parse()?, target))
 }
 
-pub fn queue(Prepared { call, imports }: Prepared, stream: &Object) -> Result<Box<PyTask>> {
-    let gil = stream.gil();
-    call.signature.validate()?;
-    let target = target::resolve(stream, &imports.arrays())?;
-    require!(
-        !target.escapes_capture(gil)?,
-        Value,
-        "with an ordinary host array and no stream it is done on return, so it would slip out of \
-         the capture; use pinned memory or pass stream="
-    );
-    let mut at_join = Writes::default();
-    for view in call.signature.destinations() {
-        match call.signature.options.mode {
-            Mode::Deferred => at_join.add(gil, view),
-            _ => array::note_write(gil, view)?,
-        }
+fn submit(function: &Object, args: &Object, keywords: Keywords, target: &Target) -> Result<Object> {
+    let Prepared { call, imports } = prepare(function, &args.items()?, keywords)?;
+    match target.submit(Op::Call(call), imports)? {
+        Some(task) => Ok(bridge::wrap_task(Box::new(task))?),
+        None => Ok(function.gil().none()),
     }
-    // They would keep the arrays after the call has let go of them.
-    drop(imports);
-    let stream = &target.stream;
-    let task = if target.done_on_return {
-        without_gil(gil, || call.run(stream))
-    } else if stream.gpu().is_some() {
-        without_gil(gil, || call.queue(stream))
-    } else {
-        // This never blocks, and letting go would hand the GIL to the worker for every call.
-        call.queue(stream)
-    };
-    Ok(Box::new(PyTask(PythonOwned::new(gil, task?), Mutex::new(at_join))))
 }
 
 /// For an operator on the host, which has no stream to wait for. `out` is new memory.

@@ -1,82 +1,78 @@
 //! `copy`, `convert`, `fill`, `transpose` and `contiguous`, and the checks of `select`.
 
 use anyhow::Result;
-use hostline_runtime::{Place, Transfer};
+use hostline_runtime::{Op, Place, Transfer};
 
+use super::submit::{ran_briefly, submit_to_stream};
 use crate::array::operands::{self, Imports};
-use crate::array::target::{self, Target};
-use crate::array::{self, Array, Lease, dtype, results};
+use crate::array::{self, Array, Lease, dtype, results, target};
 use crate::interpreter::convert;
 use crate::streams::frameworks::Origin;
-use crate::{Gil, Object, Raised, guard, without_gil};
+use crate::{Object, Raised, guard};
 
 #[cxx::bridge(namespace = "hostline::python")]
 mod bridge {
     unsafe extern "C++" {
         include!("shim.hpp");
+        include!("hostline/python/submit.rs.h");
         type Object = crate::Object;
+        type Target<'a> = crate::ffi::submit::Target<'a>;
     }
 
     extern "Rust" {
-        fn copy(src: &Object, dst: &Object, stream: &Object, name: &Object) -> Result<()>;
+        fn copy(src: &Object, dst: &Object, name: &Object, target: &Target) -> Result<()>;
         fn convert_elements(
             src: &Object,
             dst: &Object,
             scale: &Object,
             bias: &Object,
-            stream: &Object,
             name: &Object,
+            target: &Target,
         ) -> Result<()>;
-        fn fill(dst: &Object, value: &Object, stream: &Object, name: &Object) -> Result<()>;
+        fn fill(dst: &Object, value: &Object, name: &Object, target: &Target) -> Result<()>;
         fn transpose(x: &Object, axes: &Object, out: &Object, stream: &Object) -> Result<Object>;
         fn contiguous(x: &Object, stream: &Object) -> Result<Object>;
         fn describe_selection(selection: &Object) -> Result<Object>;
     }
 }
 
-#[inline]
-fn run(gil: Gil, transfer: &Transfer, Target { stream, done_on_return }: &Target) -> Result<()> {
-    let ran = if !done_on_return {
-        without_gil(gil, || stream.transfer(transfer))?;
-        Ok(())
-    } else if stream.transfer_if_brief(transfer)? {
-        Ok(())
-    } else {
-        // It may be interrupted, or fail on a GPU, when it has written a part.
-        without_gil(gil, || stream.transfer_now(transfer))
-    };
-    operands::note_writes(gil, transfer).and(ran)
-}
+use bridge::Target;
 
-/// Runs what `describe` makes of its arguments.
-fn run_described(
-    stream: &Object,
+/// Submits the transfer that `describe` makes of its arguments.
+fn submit(
     name: &Object,
+    target: &Target,
     describe: impl FnOnce(&mut Imports) -> Result<Transfer>,
 ) -> Result<()> {
-    let mut imports = Imports::new(Lease::of(stream));
+    let mut imports = target.imports();
     let transfer = describe(&mut imports)?.named(operands::name_of(name)?);
     let transfer = transfer.within(super::span::current(name.gil())?);
-    run(stream.gil(), &transfer, &target::resolve(stream, &imports.arrays())?)
+    target.submit(Op::Transfer(transfer), imports).map(drop)
 }
 
 /// The usual case, with none of the cost of lists and selections.
 #[inline(always)]
 fn copy_arrays(src: Array, dst: Array, stream: &Object) -> Result<()> {
-    let target = target::resolve(stream, &[&src, &dst])?;
-    match (super::span::current(stream.gil())?, Transfer::copy(src.view, dst.view)) {
-        (None, Ok(ref transfer)) => run(stream.gil(), transfer, &target),
-        (span, transfer) => run(stream.gil(), &transfer?.within(span), &target),
+    let (gil, chosen) = (stream.gil(), target::resolve(stream, &[&src, &dst])?);
+    match (super::span::current(gil)?, Transfer::copy(src.view, dst.view)) {
+        // For tiny arrays, moving the transfer into an `Op` would cost as much as the copy.
+        (None, Ok(ref transfer)) if ran_briefly(gil, transfer, &chosen)? => Ok(()),
+        (span, transfer) => {
+            submit_to_stream(gil, Op::Transfer(transfer?.within(span)), &chosen).map(drop)
+        }
     }
 }
 
-fn copy(src: &Object, dst: &Object, stream: &Object, name: &Object) -> Result<(), Raised> {
-    guard("copy", |_| {
-        if !(name.is_none() && operands::is_single(src)? && operands::is_single(dst)?) {
-            return run_described(stream, name, |imports| imports.copy(src, dst));
+fn copy(src: &Object, dst: &Object, name: &Object, target: &Target) -> Result<(), Raised> {
+    target.guard(["copy", "Device.queue_copy", "CommandBuffer.copy"], |_| match target.stream() {
+        Some(stream)
+            if name.is_none() && operands::is_single(src)? && operands::is_single(dst)? =>
+        {
+            let import = |array, what| array::require_for(array, what, Lease::of(stream));
+            copy_arrays(import(src, "src")?, import(dst, "dst")?, stream)
         }
-        let import = |array, what| array::require_for(array, what, Lease::of(stream));
-        copy_arrays(import(src, "src")?, import(dst, "dst")?, stream)
+        Some(_) => submit(name, target, |imports| imports.copy(src, dst)),
+        None => submit(name, target, |imports| imports.copy_or_prefix(src, dst)),
     })
 }
 
@@ -85,14 +81,18 @@ fn convert_elements(
     dst: &Object,
     scale: &Object,
     bias: &Object,
-    stream: &Object,
     name: &Object,
+    target: &Target,
 ) -> Result<(), Raised> {
-    guard("convert", |_| run_described(stream, name, |it| it.convert(src, dst, scale, bias)))
+    target.guard(["convert", "Device.queue_convert", "CommandBuffer.convert"], |_| {
+        submit(name, target, |imports| imports.convert(src, dst, scale, bias))
+    })
 }
 
-fn fill(dst: &Object, value: &Object, stream: &Object, name: &Object) -> Result<(), Raised> {
-    guard("fill", |_| run_described(stream, name, |imports| imports.fill(dst, value)))
+fn fill(dst: &Object, value: &Object, name: &Object, target: &Target) -> Result<(), Raised> {
+    guard(if target.stream().is_some() { "fill" } else { "CommandBuffer.fill" }, |_| {
+        submit(name, target, |imports| imports.fill(dst, value))
+    })
 }
 
 fn transpose(x: &Object, axes: &Object, out: &Object, stream: &Object) -> Result<Object, Raised> {
@@ -124,15 +124,15 @@ fn copy_to_new(original: &Object, src: Array, stream: &Object) -> Result<Object>
     let view =
         super::view::allocate(gil, from.device(), from.shape(), from.dtype(), pinned, false)?;
     let dst = Array::new(view, origin);
-    let mut target = target::resolve(stream, &[&src, &dst])?;
+    let mut chosen = target::resolve(stream, &[&src, &dst])?;
     // JAX takes a host array for ready, and may copy it at once.
-    target.done_on_return |= origin == Origin::Jax && from.is_host();
+    chosen.done_on_return |= origin == Origin::Jax && from.is_host();
     let transfer = Transfer::copy(src.view, dst.view.clone())?;
-    run(gil, &transfer.within(super::span::current(gil)?), &target)?;
+    submit_to_stream(gil, Op::Transfer(transfer.within(super::span::current(gil)?)), &chosen)?;
     results::adopt(dst.view, original, origin)
 }
 
-/// Its shape and its dtype.
+/// Checks a selection, and gives its shape and its dtype.
 fn describe_selection(selection: &Object) -> Result<Object, Raised> {
     guard("select", |gil| {
         let operand = Imports::new(Lease::UntilReturn).operand(selection, "array")?;

@@ -1,15 +1,11 @@
-//! What a step that is recorded once is made of, and run and fed by.
-
-use std::sync::Arc;
+//! Feeding values to the replays of a captured or recorded call.
 
 use anyhow::Result;
 use hostline_runtime::calls::Task;
 
 use super::call::unwrap_task;
-use super::queue::commands_of;
-use super::timeline::queue_on;
+use super::submit::queue_on;
 use crate::calls::feed::values_for;
-use crate::calls::launch::PythonLaunch;
 use crate::{Object, Raised, guard, streams};
 
 #[cxx::bridge(namespace = "hostline::python")]
@@ -21,9 +17,6 @@ mod bridge {
 
     extern "Rust" {
         fn task_feed(task: &Object, stream: &Object, values: &Object) -> Result<()>;
-        fn stream_execute(stream: &Object, commands: &Object) -> Result<()>;
-        fn commands_join(commands: &Object, task: &Object) -> Result<()>;
-        fn commands_launch(commands: &Object, function: &Object) -> Result<()>;
     }
 }
 
@@ -41,26 +34,5 @@ fn task_feed(task: &Object, stream: &Object, values: &Object) -> Result<(), Rais
             None => streams::current(gil, device)?,
         };
         queue_on(gil, device, || task.feed(values, &stream))
-    })
-}
-
-fn stream_execute(stream: &Object, commands: &Object) -> Result<(), Raised> {
-    guard("Stream.execute", |gil| {
-        let (stream, commands) = (streams::stream_of(stream, None)?, commands_of(commands)?);
-        let recorded = &*commands.0;
-        queue_on(gil, stream.device(), || stream.execute(recorded))?;
-        commands.note_writes()
-    })
-}
-
-fn commands_join(commands: &Object, task: &Object) -> Result<(), Raised> {
-    guard("CommandBuffer.join", |_| commands_of(commands)?.0.join(task_of(task)?))
-}
-
-fn commands_launch(commands: &Object, function: &Object) -> Result<(), Raised> {
-    guard("CommandBuffer.launch", |_| {
-        let (buffer, launch) = (commands_of(commands)?, PythonLaunch::new(commands, function)?);
-        buffer.2.add(&launch.shown);
-        buffer.0.launch(Arc::new(launch))
     })
 }

@@ -3,24 +3,26 @@
 use std::sync::{Arc, Mutex};
 
 use anyhow::Result;
+use hostline_runtime::calls::default_max_stall;
 use hostline_runtime::gpu::Event;
 use hostline_runtime::threads::lock;
-use hostline_runtime::{Device, Fence, Semaphore, fail, require};
+use hostline_runtime::{Device, Fence, Op, Semaphore, fail, require};
 use pyo3_ffi::{PyBool_Check, PyFloat_Check, PyList_Check, PyTuple_Check};
 
 use super::sharing;
 use crate::interpreter::convert;
 use crate::interpreter::gil::PythonOwned;
-use crate::streams::objects::OnDevice;
-use crate::streams::objects::{unwrap_stream, wrap_device};
-use crate::streams::{self};
+use crate::streams;
+use crate::streams::objects::{OnDevice, wrap_device};
 use crate::{Gil, Object, Raised, collected, guard, imported, name, without_gil};
 
 #[cxx::bridge(namespace = "hostline::python")]
 mod bridge {
     unsafe extern "C++" {
         include!("shim.hpp");
+        include!("hostline/python/submit.rs.h");
         type Object = crate::Object;
+        type Target<'a> = crate::ffi::submit::Target<'a>;
 
         #[cxx_name = "unwrap"]
         fn unwrap_semaphore(object: &Object) -> *const PySemaphore;
@@ -56,12 +58,12 @@ mod bridge {
         fn semaphore_import(semaphore: &PySemaphore, value: &Object, event: &Object) -> Result<()>;
         fn semaphore_export(semaphore: &PySemaphore, value: &Object) -> Result<Box<PyEvent>>;
         fn semaphore_repr(semaphore: &PySemaphore) -> String;
-        fn stream_signal(stream: &Object, semaphore: &Object, value: &Object) -> Result<()>;
+        fn stream_signal(semaphore: &Object, value: &Object, stream: &Target) -> Result<()>;
         fn stream_wait(
-            stream: &Object,
             semaphore: &Object,
             value: &Object,
             max_stall: &Object,
+            stream: &Target,
         ) -> Result<()>;
 
         type PyFence;
@@ -84,6 +86,8 @@ mod bridge {
         fn event_repr(event: &PyEvent) -> String;
     }
 }
+
+use bridge::Target;
 
 pub struct PySemaphore(OnDevice<Semaphore>);
 collected!(traverse_semaphore, PySemaphore => .0);
@@ -279,31 +283,24 @@ fn semaphore_repr(semaphore: &PySemaphore) -> String {
     format!("<hostline.Semaphore {}>", *semaphore.0)
 }
 
-fn stream_signal(stream: &Object, semaphore: &Object, value: &Object) -> Result<(), Raised> {
-    guard("Stream.signal", |gil| {
-        let stream = unwrap_stream(stream).ok_or_else(|| stream.wrong_type("self", "a Stream"))?;
-        let (semaphore, value) = (semaphore_of(semaphore)?, value_of(value)?);
-        queue_on(gil, stream.device(), || stream.signal(semaphore, value))
+fn stream_signal(semaphore: &Object, value: &Object, stream: &Target) -> Result<(), Raised> {
+    guard("Stream.signal", |_| {
+        stream.submit_alone(Op::Signal(semaphore_of(semaphore)?.clone(), value_of(value)?))
     })
 }
 
 fn stream_wait(
-    stream: &Object,
     semaphore: &Object,
     value: &Object,
     max_stall: &Object,
+    stream: &Target,
 ) -> Result<(), Raised> {
-    guard("Stream.wait", |gil| {
-        let stream = unwrap_stream(stream).ok_or_else(|| stream.wrong_type("self", "a Stream"))?;
-        let (semaphore, value) = (semaphore_of(semaphore)?, value_of(value)?);
-        let max_stall = max_stall.to_float("max_stall")?;
-        queue_on(gil, stream.device(), || stream.wait_for(semaphore, value, max_stall))
+    guard("Stream.wait", |_| {
+        let (semaphore, value) = (semaphore_of(semaphore)?.clone(), value_of(value)?);
+        let max_stall = max_stall.optional().map(|it| it.to_float("max_stall")).transpose()?;
+        let max_stall = max_stall.unwrap_or_else(default_max_stall);
+        stream.submit_alone(Op::Wait { semaphore, value, max_stall })
     })
-}
-
-/// Only a GPU's driver can block whoever queues work, so the GIL is let go only for that.
-pub fn queue_on<T>(gil: Gil, device: &Device, queue: impl FnOnce() -> T + Send) -> T {
-    if device.context().is_some() { without_gil(gil, queue) } else { queue() }
 }
 
 fn wrap_fence(gil: Gil, fence: Fence) -> Box<PyFence> {

@@ -6,7 +6,8 @@ use anyhow::Result;
 use hostline_runtime::{Fence, require};
 
 use super::call::PyTask;
-use super::timeline::{fence_of, fence_to_object, queue_on, semaphore_of, value_of};
+use super::submit::queue_on;
+use super::timeline::{fence_of, fence_to_object, semaphore_of, value_of};
 use crate::calls::wake;
 use crate::interpreter::convert;
 use crate::interpreter::gil::PythonOwned;

@@ -12,7 +12,7 @@ use hostline_bridge::catch_panic;
 use hostline_layout::cpu::DefaultFloatMode;
 use hostline_runtime::calls::{Call, Failure, Function, OnError, Output, Signature, duplicate};
 use hostline_runtime::threads::lock;
-use hostline_runtime::{Deadline, Device, Layout, Operand, Place, Stream, View};
+use hostline_runtime::{Deadline, Device, Layout, Op, Operand, Place, Stream, Target, View};
 
 use crate::interpreter::gil;
 use abi::CallFrame;
@@ -48,7 +48,9 @@ pub extern "C" fn on_gpu(frame: &CallFrame) -> *mut c_void {
     handle(frame, || {
         // SAFETY: XLA's stream outlives the work on it.
         let stream = unsafe { Stream::from_handle(frame.stream()?, None, None)? };
-        call_of(frame, stream.device(), Place::Device)?.queue(&stream)?.outcome(Deadline::NEVER)
+        let call = Op::Call(call_of(frame, stream.device(), Place::Device)?);
+        let task = call.submit(Target::Stream(&stream))?.task.expect("a call has a task");
+        task.outcome(Deadline::NEVER)
     })
 }
 

@@ -6,7 +6,7 @@ use anyhow::Result;
 
 use crate::memory::{HOST, Heap, Supplier};
 use crate::{Buffer, BufferUsage, DType, Device, DeviceKind, Layout, Place, Request};
-use crate::{Statistics, Stream, Transfer, View, sharing};
+use crate::{Statistics, View, sharing};
 
 /// Up to this size, host memory is allocated and written in microseconds.
 const BRIEF_BYTES: usize = 1 << 20;
@@ -78,24 +78,6 @@ impl<'a> Allocator<'a> {
             return Ok(None);
         }
         self.heap.reuse(self.supplier(request.place)?, request, self.home(request))
-    }
-
-    /// A dense copy of `src`, made on `stream` and done on return, whatever the usage. `request` is
-    /// for its bytes, which `dtype` reinterprets along the last axis.
-    pub fn allocate_copy(
-        self,
-        request: &Request,
-        src: &View,
-        dtype: DType,
-        stream: &Stream,
-    ) -> Result<View> {
-        let layout = src.layout().to_dense().reinterpreted(dtype.size())?;
-        let usage = request.usage | BufferUsage::TRANSFER;
-        let buffer = self.allocate(&Request { usage, ..*request })?;
-        let dense = View::new(buffer.clone(), 0, src.layout().to_dense(), src.dtype())?;
-        stream.transfer_now(&Transfer::copy(src.clone(), dense)?)?;
-        buffer.restrict(request.usage);
-        View::new(buffer, 0, layout, dtype)
     }
 
     /// Gives cached, idle and dropped memory back to the system, for which it can wait for the

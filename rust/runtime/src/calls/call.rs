@@ -153,7 +153,7 @@ impl Signature {
     }
 
     /// Checks all that does not depend on where it runs.
-    pub fn validate(&self) -> Result<()> {
+    pub(crate) fn validate(&self) -> Result<()> {
         let Options { mode, max_stall, when, .. } = &self.options;
         settings()?;
         require!(
@@ -223,16 +223,15 @@ impl Call {
         Call { function, signature: Signature { options, ..Signature::default() } }
     }
 
-    /// Queues the call after the stream's earlier work, or records it in the stream's capture. Any
+    /// Queues a valid call after the stream's earlier work, or records it in the stream's capture. Any
     /// thread may do so, but on a GPU's stream not while holding a lock that the function needs.
     /// Queued work keeps its arrays alive; a graph borrows other libraries' GPU arrays.
-    pub fn queue(self, stream: &Stream) -> Result<Task> {
+    pub(crate) fn queue(self, stream: &Stream) -> Result<Task> {
         self.queue_task(stream, false)
     }
 
     fn queue_task(self, stream: &Stream, is_attended: bool) -> Result<Task> {
         let Call { function, signature } = self;
-        signature.check("call", stream.device())?;
         let signature = Backed::<Signature>::new(Cow::Owned(signature))?;
         if function.needs_gil() {
             starvation::note_gil_was_had();
@@ -241,7 +240,7 @@ impl Call {
         let is_captured = work.as_ref().is_some_and(|work| work.is_captured());
         let state =
             TaskState::new(function, &signature.options, stream.state().clone(), is_captured);
-        if is_captured && let Some(divert) = stream.divert() {
+        if let Some(divert) = stream.divert() {
             state.divert_failures(divert);
         }
         let _range = Range::begin(&state.name);
@@ -266,13 +265,7 @@ impl Call {
 
     /// As [`Call::queue`], but done on return, and a failure is returned. Of a deferred call, the
     /// snapshots are done on return, and the rest on return from a join that names no stream.
-    pub fn run(self, stream: &Stream) -> Result<Task> {
-        require!(
-            !stream.is_capturing()?,
-            Value,
-            "call: with an ordinary host array and no stream it is done on return, so it would \
-             slip out of the capture; use pinned memory or pass stream="
-        );
+    pub(crate) fn run(self, stream: &Stream) -> Result<Task> {
         stream.check_may_wait("a call that is done on return")?;
         let mode = self.signature.options.mode;
         let task = self.queue_task(stream, true)?.done_on_return();

@@ -13,7 +13,7 @@ use crate::threads::process::PerProcess;
 use crate::{Backed, Device, Stream, require};
 
 /// It keeps all of its arrays, also those that a graph only borrows.
-pub(crate) struct Recorded {
+pub struct Recorded {
     pub signature: Signature,
     task: Arc<TaskState>,
     closer: Arc<Closer>,
@@ -23,9 +23,8 @@ pub(crate) struct Recorded {
 }
 
 impl Recorded {
-    pub fn new(call: Call, device: &Device, divert: Divert) -> Result<(Recorded, Task)> {
+    pub(crate) fn new(call: Call, device: &Device, divert: Divert) -> Result<(Recorded, Task)> {
         let (Call { function, signature }, stream) = (call, device.stream());
-        signature.check("call", device)?;
         let task = TaskState::new(function, &signature.options, stream.state().clone(), true);
         task.divert_failures(divert);
         let (closer, device, site) = (task.closer(), device.clone(), PerProcess::new());
@@ -60,7 +59,7 @@ impl Recorded {
     }
 
     /// On the CPU device it queues the run `index`. On a GPU it joins the stream's capture.
-    pub fn queue(&self, stream: &Stream, index: u64) -> Result<Option<Join>> {
+    pub(crate) fn queue(&self, stream: &Stream, index: u64) -> Result<Option<Join>> {
         let Some(gpu) = stream.gpu() else {
             return on_cpu::queue(stream, self.site()?, index, false);
         };

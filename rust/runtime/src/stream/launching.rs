@@ -1,5 +1,5 @@
-//! The stream of the command buffer's launch that this thread is in. Work that names no stream goes
-//! there, and what is queued there fails as the buffer's own commands do.
+//! Remembers, for each thread, the stream of the command buffer's launch that it is running. Work
+//! that names no stream goes to that stream, and fails as the buffer's own commands do.
 
 use std::cell::RefCell;
 
@@ -31,6 +31,8 @@ impl Device {
 }
 
 impl Stream {
+    /// Runs `launch` with this as the current stream. The failures of what it queues here are
+    /// offered to `divert` first.
     pub(crate) fn launching<T>(&self, divert: Option<&Divert>, launch: impl FnOnce() -> T) -> T {
         struct Restore(Launching);
         impl Drop for Restore {
@@ -51,7 +53,7 @@ impl Stream {
         read(|(stream, divert)| divert.clone().filter(|_| stream.id() == self.id()))
     }
 
-    /// As [`Device::check_may_wait`]. A launch's own stream does not wait for that launch.
+    /// As [`Device::check_may_wait`], but a launch may wait for the stream that it was given.
     pub(crate) fn check_may_wait(&self, operation: &str) -> Result<()> {
         self.device.check_may_wait(operation).or_else(|error| match self.is_launching() {
             true => Ok(()),

@@ -1,5 +1,6 @@
 //! Streams: work that runs first in, first out.
 
+mod first_failure;
 mod launching;
 mod tracing;
 mod transfer;
@@ -9,12 +10,17 @@ use std::time::Duration;
 
 use anyhow::Result;
 
+pub(crate) use first_failure::{FirstFailure, WeakFirstFailure};
+
 use crate::backend::StreamBackend;
 use crate::backend::cpu::CpuStream;
 use crate::backend::gpu::{self, GpuStream};
-use crate::failure::{self, Origin};
+use crate::failure::{self, Severity, Submission};
+use crate::threads::callback::in_callback;
+use crate::threads::pool;
 use crate::threads::queue::Queue;
 use crate::threads::streams::StreamState;
+use crate::threads::timeline::Timepoint;
 use crate::{Buffer, Deadline, Device, Owner, require};
 
 /// A shared handle. Dropping it cancels nothing.
@@ -90,6 +96,12 @@ impl Stream {
     /// Equal for all wrappers of one stream, and no other stream's.
     pub fn id(&self) -> usize {
         self.state().id as usize
+    }
+
+    /// The end of the work that hostline has queued on this stream so far, outside graphs. It does
+    /// not cover the functions that the stream passes without waiting.
+    pub fn timepoint(&self) -> Timepoint {
+        self.host_queue().map_or(&self.state().on_gpu, |queue| queue.timeline()).latest()
     }
 
     /// Waits for the work queued so far, calls that the stream did not wait for included, then
@@ -168,9 +180,23 @@ impl Stream {
         self.gpu().is_none().then(|| self.state().work())
     }
 
-    /// Tells of an error that work on this stream has met after it was queued.
-    pub(crate) fn report(&self, operation: &str, error: anyhow::Error) {
-        failure::report(operation, Origin { stream: self.state().clone(), captured: None }, error);
+    /// Returns the failure of a call with no `on_error` whose task nobody holds, if the next call on
+    /// this stream must raise it. That is never so under capture or inside a host function.
+    #[inline]
+    pub fn raise_unhandled(&self) -> Result<()> {
+        if !failure::may_stop_a_call()
+            || pool::on_worker()
+            || in_callback()
+            || self.is_capturing()?
+        {
+            return Ok(());
+        }
+        failure::raise_unhandled(self.state())
+    }
+
+    /// Where the failure of work that is queued now belongs, if that work takes no `on_error`.
+    pub(crate) fn submission(&self) -> Submission {
+        Submission::new(self.state().clone(), false, Severity::Unplanned)
     }
 
     pub(crate) fn state(&self) -> &Arc<StreamState> {

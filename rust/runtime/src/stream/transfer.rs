@@ -1,34 +1,31 @@
 //! Running a [`Transfer`] on a stream, and when it is done.
 
-use std::sync::{Arc, Mutex};
-
 use anyhow::Result;
 
-use super::Stream;
+use super::{FirstFailure, Stream};
 use crate::backend::cpu::run_pairs;
 use crate::failure::{Divert, Failure};
 use crate::profile::{self, Label, Range, Track};
 use crate::threads::callback::in_callback;
-use crate::threads::lock;
-use crate::{Deadline, DeviceKind, Kind, Transfer, require};
+use crate::{Deadline, DeviceKind, Kind, Transfer};
 
 /// A transfer of this size takes microseconds.
 const BRIEF_BYTES: usize = 64 << 10;
 
-/// Any thread may call these.
+/// Any thread may call these. All but the last take a transfer that [`crate::Op`] has validated.
 impl Stream {
-    /// Queues it, keeping its arrays alive. What goes wrong when it runs is reported as a call's
+    /// Queues a transfer, and keeps its arrays alive. What goes wrong when it runs is reported as a call's
     /// failure is. On a GPU's stream it can block while the launch queue is full.
-    pub fn transfer(&self, transfer: &Transfer) -> Result<()> {
+    pub(crate) fn transfer(&self, transfer: &Transfer) -> Result<()> {
         self.transfer_diverted(transfer, self.divert().as_ref())
     }
 
+    /// As [`Stream::transfer`], but its failure is offered to `divert` first.
     pub(crate) fn transfer_diverted(
         &self,
         transfer: &Transfer,
         divert: Option<&Divert>,
     ) -> Result<()> {
-        transfer.check_reach(self.device())?;
         if transfer.is_empty() {
             return Ok(());
         }
@@ -36,57 +33,44 @@ impl Stream {
         self.traced(|| label(transfer), || self.backend().transfer(&transfer.resolved()?, divert))
     }
 
-    /// Queues it, waits for the stream, and gives its failure, which is told to nobody else.
-    pub(crate) fn transfer_and_wait(&self, transfer: &Transfer) -> Result<Option<Failure>> {
-        let first = Arc::new(Mutex::new(None));
-        let slot = Arc::downgrade(&first);
-        let keep = |slot: Arc<Mutex<Option<Failure>>>, failure: &Failure| {
-            _ = lock(&slot).get_or_insert(failure.clone())
-        };
-        let divert: Divert =
-            Arc::new(move |failure| slot.upgrade().map(|slot| keep(slot, failure)).is_some());
-        self.transfer_diverted(transfer, Some(&divert))?;
-        self.backend().wait(Deadline::NEVER).map(|_| lock(&first).take())
+    /// Whether [`Stream::transfer_now`] would copy on the calling thread, and queue nothing.
+    pub(crate) fn runs_on_this_thread(&self, transfer: &Transfer) -> bool {
+        transfer.is_on_host() && (in_callback() || self.device().kind() == DeviceKind::Cpu)
     }
 
     /// As [`Stream::transfer`], but done on return, and with its failure as the result. It follows
     /// the stream's earlier work. On the CPU device it runs on this thread, can be interrupted, and
     /// does not wait for other threads' work that is done on return.
-    pub fn transfer_now(&self, transfer: &Transfer) -> Result<()> {
-        if transfer.is_on_host() && (in_callback() || self.device().kind() == DeviceKind::Cpu) {
-            if let Some(queue) = self.host_queue().filter(|_| !in_callback() || self.is_launching())
-            {
-                queue.wait_for(queue.preceding(), Deadline::NEVER)?;
-            }
+    pub(crate) fn transfer_now(&self, transfer: &Transfer) -> Result<()> {
+        if self.runs_on_this_thread(transfer) {
+            // A host function must not wait for its own stream, but a launch is given another.
+            let queue = self.host_queue().filter(|_| !in_callback() || self.is_launching());
+            queue.and_then(|it| it.unattended()).map(|it| it.wait(Deadline::NEVER)).transpose()?;
             return self.transfer_here(transfer, self.device().host_threads());
         }
-        let operation = transfer.operation();
-        require!(
-            !self.is_capturing()?,
-            Value,
-            "{operation}: with an ordinary host array and no stream it is done on return, which \
-             cannot be captured; use pinned memory or pass stream="
-        );
+        let (operation, first) = (transfer.operation(), FirstFailure::default());
         self.device().check_may_wait(&format!("a {operation} that is done on return"))?;
-        let failure = self.transfer_and_wait(transfer)?;
+        self.transfer_diverted(transfer, Some(&first.divert()))?;
+        self.backend().wait(Deadline::NEVER)?;
+        let failure = first.take();
         let cause = failure.as_ref().and_then(Failure::cause);
         cause.map_or(Ok(()), |cause| {
             Err(transfer.explain(Kind::of(cause).error(format_args!("{cause:#}"))))
         })
     }
 
-    /// Does what [`Stream::transfer_now`] would if that needs no wait and takes microseconds, and
-    /// says whether it did. The caller need not give up a lock for it.
+    /// A shortcut for a transfer that is done on return. If it needs no wait and takes microseconds,
+    /// this runs it and returns true, so the caller does not have to give up the GIL.
     #[inline]
     pub fn transfer_if_brief(&self, transfer: &Transfer) -> Result<bool> {
-        let is_idle = self.host_queue().is_some_and(|queue| queue.has_finished(queue.preceding()));
+        let is_idle = self.host_queue().is_some_and(|queue| queue.unattended().is_none());
         if !(is_idle && transfer.nbytes() <= BRIEF_BYTES && transfer.is_on_host()) {
             return Ok(false);
         }
         self.transfer_here(transfer, Some(1)).map(|()| true)
     }
 
-    /// On this thread, in place of an idle stream.
+    /// Copies on this thread, and shows the copy in a trace as the stream's.
     #[inline]
     fn transfer_here(&self, transfer: &Transfer, threads: Option<usize>) -> Result<()> {
         let label = || (Track::Stream(self.state().id), label(transfer));

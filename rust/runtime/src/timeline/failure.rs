@@ -9,7 +9,7 @@ use crate::{Fault, Kind};
 
 /// It is passed down a chain unchanged.
 #[derive(Clone)]
-pub(super) struct SemaphoreFailure(Arc<Details>);
+pub(crate) struct SemaphoreFailure(Arc<Details>);
 
 /// A message, and the failure of the call that it is about.
 struct Details(String, Mutex<Option<Failure>>);

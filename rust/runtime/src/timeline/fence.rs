@@ -15,8 +15,8 @@ use crate::Deadline;
 use crate::threads::callback::in_callback;
 use crate::threads::wait::{self, Notifier};
 
-pub(super) type Timepoint = (Semaphore, u64);
-pub(super) type Timepoints = SmallVec<[Timepoint; 1]>;
+pub(crate) type SemaphoreValue = (Semaphore, u64);
+pub(crate) type SemaphoreValues = SmallVec<[SemaphoreValue; 1]>;
 
 /// Up to this many semaphores are searched one by one.
 const UNINDEXED: usize = 8;
@@ -26,7 +26,7 @@ const SPIN: Duration = Duration::from_micros(20);
 /// The highest value for each of some semaphores, which it keeps alive.
 #[derive(Clone, Default)]
 pub struct Fence {
-    timepoints: Timepoints,
+    timepoints: SemaphoreValues,
     /// From a semaphore's id to its position, once there are many.
     index: Option<HashMap<u64, usize>>,
 }
@@ -71,7 +71,7 @@ impl Fence {
         }
     }
 
-    pub(super) fn into_timepoints(self) -> Timepoints {
+    pub(crate) fn into_timepoints(self) -> SemaphoreValues {
         self.timepoints
     }
 
@@ -110,11 +110,14 @@ impl Fence {
 }
 
 /// As [`Semaphore::subscribe`], for all timepoints or the first failure.
-fn subscribe(timepoints: &[Timepoint], wake: impl FnOnce() + Send + 'static) -> Vec<Subscription> {
+fn subscribe(
+    timepoints: &[SemaphoreValue],
+    wake: impl FnOnce() + Send + 'static,
+) -> Vec<Subscription> {
     // The extra wait is this function's own, and is all that an empty fence has.
     let countdown = Arc::new(Countdown::new(wake, timepoints.len() + 1));
     let pass = move |failed| countdown.pass(failed, |_| {}).into_iter().for_each(|wake| wake());
-    let subscribe = |(semaphore, value): &Timepoint| {
+    let subscribe = |(semaphore, value): &SemaphoreValue| {
         let (pass, member) = (pass.clone(), semaphore.downgrade());
         let failed = move || member.upgrade().is_none_or(|it| it.check_not_failed().is_err());
         semaphore.subscribe(*value, move || pass(failed()))
@@ -124,12 +127,12 @@ fn subscribe(timepoints: &[Timepoint], wake: impl FnOnce() + Send + 'static) -> 
     subscriptions
 }
 
-fn are_reached(timepoints: &[Timepoint]) -> Result<bool> {
-    let both = |all, (semaphore, value): &Timepoint| Ok(semaphore.is_reached(*value)? && all);
+fn are_reached(timepoints: &[SemaphoreValue]) -> Result<bool> {
+    let both = |all, (semaphore, value): &SemaphoreValue| Ok(semaphore.is_reached(*value)? && all);
     timepoints.iter().try_fold(true, both)
 }
 
-pub(super) fn wait_for_all(timepoints: &[Timepoint], deadline: Deadline) -> Result<bool> {
+pub(crate) fn wait_for_all(timepoints: &[SemaphoreValue], deadline: Deadline) -> Result<bool> {
     let catch_up = || timepoints.iter().try_for_each(|(semaphore, _)| semaphore.catch_up());
     if !deadline.remaining().is_zero() {
         // There it may be refused, unless it has nothing to wait for.
@@ -147,7 +150,7 @@ pub(super) fn wait_for_all(timepoints: &[Timepoint], deadline: Deadline) -> Resu
 }
 
 /// Returns when all are reached, when one has failed, or at the deadline.
-pub(super) fn sleep_until_settled(timepoints: &[Timepoint], deadline: Deadline) -> Result<()> {
+pub(crate) fn sleep_until_settled(timepoints: &[SemaphoreValue], deadline: Deadline) -> Result<()> {
     let is_settled = || are_reached(timepoints).unwrap_or(true);
     if let [(semaphore, value)] = timepoints
         && let Some(share) = semaphore.share()
@@ -171,6 +174,6 @@ pub(super) fn sleep_until_settled(timepoints: &[Timepoint], deadline: Deadline) 
 }
 
 /// As a trace shows them.
-pub(super) fn points(timepoints: &[Timepoint]) -> impl Iterator<Item = (u64, u64)> {
+pub(crate) fn points(timepoints: &[SemaphoreValue]) -> impl Iterator<Item = (u64, u64)> {
     timepoints.iter().map(|(semaphore, value)| (semaphore.id(), *value))
 }

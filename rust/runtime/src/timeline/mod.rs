@@ -1,30 +1,24 @@
-//! Semaphores, fences, and the queue operations that they order.
+//! Semaphores and fences, and how a signal or a failure reaches those who wait for it.
 //!
-//! An operation is *held* in the semaphores that it waits for, so a backlog costs no thread and no
-//! scan. Once they let it go it is *active*: a worker runs it, or it is issued to a GPU, where its
-//! signals become *promises* that later copies wait for as CUDA events.
+//! Whatever waits is kept in the semaphore, so waiting costs no thread. A signal that has been
+//! issued to a GPU is a *promise*: other GPU work can wait for its CUDA event before the host has
+//! seen it.
 
-mod backlog;
 mod countdown;
-mod device_state;
 mod events;
 mod failure;
 mod fence;
-mod in_stream;
-mod operation;
 mod propagation;
-mod queues;
 mod semaphore;
 mod shared;
-mod stream_pool;
 mod synchronize;
-mod work;
-mod workers;
 
-pub(crate) use backlog::wait_for_active;
+pub(crate) use counter::Until;
+pub(crate) use events::SignalEvent;
+pub(crate) use failure::SemaphoreFailure;
 pub use fence::Fence;
-pub use queues::Order;
+pub(crate) use fence::{SemaphoreValue, SemaphoreValues, points, sleep_until_settled};
+pub(crate) use propagation::{Dependent, Outcome, Propagation};
 pub use semaphore::{Semaphore, Subscription};
-pub(crate) use work::{Executable, Work};
 
 use crate::threads::counter;

@@ -1,4 +1,5 @@
-//! How signals and failures travel from semaphores to operations and on to further semaphores.
+//! How signals and failures travel from semaphores to the operations that wait for them, and from
+//! those to further semaphores.
 //!
 //! It is a loop over a work list, so a chain of any length needs no stack. Nothing here blocks,
 //! calls the driver or runs the user's code, so any thread may drive it.
@@ -11,23 +12,41 @@ use super::Semaphore;
 use super::counter::{AdvanceError, Until, WaitEnd};
 use super::events::SignalEvent;
 use super::failure::SemaphoreFailure;
-use super::fence::{Timepoint, Timepoints};
-use super::operation::Operation;
+use super::fence::SemaphoreValue;
 
-pub(super) type Outcome = Result<(), SemaphoreFailure>;
+/// Whether some waits, or some work, succeeded.
+pub(crate) type Outcome = Result<(), SemaphoreFailure>;
 pub(super) type Woken = SmallVec<[Waiter; 2]>;
 
-pub(super) enum Waiter {
-    /// With the value that it waits for.
-    Operation(Arc<Countdown>, u64),
-    Host(Box<dyn FnOnce() + Send>),
+/// A queue's operation, as the semaphores that it waits for see it. Only [`Dependent::run_now`] may
+/// block.
+pub(crate) trait Dependent: Send {
+    /// Tells it that one of its waits ends with `event`, which a GPU can wait for.
+    fn note_promise(&mut self, wait: SemaphoreValue, event: SignalEvent);
+
+    /// Tells it that its waits are over. This happens before the work that ended them counts as
+    /// finished, so a chain never looks idle between two of its links.
+    fn activate(&mut self);
+
+    /// Goes on, given how its waits ended.
+    fn resume(self: Box<Self>, waits: Outcome, next: &mut Propagation);
+
+    /// Runs on the thread that submitted it; see [`Propagation::take_ready`].
+    fn run_now(self: Box<Self>);
 }
 
-type Countdown = super::countdown::Countdown<Box<Operation>>;
+/// What a semaphore keeps for each wait.
+pub(super) enum Waiter {
+    /// An operation, and the value that it waits for.
+    Operation(Arc<Countdown>, u64),
+    Callback(Box<dyn FnOnce() + Send>),
+}
 
-/// The operations that have been let go, each with the outcome of its waits.
+type Countdown = super::countdown::Countdown<Box<dyn Dependent>>;
+
+/// The operations whose waits are over and that have yet to be resumed.
 #[derive(Default)]
-pub(super) struct Propagation(SmallVec<[(Box<Operation>, Outcome); 2]>);
+pub(crate) struct Propagation(SmallVec<[(Box<dyn Dependent>, Outcome); 2]>);
 
 impl Propagation {
     /// Runs `start`, and then all that follows from it.
@@ -35,57 +54,42 @@ impl Propagation {
         let mut next = Propagation::default();
         let result = start(&mut next);
         while !next.0.is_empty() {
-            for (op, outcome) in std::mem::take(&mut next.0) {
-                match outcome {
-                    Ok(()) if op.work.is_some() => op.dispatch(),
-                    _ => next.finish(op, &outcome),
-                }
+            for (operation, waits) in std::mem::take(&mut next.0) {
+                operation.resume(waits, &mut next);
             }
         }
         result
     }
 
-    /// Lets `op` go once all `waits` are over, or as soon as one fails.
-    pub fn hold(&mut self, mut op: Box<Operation>, waits: &[Timepoint], until: Until) {
+    /// Leaves `operation` with the semaphores. It is resumed once all `waits` are over, or as soon
+    /// as one fails.
+    pub fn hold(&mut self, operation: Box<dyn Dependent>, waits: &[SemaphoreValue], until: Until) {
         if waits.is_empty() {
-            return self.release(op, Ok(()));
+            return self.release(operation, Ok(()));
         }
-        op.shareable_waits
-            .extend(waits.iter().map(|it| &it.0).filter(|it| it.is_shareable()).cloned());
-        let countdown = Arc::new(Countdown::new(op, waits.len()));
+        let countdown = Arc::new(Countdown::new(operation, waits.len()));
         for (semaphore, value) in waits {
-            semaphore.expect_work();
+            semaphore.fail_waiters_at_exit();
             let waiter = || Waiter::Operation(countdown.clone(), *value);
             if let Err(end) = semaphore.counter().watch(*value, until, waiter) {
-                self.tell(&countdown, Some(semaphore), *value, &end);
+                self.end_wait(&countdown, Some(semaphore), *value, &end);
             } else if let Some(share) = semaphore.share() {
                 share.expect(semaphore, *value);
             }
         }
     }
 
-    /// Holds `op` until the host has seen the signals that it was promised. An operation that has
-    /// run does so too, so that no signal shows before its causes, or in spite of their failure.
-    pub fn hold_for_promised(&mut self, mut op: Box<Operation>) {
-        let promised = op.promised.drain(..).map(|(timepoint, _)| timepoint);
-        let waits: Timepoints = promised.filter(|(it, at)| it.counter().value() < *at).collect();
-        self.hold(op, &waits, Until::Reached);
+    /// Takes back the operation that [`Propagation::hold`] has just found ready, for the caller to
+    /// run.
+    pub fn take_ready(&mut self) -> Option<Box<dyn Dependent>> {
+        let is_ready = self.0.last().is_some_and(|(_, waits)| waits.is_ok());
+        is_ready.then(|| self.0.pop()).flatten().map(|(operation, _)| operation)
     }
 
-    /// Takes back the operation that was just let go to run, for the caller to run.
-    pub fn take_ready(&mut self) -> Option<Box<Operation>> {
-        let is_ready = self.0.last().is_some_and(|(_, outcome)| outcome.is_ok());
-        is_ready.then(|| self.0.pop()).flatten().map(|(op, _)| op)
-    }
-
-    pub fn finish(&mut self, mut op: Box<Operation>, outcome: &Outcome) {
-        op.work = None;
-        self.signal(&op.signals, outcome);
-    }
-
-    /// A signal that has been overtaken by a higher one, or by a failure, changes nothing.
-    pub fn signal(&mut self, timepoints: &[Timepoint], outcome: &Outcome) {
-        for (semaphore, value) in timepoints {
+    /// Raises each semaphore to its value, or fails it. A signal changes nothing if a higher one, or
+    /// a failure, came first.
+    pub fn signal(&mut self, signals: &[SemaphoreValue], outcome: &Outcome) {
+        for (semaphore, value) in signals {
             match outcome {
                 Ok(()) => _ = self.advance(semaphore, *value),
                 Err(failure) => self.fail(semaphore, failure),
@@ -93,7 +97,8 @@ impl Propagation {
         }
     }
 
-    pub fn advance(
+    /// Raises a semaphore in every process that has it.
+    pub(super) fn advance(
         &mut self,
         semaphore: &Semaphore,
         value: u64,
@@ -104,8 +109,8 @@ impl Propagation {
         advanced.map_err(|error| semaphore.counter().failure().map_or(error, AdvanceError::Failed))
     }
 
-    /// For this process alone.
-    pub fn advance_here(
+    /// Raises a semaphore in this process alone.
+    pub(super) fn advance_here(
         &mut self,
         semaphore: &Semaphore,
         value: u64,
@@ -116,28 +121,30 @@ impl Propagation {
         Ok(())
     }
 
-    pub fn promise(&mut self, (semaphore, value): &Timepoint, signal: &SignalEvent) {
+    /// Notes that a signal has been issued to a GPU, and resumes those who can wait for its event.
+    pub fn promise(&mut self, (semaphore, value): &SemaphoreValue, signal: &SignalEvent) {
         let mut woken = Woken::new();
         semaphore.counter().promise(*value, signal.clone(), &mut woken);
         self.wake(woken, Some(semaphore), &WaitEnd::Promised(signal.clone()));
     }
 
-    pub fn fail(&mut self, semaphore: &Semaphore, failure: &SemaphoreFailure) {
+    /// Fails a semaphore in every process that has it.
+    pub(super) fn fail(&mut self, semaphore: &Semaphore, failure: &SemaphoreFailure) {
         match semaphore.share() {
             Some(share) => share.fail(semaphore, failure, self),
             None => self.fail_here(semaphore, failure),
         }
     }
 
-    /// For this process alone.
-    pub fn fail_here(&mut self, semaphore: &Semaphore, failure: &SemaphoreFailure) {
+    /// Fails a semaphore in this process alone.
+    pub(super) fn fail_here(&mut self, semaphore: &Semaphore, failure: &SemaphoreFailure) {
         let mut woken = Woken::new();
         semaphore.counter().fail(failure.clone(), &mut woken);
         self.wake(woken, None, &WaitEnd::Failed(failure.clone()));
     }
 
-    /// A promise needs the `semaphore` that it is for.
-    pub fn wake(
+    /// Tells waiters how their wait has ended. Only a promise needs the `semaphore`.
+    pub(super) fn wake(
         &mut self,
         woken: Woken,
         semaphore: Option<&Semaphore>,
@@ -145,35 +152,38 @@ impl Propagation {
     ) {
         for waiter in woken {
             match waiter {
-                Waiter::Operation(countdown, value) => self.tell(&countdown, semaphore, value, end),
-                Waiter::Host(wake) => wake(),
+                Waiter::Operation(countdown, value) => {
+                    self.end_wait(&countdown, semaphore, value, end)
+                }
+                Waiter::Callback(callback) => callback(),
             }
         }
     }
 
-    fn tell(
+    /// Ends one of an operation's waits.
+    fn end_wait(
         &mut self,
         countdown: &Countdown,
         semaphore: Option<&Semaphore>,
         value: u64,
         end: &WaitEnd<SignalEvent, SemaphoreFailure>,
     ) {
-        let note = |op: &mut Box<Operation>| {
+        let note = |operation: &mut Box<dyn Dependent>| {
             if let (WaitEnd::Promised(signal), Some(semaphore)) = (end, semaphore) {
-                op.promised.push(((semaphore.clone(), value), signal.clone()));
+                operation.note_promise((semaphore.clone(), value), signal.clone());
             }
         };
-        let outcome = match end {
+        let waits = match end {
             WaitEnd::Failed(failure) => Err(failure.clone()),
             _ => Ok(()),
         };
-        if let Some(op) = countdown.pass(outcome.is_err(), note) {
-            self.release(op, outcome);
+        if let Some(operation) = countdown.pass(waits.is_err(), note) {
+            self.release(operation, waits);
         }
     }
 
-    fn release(&mut self, mut op: Box<Operation>, outcome: Outcome) {
-        op.entry.activate();
-        self.0.push((op, outcome));
+    fn release(&mut self, mut operation: Box<dyn Dependent>, waits: Outcome) {
+        operation.activate();
+        self.0.push((operation, waits));
     }
 }

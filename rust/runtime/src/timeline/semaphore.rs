@@ -124,13 +124,13 @@ impl Semaphore {
     }
 
     /// `wake` runs on whichever thread ends the wait, and must not block.
-    pub(super) fn subscribe(
+    pub(crate) fn subscribe(
         &self,
         value: u64,
         wake: impl FnOnce() + Send + 'static,
     ) -> Subscription {
         let mut wake = Some(wake);
-        let waiter = || Waiter::Host(Box::new(wake.take().expect("it is taken once")));
+        let waiter = || Waiter::Callback(Box::new(wake.take().expect("it is taken once")));
         let id = self.counter().watch(value, Until::Reached, waiter).ok();
         wake.into_iter().for_each(|wake| wake());
         if let Some(share) = self.share().filter(|_| id.is_some()) {
@@ -151,8 +151,13 @@ impl Semaphore {
         }
     }
 
-    /// Has the work that it holds failed at exit, which frees what that work keeps alive.
-    pub(super) fn expect_work(&self) {
+    /// The value that this process last saw, also after a failure.
+    pub(crate) fn last_value(&self) -> u64 {
+        self.counter().value()
+    }
+
+    /// Has the exit fail the work that still waits for it, which frees what that work keeps alive.
+    pub(super) fn fail_waiters_at_exit(&self) {
         self.0.has_held_work.get_or(|| let_go_at_exit(&self.0));
     }
 
@@ -168,19 +173,19 @@ impl Semaphore {
         WeakSemaphore(Arc::downgrade(&self.0))
     }
 
-    pub(super) fn check_not_failed(&self) -> Result<()> {
+    pub(crate) fn check_not_failed(&self) -> Result<()> {
         self.counter().failure().map_or(Ok(()), |failure| Err(failure.to_error()))
     }
 
     /// Refuses a signal that could not raise the value even now.
-    pub(super) fn check_rises(&self, operation: &str, value: u64) -> Result<()> {
+    pub(crate) fn check_rises(&self, operation: &str, value: u64) -> Result<()> {
         self.refresh()?;
         let current = self.counter().value();
         if value > current { Ok(()) } else { does_not_rise(operation, value, current) }
     }
 
     /// Takes in what other processes have done, or refuses a semaphore that is only the parent's.
-    pub(super) fn refresh(&self) -> Result<()> {
+    pub(crate) fn refresh(&self) -> Result<()> {
         if let Some(share) = self.share() {
             return share.refresh(self);
         }

@@ -31,7 +31,7 @@ pub struct Transfer {
     operation: &'static str,
     name: Option<Arc<str>>,
     span: Option<Arc<str>>,
-    /// None is empty.
+    /// A pair is empty only if it has an index or a count to check.
     pairs: SmallVec<[Pair; 1]>,
     condition: Option<Box<View>>,
 }
@@ -170,7 +170,19 @@ impl Transfer {
             }
         }
         overlap::check(operation, &self.pairs)?;
-        self.pairs.retain(|pair| !pair.dst.shape().contains(&0));
+        if self.pairs.iter().any(Pair::is_empty) { self.drop_empty_pairs() } else { Ok(()) }
+    }
+
+    /// An empty pair moves nothing, but its indices and counts must still be in range. If it has
+    /// any, it becomes a pair of empty host arrays, for which both devices check them on the host.
+    #[cold]
+    fn drop_empty_pairs(&mut self) -> Result<()> {
+        self.pairs.retain(|pair| !pair.is_empty() || pair.can_fail());
+        for pair in self.pairs.iter_mut().filter(|pair| pair.is_empty()) {
+            *pair = Pair { src: pair.src.emptied()?, dst: pair.dst.emptied()?, convert: None };
+        }
+        // An index of no elements was all that some pairs read.
+        self.pairs.retain(|pair| !pair.is_empty() || pair.can_fail());
         Ok(())
     }
 
@@ -315,6 +327,10 @@ impl Pair {
             false => self.inputs().try_for_each(|view| view.check_transfer(operation))?,
         }
         self.dst.view.check_destination(operation)
+    }
+
+    fn is_empty(&self) -> bool {
+        self.dst.shape().contains(&0)
     }
 
     pub fn is_selected(&self) -> bool {

@@ -133,6 +133,18 @@ impl Operand {
         Operand { view: dense, selection }
     }
 
+    /// For an operand with no elements: the same selection, of an array that has no memory.
+    pub(super) fn emptied(&self) -> Result<Operand> {
+        // If the array has elements, the selection takes none, and its extent does not matter.
+        let shape =
+            if self.view.layout().is_empty() { self.view.shape().into() } else { self.shape() };
+        let selection = self.selection.as_deref().cloned().map(|selection| {
+            let index = selection.index.filter(|_| selection.limit > 0);
+            Arc::new(Selection { index, ..selection })
+        });
+        Ok(Operand { view: View::constant(&[], &shape, DType::parse("uint8")?)?, selection })
+    }
+
     /// For a selection with neither an index nor a count to read: the plain view that it is.
     pub(super) fn sliced(self) -> Result<Operand> {
         let Some(selection) = &self.selection else { return Ok(self) };

@@ -1,9 +1,12 @@
 //! Refuses a list in which one pair writes what another reads or writes.
 //!
-//! Arrays are swept in the order of their addresses, and each is compared with three earlier ones,
+//! Arrays are swept in the order of their addresses, and each is compared with a few earlier ones,
 //! so the time grows with the list and not with its square. That finds any overlap of dense arrays.
-//! Which slices a selection takes is not known yet, so selections are the caller's to keep apart.
+//!
+//! Which slices a selection takes is not known until it runs. So a selected array conflicts only
+//! with a dense array that covers all of it, and with another pair's index, count, scale or bias.
 
+use std::cmp::Reverse;
 use std::ops::Range;
 
 use anyhow::Result;
@@ -11,6 +14,17 @@ use hostline_layout::may_share_bytes;
 
 use super::Pair;
 use crate::{View, require};
+
+/// How much of an array a pair uses.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Role {
+    /// A source or a destination, all of whose elements are moved.
+    Whole,
+    /// A source or a destination of which only some slices may be moved.
+    Selected,
+    /// An index, a count, a scale or a bias.
+    Control,
+}
 
 struct Access<'a> {
     /// Tells apart buffers that have no memory yet, and so no address.
@@ -20,15 +34,39 @@ struct Access<'a> {
     span: Range<usize>,
     view: &'a View,
     pair: usize,
+    role: Role,
     writes: bool,
 }
 
-impl Access<'_> {
+impl<'a> Access<'a> {
+    fn new(view: &'a View, pair: usize, role: Role, writes: bool) -> Access<'a> {
+        let (space, first) = match view.buffer().is_deferred() {
+            true => (view.buffer().id(), view.offset()),
+            false => (0, view.address()),
+        };
+        let span = view.layout().span();
+        let start = first.wrapping_add_signed(span.start);
+        Access { space, first, span: start..start + span.len(), view, pair, role, writes }
+    }
+
     fn conflicts_with(&self, other: &Access) -> bool {
-        (self.writes || other.writes)
-            && self.pair != other.pair
-            && self.space == other.space
-            && may_share_bytes(self.first, self.view.layout(), other.first, other.view.layout())
+        if !(self.writes || other.writes) || self.pair == other.pair || self.space != other.space {
+            return false;
+        }
+        match (self.role, other.role) {
+            (Role::Selected, Role::Selected) => false,
+            (Role::Whole, Role::Selected) => self.covers(other),
+            (Role::Selected, Role::Whole) => other.covers(self),
+            _ => may_share_bytes(self.first, self.view.layout(), other.first, other.view.layout()),
+        }
+    }
+
+    /// Whether every byte of `other` is one of this array's.
+    fn covers(&self, other: &Access) -> bool {
+        !other.span.is_empty()
+            && self.span.start <= other.span.start
+            && other.span.end <= self.span.end
+            && self.view.layout().is_dense()
     }
 }
 
@@ -39,26 +77,26 @@ pub(super) fn check(operation: &str, pairs: &[Pair]) -> Result<()> {
 
 fn sweep(operation: &str, pairs: &[Pair]) -> Result<()> {
     let mut accesses = Vec::new();
-    for (position, pair) in pairs.iter().enumerate().filter(|(_, pair)| !pair.is_selected()) {
-        for (view, writes) in pair.inputs().map(|it| (it, false)).chain([(&pair.dst.view, true)]) {
-            let (space, first) = match view.buffer().is_deferred() {
-                true => (view.buffer().id(), view.offset()),
-                false => (0, view.address()),
-            };
-            let span = view.layout().span();
-            let start = first.wrapping_add_signed(span.start);
-            let span = start..start + span.len();
-            accesses.push(Access { space, first, span, view, pair: position, writes });
+    for (position, pair) in pairs.iter().enumerate() {
+        // A count on either side limits both.
+        let is_counted = pair.src.read_count().or(pair.dst.read_count()).is_some();
+        for (side, writes) in [(&pair.src, false), (&pair.dst, true)] {
+            let is_selected = is_counted || side.selection.is_some();
+            let role = if is_selected { Role::Selected } else { Role::Whole };
+            accesses.push(Access::new(&side.view, position, role, writes));
         }
+        let controls = pair.controls().chain(pair.factors());
+        accesses.extend(controls.map(|view| Access::new(view, position, Role::Control, false)));
     }
-    accesses.sort_unstable_by_key(|access| (access.space, access.span.start));
-    // The read and the write that reach furthest, and the last of either.
-    let mut earlier: [Option<&Access>; 3] = [None; 3];
+    accesses.sort_unstable_by_key(|it| (it.space, it.span.start, Reverse(it.span.end)));
+    // For each role, the read and the write that reach furthest.
+    let mut furthest: [[Option<&Access>; 2]; 3] = Default::default();
+    let mut previous = None;
     for access in &accesses {
-        for other in earlier.into_iter().flatten() {
+        for other in furthest.into_iter().flatten().chain([previous]).flatten() {
             let (writer, user) = if access.writes { (access, other) } else { (other, access) };
             require!(
-                !access.conflicts_with(other),
+                other.span.end <= access.span.start || !access.conflicts_with(other),
                 Value,
                 "{operation}: pair {} writes what pair {} {}; keep them apart, or use two calls",
                 writer.pair,
@@ -66,11 +104,11 @@ fn sweep(operation: &str, pairs: &[Pair]) -> Result<()> {
                 if user.writes { "writes" } else { "reads" }
             );
         }
-        let furthest = &mut earlier[usize::from(access.writes)];
-        if furthest.is_none_or(|it| (it.space, it.span.end) < (access.space, access.span.end)) {
-            *furthest = Some(access);
+        let alike = &mut furthest[access.role as usize][usize::from(access.writes)];
+        if alike.is_none_or(|it| (it.space, it.span.end) < (access.space, access.span.end)) {
+            *alike = Some(access);
         }
-        earlier[2] = Some(access);
+        previous = Some(access);
     }
     Ok(())
 }

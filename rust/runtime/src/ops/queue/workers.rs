@@ -15,12 +15,12 @@ pub(super) struct Workers {
 struct State {
     ready: VecDeque<Box<Operation>>,
     workers: usize,
-    /// Workers that are inside an operation. The others are about to look for one.
+    /// How many workers are inside an operation. The others are about to look for one.
     busy: usize,
 }
 
-/// Dropped when an operation has only its signals left. The worker then counts as free, so the next
-/// link of a chain stays on it.
+/// Marks a worker as busy. An operation drops it before it gives its signals, so that the next link
+/// of a chain stays on the same worker.
 pub(super) struct Busy<'a>(&'a Workers);
 
 impl Workers {
@@ -28,7 +28,7 @@ impl Workers {
         Arc::new(Workers { size, state: Mutex::default() })
     }
 
-    /// Any thread may call it, and it never blocks.
+    /// Has a worker run `op`. Any thread may call it, and it never blocks.
     pub fn push(self: &Arc<Self>, op: Box<Operation>) {
         let mut state = lock(&self.state);
         state.ready.push_back(op);

@@ -9,25 +9,25 @@ use std::sync::{Arc, Mutex};
 use anyhow::Result;
 
 pub use launch::Launch;
-use program::{Awaited, Command, Program};
+use program::AwaitedRuns;
+pub use program::Program;
 
-use crate::calls::{Call, Mode, Recorded, Task};
-use crate::profile::{Label, Range};
+use super::Op;
+use crate::calls::{Mode, Recorded, Task};
 use crate::threads::lock;
 use crate::threads::process::{LetGo, let_go_at_exit};
-use crate::timeline::{Executable, Work};
-use crate::{Device, Kind, Order, Stream, Transfer, fail, require};
+use crate::{Device, fail, require};
 
 /// The most commands in one buffer.
 const MAX_COMMANDS: usize = 1 << 20;
 
-/// A shared handle. It keeps alive all that it has recorded, and any thread may use it.
+/// A shared handle to a command buffer. It keeps alive all that it has recorded, and any thread may use it.
 #[derive(Clone)]
 pub struct CommandBuffer(Arc<Shared>);
 
 struct Shared {
     device: Device,
-    awaited: Awaited,
+    awaited: AwaitedRuns,
     state: Mutex<State>,
 }
 
@@ -40,14 +40,14 @@ enum State {
 
 #[derive(Default)]
 struct Recording {
-    commands: Vec<Command>,
-    /// The positions of the deferred calls that have no join yet.
+    commands: Vec<Op>,
+    /// The positions of the calls with `join=False` that have no join yet.
     unjoined: BTreeSet<usize>,
 }
 
 impl Recording {
     fn call_at(&self, position: usize) -> &Recorded {
-        let Command::Call(call) = &self.commands[position] else { unreachable!("it is a call's") };
+        let Op::Recorded(call) = &self.commands[position] else { unreachable!("it is a call's") };
         call
     }
 }
@@ -61,29 +61,10 @@ impl LetGo for Shared {
 impl Device {
     pub fn create_command_buffer(&self) -> CommandBuffer {
         let state = Mutex::new(State::Recording(Recording::default()));
-        let shared = Arc::new(Shared { device: self.clone(), awaited: Awaited::default(), state });
+        let shared =
+            Arc::new(Shared { device: self.clone(), awaited: AwaitedRuns::default(), state });
         let_go_at_exit(&shared);
         CommandBuffer(shared)
-    }
-
-    /// Runs ended command buffers of this device, one after another. With none it is a barrier. If
-    /// a command fails, the rest of its buffer still runs, and then the signals fail. They wait for
-    /// notifications too. Otherwise as [`Device::queue_transfer`].
-    pub fn queue_execute(&self, commands: &[CommandBuffer], order: Order) -> Result<()> {
-        let programs = commands.iter().map(|it| Ok(it.program_for("queue_execute", self)? as _));
-        self.submit(Work::Execute(programs.collect::<Result<_>>()?), order)
-    }
-}
-
-impl Stream {
-    /// Queues one run of an ended command buffer, and keeps the buffer until that has ended. Its
-    /// commands fail as they would if they were queued one by one. Any thread may call it, and it
-    /// can block as queuing does.
-    pub fn execute(&self, commands: &CommandBuffer) -> Result<()> {
-        let program = commands.program_for("execute", self.device())?;
-        let label = || Label::new("queue", "execute").moving(program.nbytes());
-        let _range = Range::begin("execute");
-        self.traced(label, || program.clone().execute(self))
     }
 }
 
@@ -92,26 +73,28 @@ impl CommandBuffer {
         &self.0.device
     }
 
-    pub fn transfer(&self, transfer: Transfer) -> Result<()> {
-        transfer.check_reach(self.device())?;
-        self.record(transfer.operation(), |_| Ok(Command::Transfer(transfer)))
-    }
-
-    /// The task stands for all runs, as a captured call's does.
-    pub fn call(&self, call: Call) -> Result<Task> {
-        let (call, task) = Recorded::new(call, self.device(), self.0.awaited.divert(None))?;
-        let record = |recording: &mut Recording| {
+    /// Adds work that has been validated. A call's task stands for all its runs.
+    pub(super) fn record(&self, work: Op) -> Result<Option<Task>> {
+        let (name, device) = (work.name(), self.device());
+        let call = match work {
+            Op::Call(call) => call,
+            Op::Launch(launch) if device.context().is_none() => launch::as_call(launch, device),
+            Op::Transfer(_) | Op::Launch(_) => return self.push(name, |_| Ok(work)).map(|()| None),
+            other => return Err(other.not_for("a command buffer")),
+        };
+        let (call, task) = Recorded::new(call, device, self.0.awaited.divert())?;
+        self.push(name, |recording| {
             if call.signature.options.mode == Mode::Deferred {
                 recording.unjoined.insert(recording.commands.len());
             }
-            Ok(Command::Call(call))
-        };
-        self.record("call", record).map(|()| task)
+            Ok(Op::Recorded(call))
+        })?;
+        Ok(Some(task))
     }
 
-    /// Records the wait for a deferred call of this buffer, and the writing of its outputs.
+    /// Records the wait for one of this buffer's calls with `join=False`, and the writing of its outputs.
     pub fn join(&self, task: &Task) -> Result<()> {
-        self.record("join", |recording| {
+        self.push("join", |recording| {
             let found =
                 recording.unjoined.iter().copied().find(|&at| recording.call_at(at).is_of(task));
             let Some(position) = found else {
@@ -123,24 +106,12 @@ impl CommandBuffer {
                 );
             };
             recording.unjoined.remove(&position);
-            Ok(Command::Join(position))
+            Ok(Op::Join(position))
         })
     }
 
-    /// Records whatever `launch` queues on the stream that it is given. For a GPU it is called once,
-    /// by [`CommandBuffer::end`]. For the CPU device it is called in each run, on a worker.
-    pub fn launch(&self, launch: Arc<dyn Launch>) -> Result<()> {
-        match self.device().context() {
-            Some(_) => self.record("launch", |_| Ok(Command::Launch(launch))),
-            None => self.call(launch::as_call(launch, self.device())).map(drop),
-        }
-    }
-
-    fn record(
-        &self,
-        operation: &str,
-        make: impl FnOnce(&mut Recording) -> Result<Command>,
-    ) -> Result<()> {
+    /// Appends the command that `make` gives, unless the buffer has ended or is full.
+    fn push(&self, operation: &str, make: impl FnOnce(&mut Recording) -> Result<Op>) -> Result<()> {
         let State::Recording(recording) = &mut *lock(&self.0.state) else {
             fail!(
                 Value,
@@ -164,7 +135,7 @@ impl CommandBuffer {
 
     /// Whether a queued run or another handle holds what it has recorded.
     pub fn is_shared(&self) -> bool {
-        // A cycle collector asks, which must not wait while `end` builds a graph.
+        // Python's cycle collector asks this, and must not wait for the lock.
         let Ok(state) = self.0.state.try_lock() else { return true };
         Arc::strong_count(&self.0) > 1
             || matches!(&*state, State::Ended(program) if program.is_running())
@@ -185,7 +156,7 @@ impl CommandBuffer {
         }
         let mut recording = std::mem::take(recording);
         *state = State::Ending;
-        // A launch runs the user's code, which may use this buffer.
+        // Building the graph runs the launches, whose code may use this buffer.
         drop(state);
         let program = Program::new(self.device(), &mut recording.commands, &self.0.awaited);
         let (state, outcome) = match program {
@@ -196,19 +167,10 @@ impl CommandBuffer {
         outcome
     }
 
-    fn program_for(&self, operation: &str, device: &Device) -> Result<Arc<Program>> {
-        require!(
-            device.same_hardware(self.device()),
-            Value,
-            "{operation}: the command buffer is for {} and cannot run on {device}; execute it on \
-             its own device",
-            self.device()
-        );
+    pub(super) fn program(&self) -> Result<Arc<Program>> {
         match &*lock(&self.0.state) {
-            State::Ended(program) => program.check(operation).map(|()| program.clone()),
-            _ => Err(Kind::Value.error(format_args!(
-                "{operation}: the command buffer is recording; call end() first"
-            ))),
+            State::Ended(program) => Ok(program.clone()),
+            _ => fail!(Value, "the command buffer is recording; call end() first"),
         }
     }
 }

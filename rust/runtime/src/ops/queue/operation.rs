@@ -1,0 +1,160 @@
+//! One queue operation, from when its waits are over until its signals.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use anyhow::Result;
+use smallvec::SmallVec;
+
+use super::backlog::BacklogEntry;
+use super::placement::Placement;
+use super::shared_streams::SharedStreams;
+use super::workers::Busy;
+use crate::failure::{self, Failure, Submission};
+use crate::ops::Op;
+use crate::profile::{self, Label, Track};
+use crate::threads::process::is_exiting;
+use crate::timeline::{
+    Dependent, Outcome, Propagation, SemaphoreFailure, SemaphoreValue, SemaphoreValues,
+    SignalEvent, Until,
+};
+use crate::{Device, Kind, Semaphore, Transfer, require};
+
+pub(super) struct Operation {
+    /// What errors call it, such as `queue_copy`.
+    pub name: &'static str,
+    /// `None` once it has been started.
+    pub work: Option<Op>,
+    pub signals: SemaphoreValues,
+    /// The waits whose signals had only been issued to a GPU when the operation became ready.
+    pub promised: SmallVec<[(SemaphoreValue, SignalEvent); 1]>,
+    /// Other processes can still signal these, so they must outlive this process's handles.
+    pub _shareable_waits: Vec<Semaphore>,
+    pub entry: BacklogEntry,
+    /// What a trace shows, if the device was being profiled when the operation was submitted.
+    pub label: Option<Box<Label>>,
+}
+
+impl Dependent for Operation {
+    fn note_promise(&mut self, wait: SemaphoreValue, event: SignalEvent) {
+        self.promised.push((wait, event));
+    }
+
+    fn activate(&mut self) {
+        self.entry.activate();
+    }
+
+    fn resume(self: Box<Self>, waits: Outcome, next: &mut Propagation) {
+        match waits {
+            Ok(()) if self.work.is_some() => self.dispatch(),
+            _ => self.finish(&waits, next),
+        }
+    }
+
+    fn run_now(self: Box<Self>) {
+        self.run(None);
+    }
+}
+
+impl Operation {
+    /// Hands a ready operation to other threads. It never blocks.
+    pub fn dispatch(self: Box<Self>) {
+        let state = self.entry.state();
+        match self.entry.placement {
+            Placement::Host => state.copiers.clone().push(self),
+            Placement::SharedStream => state.issuer.clone().push(self),
+            Placement::OwnStream => state.own_streams.clone().push(self),
+        }
+    }
+
+    /// Runs work on the host, or issues it to a shared stream. A worker passes its `busy` mark.
+    /// Without one this is the thread that submitted the work, which must not be held up.
+    pub fn run(mut self: Box<Self>, busy: Option<Busy>) {
+        if self.entry.placement == Placement::SharedStream {
+            return SharedStreams::issue(self, busy);
+        }
+        let (work, device) = (self.work.as_ref().expect("it runs once"), &self.entry.device);
+        let run = || attempt(self.name, || run_on_host(work, device));
+        let result = match self.label.take() {
+            Some(label) => profile::on_host(device.streams(), || (Track::Queue, *label), run),
+            None => run(),
+        };
+        self.work = None;
+        drop(busy);
+        self.end(result);
+    }
+
+    /// Gives or fails the signals, by the result of the operation's own work. With no signal to
+    /// carry it, an error is reported as a failure of the device's default stream.
+    pub fn end(self: Box<Self>, result: Result<()>) {
+        let outcome = result.map_err(|error| {
+            let failure = SemaphoreFailure::caused_by(&error);
+            if self.signals.is_empty() {
+                failure::report(self.name, unordered(&self.entry.device), error);
+            }
+            failure
+        });
+        Propagation::run(|next| self.finish(&outcome, next));
+    }
+
+    /// Holds the operation until the host has seen the signals that were only promised to it. Work
+    /// that has ended does so too, so that no signal shows before its causes, or in spite of their
+    /// failure.
+    pub fn hold_for_promised(mut self: Box<Self>) {
+        let promised = self.promised.drain(..).map(|(wait, _)| wait);
+        let waits: SemaphoreValues =
+            promised.filter(|(semaphore, value)| semaphore.last_value() < *value).collect();
+        Propagation::run(|next| next.hold(self, &waits, Until::Reached));
+    }
+
+    fn finish(mut self: Box<Self>, outcome: &Outcome, next: &mut Propagation) {
+        // Whoever sees the signal must find the arrays released.
+        self.work = None;
+        next.signal(&self.signals, outcome);
+    }
+}
+
+/// Starts an operation's work, unless the process is exiting. A panic becomes an error, since the
+/// signals' waiters would otherwise hang.
+pub(super) fn attempt(name: &str, start: impl FnOnce() -> Result<()>) -> Result<()> {
+    require!(
+        !is_exiting(),
+        Runtime,
+        "{name}: the process is exiting; wait for its signal before the exit"
+    );
+    let panicked = |_| Err(Kind::Runtime.error(format_args!("{name} panicked")));
+    catch_unwind(AssertUnwindSafe(start)).unwrap_or_else(panicked)
+}
+
+/// Does the work of [`Placement::Host`] on this thread.
+fn run_on_host(work: &Op, device: &Device) -> Result<()> {
+    match work {
+        Op::Transfer(transfer) => run_transfer(transfer, device),
+        // As on a stream, the rest of a buffer runs after a failure. Later buffers do not.
+        Op::Execute(programs) => programs.iter().try_for_each(|program| {
+            program.check_buffers("queue_execute")?;
+            program.transfers().map(|it| run_transfer(it, device)).fold(Ok(()), Result::and)
+        }),
+        // The buffer's release may have come first, if nothing orders the two.
+        Op::Allocate(buffer) => buffer.commit().or_else(|error| match Kind::of(&error) {
+            Kind::Value => Ok(()),
+            _ => Err(error),
+        }),
+        Op::Release(buffer) => {
+            buffer.release();
+            Ok(())
+        }
+        _ => unreachable!("it has another placement"),
+    }
+}
+
+fn run_transfer(transfer: &Transfer, device: &Device) -> Result<()> {
+    // A released buffer is a misuse of the queue, so its error is not wrapped as a failure.
+    transfer.resolved()?.run_here(device.host_threads()).map_err(|error| {
+        Failure::of_transfer(transfer.heading(), error, unordered(device)).to_error()
+    })
+}
+
+/// A queue is no stream, so its failures are listed as those of the device's default stream.
+fn unordered(device: &Device) -> Submission {
+    device.stream().submission()
+}
