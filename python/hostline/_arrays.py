@@ -95,8 +95,38 @@ def jax_array_like(view: Any, original: Any) -> Any:
         return array if is_in_place else jax.device_put(array, original.sharding)
 
 
-def borrowed_storage() -> Any:
-    """A storage whose memory is not torch's own."""
+def forbid_resizing(tensor: Any) -> None:
+    """Makes torch refuse, for good, to resize a host tensor's storage, as `tensor.numpy()` does."""
     torch = modules["torch"]
-    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
-        return torch.frombuffer(bytearray(1), dtype=torch.uint8).untyped_storage()
+    torch.empty(0, dtype=torch.uint8, device="cpu").set_(tensor.untyped_storage()).numpy()
+
+
+def torch_sample() -> dict[str, Any] | None:
+    """A tensor and what torch says about it, against which Rust checks torch's private layout.
+
+    It is `None` for a version of torch whose layout hostline has not been tested with.
+    """
+    torch = modules["torch"]
+    version = tuple(map(int, torch.__version__.split(".")[:2]))
+    if not (2, 8) <= version <= (2, 16):
+        return None
+    # The caller may be inside any mode or transform, which would give another kind of tensor.
+    private = torch._C
+    with (
+        private.DisableTorchFunction(),
+        private._DisableTorchDispatch(),
+        private._DisableFuncTorch(),
+        torch.inference_mode(False),
+    ):
+        tensor = torch.empty(37, dtype=torch.uint8, device="cpu").zero_().zero_().zero_()
+        storage = tensor.untyped_storage()
+        return {
+            "tensor": tensor,
+            "tensor_impl": tensor._cdata,
+            "keys": private._dispatch_keys(tensor).raw_repr(),
+            "version": tensor._version,
+            "storage": storage,
+            "storage_impl": storage._cdata,
+            "data": storage.data_ptr(),
+            "nbytes": storage.nbytes(),
+        }

@@ -10,6 +10,8 @@ from hostline._typing import NumPyArray, PathLike
 
 # A device of `hostline.device` can be asked for again, so its object and its sink must stay.
 _kept_devices: set[Device] = set()
+# The hooks keep these globals for ever. Python empties them at exit only if their module lives too.
+_module = sys.modules[__name__]
 
 
 def keep_device(device: Device) -> None:

@@ -157,6 +157,109 @@ def test_a_lazy_clone_is_not_written_through():
     assert (x.tolist(), twin.tolist()) == ([1, 1, 1], [0, 0, 0])
 
 
+KINDS = {
+    "plain": lambda: torch.ones(SIZE),
+    "borrowed": lambda: torch.from_numpy(np.ones(SIZE, np.float32)),
+    "shared": lambda: torch.ones(SIZE).share_memory_(),
+    "pinned": lambda: torch.ones(SIZE).pin_memory(),
+    "on a GPU": lambda: torch.ones(SIZE, device="cuda"),
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_tensor_is_as_it_was_once_its_work_is_done(kind, cuda):
+    def traits(x):
+        storage = x.untyped_storage()
+        try:
+            clones = x.sum() == x._lazy_clone().sum()
+        except RuntimeError:
+            clones = False
+        return clones, x.is_shared(), x.is_pinned(), storage.resizable()
+
+    x, stream = KINDS[kind](), cuda.create_stream()
+    view = hl.asview(x)
+    hl.call(len, x, stream=stream).result()
+    assert (x.is_shared(), x.is_pinned()) == traits(KINDS[kind]())[1:3]
+    del view
+    assert traits(x) == traits(KINDS[kind]())
+
+
+def test_a_lazy_clone_that_is_made_under_a_view_owns_the_memory_afterwards():
+    x = torch.full((SIZE,), 7.0)
+    view, twin = hl.asview(x), x._lazy_clone()
+    del view, x
+    _reusers = [torch.zeros(SIZE) for _ in range(8)]
+    assert hl.call(np.sum, twin).result() == 7 * SIZE
+    assert twin.resize_(2 * SIZE)[0] == 7
+
+
+def test_a_shared_tensor_cannot_be_resized_under_queued_work():
+    x = torch.zeros(SIZE).share_memory_()
+    with held(stream := CPU.create_stream()):
+        hl.copy(torch.ones(SIZE), x, stream=stream)
+        with pytest.raises(RuntimeError, match="not resizable"):
+            x.untyped_storage().resize_(0)
+    stream.synchronize()
+    assert x.all()
+
+
+@pytest.mark.parametrize("way", ["stream", "queue", "join"])
+@pytest.mark.parametrize(("kind", "change"), [("on a GPU", "freed"), ("pinned", "share_memory_")])
+def test_a_queued_write_never_lands_in_the_tensor_that_comes_next(kind, change, way, cuda):
+    x, zeros = KINDS[kind](), torch.zeros(SIZE, device="cuda")
+    stream, gate, address = cuda.create_stream(), cuda.create_semaphore(), x.data_ptr()
+    torch.cuda.synchronize()
+    if way == "queue":
+        cuda.queue_copy(zeros, x, wait=(gate, 1))
+    elif way == "join":
+        task = hl.call(np.zeros, SIZE, np.float32, out=x, stream=stream, join=False)
+    else:
+        stream.wait(gate, 1)
+        hl.copy(zeros, x, stream=stream)
+    CHANGES[change](x)
+    options = {"device": "cuda"} if kind == "on a GPU" else {"pin_memory": True}
+    assert torch.empty(SIZE, **options).data_ptr() != address
+    gate.signal(1)
+    if way == "join":
+        task.join()
+    cuda.synchronize()
+
+
+def test_a_gpu_tensors_old_memory_is_freed_after_its_last_view(cuda):
+    x = torch.ones(SIZE, device="cuda")
+    views, before = [hl.asview(x), hl.asview(x[1:])], torch.cuda.memory_allocated()
+    x.untyped_storage().resize_(0)
+    views.pop()
+    assert torch.cuda.memory_allocated() == before
+    views.pop()
+    assert torch.cuda.memory_allocated() == before - 4 * SIZE
+
+
+@pytest.mark.parametrize("name", ["int1", "int4", "int7", "uint2", "uint4"])
+def test_integers_that_do_not_fill_a_byte_are_refused(name):
+    x = torch.zeros(2, dtype=torch.uint8)
+    with pytest.raises(TypeError, match=name):
+        hl.fill(x.view(getattr(torch, name)), 100)
+    assert not x.any()
+
+
+@pytest.mark.parametrize("is_known", [True, False])
+def test_only_a_known_torch_has_its_private_layout_used(run_script, is_known):
+    def program(is_known):
+        if not is_known:
+            torch.__version__ = "2.99.0"
+        with torch.inference_mode(), torch.device("meta"):
+            hl.asview(torch.zeros(1, device="cpu"))
+        x, y = torch.ones(3), torch.zeros(3)
+        view = hl.asview(x)
+        hl.copy(view, y)
+        assert y.all() and y._version == 1
+        # The public way to keep the memory is to forbid resizing.
+        assert x.untyped_storage().resizable() == is_known
+
+    run_script(program, is_known)
+
+
 def test_a_gpu_tensors_old_storage_is_not_reused(cuda):
     x, out = torch.full((SIZE,), 7.0, device="cuda"), torch.zeros(SIZE, device="cuda")
     stream, address = cuda.create_stream(), x.data_ptr()

@@ -4,7 +4,7 @@ use std::mem::MaybeUninit;
 use std::ptr;
 
 use anyhow::{Context, Result};
-use dlpark::ffi::DLManagedTensorVersioned;
+use dlpark::ffi::{DLDeviceType, DLManagedTensorVersioned};
 use dlpark::{DlpackFlags, Managed};
 use hostline_runtime::{Fault, Kind, Owner, View};
 
@@ -36,28 +36,32 @@ pub(super) fn import(api: DlpackApi, array: &Object) -> Result<(View, Producer)>
     with_producer(api, array.gil(), view)
 }
 
-/// As [`import`], and quicker, for a caller that holds the memory itself.
+/// As [`import`], and quicker, for a caller that keeps the memory alive itself. `owner` is told
+/// whether the array is in host memory.
 ///
 /// # Safety
-/// `owner` keeps the array's memory alive.
+/// What `owner` returns keeps the array's memory alive.
 pub(super) unsafe fn describe(
     api: DlpackApi,
     array: &Object,
-    owner: Owner,
+    owner: impl FnOnce(bool) -> Result<Owner>,
 ) -> Result<(View, Producer)> {
     let Some(fill) = api.0.dltensor_from_py_object_no_sync else {
         let (view, producer) = import(api, array)?;
+        let owner = owner(view.is_host())?;
         // SAFETY: the caller's promise.
         return Ok((unsafe { redescribed(&view, view.layout().clone(), owner)? }, producer));
     };
     let mut tensor = MaybeUninit::uninit();
-    // SAFETY: the table is that of the array's class. On success it has filled the tensor,
-    // whose shape and strides are read before any Python runs.
+    // SAFETY: the table is that of the array's class. On success it has filled the tensor, whose
+    // shape and strides lie in the array. If other threads have run since, it is filled again.
     let view = unsafe {
         status(array.gil(), fill(array.as_ptr().cast(), tensor.as_mut_ptr()))?;
-        if open_device(array.gil(), tensor.assume_init_ref().device)? {
+        let device = tensor.assume_init_ref().device;
+        if open_device(array.gil(), device)? {
             return describe(api, array, owner);
         }
+        let owner = owner(device.device_type != DLDeviceType::CUDA)?;
         View::from_dlpack(tensor.assume_init_ref(), || owner)?
     };
     with_producer(api, array.gil(), view)

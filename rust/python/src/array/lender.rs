@@ -4,7 +4,7 @@ use std::sync::atomic::AtomicUsize;
 
 use hostline_runtime::{Owner, View};
 
-use super::torch::SharedStorage;
+use super::torch::Retention;
 use crate::{Gil, NeedsGil, Object};
 
 /// How long an array's memory is used.
@@ -32,7 +32,7 @@ pub enum Anchor {
     },
     /// `tensor.data = other` and `set_` give a tensor another storage.
     Storage {
-        _shared: Option<SharedStorage>,
+        _retention: Option<Retention>,
         _storage: Object,
     },
 }

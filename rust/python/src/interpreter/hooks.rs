@@ -60,7 +60,10 @@ hooks! {
     EXPLAIN_JAX_ARRAY,
     /// `(tensor) -> tensor` that an old torch can export.
     EXPORTABLE_TENSOR,
-    BORROWED_STORAGE,
+    /// `(tensor)`: makes torch refuse to resize its storage.
+    FORBID_RESIZING,
+    /// `() -> dict | None`: a tensor and facts about it, if this torch's layout is known.
+    TORCH_SAMPLE,
     /// `(view, original) -> jax.Array`
     JAX_ARRAY_LIKE,
     /// `(value, dtype) -> ndarray`
