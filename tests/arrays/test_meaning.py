@@ -186,10 +186,6 @@ def test_a_jax_result_keeps_its_device_and_its_width(run_script):
     assert "replicated; pass one shard" in result.stdout
 
 
-@pytest.mark.skipif(torch.__version__ < (2, 10), reason="there the type is refused")
-def test_a_result_keeps_a_type_that_dlpack_blurs():
-
-
 def test_the_look_inside_a_container_is_bounded(cuda):
     looks = []
 
