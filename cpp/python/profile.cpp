@@ -72,6 +72,7 @@ Waits for the traced work, writes it, and ends the trace.
 Raises `TimeoutError` after `timeout` seconds. After that, or a failed write, the trace goes
 on with nothing lost.
 )doc")
+      .def("_end_profiling_now", &end_profiling_now)
       .def("begin_external_capture",
            typed<void(py::Str, py::PathLike, py::Str)>(&begin_external_capture),
            "provider"_a.none(), "file_path"_a = nb::none(), "label"_a = nb::none(),

@@ -31,7 +31,10 @@ def _print(key: str, arrays: list[NumPyArray]) -> None:
 
 @method_of(Device)
 def profile(self: Device, path: PathLike, mode: str = "device") -> AbstractContextManager[None]:
-    """`begin_profiling` and `end_profiling` around a `with` block."""
+    """`begin_profiling` and `end_profiling` around a `with` block.
+
+    After Ctrl-C the trace ends at once, with the work that has finished by then.
+    """
     return _profile(self, path, mode)
 
 
@@ -39,6 +42,14 @@ def profile(self: Device, path: PathLike, mode: str = "device") -> AbstractConte
 def _profile(device: Device, path: PathLike, mode: str) -> Iterator[None]:
     device.begin_profiling(path, mode)
     try:
-        yield
-    finally:
+        try:
+            yield
+        except KeyboardInterrupt:
+            raise
+        except BaseException:
+            device.end_profiling()
+            raise
         device.end_profiling()
+    except KeyboardInterrupt:
+        device._end_profiling_now()
+        raise

@@ -4,6 +4,7 @@ pub mod callback;
 pub mod counter;
 #[cfg(test)]
 mod counter_tests;
+pub mod done_callbacks;
 mod fifo;
 mod inherited;
 pub mod pool;

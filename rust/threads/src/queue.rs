@@ -10,20 +10,18 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::Duration;
 
 use anyhow::Result;
 use hostline_layout::require;
 
 use crate::fifo::Fifo;
 use crate::pool;
+use crate::process::PerProcess;
 use crate::timeline::{Ticket, Timeline, Timepoint};
 use crate::wait::{self, Deadline};
 
 /// The most steps that may wait in a stream of the CPU device.
 const MAX_BACKLOG: u64 = 1 << 22;
-/// How long a runner stays for the next step after an attended one.
-const LINGER: Duration = Duration::from_micros(20);
 
 type Step = Box<dyn FnOnce(Turn) + Send>;
 
@@ -33,6 +31,8 @@ pub struct Queue {
     timeline: Arc<Timeline>,
     /// The number of the last step that was not attended; see [`Queue::submit`].
     unattended: AtomicU64,
+    /// Whether its steps are the program's work, and not hostline's own chores.
+    is_programs: bool,
 }
 
 /// Keeps a queue at its current step. Drop it, on any thread, to finish that step and start the
@@ -57,14 +57,26 @@ enum Running {
 
 thread_local!(static RUNNING: Cell<Running> = const { Cell::new(Running::Nothing) });
 
+static RUNNERS: PerProcess<AtomicU64> = PerProcess::new();
+
+/// Whether a thread is running a step of any queue that has the program's work.
+pub fn is_any_running() -> bool {
+    RUNNERS.get().load(Ordering::Relaxed) > 0
+}
+
 impl Queue {
+    /// A queue for hostline's own chores, which the exit does not wait for.
     pub fn new() -> Arc<Queue> {
-        Queue::on(Timeline::new())
+        Queue::with(Timeline::new(), false)
     }
 
-    /// A queue whose steps are work on `timeline`.
+    /// A queue for the program's work, whose steps are counted on `timeline`.
     pub fn on(timeline: Arc<Timeline>) -> Arc<Queue> {
-        Arc::new(Queue { steps: Fifo::new(), timeline, unattended: AtomicU64::new(0) })
+        Queue::with(timeline, true)
+    }
+
+    fn with(timeline: Arc<Timeline>, is_programs: bool) -> Arc<Queue> {
+        Arc::new(Queue { steps: Fifo::new(), timeline, unattended: AtomicU64::new(0), is_programs })
     }
 
     pub fn timeline(&self) -> &Arc<Timeline> {
@@ -151,7 +163,12 @@ impl Queue {
     }
 
     fn start_runner(self: Arc<Self>) {
-        pool::spawn(move || self.run());
+        pool::spawn(move || {
+            let (runners, count) = (RUNNERS.get(), u64::from(self.is_programs));
+            runners.fetch_add(count, Ordering::Relaxed);
+            self.run();
+            runners.fetch_sub(count, Ordering::Relaxed);
+        });
     }
 
     /// Runs steps until none is left, or until one hands its turn on.
@@ -168,7 +185,7 @@ impl Queue {
             }
             // The caller of an attended step is awake, and is likely to push another at once.
             if self.unattended.load(Ordering::Relaxed) < number {
-                wait::spin(LINGER, || self.timeline.issued() > number);
+                wait::spin(wait::SPIN / 3, || self.timeline.issued() > number);
             }
         }
     }

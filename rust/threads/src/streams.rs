@@ -23,6 +23,14 @@ pub fn unfinished_on_host() -> Vec<Timepoint> {
     ON_HOST.unfinished()
 }
 
+/// The timelines of the functions that streams have passed.
+static IN_BACKGROUND: TimelineSet = TimelineSet::new();
+
+/// The part of [`unfinished_on_host`] that streams have passed without waiting for it.
+pub fn unfinished_in_background() -> Vec<Timepoint> {
+    IN_BACKGROUND.unfinished()
+}
+
 /// The timelines of work that may be waiting for a signal. Only the exit waits for them.
 static MAY_BE_HELD: TimelineSet = TimelineSet::new();
 
@@ -70,6 +78,12 @@ impl StreamSet {
         timeline
     }
 
+    fn add_background_timeline(&self) -> Arc<Timeline> {
+        let timeline = self.add_timeline();
+        IN_BACKGROUND.insert(&timeline);
+        timeline
+    }
+
     pub fn begin_cleanup(&self) -> Ticket {
         self.cleanups.get_or(Timeline::new).issue()
     }
@@ -84,7 +98,7 @@ impl StreamSet {
     }
 
     fn replays(&self) -> &Arc<Timeline> {
-        self.replays.get_or(|| self.add_timeline())
+        self.replays.get_or(|| self.add_background_timeline())
     }
 
     /// Waits for the host's work on all of them. Returns false at the deadline.
@@ -149,7 +163,7 @@ impl StreamState {
     }
 
     fn background_and_backlog(&self) -> &(Arc<Queue>, Mutex<Backlog>) {
-        self.background.get_or(|| (Queue::on(self.set.add_timeline()), Mutex::default()))
+        self.background.get_or(|| (Queue::on(self.set.add_background_timeline()), Mutex::default()))
     }
 
     /// Holds `synchronize` back for a function that the stream does not wait for, or no longer.

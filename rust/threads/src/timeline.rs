@@ -11,7 +11,6 @@
 
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, Weak};
-use std::time::Duration;
 
 use anyhow::Result;
 
@@ -19,9 +18,6 @@ use crate::counter::{Counter, Never, Until, WaiterId};
 use crate::process::{PerProcess, generation};
 use crate::wait::{self, Deadline, Notifier};
 use crate::{lock, push_weak};
-
-/// A waiter spins for at most this long, and only while the counter keeps rising.
-const LONGEST_SPIN: Duration = Duration::from_millis(1);
 
 type Callback = Box<dyn FnOnce() + Send>;
 
@@ -136,6 +132,11 @@ impl Timepoint {
         self.timeline.has_reached(self.value)
     }
 
+    /// How far the counter has yet to rise.
+    pub fn distance(&self) -> u64 {
+        self.value.saturating_sub(self.timeline.counter.value())
+    }
+
     /// Whether `other` is on the same timeline, and no later than this timepoint.
     pub fn includes(&self, other: &Timepoint) -> bool {
         Arc::ptr_eq(&self.timeline, &other.timeline) && other.value <= self.value
@@ -155,7 +156,7 @@ impl Timepoint {
 
     /// While work ends in quick succession, its end is likely to come sooner than a wake-up would.
     fn spin(&self, deadline: Deadline) -> bool {
-        let (counter, limit) = (&self.timeline.counter, Deadline::after(LONGEST_SPIN));
+        let (counter, limit) = (&self.timeline.counter, Deadline::after(wait::LONGEST_SPIN));
         loop {
             let seen = counter.value();
             if seen >= self.value {

@@ -14,12 +14,23 @@ use hostline_layout::{fail, require};
 pub const INTERRUPT_PERIOD: Duration = Duration::from_millis(40);
 /// About what it costs to sleep and be woken, so spinning first at most doubles the cost.
 pub const SPIN: Duration = Duration::from_micros(60);
+/// No wait spins for longer than this, even while what it waits for makes progress.
+pub const LONGEST_SPIN: Duration = Duration::from_millis(1);
 
 /// Between the yields of a spin.
 const FEWEST_LOOKS: u32 = 8;
 const MOST_LOOKS: u32 = 1024;
 /// A yield that takes longer has run another thread.
 const IDLE_YIELD: Duration = Duration::from_micros(2);
+
+/// A thread that oversleeps by this much has been stopped, or has had no CPU at all.
+const STOP: Duration = Duration::from_millis(250);
+
+/// Whether a sleep that took `slept` in place of `planned` shows that the process was stopped, as
+/// by Ctrl-Z or a debugger. No time limit counts such a sleep.
+pub(crate) fn was_stopped(slept: Duration, planned: Duration) -> bool {
+    slept > planned + STOP
+}
 
 static INTERRUPTED: OnceLock<fn() -> bool> = OnceLock::new();
 
@@ -81,6 +92,23 @@ impl Deadline {
     pub fn remaining(self) -> Duration {
         self.0.map_or(Duration::MAX, |end| end.saturating_duration_since(Instant::now()))
     }
+
+    /// The earlier of the two.
+    pub fn min(self, other: Deadline) -> Deadline {
+        Deadline(self.0.into_iter().chain(other.0).min())
+    }
+
+    /// Runs `sleep`, which is meant to take at most `time`. If the process is stopped meanwhile, the
+    /// deadline moves back by as long as the sleep took.
+    fn sleep(&mut self, time: Duration, sleep: impl FnOnce(Duration)) {
+        let (time, start) = (time.min(self.remaining()), Instant::now());
+        sleep(time);
+        let slept = start.elapsed();
+        WAITED.set(WAITED.get() + slept);
+        if was_stopped(slept, time) {
+            self.0 = self.0.and_then(|end| end.checked_add(slept));
+        }
+    }
 }
 
 /// Spins for at most `time` until `ready`. It yields, since what it waits for may need this core.
@@ -121,20 +149,16 @@ pub fn nap(time: Duration, nap: Duration, mut ready: impl FnMut() -> bool) -> bo
 
 /// Waits for what sends no notice, such as a GPU. Returns false at the deadline. Naps stay a small
 /// share of the time waited so far.
-pub fn poll(deadline: Deadline, mut ready: impl FnMut() -> Result<bool>) -> Result<bool> {
+pub fn poll(mut deadline: Deadline, mut ready: impl FnMut() -> Result<bool>) -> Result<bool> {
     let start = Instant::now();
-    let mut counted = Duration::ZERO;
     while !ready()? {
-        let (waited, remaining) = (start.elapsed(), deadline.remaining());
-        if remaining.is_zero() {
+        if deadline.remaining().is_zero() {
             return Ok(false);
         }
-        WAITED.set(WAITED.get() + waited - std::mem::replace(&mut counted, waited));
         check_may_go_on()?;
-        if waited < Duration::from_millis(1) {
-            std::thread::yield_now();
-        } else {
-            std::thread::sleep((waited / 64).min(Duration::from_millis(1)).min(remaining));
+        match start.elapsed() {
+            waited if waited < LONGEST_SPIN => deadline.sleep(waited, |_| std::thread::yield_now()),
+            waited => deadline.sleep((waited / 64).min(LONGEST_SPIN), std::thread::sleep),
         }
     }
     Ok(true)
@@ -174,7 +198,11 @@ impl Notifier {
         outcome
     }
 
-    fn sleep_counted(&self, deadline: Deadline, mut ready: impl FnMut() -> bool) -> Result<bool> {
+    fn sleep_counted(
+        &self,
+        mut deadline: Deadline,
+        mut ready: impl FnMut() -> bool,
+    ) -> Result<bool> {
         loop {
             fence(Ordering::SeqCst);
             let seen = *lock(&self.notices);
@@ -185,11 +213,11 @@ impl Notifier {
                 return Ok(false);
             }
             check_may_go_on()?;
-            let (start, until_check) =
-                (Instant::now(), INTERRUPT_PERIOD.saturating_sub(WAITED.get()));
-            let time = deadline.remaining().min(until_check);
-            drop(self.noticed.wait_timeout_while(lock(&self.notices), time, |now| *now == seen));
-            WAITED.set(WAITED.get() + start.elapsed());
+            deadline.sleep(INTERRUPT_PERIOD.saturating_sub(WAITED.get()), |time| {
+                drop(
+                    self.noticed.wait_timeout_while(lock(&self.notices), time, |now| *now == seen),
+                );
+            });
         }
     }
 }

@@ -3,28 +3,36 @@
 use std::sync::Arc;
 
 use anyhow::Result;
-use hostline_runtime::threads::pool;
 use hostline_runtime::threads::process::PerProcess;
 use hostline_runtime::threads::queue::Queue;
+use hostline_runtime::threads::{done_callbacks, pool};
 
 use crate::{Held, Object, with_gil};
 
-/// Callbacks that run in turn, so that however many are due, one worker waits for the GIL.
-pub struct Wakers(PerProcess<Arc<Queue>>);
+/// What a Python callback is for. Those of one kind run in turn, so that however many are due, one
+/// worker waits for the GIL.
+pub enum Wakers {
+    /// It ends an event loop's wait, and must not block.
+    Prompt,
+    /// It runs the user's done callbacks, which may take their time.
+    Users,
+}
 
-/// They end waits, and must not block.
-pub static PROMPT: Wakers = Wakers(PerProcess::new());
-/// They run the user's code, which may take its time.
-pub static USERS: Wakers = Wakers(PerProcess::new());
+pub static PROMPT: Wakers = Wakers::Prompt;
+pub static USERS: Wakers = Wakers::Users;
 
 impl Wakers {
     /// A closure that has `callback()` called soon, and never blocks. What that raises is lost.
-    pub fn waker(&'static self, callback: &Object) -> Result<impl FnOnce() + Send + Sync + use<>> {
-        pool::ensure_worker()?;
+    pub fn waker(&self, callback: &Object) -> Result<Box<dyn FnOnce() + Send>> {
+        static PROMPTS: PerProcess<Arc<Queue>> = PerProcess::new();
         let callback = Held::new(callback.clone());
-        Ok(move || {
-            let call = move |_hold| _ = with_gil(|gil| drop(callback.into_inner(gil).call(&[])));
-            self.0.get_or(Queue::new).push(call);
+        let call = move || _ = with_gil(|gil| drop(callback.into_inner(gil).call(&[])));
+        Ok(match self {
+            Wakers::Prompt => {
+                pool::ensure_worker()?;
+                Box::new(|| PROMPTS.get_or(Queue::new).push(|_turn| call()))
+            }
+            Wakers::Users => Box::new(done_callbacks::prepare(call)?),
         })
     }
 }

@@ -22,6 +22,7 @@ mod bridge {
         fn begin_profiling(device: &Object, path: &Object, mode: &Object) -> Result<()>;
         fn flush_profiling(device: &Object) -> Result<()>;
         fn end_profiling(device: &Object, timeout: &Object) -> Result<()>;
+        fn end_profiling_now(device: &Object) -> Result<()>;
         fn begin_external_capture(
             device: &Object,
             provider: &Object,
@@ -56,6 +57,12 @@ fn end_profiling(device: &Object, timeout: &Object) -> Result<(), Raised> {
     guard("Device.end_profiling", |gil| {
         let (device, deadline) = (device_of(device)?, convert::deadline(timeout)?);
         without_gil(gil, || device.end_profiling(deadline))
+    })
+}
+
+fn end_profiling_now(device: &Object) -> Result<(), Raised> {
+    guard("Device.profile", |gil| {
+        device_of(device).and_then(|device| without_gil(gil, || device.end_profiling_now()))
     })
 }
 

@@ -49,6 +49,11 @@ impl Device {
         session.flush().map(|()| profile::set_session(self.streams(), None))
     }
 
+    /// Ends the trace with the work that has finished so far. It waits for no work.
+    pub fn end_profiling_now(&self) -> Result<()> {
+        self.flush_profiling().map(|()| profile::set_session(self.streams(), None))
+    }
+
     fn session(&self, operation: &str) -> Result<Arc<Session>> {
         profile::session(self.streams()).ok_or_else(|| {
             let remedy = "begin_profiling first";

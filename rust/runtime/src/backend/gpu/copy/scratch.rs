@@ -60,18 +60,20 @@ pub fn take(work: &mut Enqueue, purpose: Purpose, nbytes: usize) -> Result<Buffe
             && (scratch.state.id, scratch.handle) == (state.id, handle)
             && scratch.buffer.nbytes() >= nbytes
     };
-    let found = IN_USE.with_borrow_mut(|in_use| {
+    // A thread that is ending has lost the list, and may still copy from a destructor.
+    let found = IN_USE.try_with(|in_use| {
+        let mut in_use = in_use.borrow_mut();
         in_use.retain(|scratch| scratch.strong_count() > 0);
         in_use.iter().rev().filter_map(Weak::upgrade).find(suits)
     });
-    let scratch = match found {
+    let scratch = match found.ok().flatten() {
         Some(scratch) => scratch,
         None => {
             let buffer = work
                 .context()
                 .staging(nbytes, matches!(purpose, Purpose::Pinned | Purpose::PinnedSplit))?;
             let scratch = Arc::new(Scratch { buffer, purpose, state, handle, capture });
-            IN_USE.with_borrow_mut(|in_use| in_use.push(Arc::downgrade(&scratch)));
+            _ = IN_USE.try_with(|in_use| in_use.borrow_mut().push(Arc::downgrade(&scratch)));
             scratch
         }
     };
