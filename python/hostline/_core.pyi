@@ -367,6 +367,8 @@ class Device:
         on with nothing lost.
         """
 
+    def _end_profiling_now(self) -> None: ...
+
     def begin_external_capture(self, provider: str, file_path: PathLike | None = None, label: str | None = None) -> None:
         """
         For `"nsight"`: starts the CUDA profiler and an NVTX range named `label`.
@@ -453,7 +455,11 @@ class Device:
         """
 
     def profile(self, path: PathLike, mode: str = 'device') -> AbstractContextManager[None]:
-        """`begin_profiling` and `end_profiling` around a `with` block."""
+        """
+        `begin_profiling` and `end_profiling` around a `with` block.
+
+        After Ctrl-C the trace ends at once, with the work that has finished by then.
+        """
 
 class Stream:
     """

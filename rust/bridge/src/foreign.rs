@@ -5,11 +5,11 @@ use std::ffi::{CStr, c_char, c_void};
 use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::mpsc::{self, Sender};
+use std::sync::mpsc;
 use std::time::Duration;
 
 use anyhow::Result;
-use hostline_runtime::threads::reaper::Reaper;
+use hostline_runtime::threads::reaper::FOREIGN_OBJECTS;
 
 /// Gives a type its name in C++, so that several cxx modules can use it.
 macro_rules! share {
@@ -47,39 +47,27 @@ impl Drop for Owned {
     fn drop(&mut self) {
         if let Some(destroy) = self.destroy {
             crate::exit::prepare();
-            REAPER.defer(Chore::Destroy(destroy, self.data as usize));
+            let data = self.data as usize;
+            FOREIGN_OBJECTS.defer(Box::new(move || {
+                // Parking keeps the objects within reach, so a leak checker does not count them.
+                while RETIRED.load(Ordering::Acquire) {
+                    std::thread::park();
+                }
+                // SAFETY: the pair comes from an `Owned`, which is dropped once.
+                unsafe { destroy(data as _) };
+            }));
         }
     }
 }
 
-enum Chore {
-    Destroy(unsafe extern "C" fn(*mut c_void), usize),
-    Report(Sender<()>),
-}
-
-static REAPER: Reaper<Chore> = Reaper::new(do_chores);
 static RETIRED: AtomicBool = AtomicBool::new(false);
-
-fn do_chores(chores: Vec<Chore>) {
-    for chore in &chores {
-        // The chores stay within reach, so a leak checker does not count them.
-        while RETIRED.load(Ordering::Acquire) {
-            std::thread::park();
-        }
-        match chore {
-            // SAFETY: the pair comes from an `Owned`, which is dropped once.
-            Chore::Destroy(destroy, data) => unsafe { destroy(*data as _) },
-            Chore::Report(done) => _ = done.send(()),
-        }
-    }
-}
 
 /// Waits at most `time` for the objects dropped so far to be destroyed. Later ones never are, since
 /// their destructors would race with those of the program's statics.
 pub fn retire_reaper(time: Duration) {
-    if REAPER.has_started() {
+    if FOREIGN_OBJECTS.has_started() {
         let (done, report) = mpsc::channel();
-        REAPER.defer(Chore::Report(done));
+        FOREIGN_OBJECTS.defer(Box::new(move || _ = done.send(())));
         _ = report.recv_timeout(time);
     }
     RETIRED.store(true, Ordering::Release);

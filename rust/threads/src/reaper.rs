@@ -8,11 +8,18 @@ use std::time::Duration;
 
 use anyhow::Result;
 
+use crate::pool::Job;
 use crate::process::PerProcess;
 use crate::{lock, pool};
 
 /// Lets a batch gather, so that a release costs the thread that asks for it no system call.
 const GATHER: Duration = Duration::from_millis(10);
+
+/// Destroys the embedder's objects, Python's and C++'s. Their destructors may block, take the GIL or
+/// call hostline, so the thread that lets go of one must not run them.
+pub static FOREIGN_OBJECTS: Reaper<Job> = Reaper::new(|batch| {
+    batch.into_iter().for_each(|destroy| _ = catch_unwind(AssertUnwindSafe(destroy)));
+});
 
 /// Meant for a `static`. `release` gets the items in batches.
 pub struct Reaper<T> {

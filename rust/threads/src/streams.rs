@@ -50,6 +50,7 @@ pub fn add_exit_timeline() -> Arc<Timeline> {
 pub struct StreamSet {
     pub id: u64,
     on_host: TimelineSet,
+    on_gpu: TimelineSet,
     /// The functions that graphs have left running. The host cannot tell which stream a graph was
     /// replayed on, so every stream waits for them all.
     replays: PerProcess<Arc<Timeline>>,
@@ -60,14 +61,13 @@ pub type Cleanup = Ticket;
 
 impl StreamSet {
     pub fn new() -> Arc<StreamSet> {
-        let (on_host, replays, cleanups) = Default::default();
-        Arc::new(StreamSet { id: unique_id(), on_host, replays, cleanups })
+        let (on_host, on_gpu, replays, cleanups) = Default::default();
+        Arc::new(StreamSet { id: unique_id(), on_host, on_gpu, replays, cleanups })
     }
 
     pub fn add(self: &Arc<Self>) -> Arc<StreamState> {
-        let (work, background) = Default::default();
-        let (id, set, on_gpu) = (unique_id(), self.clone(), Timeline::new());
-        Arc::new(StreamState { id, set, work, on_gpu, background })
+        let (work, on_gpu, background) = Default::default();
+        Arc::new(StreamState { id: unique_id(), set: self.clone(), work, on_gpu, background })
     }
 
     /// A new timeline of host work, which `Device.synchronize` and the exit wait for.
@@ -76,6 +76,11 @@ impl StreamSet {
         self.on_host.insert(&timeline);
         ON_HOST.insert(&timeline);
         timeline
+    }
+
+    /// The latest timepoint of each stream that has unfinished work on the GPU.
+    pub fn unfinished_on_gpu(&self) -> Vec<Timepoint> {
+        self.on_gpu.unfinished()
     }
 
     fn add_background_timeline(&self) -> Arc<Timeline> {
@@ -114,8 +119,7 @@ pub struct StreamState {
     pub id: u64,
     pub set: Arc<StreamSet>,
     work: PerProcess<Arc<Queue>>,
-    /// The stream's own work on a GPU. The watcher of events finishes it.
-    pub on_gpu: Arc<Timeline>,
+    on_gpu: PerProcess<Arc<Timeline>>,
     background: PerProcess<(Arc<Queue>, Mutex<Backlog>)>,
 }
 
@@ -155,6 +159,15 @@ impl StreamState {
     /// The stream's own work, on the CPU device.
     pub fn work(&self) -> &Arc<Queue> {
         self.work.get_or(|| Queue::on(self.set.add_timeline()))
+    }
+
+    /// The work that hostline has queued on a GPU's stream. The watcher of events finishes it.
+    pub fn on_gpu(&self) -> &Arc<Timeline> {
+        self.on_gpu.get_or(|| {
+            let timeline = Timeline::new();
+            self.set.on_gpu.insert(&timeline);
+            timeline
+        })
     }
 
     /// The functions that the stream has passed without waiting for them. They run in order.

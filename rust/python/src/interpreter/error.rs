@@ -146,7 +146,7 @@ pub fn to_exception(gil: Gil, error: &anyhow::Error) -> Object {
     if let Some(thrown) = error.downcast_ref::<Thrown>() {
         return rebuild(gil, thrown).unwrap_or_else(|failure| to_exception(gil, &failure));
     }
-    let failure = error.downcast_ref::<Failure>();
+    let failure = error.downcast_ref::<Failure>().inspect(|failure| failure.mark_seen());
     let cause = match failure {
         Some(failure) => failure.cause().map(|cause| to_exception(gil, cause)),
         None => Exception::find(error).map(|found| found.value(gil).clone()),

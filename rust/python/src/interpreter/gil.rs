@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
 use std::time::{Duration, Instant};
 
 use hostline_runtime::threads::pool;
-use hostline_runtime::threads::reaper::Reaper;
+use hostline_runtime::threads::reaper::FOREIGN_OBJECTS;
 use pyo3_ffi::*;
 
 use super::error::{restore, take_raised};
@@ -235,12 +235,11 @@ impl<T> Drop for NeedsGil<T> {
             Some(link)
         });
         if !ENTERED.get() && !CLOSED.load(Acquire) && !COLLECTION_DUE.swap(true, SeqCst) {
-            REAPER.defer(());
+            let collect = || _ = with_gil(|_| COLLECTION_DUE.store(false, SeqCst));
+            FOREIGN_OBJECTS.defer(Box::new(collect));
         }
     }
 }
-
-static REAPER: Reaper<()> = Reaper::new(|_| _ = with_gil(|_| COLLECTION_DUE.store(false, SeqCst)));
 
 fn collect(gil: Gil) {
     // A destructor can get here while an exception is on its way, which deleters must not see.

@@ -6,7 +6,7 @@ use anyhow::Result;
 use hostline_layout::cpu;
 
 use super::StreamBackend;
-use crate::failure::{Divert, Failure, Origin};
+use crate::failure::{Divert, Failure, Severity, Submission};
 use crate::threads::streams::StreamState;
 use crate::threads::wait::check_interrupt;
 use crate::transfer::Pair;
@@ -32,20 +32,19 @@ impl StreamBackend for CpuStream {
     fn transfer(&self, transfer: &Backed<Transfer>, divert: Option<&Divert>) -> Result<()> {
         cpu::settings()?;
         self.state.work().check_room()?;
-        let (transfer, CpuStream { state, threads }, divert) =
-            (Transfer::clone(transfer), self.clone(), divert.cloned());
-        self.state.work().push(move |_hold| {
+        let (transfer, threads, divert) =
+            (Transfer::clone(transfer), self.threads, divert.cloned());
+        let submission = Submission::new(self.state.clone(), false, Severity::Unplanned);
+        self.state.work().push(move |_turn| {
             if let Err(error) = transfer.run_here(threads) {
-                let origin = Origin { stream: state, captured: None };
-                Failure::of_transfer(transfer.heading(), error, origin).tell(divert.as_ref());
+                Failure::of_transfer(transfer.heading(), error, submission).tell(divert.as_ref());
             }
-            drop(transfer);
         });
         Ok(())
     }
 
     fn wait(&self, deadline: Deadline) -> Result<bool> {
-        self.state.work().wait(deadline)
+        self.state.work().timeline().latest().wait(deadline)
     }
 }
 

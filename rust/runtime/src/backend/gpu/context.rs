@@ -7,17 +7,17 @@ use std::sync::{Arc, Mutex, OnceLock};
 use anyhow::Result;
 
 use super::clock::Clock;
-use super::completion::Completions;
 use super::doorbell::Poller;
 use super::driver::{Attribute, ContextHandle, Driver, Kernel, StreamHandle};
 use super::retire::{self, RetireList};
 use super::staging::Staging;
 use super::stream::Streams;
 use super::system::{self, InUse};
+use super::watcher::EventWatcher;
 use super::whole_gpu;
 use crate::threads::lock;
 use crate::threads::queue::Queue;
-use crate::threads::wait::Notifier;
+use crate::threads::timeline::wait_for_all;
 use crate::{Deadline, fail, require};
 
 static OPEN: OnceLock<Vec<OnceLock<&'static Context>>> = OnceLock::new();
@@ -31,7 +31,7 @@ pub struct Context {
     pub(super) streams: Streams,
     /// For allocators, so that their work neither joins a capture nor waits for a call.
     pub(super) memory_stream: StreamHandle,
-    pub(super) completions: Completions,
+    pub(super) watcher: EventWatcher,
     pub(super) staging: Staging,
     pub(super) retired: RetireList,
     pub(super) clock: Mutex<Option<Arc<Clock>>>,
@@ -64,7 +64,7 @@ impl Context {
             poller: OnceLock::new(),
             streams: Streams::new(),
             memory_stream: driver.create_stream(false)?,
-            completions: Completions::default(),
+            watcher: EventWatcher::default(),
             staging: Staging::new()?,
             retired: RetireList::default(),
             clock: Mutex::default(),
@@ -133,16 +133,11 @@ impl Context {
         self.poller.get().expect("it is made when the context opens")
     }
 
-    /// Acts, on this thread, on the queued work that has ended.
-    pub fn run_completions(&'static self) {
-        self.completions.run_finished(self);
-    }
-
-    /// Waits until the host has acted on all that the GPU has finished so far.
+    /// Waits until the host has acted on all that the GPU has finished. Returns false at the deadline.
     pub(crate) fn catch_up(&'static self, deadline: Deadline) -> Result<bool> {
         self.run_completions();
         super::collect_failures();
-        Ok(self.poller().catch_up(deadline)? && self.streams.set.wait_for_cleanups(deadline)?)
+        self.poller().catch_up(deadline)
     }
 
     /// Waits for all streams, other libraries' too. Returns false at the deadline.
@@ -151,19 +146,18 @@ impl Context {
     /// has timed out is skipped, or polling would use up the workers that calls need.
     pub(crate) fn wait(&'static self, deadline: Deadline) -> Result<bool> {
         system::driver()?;
-        let shared = Arc::new((Mutex::new(None), Notifier::default()));
-        let ((outcome, ended), wanted) = (&*shared, Arc::downgrade(&shared));
-        self.synchronizes.push(move |_hold| {
-            let Some(shared) = wanted.upgrade() else { return };
+        let (marks, outcome) = (self.streams.set.unfinished_on_gpu(), Arc::new(Mutex::new(None)));
+        let wanted = Arc::downgrade(&outcome);
+        let ended = self.synchronizes.submit(false, move |_turn| {
+            let Some(outcome) = wanted.upgrade() else { return };
             let synchronize = |_entered| whole_gpu::synchronize(self.driver, self.index);
             let result = self.enter_relaxed().and_then(synchronize);
             retire::reclaim_lent();
-            *lock(&shared.0) = Some(result);
-            shared.1.notify();
+            *lock(&outcome) = Some(result);
         });
-        ended.wait(deadline, || lock(outcome).is_some())?;
-        let is_idle = lock(outcome).take().transpose()?.is_some();
-        Ok(is_idle && self.catch_up(deadline)?)
+        ended.wait(deadline)?;
+        let is_idle = lock(&outcome).take().transpose()?.is_some();
+        Ok(is_idle && self.catch_up(deadline)? && wait_for_all(&marks, deadline)?)
     }
 }
 

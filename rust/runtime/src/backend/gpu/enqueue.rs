@@ -8,7 +8,7 @@ use smallvec::SmallVec;
 
 use super::driver::{Capture, EventHandle};
 use super::{Context, Driver, Entered, Event, GpuStream, Kernel};
-use crate::failure::Origin;
+use crate::failure::{Severity, Submission};
 use crate::memory::Use;
 use crate::threads::timeline::{Ticket, Timepoint};
 use crate::{Buffer, Fault, Kind, Owner, View, require};
@@ -34,11 +34,8 @@ impl<'a> Enqueue<'a> {
     }
 
     /// Whose failure it is if work queued through `self` fails.
-    pub(crate) fn origin(&self) -> Origin {
-        Origin {
-            stream: self.stream.state().clone(),
-            captured: self.is_captured().then(crate::threads::unique_id),
-        }
+    pub(crate) fn submission(&self) -> Submission {
+        Submission::new(self.stream.state().clone(), self.is_captured(), Severity::Unplanned)
     }
 
     pub fn stream(&self) -> &'a GpuStream {
@@ -111,7 +108,7 @@ impl<'a> Enqueue<'a> {
     /// An event after the work queued so far. Not for a stream under capture.
     pub(crate) fn mark(&self) -> Result<Arc<Event>> {
         assert!(!self.is_captured());
-        let event = self.context().completions.spare_event(self.context())?;
+        let event = self.context().spare_event()?;
         self.record(&event).map(|()| Arc::new(event))
     }
 
@@ -124,14 +121,8 @@ impl<'a> Enqueue<'a> {
         let (context, stream) = (self.context(), self.stream.state().id);
         let on_gpu = self.kept.iter().filter(|buffer| !buffer.is_host());
         on_gpu.for_each(|buffer| buffer.uses().note(stream, Arc::downgrade(&event) as _));
-        let (then, ticket) = (self.after_releasing_kept(then), self.stream.state().on_gpu.issue());
-        let timepoint = ticket.timepoint();
-        let finish = move |outcome| {
-            then(outcome);
-            drop(ticket);
-        };
-        context.completions.watch(context, stream, event, Box::new(finish));
-        timepoint
+        let then = Box::new(self.after_releasing_kept(then));
+        context.watch(self.stream.own_state(), event, then)
     }
 
     /// Queues `part` of a larger piece of work. What is kept so far outlasts that part's completion.
@@ -225,10 +216,10 @@ impl<'a> Enqueue<'a> {
             return Ok(());
         }
         let source = producer.context();
-        let event = source.completions.spare_event(source)?;
+        let event = source.spare_event()?;
         producer.enqueue()?.record(&event)?;
         self.wait_for(&event)?;
-        source.completions.recycle(event);
+        source.recycle(event);
         Ok(())
     }
 }

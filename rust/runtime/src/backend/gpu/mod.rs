@@ -1,7 +1,6 @@
 //! What any GPU needs, over the thin [`Driver`] trait that each vendor's folder implements.
 
 mod clock;
-mod completion;
 mod context;
 mod copy;
 mod doorbell;
@@ -14,6 +13,7 @@ mod retire;
 mod staging;
 mod stream;
 mod system;
+mod watcher;
 mod whole_gpu;
 
 pub(crate) use context::wait_for_calls;

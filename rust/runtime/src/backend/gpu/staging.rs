@@ -61,7 +61,7 @@ impl Context {
     pub(crate) fn claim_staging(&'static self, nbytes: usize) -> Result<Quota> {
         let (limit, count) = (settings()?.staging_limit, &self.staging.pinned_in_use);
         let in_use = || count.load(Ordering::Relaxed);
-        let has_room = || in_use() == 0 || in_use() + nbytes <= limit || self.completions.is_idle();
+        let has_room = || in_use() == 0 || in_use() + nbytes <= limit || !self.has_marks();
         require!(
             has_room() || wait::poll(Deadline::after(PATIENCE), || Ok(has_room()))?,
             Memory,

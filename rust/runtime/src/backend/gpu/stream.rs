@@ -23,7 +23,9 @@ pub struct GpuStream(Arc<Shared>);
 struct Shared {
     context: &'static Context,
     handle: StreamHandle,
+    /// That of the stream on whose behalf this one works, which is usually itself.
     state: Arc<StreamState>,
+    own_state: Arc<StreamState>,
     /// Keeps the stream alive, where that can be done.
     _owner: Option<Owner>,
 }
@@ -98,7 +100,8 @@ impl Drop for DestroyOnDrop {
 impl GpuStream {
     fn new(context: &'static Context, handle: StreamHandle, owner: Option<Owner>) -> GpuStream {
         let state = context.streams.state_of(handle.get());
-        GpuStream(Arc::new(Shared { context, handle, state, _owner: owner }))
+        let own_state = state.clone();
+        GpuStream(Arc::new(Shared { context, handle, state, own_state, _owner: owner }))
     }
 
     /// A stream that does not synchronise with the legacy default stream.
@@ -177,12 +180,18 @@ impl GpuStream {
         &self.0.state
     }
 
+    /// The state of this very handle, whose timeline has the work in the GPU's own order.
+    pub(super) fn own_state(&self) -> &Arc<StreamState> {
+        &self.0.own_state
+    }
+
     /// This stream, whose work then takes its turns with `other`'s, and fails as that one's.
     pub(crate) fn on_behalf_of(&self, other: &GpuStream) -> GpuStream {
         // SAFETY: the owner keeps this wrapper, and so whatever keeps its stream.
         let (handle, owner) = (unsafe { StreamHandle::new(self.handle()) }, Box::new(self.clone()));
         let (context, state) = (self.context(), other.state().clone());
-        GpuStream(Arc::new(Shared { context, handle, state, _owner: Some(owner) }))
+        let own_state = self.own_state().clone();
+        GpuStream(Arc::new(Shared { context, handle, state, own_state, _owner: Some(owner) }))
     }
 
     /// Opens the stream for queuing work from this thread.
@@ -216,11 +225,12 @@ impl StreamBackend for GpuStream {
             Value,
             "cannot wait for a stream that is being captured; end the capture first"
         );
-        let event = context.completions.spare_event(context)?;
+        let (earlier, event) = (self.own_state().on_gpu().latest(), context.spare_event()?);
         work.record(&event)?;
         drop(work);
         let reached = event.wait(deadline)?;
-        context.completions.recycle(event);
-        Ok(reached && context.catch_up(deadline)?)
+        context.recycle(event);
+        // Another thread may still be finishing the earlier marks.
+        Ok(reached && context.catch_up(deadline)? && earlier.wait(deadline)?)
     }
 }

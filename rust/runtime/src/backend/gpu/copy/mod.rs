@@ -52,9 +52,10 @@ impl Enqueue<'_> {
             .views()
             .filter(|view| kept.insert(view.buffer().id()))
             .try_for_each(|view| self.keep(view))?;
-        let (heading, origin, divert) = (transfer.heading(), self.origin(), divert.cloned());
+        let (heading, submission, divert) =
+            (transfer.heading(), self.submission(), divert.cloned());
         let tell = move |error| {
-            Failure::of_transfer(heading.clone(), error, origin.clone()).tell(divert.as_ref())
+            Failure::of_transfer(heading.clone(), error, submission.clone()).tell(divert.as_ref())
         };
         let (status, on_failure) = match transfer.can_fail() {
             true => status::watch(self, Arc::new(tell))?,

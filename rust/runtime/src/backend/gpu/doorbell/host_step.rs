@@ -8,7 +8,7 @@ use anyhow::Result;
 use super::{CallPlan, Doorbell, Handler, Loss, Mailbox, Wait};
 use crate::Kind;
 use crate::backend::gpu::Enqueue;
-use crate::failure::{self, Origin};
+use crate::failure::{self, Submission};
 use crate::threads::pool::Job;
 
 /// The time limit of a step. Only a stopped process comes near it.
@@ -18,20 +18,20 @@ struct HostStep {
     step: Arc<dyn Fn() -> Result<()> + Send + Sync>,
     wait: Wait,
     mailbox: Mailbox,
-    origin: Origin,
+    submission: Submission,
 }
 
 impl Handler for HostStep {
     fn arrived(&mut self, run: u64) -> Option<Job> {
-        let (step, mailbox, origin) =
-            (self.step.clone(), self.mailbox.clone(), self.origin.clone());
+        let (step, mailbox, submission) =
+            (self.step.clone(), self.mailbox.clone(), self.submission.clone());
         let job = move || {
             step().unwrap_or_else(|error| {
-                failure::report("a step on the host", origin.clone(), error)
+                failure::report("a step on the host", submission.clone(), error)
             });
-            let cleanup = origin.stream.set.begin_cleanup();
+            // Whoever waits for the stream must find that the step's arrays have been let go.
+            drop(step);
             mailbox.answer(run, true);
-            drop((step, cleanup));
         };
         if self.wait == Wait::Answer {
             return Some(Box::new(job));
@@ -48,7 +48,7 @@ impl Handler for HostStep {
             ),
             Loss::ContextDied(error) => error,
         };
-        failure::report("a step on the host", self.origin.clone(), error);
+        failure::report("a step on the host", self.submission.clone(), error);
     }
 }
 
@@ -75,8 +75,12 @@ impl Enqueue<'_> {
         wait: Wait,
     ) -> Result<()> {
         let mailbox = Mailbox::new(self.context().staging(Mailbox::NBYTES, true)?);
-        let handler =
-            Box::new(HostStep { step, wait, mailbox: mailbox.clone(), origin: self.origin() });
+        let handler = Box::new(HostStep {
+            step,
+            wait,
+            mailbox: mailbox.clone(),
+            submission: self.submission(),
+        });
         let (sends, receives, when) = Default::default();
         let plan =
             CallPlan { mailbox, sends, receives, when, wait, spin: true, max_stall: MAX_STALL };
