@@ -89,17 +89,23 @@ EXPORT CUresult standin_launch_sleep(uint64_t cycles, CUstream stream) {
 
 // Queues `function(key)` as a kernel that uses the ranges. If it returns false, an assertion
 // failed.
+//
+// The work of a kernel that was just skipped never waits for room in the launch queue. So it is the
+// framework's own launcher that blocks on a full queue, with the GIL if it holds that.
 EXPORT CUresult standin_launch_python(const char* name, bool (*function)(size_t), size_t key,
                                       const Range* first, size_t count, CUstream stream) {
   return api("cuLaunchKernel", [&] {
     std::vector<Range> ranges(first, first + count);
-    end_launch(enqueue(use_stream(stream), [=, name = std::string(name)](Context& context) {
+    Work work = [=, name = std::string(name)](Context& context) {
       Access access(context, Access::By::Kernel, name);
       for (auto [address, size] : ranges) {
         if (!access.open(address, size, false)) return CUDA_ERROR_ILLEGAL_ADDRESS;
       }
       return run_python_kernel(function, key);
-    }));
+    };
+    StreamPtr target = use_stream(stream);
+    bool has_room = !counts_skips && !target->capture;
+    end_launch(has_room ? append(target, predecessors(*target), work) : enqueue(target, work));
   });
 }
 

@@ -7,6 +7,7 @@ import linecache
 import threading
 from unittest import mock
 
+import numpy as np
 import torch
 import triton
 from torch._inductor import config
@@ -14,7 +15,7 @@ from torch._inductor.runtime import triton_helpers, triton_heuristics
 from triton.compiler import ASTSource
 from triton.runtime import interpreter
 
-from . import torch_kernels
+from . import libdevice, torch_kernels
 
 # The interpreter patches `triton.language` while it runs, under any compiler that is using it.
 _language = threading.RLock()
@@ -27,6 +28,7 @@ def _function(source):
     linecache.cache[name] = (len(source), None, source.splitlines(keepends=True), name)
     scope = {"__name__": __name__, "triton": triton, "tl": triton.language}
     scope |= {"triton_helpers": triton_helpers, "tl_math": triton.language.math}
+    scope |= {"libdevice": libdevice.FUNCTIONS}
     exec(compile(source, name, "exec"), scope)
     return interpreter.InterpretedFunction(list(scope.values())[-1])
 
@@ -38,7 +40,11 @@ def _call_helper(helper, *args, **kwargs):
 def _interpret(source, grid, *args, **constants):
     with (
         _language,
+        # A GPU computes masked lanes too, and says nothing of their overflows.
+        np.errstate(all="ignore"),
         mock.patch.object(triton.JITFunction, "__call__", _call_helper),
+        mock.patch.object(triton_helpers, "libdevice", libdevice.FUNCTIONS),
+        mock.patch.object(interpreter, "_convert_float", libdevice.convert_float),
         # The memory is the host's already, and other streams may be using the rest of it.
         mock.patch.object(interpreter.GridExecutor, "_init_args_hst", lambda _, *given: given),
         mock.patch.object(interpreter.GridExecutor, "_restore_args_dev"),
@@ -63,11 +69,11 @@ def install():
             return launch(kernel, *args, **kwargs)
         with _uncounted_skips():
             result = launch(kernel, *args, **kwargs)
-        chosen = kernel.launchers[0].config
-        args, grid = kernel._interpret_args_grid(args, chosen)
-        work = functools.partial(_interpret, kernel.fn.src, grid)
-        device = torch.device("cuda", kernel.device_props.index)
-        torch_kernels.launch(kernel.fn.__name__, work, device, (tuple(args), chosen.kwargs))
+            chosen = kernel.launchers[0].config
+            args, grid = kernel._interpret_args_grid(args, chosen)
+            work = functools.partial(_interpret, kernel.fn.src, grid)
+            device = torch.device("cuda", kernel.device_props.index)
+            torch_kernels.launch(kernel.fn.__name__, work, device, (tuple(args), chosen.kwargs))
         return result
 
     def make_ir_alone(*args, **kwargs):
