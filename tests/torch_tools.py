@@ -1,6 +1,8 @@
 """What the tests of torch.compile share. Importing it skips them where torch is missing."""
 
+import contextlib
 import ctypes
+from unittest import mock
 
 import pytest
 
@@ -12,6 +14,23 @@ torch = pytest.importorskip("torch")
 
 def compiled(function, backend="aot_eager", **keywords):
     return torch.compile(function, backend=backend, fullgraph=True, **keywords)
+
+
+def graphed(function, **keywords):
+    return compiled(function, "inductor", mode="reduce-overhead", **keywords)
+
+
+@contextlib.contextmanager
+def replayed_graphs():
+    """Gives a list of the CUDA graphs that torch replays in the block, with an id for each time."""
+    replay, graphs = torch.cuda.CUDAGraph.replay, []
+
+    def noted(graph):
+        graphs.append(id(graph))
+        replay(graph)
+
+    with mock.patch.object(torch.cuda.CUDAGraph, "replay", noted):
+        yield graphs
 
 
 def no_recompiling():

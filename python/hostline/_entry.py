@@ -1,15 +1,10 @@
 """`call` and `notify`: in Python, so that torch.compile can trace into them."""
 
-from sys import modules
 from typing import Any
 
 from hostline._core import Task, _call, _notify
+from hostline._tracing import is_traced
 from hostline._typing import Array, Function, StreamLike
-
-
-def is_traced() -> bool:
-    """Whether torch.compile is tracing the caller. Asking imports nothing."""
-    return "torch._dynamo" in modules and modules["torch"].compiler.is_dynamo_compiling()
 
 
 def call(
@@ -83,12 +78,13 @@ def call(
 
     With no `stream`, and an ordinary host array or no GPU in use, it is done on return and raises
     at once; so in `await call(fn)`, `fn` has run before `await` is reached. Any thread may call it.
-    Under `torch.compile` it returns `None`.
+    Under `torch.compile` it returns `None`, or with `join=False` a task that can only be joined.
     """
     if is_traced():
-        from hostline import _torch
+        from hostline._torch import traced
 
-        return _torch.call(
+        return traced.call(
+            call,
             fn,
             args,
             out=out,
@@ -124,7 +120,7 @@ def notify(
     it returns `None`.
     """
     if is_traced():
-        from hostline import _torch
+        from hostline._torch import traced
 
-        return _torch.notify(fn, args, stream=stream, when=when, name=name)
+        return traced.call(notify, fn, args, stream=stream, when=when, name=name)
     return _notify(fn, args, stream, when, name)

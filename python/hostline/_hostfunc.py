@@ -5,7 +5,8 @@ import itertools
 from collections.abc import Callable
 from typing import Any
 
-from hostline._entry import call, is_traced
+from hostline._entry import call
+from hostline._tracing import is_traced
 from hostline._typing import StreamLike
 
 _handles = itertools.count(1)

@@ -27,7 +27,8 @@ class Native:
     """
 
     __module__ = "hostline"
-    __slots__ = ("_address", "_owners", "_user_data")
+    # torch.compile can guard an object by its identity only if it can refer to it weakly.
+    __slots__ = ("__weakref__", "_address", "_owners", "_user_data")
 
     def __init__(self, address: Any, user_data: Any = 0) -> None:
         self._address = _address_of(address, "address")

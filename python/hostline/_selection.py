@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any, final
 
 from hostline._core import _describe_selection
-from hostline._entry import is_traced
+from hostline._tracing import is_traced
 from hostline._typing import Array
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, cast
 
 from hostline._core import _begin_span
-from hostline._entry import is_traced
+from hostline._tracing import is_traced
 
 Decorated = TypeVar("Decorated", bound=Callable[..., Any])
 

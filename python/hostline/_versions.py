@@ -1,10 +1,20 @@
 """The versions of torch and JAX whose private parts the glue is known to find."""
 
 import contextlib
+import re
 from collections.abc import Iterator
 from types import ModuleType
 
 _KNOWN = {"torch": ("2.11", "2.16"), "jax": ("0.10.1", "0.12")}
+
+
+def is_tested(framework: ModuleType) -> bool:
+    """Whether the framework's version is in the tested range. Patch releases count as tested."""
+    oldest, newest, found = (
+        tuple(map(int, re.findall(r"\d+", version)))
+        for version in (*_KNOWN[framework.__name__], framework.__version__)
+    )
+    return oldest <= found and found[:2] <= newest
 
 
 @contextlib.contextmanager

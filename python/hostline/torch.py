@@ -1,18 +1,17 @@
-"""Host functions as differentiable torch operations."""
+"""Host functions as parts of a torch model: differentiable operations, and whole modules."""
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from hostline import _torch
+from hostline._entry import call
 from hostline._native import Native
-from hostline._torch import pure, steps
-from hostline._torch.plan import Plan, Recipe
-from hostline._torch.site import Site
+from hostline._torch import pure
+from hostline._torch.on_host import OnHost, Submitted
 from hostline._typing import VMAP_METHODS, Function
 
-__all__ = ["pure_callback"]
+__all__ = ["OnHost", "Submitted", "pure_callback"]
 
 
 def pure_callback(
@@ -39,16 +38,16 @@ def pure_callback(
     (`"broadcast_all"`), or none (`"legacy_vectorized"`).
 
     It works eagerly, in a CUDA graph, and under `torch.compile`, `torch.func` and checkpointing.
-    Once compiled, its backward pass raises under hooks that copy saved host tensors, as
-    `save_on_cpu(pin_memory=True)` does.
 
     For host tensors it runs on the calling thread, as the body of a `custom_op` does, and a failure
-    raises `CallbackError` at once. On a GPU the caller does not wait for the function: after a
-    failure, or 30 s, results are NaN (integers 0), and `hostline.check()` raises it.
+    raises `CallbackError` at once. On a GPU the caller does not wait for the function. If it fails,
+    or takes longer than `HOSTLINE_MAX_STALL`, its results are NaN (integers 0), and the next call,
+    compiled step or `hostline.check()` raises the failure.
     """
     is_bare = not isinstance(result_like, (tuple, list))
     likes = [result_like] if is_bare else result_like
     if not likes or not all(isinstance(like, torch.Tensor) for like in likes):
+        pure.refuse_symbolic_trace(likes)
         raise TypeError(
             "pure_callback: result_like must be a tensor or a tuple of tensors, such as "
             "torch.empty(shape, dtype=dtype, device='meta')"
@@ -58,34 +57,11 @@ def pure_callback(
             f"pure_callback: vmap_method is {vmap_method!r}; use one of {VMAP_METHODS}"
         )
     shapes, dtypes = [like.shape for like in likes], [like.dtype for like in likes]
-    keywords, results = {"vjp": vjp, "is_bare": is_bare}, None
+    description = shapes, dtypes, likes[0].device, is_bare, vmap_method
     if torch.compiler.is_dynamo_compiling():
-        results = _torch.pure_callback(
-            fn, args, keywords, shapes, dtypes, likes[0].device, vmap_method
-        )
-    if results is None:
-        results = _eagerly(fn, args, keywords, shapes, dtypes, likes[0].device, vmap_method)
+        from hostline._torch import traced_pure
+
+        results = traced_pure.pure_callback(call, fn, args, vjp, *description)
+    else:
+        results = pure.apply_eagerly(fn, args, vjp, *description)
     return results[0] if is_bare else results
-
-
-@torch.compiler.disable  # type: ignore[untyped-decorator]
-def _eagerly(fn: Function, args: Any, keywords: dict[str, Any], *results: Any) -> Any:
-    for name, function in (("fn", fn), ("vjp", keywords["vjp"])):
-        if not (
-            callable(function) or isinstance(function, Native) or (name, function) == ("vjp", None)
-        ):
-            raise TypeError(f"pure_callback: {name} must be a callable, not {function!r:.80}")
-    tensors: list[Any] = []
-
-    def recipe(arg: Any) -> Recipe:
-        if not isinstance(arg, torch.Tensor):
-            return lambda _: arg
-        index = len(tensors)
-        tensors.append(arg)
-        return lambda parts: parts.tensors[index]
-
-    is_tensor = [isinstance(arg, torch.Tensor) for arg in args]
-    plan = Plan(lambda _: fn, [recipe(arg) for arg in args], is_tensor, lambda _: keywords)
-    site, step = Site(plan, is_compiled=False), steps.new_step()
-    site.stage_in_step(step)
-    return pure.apply(site.key, False, step, tensors, (), (), *results)

@@ -216,21 +216,21 @@ def test_calls_in_an_autograd_function(backend, device):
         assert log == [2, 2 * factor]
 
 
-def test_a_function_runs_in_a_fresh_copy_of_the_context_that_traced_it():
+def test_a_function_runs_in_a_fresh_copy_of_the_context_of_its_step():
     def count():
         log.append(variable.get())
         variable.set("changed")
 
-    def trace():
-        variable.set("traced")
+    def first():
+        variable.set("first")
         step()
 
     variable, log = contextvars.ContextVar("variable", default="unset"), []
     step = compiled(lambda: hl.call(count))
-    contextvars.copy_context().run(trace)
+    contextvars.copy_context().run(first)
     step()
     settle()
-    assert (log, variable.get()) == (["traced", "traced"], "unset")
+    assert (log, variable.get()) == (["first", "unset"], "unset")
 
 
 def test_a_parameter_as_out_and_inference_mode():
@@ -301,10 +301,6 @@ def test_a_side_stream_is_refused(cuda):
         compiled(lambda x, s: hl.notify(print, x, stream=s))(torch.zeros(1), cuda.create_stream())
 
 
-def unjoined(x):
-    hl.call(add, x, out=x, join=False).join()
-
-
 def new_object(x):
     hl.call(Adder(1).add, x, out=x)
 
@@ -343,7 +339,6 @@ def test_launch_hostfunc():
 @pytest.mark.parametrize(
     ("step", "message"),
     [
-        (unjoined, "join=False needs its Task"),
         (new_object, "made in the graph cannot reach"),
         (assigning, "count assigns to amount"),
     ],

@@ -1,5 +1,7 @@
 """Compiled calls on a GPU: in the CUDA graphs of mode="reduce-overhead", and in the user's own."""
 
+import collections
+import contextvars
 import functools
 import threading
 
@@ -13,14 +15,15 @@ from torch_tools import (
     add,
     check_interleaved,
     compiled,
+    graphed,
     interleaved,
     no_recompiling,
+    replayed_graphs,
     torch,
     write_user_data,
 )
 
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
-graphed = functools.partial(compiled, backend="inductor", mode="reduce-overhead")
 
 
 @pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
@@ -145,3 +148,48 @@ def test_dynamic_shapes_do_not_stop_capture():
             with torch.compiler.set_stance("fail_on_recompile" if runs or size > 2 else "default"):
                 assert step(x, n, n / 2).tolist() == [2 * (size + 1) + 1.5 * n + 1] * size
         assert runs == replays
+
+
+def test_native_calls_and_calls_with_no_tensor_are_part_of_the_one_graph():
+    @graphed
+    def step(x, n):
+        y = x * 2
+        hl.call(native, y, out=y)
+        hl.call(lambda: log.append(n))
+        hl.call(add, y + 1, out=y)
+        return y + 1
+
+    x, native, log = torch.ones(1, device="cuda"), hl.Native(write_user_data, 10), []
+    with replayed_graphs() as graphs:
+        assert [step(x, n).item() for n in range(4)] == [13] * 4
+    assert len(set(graphs)) == 1 and log == [0, 1, 2, 3]
+
+
+def test_each_replay_runs_in_the_context_of_its_step():
+    def scale(a):
+        return a * len(variable.get())
+
+    @graphed
+    def step(x):
+        y = pure_callback(scale, x, x + 1)
+        hl.notify(lambda a: variable.get().append(a.item()), y)
+
+    pure_callback = pytest.importorskip("hostline.torch").pure_callback
+    variable, x = contextvars.ContextVar("variable"), torch.ones(1, device="cuda")
+    # Two of the lists are equal, but each must get its own step's value.
+    lists = [[0] * n for n in (1, 2, 3, 3, 4)]
+    with replayed_graphs() as graphs:
+        for each in lists:
+            variable.set(each)
+            step(x)
+    hl.current_stream().synchronize(PATIENCE)
+    assert [each[-1] for each in lists] == [2, 4, 6, 6, 8] and len(set(graphs)) == 1
+
+
+def test_an_isolated_method_gets_a_changed_argument():
+    step = graphed(lambda x, amounts: hl.call(worker, x * 1, amounts, out=x))
+    x, amounts = torch.zeros(1, device="cuda"), collections.UserList([0])
+    with hl.Isolated(lambda: lambda a, amounts: a + amounts[0]) as worker:
+        for amounts[0] in (1, 10, 100, 1000):
+            step(x, amounts)
+        assert x.item() == 1111

@@ -380,3 +380,29 @@ def test_a_tuple_from_the_vjp_is_never_one_gradient():
     y = pure_callback(np.multiply, x, x, 2.0, vjp=lambda a, k, g: (g.sum(), 0.0))
     with pytest.raises(hl.CallbackError, match="returned 2 gradients for 1 tensor"):
         y.sum().backward()
+
+
+def to_bfloat16_and_back():
+    def pack(tensor):
+        return tensor.dtype, tensor.bfloat16() if tensor.is_floating_point() else tensor.clone()
+
+    return torch.autograd.graph.saved_tensors_hooks(pack, lambda it: it[1].to(it[0]))
+
+
+@pytest.mark.parametrize(
+    "hooks", [lambda: torch.autograd.graph.save_on_cpu(pin_memory=True), to_bfloat16_and_back]
+)
+def test_hooks_that_save_copies_of_tensors(device, run, hooks):
+    step, x = run(scale), random(2, device=device.kind)
+    with hooks():
+        results = [step(x, factor) for factor in (2, 3)]
+        assert not step(x.detach(), 2).requires_grad
+    assert [torch.autograd.grad(y.sum(), x)[0].tolist() for y in results] == [[2, 2], [3, 3]]
+
+
+def test_a_vectorized_backward_pass_of_a_plain_forward_pass():
+    x = random(3)
+    y = wave(x, x, "expand_dims")
+    row = lambda cotangent: torch.autograd.grad(y, x, cotangent, retain_graph=True)[0]  # noqa: E731
+    jacobian = torch.func.jacrev(lambda x: reference(x, x))(x)
+    close(torch.vmap(row)(torch.eye(3, dtype=x.dtype)), jacobian)

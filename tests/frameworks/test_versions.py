@@ -10,7 +10,7 @@ import pytest
 @pytest.mark.parametrize(
     ("glue", "owner", "part", "oldest"),
     [
-        ("hostline._torch.internals", "torch._dynamo.codegen", "PyCodegen", "torch 2.11"),
+        ("hostline._torch.private.dynamo", "torch._dynamo.codegen", "PyCodegen", "torch 2.11"),
         ("hostline._jax_primitives", "jax._src.callback", "_OrderedIOEffect", "jax 0.10.1"),
     ],
 )

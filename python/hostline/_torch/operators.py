@@ -1,8 +1,8 @@
-"""The operators that stand for calls in a graph.
+"""The operators that stand for `call`, `notify` and `join` in a graph.
 
-Each claims to write a token, a tensor that outlives the graph, and so no pass removes or reorders
-it. torch's own effect tokens do not serve: they forbid writing `out`, they hide an operator's
-`cudagraph_unsafe` tag, and Inductor 2.11 does not keep their order.
+Each operator claims to write a *token*, a tensor that outlives the graph. So no pass removes one,
+or swaps two. torch's own effect tokens would not do: they forbid writing `out`, they hide an
+operator's `cudagraph_unsafe` tag, and Inductor 2.11 does not keep their order.
 """
 
 from collections.abc import Callable
@@ -10,15 +10,16 @@ from typing import Any
 
 import torch
 
-from hostline import _entry
-from hostline._torch import site
+from hostline._torch import joins, site
 from hostline._torch.plan import Parts
 
-_SCHEMA = (
-    "(int key, bool notifies, Tensor(a!)[] tokens, Tensor[] tensors, Tensor[] enclosed, "
+_CALL = (
+    "(int key, bool is_joined_later, Tensor(a!)[] tokens, Tensor[] tensors, Tensor[] enclosed, "
     "SymInt[] integers, Tensor(b!)[] outs) -> ()"
 )
+_JOIN = "(int key, Tensor(a!)[] tokens, Tensor[] after, Tensor(b!)[] outs) -> ()"
 BETWEEN_GRAPHS = torch.Tag.cudagraph_unsafe
+"""The tag of an operator that Inductor runs between two CUDA graphs, and never captures."""
 
 library = torch.library.Library("hostline", "FRAGMENT")
 
@@ -26,6 +27,7 @@ library = torch.library.Library("hostline", "FRAGMENT")
 def define(
     name: str, schema: str, run: Callable[..., Any], fake: Callable[..., Any], *tags: Any
 ) -> Any:
+    """Defines `hostline::name`. While tracing, `fake` stands in for `run`."""
     library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag, *tags))
     library.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"hostline::{name}", fake, lib=library)
@@ -34,15 +36,29 @@ def define(
 
 def _define_call(name: str, *tags: Any, token_is_step: bool = False) -> Any:
     def run(
-        key: int, notifies: bool, tokens: Any, tensors: Any, enclosed: Any, integers: Any, outs: Any
+        key: int,
+        is_joined_later: bool,
+        tokens: Any,
+        tensors: Any,
+        enclosed: Any,
+        integers: Any,
+        outs: Any,
     ) -> None:
-        found, values = site.find(key, tokens[0] if token_is_step else None)
-        parts = Parts(values, site.lend(tensors), enclosed, integers, site.lend(outs))
-        found.queue(_entry.notify if notifies else _entry.call, parts)
+        staged = site.find(key, tokens[0] if token_is_step else None)
+        parts = Parts(staged.values, site.lend(tensors), enclosed, integers, site.lend(outs))
+        queued = site.queue_call(staged, parts)
+        if is_joined_later:
+            joins.keep_until_join(key, queued, outs)
 
-    return define(name, _SCHEMA, run, lambda *_: None, *tags)
+    return define(name, _CALL, run, lambda *_: None, *tags)
+
+
+def _join(key: int, tokens: Any, after: Any, outs: Any) -> None:
+    joins.join(key, outs)
 
 
 call = _define_call("call")
 call_between_graphs = _define_call("call_between_graphs", BETWEEN_GRAPHS)
 call_in_backward = _define_call("call_in_backward", BETWEEN_GRAPHS, token_is_step=True)
+join = define("join", _JOIN, _join, lambda *_: None)
+join_between_graphs = define("join_between_graphs", _JOIN, _join, lambda *_: None, BETWEEN_GRAPHS)

@@ -1,13 +1,23 @@
-"""A traced call at run time."""
+"""One traced call at run time: staging its Python values, and queuing it.
+
+In each step, the compiled frame first calls one of a site's `stage` methods. What follows depends
+on how Inductor runs the graph:
+
+- Without CUDA graphs, and while one is warmed up, the operator finds what was staged and queues an
+  ordinary call.
+- While a CUDA graph is recorded, the operator does the same, and the call is captured.
+- When that graph is replayed, no operator runs. `stage` feeds the values to the captured call.
+"""
 
 import contextvars
 import dataclasses
+import functools
 import itertools
 import operator
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,169 +27,251 @@ from hostline._core import Stream, Task, as_stream, current_stream, device
 from hostline._isolated import Remote
 from hostline._native import Native
 from hostline._selection import Selection
-from hostline._torch import internals, steps
+from hostline._torch import steps
 from hostline._torch.plan import Parts, Plan, is_gpu
+from hostline._torch.private import eager
 
-# A key means something only where it was staged. A graph from a cache on disk has the key of the
-# trace that looked it up, and nothing in it depends on what the key stands for.
+# An operator names its site by a key, which means something only in this process. A graph from
+# Inductor's cache on disk was looked up with the key in it, so it names the right site too.
 _keys = itertools.count()
 
 
-class _Staged(threading.local):
+class Staged(NamedTuple):
+    """What one step hands to one call."""
+
+    plan: Plan
+    values: Sequence[Any]
+    context: contextvars.Context
+    site: "Site | None" = None
+    """None for an eager `pure_callback`."""
+
+
+class _StagedOnThread(threading.local):
     def __init__(self) -> None:
-        self.calls: dict[int, tuple[Site, Sequence[Any]]] = {}
+        self.calls: dict[int, Staged] = {}
 
 
-_staged = _Staged()
-_fixed: weakref.WeakValueDictionary[int, "Site"] = weakref.WeakValueDictionary()
+_on_thread = _StagedOnThread()
+_fixed_sites: weakref.WeakValueDictionary[int, "Site"] = weakref.WeakValueDictionary()
 
 
-def find(key: int, step: Any = None) -> tuple["Site", Sequence[Any]]:
-    """The site that an operator stands for, and this run's Python values."""
+def find(key: int, step: Any = None) -> Staged:
+    """What was staged for the operator that has this key."""
     if step is not None:
-        return steps.calls_of(step)[key]  # type: ignore[no-any-return]
-    if key in _staged.calls:
-        return _staged.calls.pop(key)
-    if (site := _fixed.get(key)) is not None:
-        return site, site.fixed_values
+        return steps.staged_in(step)[key]  # type: ignore[no-any-return]
+    if key in _on_thread.calls:
+        return _on_thread.calls.pop(key)
+    if (site := _fixed_sites.get(key)) is not None:
+        return Staged(site.plan, *site.latest, site)
     raise RuntimeError(
-        "hostline: a compiled call ran without its Python values; it runs once for each entry to "
-        "its compiled function, so move it out of the checkpoint that recomputes it, or use "
-        "hostline.torch.pure_callback"
+        "hostline: a compiled call ran twice in one step, as it does when a checkpoint recomputes "
+        "it; move it out of the checkpoint, or use hostline.torch.pure_callback"
     )
 
 
 def lend(tensors: Sequence[Any]) -> list[Any]:
-    """Inductor's CUDA graphs count references, and torch reuses GPU memory in stream order."""
-    return [internals.borrow(it) if it.is_cuda else it for it in tensors]
+    """Aliases of GPU tensors that a queued call can hold without keeping their memory allocated.
+
+    Inductor's CUDA graphs count the references to a tensor, so a call must not add one. That is
+    safe because torch reuses GPU memory in stream order.
+    """
+    return [eager.borrow(it) if it.is_cuda else it for it in tensors]
 
 
 def is_capturing() -> bool:
     return bool(torch.cuda.is_current_stream_capturing())
 
 
-class Feeder:
-    """Feeds each step's Python values to a call's tasks in Inductor's CUDA graphs.
+class _Replays:
+    """A site's calls in Inductor's CUDA graphs, which need each step's values and context.
 
-    Only Inductor knows which of the graphs a step will replay, so all of them are fed.
+    Only Inductor knows which of its graphs a step will replay, so all of the calls are fed.
     """
 
     def __init__(self) -> None:
+        self.stream: Stream | None = None
+        """The stream that was current when the step began."""
+        self.can_feed = False
+        """False inside the user's own capture, whose replays never come through `stage`."""
         self._tasks: list[Task] = []
-        self._fed: Sequence[Any] = ()
+        self._last_fed: list[Any] = []
 
-    def feed(self, values: Sequence[Any], stream: Stream) -> None:
-        if self._tasks and not all(map(operator.is_, values, self._fed)):
-            for task in tuple(self._tasks):
-                try:
-                    task.feed(stream=stream, values=values)
-                except ValueError:  # Its graph is gone.
-                    self._tasks.remove(task)
-            self._fed = values
+    def feed(self, staged: Staged) -> None:
+        """Feeds the calls, unless they already have the very same objects."""
+        if not self._tasks:
+            return
+        objects, last = _objects_of(staged), self._last_fed
+        if len(objects) == len(last) and all(map(operator.is_, objects, last)):
+            return
+        for task in tuple(self._tasks):
+            try:
+                task.feed(stream=self.stream, values=staged.values, context=staged.context)
+            except ValueError:  # Inductor has destroyed the task's graph.
+                self._tasks.remove(task)
+        self._last_fed = objects
 
-    def add(self, task: Task, values: Sequence[Any]) -> None:
-        """`values` are those that the task was captured with, and the others have been fed."""
+    def add(self, task: Task, staged: Staged) -> None:
+        """Adds a call that has just been captured with `staged`."""
         task._print_failures()
         self._tasks.append(task)
-        self._fed = values
+        self._last_fed = _objects_of(staged)
 
 
-def _fed_function(plan: Plan, captured: Sequence[Any], sizes: Sequence[int]) -> Any:
-    """What to capture. It takes the arguments that are arrays, and builds the rest."""
-
-    def replay(*arrays: Any, values: Sequence[Any] = captured, **out: Any) -> Any:
-        parts, given = Parts(values, integers=sizes), iter(arrays)
-        slots = zip(plan.args, plan.is_array, strict=True)
-        args = [next(given) if is_array else recipe(parts) for recipe, is_array in slots]
-        return plan.fn(parts)(*args, **out)
-
-    replay.__qualname__ = name_of(plan.fn(Parts(captured, integers=sizes)))
-    return replay
+class _ReplaysOnThread(_Replays, threading.local):
+    """Inductor keeps separate CUDA graphs for each thread."""
 
 
-class _OnThread(threading.local):
-    """Inductor keeps CUDA graphs for each thread."""
-
-    def __init__(self) -> None:
-        self.feeder = Feeder()
-        self.is_fed = False
-        self.entered_on: Stream | None = None
+def _objects_of(staged: Staged) -> list[Any]:
+    return [*staged.values, *staged.context.keys(), *staged.context.values()]
 
 
 class Site:
     """One call in one graph. The compiled code owns it."""
 
-    def __init__(self, plan: Plan, is_compiled: bool = True) -> None:
-        self.key = next(_keys) if is_compiled else 0
+    def __init__(self, plan: Plan, entry: Callable[..., Task], is_pure: bool = False) -> None:
+        """`entry` is `hostline.call` or `hostline.notify`."""
+        self.key = next(_keys)
         self.plan = plan
-        self.context = contextvars.copy_context()
-        self.fixed_values: Sequence[Any] = ()
+        self.entry = entry
+        self.latest: tuple[Sequence[Any], contextvars.Context]
         self._gpu = None if plan.gpu is None else device(plan.gpu)
-        self._entered_on: Stream | None = None
-        self._thread = _OnThread()
+        # The backward pass of a pure callback runs on another thread than the one that staged it.
+        self._replays = _Replays() if is_pure else _ReplaysOnThread()
 
-    @internals.never_trace
+    @eager.never_trace
     def stage(self, *values: Any) -> None:
-        """Runs before the graph, and so also where a replay stands in for the operator."""
-        thread = self._thread
-        if self._gpu is not None:
-            thread.entered_on = current_stream(self._gpu)
-            # The user's own capture is replayed without this step, so it keeps these values.
-            thread.is_fed = not self.plan.is_fixed and not is_capturing()
-            if thread.is_fed:
-                thread.feeder.feed(values, thread.entered_on)
-        _staged.calls[self.key] = (self, values)
+        """Stages the values for an operator that runs once, on this thread."""
+        _on_thread.calls[self.key] = self._begin_step(values, not self.plan.is_fixed)
 
-    @internals.never_trace
+    @eager.never_trace
     def stage_in_step(self, step: Any, *values: Any) -> None:
-        """For an operator that may run in the backward pass."""
-        steps.calls_of(step)[self.key] = (self, values)
+        """Stages the values for an operator that may run in the backward pass."""
+        context = contextvars.copy_context()
+        steps.staged_in(step)[self.key] = Staged(self.plan, values, context, self)
 
-    @internals.never_trace
-    def stage_for_good(self, *values: Any) -> None:
-        """The same, where guards keep the values as they are."""
-        self.fixed_values = values
-        self._entered_on = current_stream(self._gpu)
-        _fixed[self.key] = self
+    @eager.never_trace
+    def stage_fixed(self, *values: Any) -> None:
+        """Stages values that guards keep the same, for an operator that may run at any time."""
+        self.latest = values, self._begin_step(values, True).context
+        _fixed_sites[self.key] = self
 
-    def stream(self) -> Stream | None:
-        """Inductor warms up and records on a stream of its own, which the user cannot wait for."""
-        entered_on = self._thread.entered_on or self._entered_on
-        if entered_on is None or (current := current_stream(self._gpu)) == entered_on:
+    def _begin_step(self, values: Sequence[Any], can_feed: bool) -> Staged:
+        staged = Staged(self.plan, values, contextvars.copy_context(), self)
+        if self._gpu is not None:
+            replays = self._replays
+            replays.stream = current_stream(self._gpu)
+            replays.can_feed = can_feed and not is_capturing()
+            if replays.can_feed:
+                replays.feed(staged)
+        return staged
+
+    def is_recorded(self) -> bool:
+        """Whether Inductor is now capturing the call, so that later steps must feed it."""
+        return self._replays.can_feed and is_capturing()
+
+    def queue(
+        self,
+        staged: Staged,
+        fn: Any,
+        args: Sequence[Any],
+        keywords: dict[str, Any],
+        rebuild: Callable[[Sequence[Any]], Any] | None,
+    ) -> Task:
+        """Queues the call. If it `is_recorded`, `rebuild` makes `fn` from each step's values."""
+        keywords["stream"] = self._stream() or keywords.get("stream")
+        if rebuild is not None:
+            fn = _fed_function(fn, staged, rebuild)
+        task = staged.context.copy().run(self.entry, fn, *args, **keywords)
+        if rebuild is not None:
+            self._replays.add(task, staged)
+        return task
+
+    def _stream(self) -> Stream | None:
+        """The stream to name while Inductor warms up or records on a private stream.
+
+        The user cannot wait for that stream, so the call counts as work of the user's own.
+        """
+        users = self._replays.stream
+        if users is None or (current := current_stream(self._gpu)) == users:
             return None
-        return current._on_behalf_of(entered_on)
+        return current._on_behalf_of(users)
 
-    def queue(self, entry: Callable[..., Task], parts: Parts) -> None:
-        """Makes a traced `call` or `notify`."""
-        plan = self.plan
-        fn, keywords = plan.fn(parts), plan.keywords(parts)
-        stream, is_joined = keywords["stream"], "out" in keywords
-        on_host = not torch.cuda.is_initialized() or any(
-            not is_gpu(tensor.device) for tensor in (*parts.tensors, *parts.outs)
-        )
-        if stream is not None:
-            _refuse_side_stream(stream)
-            on_host |= as_stream(stream).device.kind == "cpu"
-        # Compiled code on the host goes on at once, and reuses the memory of its tensors. So the
-        # function gets copies where it may keep them or run later, and the rest is waited for.
-        is_later = on_host and not is_joined and stream is not None
-        if is_later:
-            parts = parts._replace(tensors=[snapshot(tensor) for tensor in parts.tensors])
-            keywords = plan.keywords(parts)
-        args = [recipe(parts) for recipe in plan.args]
-        if on_host and is_joined and is_python(fn):
-            args = [snapshot(arg) for arg in args]
-        if is_fed := self._thread.is_fed and is_capturing():
-            fn = _fed_function(plan, parts.values, parts.integers)
-            args = list(itertools.compress(args, plan.is_array))
-        keywords["stream"] = self.stream() or stream
-        task = self.context.copy().run(entry, fn, *args, **keywords)
-        if is_fed:
-            self._thread.feeder.add(task, parts.values)
-        elif on_host and stream is None:
-            task.result()
-        elif on_host and not is_later:
-            wait(task)
+
+def _fed_function(fn: Any, first: Staged, rebuild: Callable[[Sequence[Any]], Any]) -> Any:
+    """The function to capture in place of `fn`. Its keywords are what `_Replays` feeds."""
+
+    def replay(
+        *arrays: Any,
+        values: Sequence[Any] = first.values,
+        context: contextvars.Context = first.context,
+        **out: Any,
+    ) -> Any:
+        return context.copy().run(rebuild(values), *arrays, **out)
+
+    replay.__qualname__ = name_of(fn)
+    return replay
+
+
+def _with_python_arguments(plan: Plan, sizes: Sequence[int]) -> Callable[[Sequence[Any]], Any]:
+    """Makes, from a step's values, a function that takes only the call's arrays."""
+
+    def run(parts: Parts, *arrays: Any, **out: Any) -> Any:
+        given, slots = iter(arrays), zip(plan.args, plan.is_array, strict=True)
+        args = [next(given) if is_array else recipe(parts) for recipe, is_array in slots]
+        return plan.fn(parts)(*args, **out)
+
+    return lambda values: functools.partial(run, Parts(values, integers=sizes))
+
+
+class Queued(NamedTuple):
+    """A compiled call that has been queued."""
+
+    task: Task
+    on_host: bool
+    """Whether it uses host memory, which compiled code reads and reuses without any stream."""
+    names_stream: bool
+
+    def wait_if_on_host(self) -> None:
+        """Holds the compiled code back until the call has written its host memory."""
+        if not self.on_host:
+            return
+        if not self.names_stream:
+            self.task.result()
+            return
+        # As in eager code, the failure of a call on a named stream is left for `check`.
+        ready = threading.Event()
+        _subscription = self.task._when_ready(ready.set)
+        ready.wait()
+
+
+def queue_call(staged: Staged, parts: Parts) -> Queued:
+    """Queues a traced `call` or `notify`, and waits for it if the graph needs that."""
+    plan, site = staged.plan, staged.site
+    assert site is not None
+    fn, keywords = plan.fn(parts), plan.options(parts)
+    stream, is_joined = keywords["stream"], keywords.get("join", False)
+    on_host = not torch.cuda.is_initialized() or any(
+        not is_gpu(tensor.device) for tensor in (*parts.tensors, *parts.outs)
+    )
+    if stream is not None:
+        refuse_side_stream(stream)
+        on_host |= as_stream(stream).device.kind == "cpu"
+    # Compiled code reuses the memory of a host tensor as soon as the operator returns. So the call
+    # gets copies if it reads its arrays after that, or if its function could keep them.
+    reads_later = on_host and not is_joined and stream is not None
+    if reads_later:
+        parts = parts._replace(tensors=[_snapshot(tensor) for tensor in parts.tensors])
+        keywords = plan.options(parts)
+    args, rebuild = [recipe(parts) for recipe in plan.args], None
+    if on_host and is_joined and is_python(fn):
+        args = [_snapshot(arg) for arg in args]
+    if site.is_recorded():
+        rebuild = _with_python_arguments(plan, parts.integers)
+        args = list(itertools.compress(args, plan.is_array))
+    queued = Queued(site.queue(staged, fn, args, keywords, rebuild), on_host, stream is not None)
+    if is_joined or not (reads_later or "join" in keywords):
+        queued.wait_if_on_host()
+    return queued
 
 
 def is_python(fn: object) -> bool:
@@ -187,24 +279,18 @@ def is_python(fn: object) -> bool:
     return not isinstance(fn, (Native, Remote))
 
 
-def snapshot(value: Any) -> Any:
-    """A GPU may have yet to write a pinned tensor, which the call must read in stream order."""
+def _snapshot(value: Any) -> Any:
+    """A copy of a host array, or else the value itself."""
     if isinstance(value, Selection) and value.index is None:
         # Slices that an index names are gathered into new memory.
         return dataclasses.replace(value, index=np.arange(value.shape[value.axis]))
     if not isinstance(value, torch.Tensor) or value.is_cuda:
         return value
+    # A GPU may have yet to write a pinned tensor, so the call must read that in stream order.
     return value if torch.cuda.is_initialized() and value.is_pinned() else value.clone()
 
 
-def wait(task: Task) -> None:
-    """Leaves a failure for `check`, as a call on a named stream does."""
-    ready = threading.Event()
-    _subscription = task._when_ready(ready.set)
-    ready.wait()
-
-
-def _refuse_side_stream(given: Any) -> None:
+def refuse_side_stream(given: Any) -> None:
     stream = as_stream(given)
     if stream.device.kind == "cuda" and stream != current_stream(stream.device):
         raise ValueError(

@@ -1,7 +1,8 @@
-"""Carries one run's Python values to its backward pass, on whichever thread and however late.
+"""Carries one step's staged values to its backward pass, on whichever thread and however late.
 
-A step is a host tensor that holds its own number. Autograd saves it as it does any operand, and its
-memory owns the values, so they live exactly as long as something can still ask for them.
+A *step* is a small host tensor that holds a unique number, and whose memory owns the staged values.
+It is an operand of the operator, so autograd saves it like any other. The values then live exactly
+as long as a backward pass can still ask for them.
 """
 
 import array
@@ -11,33 +12,46 @@ from typing import Any
 
 import torch
 
-from hostline._torch.internals import never_trace
+from hostline._torch.private import eager
+
+# Multiplying by an odd number spreads the steps' numbers over 64 bits. A hook that damages one then
+# gives an error, and not another step's values.
+_SPREAD = 0x9E3779B97F4A7C15
 
 
 class _Memory(array.array):  # type: ignore[type-arg]
-    __slots__ = ("calls",)
-    calls: dict[int, Any]
+    """A step's number, with one byte in each float, so that a cast to bfloat16 keeps it exact."""
+
+    __slots__ = ("staged",)
+    staged: dict[int, Any]
 
 
 _numbers = itertools.count()
-_live: weakref.WeakValueDictionary[int, _Memory] = weakref.WeakValueDictionary()
+_live: weakref.WeakValueDictionary[tuple[float, ...], _Memory] = weakref.WeakValueDictionary()
 
 
-@never_trace
+@eager.never_trace
 def new_step() -> Any:
-    number = next(_numbers)
-    memory = _live[number] = _Memory("q", (number,))
-    memory.calls = {}
-    return torch.frombuffer(memory, dtype=torch.int64)
+    """A step for one run of a function, with nothing staged in it yet."""
+    digits = tuple((next(_numbers) * _SPREAD % 2**64).to_bytes(8, "little"))
+    memory = _live[digits] = _Memory("f", digits)
+    memory.staged = {}
+    step = torch.frombuffer(memory, dtype=torch.float32)
+    if eager.has_saved_tensor_hooks():
+        # A hook may save a copy and drop the tensor. Autograd's graph also holds each input that
+        # requires a gradient, whatever hooks do.
+        step.requires_grad_()
+    return step
 
 
-def calls_of(step: Any) -> dict[int, Any]:
-    """What the step holds for each call, by its key."""
+def staged_in(step: Any) -> dict[int, Any]:
+    """What has been staged in a step for each call, by the call's key."""
     try:
-        # `item` is an operator, whose answer a selective checkpoint may take from an earlier step.
-        return _live[step.tolist()[0]].calls
+        # `tolist` is no operator, so a selective checkpoint cannot answer it from an earlier step.
+        return _live[tuple(step.tolist())].staged
     except KeyError:
         raise RuntimeError(
-            "hostline: a host function is gone by the time that its graph needs it; it cannot be "
-            "exported, and hooks on saved tensors must leave a host tensor of one element as it is"
+            "hostline: the graph needs a host function that no longer exists. Either the graph was "
+            "saved and loaded, which hostline's operators do not support, or a hook on saved "
+            "tensors changed the values of a host tensor of 8 elements; leave that one as it is"
         ) from None

@@ -13,27 +13,30 @@ from hostline._core import asview
 from hostline._isolated import Remote
 from hostline._native import Native
 from hostline._selection import Selection
-from hostline._torch import internals, steps
-from hostline._torch.internals import Variable, is_lazy, source_of, type_of, variables
 from hostline._torch.plan import Parts, Plan, Recipe, is_gpu
+from hostline._torch.private import dynamo
+from hostline._torch.private.dynamo import Variable, is_lazy, source_of, type_of, variables
 
 _REMEDY = "make it outside the compiled function, or pass its parts as arguments"
 _CPU = torch.device("cpu")
 
 
 class CannotPass(Exception):
-    """Why a graph cannot hold a call."""
+    """Says why a graph cannot hold a call."""
 
 
 class Frame:
-    """The traced frame of one call, whose locals are `fn`, `args` and `keywords`.
+    """The traced frame of one call, whose locals are the call's function, arguments and options.
 
-    Dynamo guards a value when it first looks at it, which even `isinstance` on its variable does.
-    So variables are left lazy wherever their value can be fetched at run time.
+    Reading it sorts their variables into lists that match the fields of `Parts`, and gives a recipe
+    that finds each again in those lists. A variable is left lazy wherever its value can be fetched
+    at run time. Even `isinstance` on a lazy variable would guard its value.
     """
 
-    def __init__(self, tracer: internals.Tracer) -> None:
+    def __init__(self, tracer: dynamo.Tracer, new_step: Callable[[], Any]) -> None:
         self._tracer = tracer
+        self._new_step = new_step
+        self.device = _CPU
         self.values: list[Variable] = []
         self.tensors: list[Variable] = []
         self.enclosed: list[Variable] = []
@@ -41,13 +44,12 @@ class Frame:
         self.outs: list[Variable] = []
         self.tokens: list[Variable] = []
         self.step: Variable | None = None
-        self._open: set[int] = set()
+        self._being_read: set[int] = set()
         self._is_capturable = True
 
     def plan_call(self) -> Plan:
-        """Of `call` or `notify`. Any keyword but `out` is treated as an argument is."""
-        if (operator := self._tracer.enclosing_operator()) is not None:
-            raise CannotPass(f"a call cannot be compiled inside {operator}; move it out")
+        """Reads a `call` or a `notify`. Each keyword but `out` is read as an argument is."""
+        self.refuse_misplaced_call()
         given = self._tracer.locals
         args, named = given["args"].items, given["keywords"].keys_as_python_constant()
         keywords = _dictionary(
@@ -58,25 +60,34 @@ class Frame:
         )
         is_array = [_is_tensor(arg) or type_of(arg) is Selection for arg in args]
         arrays = {index: self._argument(arg) for index, arg in enumerate(args) if is_array[index]}
-        # A CUDA graph keeps the values so far as they were when it was captured.
-        captured = len(self.values)
-        fn = self._recipe(given["fn"])
+        options_end = len(self.values)
+        fn = self.read(given["fn"])
+        function_end = len(self.values)
         arguments = [arrays.get(index) or self._argument(arg) for index, arg in enumerate(args)]
-        if self._tracer.is_in_backward():
-            self.tokens = [self._take_step()]
-            return Plan(fn, arguments, is_array, keywords)
-        gpu = self._take_tokens()
-        if gpu is None or type_of(named["stream"]) is not types.NoneType:
-            return Plan(fn, arguments, is_array, keywords)
-        # A replay can be given new values for a function in this process, and for nothing else.
-        internals.guard_type(given["fn"])
+        self.device = self._device_of_call()
+        uncaptured = Plan(fn, arguments, is_array, keywords)
+        if not self.take_tokens(self.device) or type_of(named["stream"]) is not types.NoneType:
+            return uncaptured
+        # A CUDA graph keeps the call's options as they were captured, so guards must keep them so.
+        # Only a Python function of this process can be fed a new function and new arguments.
+        dynamo.guard_type(given["fn"])
         is_fixed = issubclass(type_of(given["fn"]), (Native, Remote))
-        if not self._tracer.guard_values(self.values if is_fixed else self.values[:captured]):
-            return Plan(fn, arguments, is_array, keywords)
-        return Plan(fn, arguments, is_array, keywords, gpu, is_fixed)
+        guard = self._tracer.guard_values
+        if is_fixed and not guard(self.values[function_end:], only_constants=True):
+            return uncaptured
+        if not guard(
+            self.values[: function_end if is_fixed else options_end], only_constants=False
+        ):
+            return uncaptured
+        return Plan(fn, arguments, is_array, keywords, self.device, is_fixed)
 
     def plan_pure_callback(self) -> Plan:
-        """Its operator may run again in the backward pass, which nothing stages."""
+        """Reads a `pure_callback`.
+
+        Its operator may run again in the backward pass, before which nothing is staged. So either
+        guards fix its values, and a CUDA graph can hold it, or its values travel in a step.
+        """
+        self._refuse_export()
         given = self._tracer.locals
         args = given["args"].items
         is_array = [_is_tensor(arg) and type_of(arg) is not np.ndarray for arg in args]
@@ -84,34 +95,61 @@ class Frame:
             self._argument(arg) if is_tensor else self._python_argument(arg)
             for arg, is_tensor in zip(args, is_array, strict=True)
         ]
-        fn, keywords = self._recipe(given["fn"]), self._recipe(given["keywords"])
-        devices = set(map(internals.device_of, self.tensors))
+        arguments_end = len(self.values)
+        fn, vjp = self.read(given["fn"]), self.read(given["vjp"])
+        # Another process gets a copy of each argument when the call is captured.
+        is_remote = any(issubclass(type_of(given[name]), Remote) for name in ("fn", "vjp"))
+        devices = set(map(dynamo.device_of, self.tensors))
         if (
             self._is_capturable
             and len(devices) == 1
             and is_gpu(device := devices.pop())
             and self._tracer.uses_cuda_graphs()
-            and self._tracer.guard_values(self.values)
+            and self._tracer.guard_values(self.values[:arguments_end], only_constants=is_remote)
+            and self._tracer.guard_values(self.values[arguments_end:], only_constants=False)
         ):
-            return Plan(fn, arguments, is_array, keywords, device, is_fixed=True)
+            return Plan(fn, arguments, is_array, vjp, device, is_fixed=True)
         self._take_step()
-        return Plan(fn, arguments, is_array, keywords)
+        return Plan(fn, arguments, is_array, vjp)
 
-    def _take_step(self) -> Variable:
-        if "step" not in self._tracer.notes:
-            self._tracer.notes["step"] = self._tracer.fresh_input(steps.new_step)
-        self.step = self._tracer.notes["step"]
-        return self.step
+    def refuse_misplaced_call(self) -> None:
+        self._refuse_export()
+        if (operator := self._tracer.enclosing_operator()) is not None:
+            raise CannotPass(f"a call cannot be compiled inside {operator}; move it out")
 
-    def _take_tokens(self) -> Any:
-        """Chains this call to the one before. Returns its GPU, if a CUDA graph may hold it."""
-        devices = list(map(internals.device_of, self.tensors + self.enclosed + self.outs))
-        device = next(filter(is_gpu, devices), _CPU)
+    def _refuse_export(self) -> None:
+        if self._tracer.is_exporting():
+            raise CannotPass("torch.export cannot hold a host function; use torch.compile")
+
+    def take_tokens(self, device: Any) -> bool:
+        """Orders the operator after hostline's last one. Returns whether a CUDA graph may hold it.
+
+        The operator writes its own device's token, and that of the last operator's device.
+        """
+        if self._tracer.is_in_backward():
+            self.tokens = [self._take_step()]
+            return False
         before = self._tracer.notes.get("device", device)
         self._tracer.notes["device"] = device
         self.tokens = [self._tracer.token(it) for it in dict.fromkeys([device, before])]
-        is_alone = {before, *devices} == {device}
-        return device if self._is_capturable and is_alone and is_gpu(device) else None
+        is_alone = {before, *self._devices()} == {device}
+        return self._is_capturable and is_alone and is_gpu(device)
+
+    def _take_step(self) -> Variable:
+        if "step" not in self._tracer.notes:
+            self._tracer.notes["step"] = self._tracer.fresh_input(self._new_step)
+        self.step = self._tracer.notes["step"]
+        return self.step
+
+    def _devices(self) -> list[Any]:
+        return list(map(dynamo.device_of, self.tensors + self.enclosed + self.outs))
+
+    def _device_of_call(self) -> Any:
+        devices = self._devices()
+        if not devices and self._tracer.uses_cuda_graphs() and torch.cuda.is_initialized():
+            # As in eager code, a call with no tensor goes to the current GPU.
+            return torch.device("cuda", torch.cuda.current_device())
+        return next(filter(is_gpu, devices), _CPU)
 
     def _argument(self, variable: Variable) -> Recipe:
         if _is_tensor(variable):
@@ -122,8 +160,8 @@ class Frame:
         return self._python_argument(variable)
 
     def _selection(self, variable: Variable, read_array: Callable[[Variable], Recipe]) -> Recipe:
-        """Its tensors become operands, so that the graph orders the call with their writers."""
-        internals.guard_type(variable)
+        """A selection's tensors become operands, so that the call is ordered with their writers."""
+        dynamo.guard_type(variable)
         field = functools.partial(self._tracer.field, variable)
         rest = [self._argument(field(name)) for name in ("index", "count", "axis")]
         return _each(lambda fields: Selection(*fields), [read_array(field("array")), *rest])
@@ -131,9 +169,9 @@ class Frame:
     def _python_argument(self, variable: Variable) -> Recipe:
         if _is_tensor(variable):
             return self._computed(variable.realize())
-        internals.guard_type(variable)
+        dynamo.guard_type(variable)
         self._is_capturable &= not _is_other_array(variable)
-        return self._recipe(variable)
+        return self.read(variable)
 
     def _out(self, variable: Variable) -> Recipe:
         if issubclass(type_of(variable), (tuple, list)):
@@ -145,7 +183,8 @@ class Frame:
             return self._selection(variable, self._out)
         return self._argument(variable)
 
-    def _recipe(self, variable: Variable) -> Recipe:
+    def read(self, variable: Variable) -> Recipe:
+        """The recipe for a Python value. One that exists before the graph runs is staged whole."""
         if (source := source_of(variable)) is not None:
             return self._value(source)
         if is_lazy(variable) and self._tracer.can_rebuild(variable):
@@ -153,30 +192,31 @@ class Frame:
         variable = variable.realize()
         if (source := source_of(variable)) is not None:
             return self._value(source)
-        if id(variable) in self._open:
+        if id(variable) in self._being_read:
             raise CannotPass(f"a value made in the graph refers to itself; {_REMEDY}")
-        self._open.add(id(variable))
+        self._being_read.add(id(variable))
         recipe = self._made_in_graph(variable)
-        self._open.remove(id(variable))
+        self._being_read.remove(id(variable))
         return recipe
 
     def _made_in_graph(self, variable: Variable) -> Recipe:
-        if isinstance(variable, (variables.TensorVariable, internals.SymNodeVariable)):
+        """Traced code never really makes its objects, so the recipe builds one from its parts."""
+        if isinstance(variable, (variables.TensorVariable, dynamo.SymNodeVariable)):
             return self._computed(variable)
         if isinstance(variable, variables.NestedUserFunctionVariable):
             return self._function(variable)
         if isinstance(variable, variables.CellVariable):
-            if (stored := self._tracer.cell_contents(variable)) is None:
+            if (stored := self._tracer.stored(variable, "cell_contents")) is None:
                 raise CannotPass(f"a function uses a local that is not yet assigned; {_REMEDY}")
-            contents = self._recipe(stored)
+            contents = self.read(stored)
             return lambda parts: types.CellType(contents(parts))
         if isinstance(variable, variables.FunctoolsPartialVariable):
-            args = _each(tuple, map(self._recipe, [variable.func, *variable.args]))
+            args = _each(tuple, map(self.read, [variable.func, *variable.args]))
             keywords = self._items(variable.keywords)
             return lambda parts: functools.partial(*args(parts), **keywords(parts))
         kind = type_of(variable)
         if kind in (tuple, list, torch.Size):
-            return _each(kind, map(self._recipe, variable.items))
+            return _each(kind, map(self.read, variable.items))
         if kind is dict:
             return self._items(variable.keys_as_python_constant())
         if self._tracer.can_rebuild(variable):
@@ -185,19 +225,20 @@ class Frame:
         raise CannotPass(f"a {name} made in the graph cannot reach a host function; {_REMEDY}")
 
     def _computed(self, variable: Variable) -> Recipe:
+        """The recipe for a number or a tensor that the graph computes, and that is no array."""
         kind = variable.python_type()
         if kind is bool:
             truth = bool(variable.evaluate_expr())
             return lambda _: truth
-        # Inductor records a CUDA graph for each value of an integer, which suits only a size.
-        self._is_capturable &= kind is int and internals.is_size(variable)
+        # Inductor records a new CUDA graph for each value of an integer. A size has few values.
+        self._is_capturable &= kind is int and dynamo.is_size(variable)
         if kind is int:
             index = _append(self.integers, variable)
             return lambda parts: parts.integers[index]
         index = _append(self.enclosed, variable)
-        if kind is float or internals.is_unspecialized_number(variable):
+        if kind is float or dynamo.is_unspecialized_number(variable):
             return lambda parts: parts.enclosed[index].item()
-        # The graph reuses the memory, and the function may run later.
+        # The function gets a copy, as it may run after the graph has reused the memory.
         if kind is np.ndarray:
             return lambda parts: parts.enclosed[index].numpy().copy()
         return lambda parts: parts.enclosed[index].clone()
@@ -209,9 +250,9 @@ class Frame:
         for name, cell in zip(code.co_freevars, cells, strict=True):
             if name in assigned and source_of(cell) is None:
                 raise CannotPass(f"{code.co_name} assigns to {name}, a local; {_REMEDY}")
-        closure = _each(tuple, map(self._recipe, cells))
+        closure = _each(tuple, map(self.read, cells))
         defaults, keyword_defaults = (
-            (lambda _: None) if part is None else self._recipe(part)
+            (lambda _: None) if part is None else self.read(part)
             for part in (variable.defaults, variable.kwdefaults)
         )
 
@@ -223,7 +264,7 @@ class Frame:
         return build
 
     def _items(self, items: dict[Any, Variable]) -> Recipe:
-        return _dictionary({key: self._recipe(value) for key, value in items.items()})
+        return _dictionary({key: self.read(value) for key, value in items.items()})
 
     def _value(self, origin: Any) -> Recipe:
         index = _append(self.values, origin)
@@ -245,18 +286,19 @@ def _dictionary(recipes: dict[Any, Recipe]) -> Recipe:
 
 
 def _is_tensor(variable: Variable) -> bool:
-    """Dynamo treats a NumPy array as a tensor, too."""
+    """Whether the graph can take the value as a tensor, as it can most NumPy arrays."""
     kind = type_of(variable)
     if kind is np.ndarray and is_lazy(variable):
         array = variable.peek_value()
         return bool(array.dtype.kind in "biufc" and min(array.strides, default=0) >= 0)
-    is_number = internals.is_unspecialized_number(variable)
+    is_number = dynamo.is_unspecialized_number(variable)
     return issubclass(kind, (torch.Tensor, np.ndarray)) and not is_number
 
 
 def _is_other_array(variable: Variable) -> bool:
+    """Whether the value is an array that the graph cannot see, such as one of CuPy's."""
     try:
-        asview(internals.peek(variable))
+        asview(dynamo.peek(variable))
     except (TypeError, ValueError, BufferError):
         return False
     return True

@@ -1,0 +1,17 @@
+"""Every use of torch's private interfaces and memory layouts.
+
+They are used only with the versions of torch that hostline is tested with. Any other version gets
+a fallback that needs nothing private, and that gives the same results more slowly:
+
+| Module | With a tested torch | With any other |
+|---|---|---|
+| `eager` | Asks about modes and transforms directly | Takes the general path, by public calls |
+| `dynamo`, `frame`, `inductor` | Compile a call into the graph | The call breaks the graph |
+| `launcher` | Makes Inductor's launcher release the GIL | Chooses Triton's launcher, which does |
+"""
+
+import torch
+
+from hostline._versions import is_tested
+
+IS_TESTED = is_tested(torch)
