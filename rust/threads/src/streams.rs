@@ -66,7 +66,8 @@ impl StreamSet {
     }
 
     pub fn add(self: &Arc<Self>) -> Arc<StreamState> {
-        let (work, on_gpu, background) = Default::default();
+        let ((work, background), on_gpu) = (Default::default(), Timeline::new());
+        self.on_gpu.insert(&on_gpu);
         Arc::new(StreamState { id: unique_id(), set: self.clone(), work, on_gpu, background })
     }
 
@@ -119,7 +120,8 @@ pub struct StreamState {
     pub id: u64,
     pub set: Arc<StreamSet>,
     work: PerProcess<Arc<Queue>>,
-    on_gpu: PerProcess<Arc<Timeline>>,
+    /// The work that hostline has queued on a GPU's stream. The watcher of events finishes it.
+    pub on_gpu: Arc<Timeline>,
     background: PerProcess<(Arc<Queue>, Mutex<Backlog>)>,
 }
 
@@ -159,15 +161,6 @@ impl StreamState {
     /// The stream's own work, on the CPU device.
     pub fn work(&self) -> &Arc<Queue> {
         self.work.get_or(|| Queue::on(self.set.add_timeline()))
-    }
-
-    /// The work that hostline has queued on a GPU's stream. The watcher of events finishes it.
-    pub fn on_gpu(&self) -> &Arc<Timeline> {
-        self.on_gpu.get_or(|| {
-            let timeline = Timeline::new();
-            self.set.on_gpu.insert(&timeline);
-            timeline
-        })
     }
 
     /// The functions that the stream has passed without waiting for them. They run in order.

@@ -225,7 +225,7 @@ impl StreamBackend for GpuStream {
             Value,
             "cannot wait for a stream that is being captured; end the capture first"
         );
-        let (earlier, event) = (self.own_state().on_gpu().latest(), context.spare_event()?);
+        let (earlier, event) = (self.own_state().on_gpu.latest(), context.spare_event()?);
         work.record(&event)?;
         drop(work);
         let reached = event.wait(deadline)?;

@@ -103,7 +103,7 @@ impl Context {
         then: Then,
     ) -> Timepoint {
         let mut incoming = lock(&self.watcher.incoming);
-        let ticket = stream.on_gpu().issue();
+        let ticket = stream.on_gpu.issue();
         let timepoint = ticket.timepoint();
         incoming.marks.push(Mark { event, then, ticket, stream: stream.clone() });
         if !std::mem::replace(&mut incoming.has_worker, true) {
