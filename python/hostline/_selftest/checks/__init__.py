@@ -20,6 +20,7 @@ _ALL = [
     Check(calls.eager),
     Check(calls.captured, needs_gpu=True),
     Check(calls.unjoined),
+    Check(calls.no_spin, needs_gpu=True),
     Check(calls.native),
     Check(calls.isolated),
     Check(calls.failures),

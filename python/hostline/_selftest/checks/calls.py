@@ -105,6 +105,19 @@ def unjoined(target: Target) -> None:
     expect(seen == list(range(REPLAYS)), f"notify saw {seen}")
 
 
+def no_spin(target: Target) -> None:
+    """`spin=False` keeps the order, joined or not, and a skipped call lets the stream pass."""
+    stream = target.stream
+
+    def call(x: Any, **options: Any) -> hl.Task:
+        return hl.call(double, x, out=x, stream=stream, spin=False, **options)
+
+    _expect_order_both_ways(target, call)
+    _expect_order_both_ways(target, lambda x: call(x, join=False).join())
+    never = target.put(np.zeros(1, np.int32))
+    _expect_order_both_ways(target, lambda x: (call(x), call(x, when=never)))
+
+
 def native(target: Target) -> None:
     """A C function gets its tensors, and needs no GIL."""
     integer, tensors = ctypes.c_int32, ctypes.POINTER(ctypes.c_void_p)
