@@ -1,10 +1,12 @@
 """A user's callback as the function that XLA's handler calls: flat arrays in and out."""
 
+import contextlib
 import contextvars
 import dataclasses
 import functools
+import itertools
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -26,7 +28,7 @@ _WITHOUT_X64 = {
 
 @functools.cache
 def carrier(dtype: np.dtype[Any]) -> np.dtype[Any]:
-    """The type in which values cross to the host. XLA widens those that hostline lacks, exactly."""
+    """The type in which values cross to the host. One that hostline lacks is widened, losslessly."""
     if jax.dtypes.issubdtype(dtype, jax.dtypes.extended):
         return dtype
     if dtype == jax.dtypes.float0:
@@ -38,17 +40,43 @@ def carrier(dtype: np.dtype[Any]) -> np.dtype[Any]:
     return dtype
 
 
+class _EagerContexts:
+    """The contexts of the callbacks that were called outside `jit`, and have yet to run."""
+
+    def __init__(self) -> None:
+        self._by_key: dict[int, contextvars.Context] = {}
+        self._numbers = itertools.count()
+
+    @contextlib.contextmanager
+    def lend(self, context: contextvars.Context) -> Iterator[Any]:
+        """Gives the block a key, as a JAX scalar. The callback that it launches must `take` it."""
+        key = next(self._numbers) % 2**32
+        self._by_key[key] = context
+        try:
+            yield jax.device_put(np.uint32(key))
+        except Exception:
+            self._by_key.pop(key, None)
+            raise
+
+    def take(self, key: NDArray[Any]) -> contextvars.Context:
+        return self._by_key.pop(int(key))
+
+
+eager_contexts = _EagerContexts()
+
+
 @dataclasses.dataclass(frozen=True)
 class Callback:
     """A function with the tree of its `(args, kwargs)`. Equal ones share a compilation."""
 
     function: Callable[..., Any]
     tree: Any
-    context: contextvars.Context = dataclasses.field(compare=False, repr=False)
-    variables: frozenset[tuple[int, int | str]] = dataclasses.field(repr=False)
-    """The context by identity, since values other than text need have neither `==` nor a hash."""
     has_x64: bool = dataclasses.field(repr=False)
-    """It can differ from thread to thread."""
+    """JAX's setting where the callback was traced. The thread that runs it may have another."""
+    context: contextvars.Context = dataclasses.field(compare=False, repr=False)
+    variables: frozenset[tuple[int, int | str]] | None = dataclasses.field(repr=False)
+    """Stands for `context` in comparisons. Values other than text are compared by identity, since
+    they need have neither `==` nor a hash. None means that each call brings its own context."""
 
     @classmethod
     def traced_here(cls, function: Callable[..., Any], tree: Any) -> "Callback":
@@ -57,21 +85,30 @@ class Callback:
             (id(variable), value if type(value) is str else id(value))
             for variable, value in context.items()
         )
-        return cls(function, tree, context, variables, bool(jax.config.jax_enable_x64))
+        return cls(function, tree, bool(jax.config.jax_enable_x64), context, variables)
+
+    def for_any_context(self) -> "Callback":
+        """This callback with one more argument at the end: a key of `eager_contexts`."""
+        return dataclasses.replace(self, context=contextvars.Context(), variables=None)
 
     def on_leaves(
         self, api: str, args: Sequence[Any], results: Sequence[Any], on_gpu: bool
     ) -> Callable[..., Sequence[Any]]:
-        """`args` and `results` have the shapes and dtypes that the program has."""
-        function, context = self._flattened([arg.dtype for arg in args]), self.context
-        expected = [(result.shape, result.dtype) for result in results]
+        """Returns the function that XLA calls, which must run in a copy of `self.context`.
+
+        `args` and `results` are the types that the program has.
+        """
+        function = self._flattened([arg.dtype for arg in args[: self.tree.num_leaves]])
+        if self.variables is None:
+            function = _in_lent_context(function)
         has_x64 = self.has_x64
+        expected = [(result.shape, result.dtype) for result in results]
         is_single = len(results) == 1 and carrier(results[0].dtype) == results[0].dtype
         only_shape, only_dtype = expected[0] if is_single else (None, None)
 
         def call(*leaves: NDArray[Any]) -> Sequence[Any]:
             try:
-                result = context.copy().run(function, *leaves)
+                result = function(*leaves)
             except BaseException:
                 _logger.exception("hostline.jax.%s failed", api)
                 raise
@@ -90,6 +127,7 @@ class Callback:
         return chosen
 
     def _flattened(self, dtypes: Sequence[Any]) -> Callable[..., Any]:
+        """Returns the user's function as one of flat arguments, in their carriers' types."""
         function, tree = self.function, self.tree
         is_flat = tree == jax.tree.structure(((0,) * tree.num_leaves, {}))
         if is_flat and all(carrier(dtype) == dtype for dtype in dtypes):
@@ -102,8 +140,12 @@ class Callback:
         return call
 
 
+def _in_lent_context(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *leaves: eager_contexts.take(leaves[-1]).copy().run(function, *leaves[:-1])
+
+
 def _cast(array: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
-    """float0 has no values to cast."""
+    """As `astype`, but also from and to JAX's float0, which holds no values."""
     is_empty = jax.dtypes.float0 in (array.dtype, dtype)
     return np.zeros(array.shape, dtype) if is_empty else array.astype(dtype, copy=False)
 
@@ -115,7 +157,7 @@ def _narrowed(leaf: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
 
 
 def _checked(leaves: Sequence[Any], expected: Sequence[Any], has_x64: bool) -> list[NDArray[Any]]:
-    """The messages start as JAX's do, since programs that move over match on them."""
+    """Checks the results. Each error starts as JAX's does, because programs match on that."""
     if len(leaves) != len(expected):
         raise RuntimeError(
             f"Mismatched number of outputs from callback: it returned {len(leaves)} results for "

@@ -1,16 +1,21 @@
-"""JAX's callbacks, with JAX's signatures, on hostline's path.
+"""Faster replacements for `jax.pure_callback` and `io_callback`, with the same signatures.
 
-A callback gets read-only NumPy arrays, which it may keep, and runs in a fresh copy of the context
-(`contextvars`) of the line that traced it. An exception in it is logged to `hostline.jax`, and
-reaches the caller as JAX's runtime error, with the traceback in its message. So does a wrong count,
-shape or dtype of results.
+Both functions work on the CPU and on CUDA, under `jit`, `vmap`, `scan`, `cond` and `shard_map`, and
+take pytrees and keyword arguments. `jax.effects_barrier()` waits for them.
 
-Both work on the CPU and on CUDA, under `jit`, `vmap`, `scan`, `cond` and `shard_map`, with pytrees
-and keyword arguments. `jax.effects_barrier()` waits for them. Types narrower than a byte arrive as
-ml_dtypes arrays.
+- **Arguments.** A callback gets read-only NumPy arrays, which it may keep. Types narrower than a
+  byte arrive as ml_dtypes arrays.
+- **Context.** A callback runs in a fresh copy of the `contextvars` context of the line that called
+  it, which holds NumPy's `errstate`. Under `jit`, that line runs only when JAX traces it.
+- **Failure.** An exception in a callback is logged to `hostline.jax`. It then reaches the caller as
+  JAX's runtime error, with the traceback in its message. So does a wrong count, shape or dtype of
+  results.
+- **`shard_map`.** JAX is told that the results differ between devices wherever an argument does, so
+  it sums gradients over the right axes. If an `io_callback` gives each device its own data, pass it
+  an argument that says which, such as `jax.lax.axis_index("data")`.
 
-They share JAX's private rules for effects, batching and sharding, and so need JAX 0.10.1 to 0.12.
-Where a part is missing, an `ImportError` names those versions.
+They use JAX's private rules for effects, batching and sharding, and so need JAX 0.10.1 to 0.12. If
+another version lacks one of those, an `ImportError` says so.
 """
 
 from collections.abc import Callable
@@ -34,7 +39,10 @@ def pure_callback(
     vmap_method: str | None = None,
     **kwargs: Any,
 ) -> Any:
-    """As `jax.pure_callback`: calls a function with no effects, which JAX may drop or repeat."""
+    """Calls a function that has no effects, as `jax.pure_callback` does.
+
+    JAX may leave out a call whose results are unused, or repeat one.
+    """
     if vmap_method not in VMAP_METHODS:
         raise ValueError(f"pure_callback: vmap_method is {vmap_method!r}; use {VMAP_METHODS}")
     options = {"sharding": sharding, "vmap_method": vmap_method}
@@ -49,9 +57,9 @@ def io_callback(
     ordered: bool = False,
     **kwargs: Any,
 ) -> Any:
-    """As `jax.experimental.io_callback`: calls a function that has effects.
+    """Calls a function that has effects, as `jax.experimental.io_callback` does.
 
-    With `ordered`, it keeps its order among all ordered IO callbacks, JAX's own included.
+    Calls with `ordered=True` run in the program's order, also among JAX's own ordered callbacks.
     """
     options = {"sharding": sharding, "ordered": ordered}
     return _bind(io_callback_p, callback, result_shape_dtypes, (args, kwargs), options)

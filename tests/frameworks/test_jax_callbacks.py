@@ -1,6 +1,7 @@
 """hostline.jax beside JAX's own callbacks, on JAX's default device."""
 
 import contextvars
+import functools
 import gc
 import inspect
 import types
@@ -10,7 +11,7 @@ import numpy as np
 import pytest
 
 import hostline as hl
-from call_tools import eventually, explode
+from call_tools import eventually, eventually_dead, explode
 from samples import ML_TYPES, NUMPY_TYPES, assert_same, noise
 
 jax = pytest.importorskip("jax")
@@ -272,13 +273,62 @@ def test_random_keys_and_float0_cross_as_with_jax():
     agree(program, jax.random.split(jax.random.key(0), 3))
 
 
-def test_eager_callbacks_in_equal_spans_share_a_compilation(monkeypatch):
-    lowered, register = [], hl._core._xla_register
+@pytest.mark.parametrize("api", ["pure_callback", "io_callback"])
+def test_eager_callbacks_share_a_compilation_and_each_get_their_own_context(monkeypatch, api):
+    def read(a):
+        return a * variable.get() + (np.geterr()["divide"] == "ignore")
+
+    def call(step):
+        variable.set(np.float32(step))
+        with hl.span(f"step {step}"), np.errstate(divide="ignore" if step % 2 else "warn"):
+            return getattr(ours, api)(read, X, X)
+
+    variable, lowered, register = contextvars.ContextVar("variable"), [], hl._core._xla_register
     monkeypatch.setattr(hl._core, "_xla_register", lambda *a: lowered.append(a) or register(*a))
-    for _ in range(3):
-        with hl.span("a step"):
-            assert_same(np.asarray(ours.pure_callback(np.negative, X, X)), -X)
+    results = [contextvars.copy_context().run(call, step) for step in range(4)]
+    for step, result in enumerate(results):
+        assert_same(np.asarray(result), X * step + step % 2)
     assert len(lowered) == 1
+
+
+def test_an_eager_callback_lets_go_of_its_context():
+    def call():
+        variable.set(value := np.ones(1))
+        ours.pure_callback(np.negative, X, X).block_until_ready()
+        ours.io_callback(lambda: None, None)
+        jax.effects_barrier()
+        return weakref.ref(value)
+
+    variable = contextvars.ContextVar("variable")
+    eventually_dead(contextvars.Context().run(call))
+
+
+def test_results_under_shard_map_vary_as_the_arguments_do(run_script):
+    def program():
+        import jax
+
+        from hostline.jax import io_callback, pure_callback
+
+        whole, split = jax.sharding.PartitionSpec(), jax.sharding.PartitionSpec("data")
+        mesh = jax.sharding.Mesh(np.reshape(jax.devices(), (2, 2)), ("data", "model"))
+        data = np.arange(8, dtype=np.float32)
+
+        def step(callback, weight, x):
+            carried, _ = jax.lax.scan(lambda a, _: (callback(np.sin, a, a), None), x, length=2)
+            scale = callback(np.exp, weight, weight)  # This one is equal on all devices.
+            return jax.grad(lambda w: (w * carried).sum())(weight), scale
+
+        for callback in pure_callback, io_callback:
+            each = functools.partial(step, callback)
+            each = jax.shard_map(each, mesh=mesh, in_specs=(whole, split), out_specs=whole)
+            gradient, scale = jax.jit(each)(np.float32(0), data)
+            np.testing.assert_allclose([gradient, scale], [np.sin(np.sin(data)).sum(), 1], 1e-5)
+        eager = jax.shard_map(
+            lambda x: pure_callback(np.flip, x, x), mesh=mesh, in_specs=split, out_specs=split
+        )
+        assert eager(data).tolist() == [3, 2, 1, 0, 7, 6, 5, 4]
+
+    run_script(program, env={"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "4"})
 
 
 def test_a_callback_is_let_go_at_the_exit_whichever_handler_runs_last(run_script):
