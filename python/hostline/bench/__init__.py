@@ -4,9 +4,9 @@ The methods of `Benchmark`, `State` and `Launch` also have the camelCase names o
 """
 
 from . import results
-from ._benchmark import Benchmark, register
+from ._benchmark import Benchmark
 from ._compare import Comparison, ComparisonRow, compare
-from ._decorators import axis, option
+from ._decorators import axis, option, register
 from ._errors import NVBenchRuntimeError
 from ._measure import FunctionComparison, Measurement, compare_functions, measure
 from ._runner import run_all_benchmarks

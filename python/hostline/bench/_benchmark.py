@@ -3,30 +3,20 @@
 from __future__ import annotations
 
 import atexit
-import contextlib
 import copy
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any, SupportsFloat, SupportsInt, TypeVar, overload
+from typing import Any, SupportsFloat, SupportsInt
 
 from ._aliases import with_camel_case
 from ._axes import Axis, as_string
 from ._settings import Settings
-
-if TYPE_CHECKING:
-    from ._state import State
-
-Function = TypeVar("Function", bound=Callable[..., Any])
-
-# Attributes that the decorators leave on a function.
-STEPS = "_hostline_bench_steps"
-REGISTERED = "_hostline_bench_registered"
 
 
 @with_camel_case
 class Benchmark:
     """A registered function, with its axes and settings. Every setter returns the benchmark."""
 
-    def __init__(self, fn: Callable[[State], object]) -> None:
+    def __init__(self, fn: Callable[[Any], object]) -> None:
         self._fn = fn
         self._name = str(getattr(fn, "__name__", None) or repr(fn))
         self._axes: tuple[Axis, ...] = ()
@@ -170,31 +160,3 @@ class Registry:
 registry = Registry()
 # The functions hold their modules' globals, whose arrays should go before the interpreter does.
 atexit.register(registry.clear)
-
-
-@overload
-def register(fn: Callable[[State], object], /) -> Benchmark: ...
-@overload
-def register() -> Callable[[Function], Function]: ...
-def register(fn: Callable[[State], object] | None = None, /) -> Any:
-    """Registers `fn`, which takes a `State`, and returns its `Benchmark`.
-
-    `@register()` does so as a decorator and returns the function. It goes above the `axis` and
-    `option` decorators, which apply from the top down.
-    """
-    if fn is None:
-        return _register_and_return
-    if not callable(fn):
-        raise ValueError(f"register: {fn!r} is not callable; pass a function that takes a State")
-    benchmark = Benchmark(fn)
-    for step in getattr(fn, STEPS, ()):
-        step(benchmark)
-    registry.add(benchmark)
-    with contextlib.suppress(AttributeError):  # A bound method takes no attributes.
-        setattr(fn, REGISTERED, True)
-    return benchmark
-
-
-def _register_and_return(fn: Function) -> Function:
-    register(fn)
-    return fn

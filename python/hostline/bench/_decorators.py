@@ -1,13 +1,48 @@
-"""`@axis.…` and `@option.…`: the methods of `Benchmark`, as decorators."""
+"""`register`, and the methods of `Benchmark` as the decorators `@axis.…` and `@option.…`."""
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
-from typing import Concatenate, ParamSpec, Protocol
+from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar, overload
 
-from ._benchmark import REGISTERED, STEPS, Benchmark, Function
+from ._benchmark import Benchmark, registry
+from ._state import State
 
+Function = TypeVar("Function", bound=Callable[..., Any])
 _Arguments = ParamSpec("_Arguments")
+
+# The names of the attributes that the decorators leave on a function.
+STEPS = "_hostline_bench_steps"
+REGISTERED = "_hostline_bench_registered"
+
+
+@overload
+def register(fn: Callable[[State], object], /) -> Benchmark: ...
+@overload
+def register() -> Callable[[Function], Function]: ...
+def register(fn: Callable[[State], object] | None = None, /) -> Any:
+    """Registers `fn`, which takes a `State`, and returns its `Benchmark`.
+
+    `@register()` does so as a decorator and returns the function. It goes above the `axis` and
+    `option` decorators, which apply from the top down.
+    """
+    if fn is None:
+        return _register_and_return
+    if not callable(fn):
+        raise ValueError(f"register: {fn!r} is not callable; pass a function that takes a State")
+    benchmark = Benchmark(fn)
+    for step in getattr(fn, STEPS, ()):
+        step(benchmark)
+    registry.add(benchmark)
+    with contextlib.suppress(AttributeError):  # A bound method takes no attributes.
+        setattr(fn, REGISTERED, True)
+    return benchmark
+
+
+def _register_and_return(fn: Function) -> Function:
+    register(fn)
+    return fn
 
 
 class _Decorator(Protocol):

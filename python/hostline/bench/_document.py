@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-import hostline
+from hostline._core import __version__
 
 from ._axes import Axis, Value
 from ._benchmark import Benchmark
@@ -31,7 +31,7 @@ def meta(argv: Sequence[str]) -> Node:
     source = {
         "git_branch": "",
         "git_sha": "",
-        "git_version": f"hostline-{hostline.__version__}",
+        "git_version": f"hostline-{__version__}",
         "git_is_dirty": False,
     }
     return {
@@ -40,7 +40,7 @@ def meta(argv: Sequence[str]) -> Node:
             "json": version(NVBENCH_FORMAT, 0),
             # The version of NVBench whose files these follow.
             "nvbench": version(0, 1) | source,
-            "hostline": {"format": HOSTLINE_FORMAT, "string": hostline.__version__},
+            "hostline": {"format": HOSTLINE_FORMAT, "string": __version__},
         },
     }
 

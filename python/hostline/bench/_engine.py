@@ -13,6 +13,7 @@ from typing import Any
 
 from hostline import _core
 
+from . import _tracers
 from ._returned import Inspector
 from ._trial import Trial
 from .results import BenchmarkResultSummary
@@ -86,13 +87,14 @@ def run(
     }
     if trial.samples is not None:
         trial.log("Warn", "exec was called again, and its results replace the earlier ones.")
-    summaries, log, times, rates, trial.skip_reason = _core.bench_run_state(
-        fn, args, stream, settings
+    summaries, log, times, rates, trial.skip_reason = _tracers.untraced(
+        lambda: _core.bench_run_state(fn, args, stream, settings)
     )
     trial.summaries |= parse_summaries(summaries)
     trial.samples = array("f", times) or None
     trial.frequencies = array("f", rates) or None
-    for level, text in (*(("Warn", warning) for warning in inspector.warnings), *log):
+    warnings = (*inspector.warnings, *_tracers.warnings())
+    for level, text in (*(("Warn", warning) for warning in warnings), *log):
         trial.log(level, text)
 
 

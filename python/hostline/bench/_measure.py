@@ -17,7 +17,7 @@ from hostline._core import Stream
 from hostline._launch import cupy_stream
 from hostline._typing import DeviceLike, StreamLike
 
-from . import _engine
+from . import _engine, _tracers
 from ._compare import DEFAULT_THRESHOLD, as_fraction
 from ._returned import Inspector
 from ._text import figure
@@ -106,6 +106,9 @@ def measure(
     stream, or a result that is not ready, such as a future or a JAX array. A function whose call
     runs none of its body, an `async def` or a generator, raises `TypeError`.
 
+    Tracers and profilers, such as `pytest --cov`, cProfile or a debugger, see one call of `fn`.
+    They are then paused until the measurement ends.
+
     At least six samples are taken, and while the times drift, the older half is dropped as warm-up.
     The result's `method` says what was timed:
 
@@ -121,9 +124,8 @@ def measure(
     refused if you named a GPU.
     """
     plan = _Plan("measure", [fn], device, stream, cache, graph, min_time, max_time, precision)
-    with _made_current(plan.timed):
-        fields = _core.bench_measure(fn, plan.timed, plan.options)
-    fields["warnings"] += tuple(plan.inspector.warnings)
+    fields = plan.run(lambda: _core.bench_measure(fn, plan.timed, plan.options))
+    fields["warnings"] += plan.warnings()
     plan.issue(fields["warnings"])
     return plan.measurement(fields)
 
@@ -155,12 +157,13 @@ def compare_functions(
     operation, functions = "compare_functions", [ref, new]
     fraction = as_fraction(operation, threshold)
     plan = _Plan(operation, functions, device, stream, cache, graph, min_time, max_time, precision)
-    with _made_current(plan.timed):
-        options = plan.options | {"threshold": fraction}
-        ratio, interval, status, sides = _core.bench_compare(ref, new, plan.timed, options)
+    options = plan.options | {"threshold": fraction}
+    ratio, interval, status, sides = plan.run(
+        lambda: _core.bench_compare(ref, new, plan.timed, options)
+    )
     before, after = map(plan.measurement, sides)
     doubts = (
-        *plan.inspector.warnings,
+        *plan.warnings(),
         *(f"ref: {warning}" for warning in before.warnings),
         *(f"new: {warning}" for warning in after.warnings),
     )
@@ -191,6 +194,7 @@ class _Plan:
         if cache not in ("warm", "cold"):
             raise ValueError(f'{operation}: cache is {cache!r}; give "warm" or "cold"')
         self.operation, self.cache, self.inspector = operation, cache, Inspector()
+        self.functions = functions
         self.options = {
             "min_time": min_time,
             "max_time": max_time,
@@ -202,9 +206,21 @@ class _Plan:
             "inspections": _WARM_UP_CALLS,
         }
         if device is None and stream is None:
-            for fn in functions:
-                self.inspector(fn())  # It may be the first to use a GPU.
+            self.call_each()  # A function may be the first to use a GPU.
         self.timed = _timed_stream(operation, device, stream)
+
+    def call_each(self) -> None:
+        for fn in self.functions:
+            self.inspector(fn())
+
+    def run(self, time: Callable[[], Any]) -> Any:
+        """Calls `time`, with the timed stream current and with tracers paused."""
+        with _made_current(self.timed):
+            return _tracers.untraced(time, self.call_each)
+
+    def warnings(self) -> tuple[str, ...]:
+        """The doubts about the run as a whole, beyond those about one function's times."""
+        return (*self.inspector.warnings, *_tracers.warnings())
 
     def measurement(self, fields: dict[str, Any]) -> Measurement:
         fields["samples"] = np.frombuffer(fields["samples"])

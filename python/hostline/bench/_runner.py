@@ -13,7 +13,7 @@ import traceback
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-import hostline
+from hostline._core import __version__
 
 from . import _axes, _clocks, _document, _engine, _markdown, _options, _returned
 from ._benchmark import registry
@@ -105,7 +105,7 @@ def _answer_question(options: Sequence[Option], argv: Sequence[str]) -> bool:
     elif "help-axis" in keys:
         print(_axes.HELP, end="")
     elif "version" in keys:
-        print(f"hostline {hostline.__version__}")
+        print(f"hostline {__version__}")
     elif "jsonlist-devices" in keys:
         print(json.dumps({"devices": _engine.gpus()}, indent=2))
     elif keys & {"list", "jsonlist-benches"}:
