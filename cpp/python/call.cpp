@@ -37,10 +37,17 @@ the same for asyncio.
       .def("done", &task_done,
            "Whether the function has ended or failed; for a captured task, at least once.")
       .def_prop_ro("runs", &task_runs, "How many runs have ended, failed ones included.")
-      .def("join", typed<void(py::StreamLike)>(&task_join), "stream"_a = nb::none(),
-           "Has a stream, by default the call's own, wait for a `join=False` call and fill "
-           "`out`.\n\n"
-           "Join once. A captured call is joined before its capture ends.")
+      .def("join", typed<void(py::StreamLike, py::Any)>(&task_join), "stream"_a = nb::none(),
+           nb::kw_only(), "after"_a = nb::none(), R"doc(
+Makes a stream wait for a `join=False` call, and fills `out`.
+
+The stream is the call's own, unless you name another. Join a task once, and join a captured
+call before its capture ends.
+
+`after` is a tensor or several. Under `torch.compile`, the kernels that compute them are
+launched between the call and its join, so that they overlap with the function. Eager code
+already runs in the order that you wrote it, so there `after` changes nothing.
+)doc")
       .def("close", &task_close,
            "Lets go of the function. A run that has not started fails, as do later replays.")
       .def("_print_failures", &task_print_failures)

@@ -7,9 +7,9 @@
 #include "submit.hpp"
 
 #define ORDER_ARGUMENTS "wait"_a = nb::none(), "signal"_a = nb::none()
-#define CALL_ARGUMENTS                                                                          \
-  "fn"_a.none(), "args"_a, "out"_a = nb::none(), "in_place"_a = false, "on_error"_a.none() = 0, \
-                           "max_stall"_a.none() = 30.0, "spin"_a = true, "when"_a = nb::none(), \
+#define CALL_ARGUMENTS                                                                            \
+  "fn"_a.none(), "args"_a, "out"_a = nb::none(), "in_place"_a = false, "on_error"_a = nb::none(), \
+                           "max_stall"_a = nb::none(), "spin"_a = true, "when"_a = nb::none(),    \
                            "name"_a = nb::none()
 
 namespace hostline::python {

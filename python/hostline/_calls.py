@@ -3,11 +3,24 @@
 import sys
 import traceback
 import warnings
+from collections.abc import Callable
+from typing import Any
 
 
 def name_of(function: object) -> str:
     """As errors and traces call it."""
     return getattr(function, "__qualname__", f"a {type(function).__name__}")
+
+
+def on_running_loop(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Binds an `async def` function to the running event loop. Any other is returned as it is."""
+    from inspect import iscoroutinefunction
+
+    if not (iscoroutinefunction(function) or iscoroutinefunction(type(function).__call__)):
+        return function
+    from hostline._coroutines import OnLoop
+
+    return OnLoop(function, name_of(function))
 
 
 def format_traceback(error: BaseException) -> str:

@@ -78,11 +78,16 @@ class Task:
     def runs(self) -> int:
         """How many runs have ended, failed ones included."""
 
-    def join(self, stream: StreamLike | None = None) -> None:
+    def join(self, stream: StreamLike | None = None, *, after: Any | None = None) -> None:
         """
-        Has a stream, by default the call's own, wait for a `join=False` call and fill `out`.
+        Makes a stream wait for a `join=False` call, and fills `out`.
 
-        Join once. A captured call is joined before its capture ends.
+        The stream is the call's own, unless you name another. Join a task once, and join a captured
+        call before its capture ends.
+
+        `after` is a tensor or several. Under `torch.compile`, the kernels that compute them are
+        launched between the call and its join, so that they overlap with the function. Eager code
+        already runs in the order that you wrote it, so there `after` changes nothing.
         """
 
     def close(self) -> None:
@@ -395,7 +400,7 @@ class Device:
     def queue_convert(self, src: Operands, dst: Operands, *, scale: Factor | None = None, bias: Factor | None = None, wait: Timepoints | None = None, signal: Timepoints | None = None) -> None:
         """Does what `hostline.convert` does, ordered as `queue_copy` is."""
 
-    def queue_call(self, fn: Function, *args: Any, out: Array | None = None, in_place: bool = False, on_error: Any = 0, max_stall: float = 30.0, spin: bool = True, when: Array | None = None, name: str | None = None, wait: Timepoints | None = None, signal: Timepoints | None = None) -> None:
+    def queue_call(self, fn: Function, *args: Any, out: Array | None = None, in_place: bool = False, on_error: Any | None = None, max_stall: float | None = None, spin: bool = True, when: Array | None = None, name: str | None = None, wait: Timepoints | None = None, signal: Timepoints | None = None) -> None:
         """
         Does what `hostline.call` does, ordered as `queue_copy` is.
 
@@ -1002,7 +1007,7 @@ class CommandBuffer:
         A `Buffer` is filled with bytes, or with elements of the type of a NumPy scalar.
         """
 
-    def call(self, fn: Function, *args: Any, out: Array | None = None, in_place: bool = False, on_error: Any = 0, max_stall: float = 30.0, spin: bool = True, when: Array | None = None, name: str | None = None, join: bool = True) -> Task:
+    def call(self, fn: Function, *args: Any, out: Array | None = None, in_place: bool = False, on_error: Any | None = None, max_stall: float | None = None, spin: bool = True, when: Array | None = None, name: str | None = None, join: bool = True) -> Task:
         """
         Records what `hostline.call` does. The task stands for all runs, and can be fed.
 

@@ -45,6 +45,7 @@ _core._set_hooks(
         "JAX_ARRAY_LIKE": _arrays.jax_array_like,
         "CONVERT_NUMBERS": _numbers.convert,
         "NAME_OF": _calls.name_of,
+        "ON_RUNNING_LOOP": _calls.on_running_loop,
         "WARN_OF_KEPT_ARGUMENT": _calls.warn_of_kept_argument,
         "RESET_TORCH_GPUS": _calls.reset_torch_gpus,
         "FEED_NAMES": _feed.Names,

@@ -1,37 +1,85 @@
-"""TensorRT-LLM's pair of functions, over `call`."""
+"""TensorRT-LLM's decorator and its pair of functions, over `call`."""
 
 import functools
 import itertools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ParamSpec, overload
 
+from hostline._calls import name_of
 from hostline._entry import call
 from hostline._tracing import is_traced
 from hostline._typing import StreamLike
+
+Parameters = ParamSpec("Parameters")
 
 _handles = itertools.count(1)
 _user_data: dict[int, Callable[[], object]] = {}
 
 
+@overload
+def hostfunc(fn: Callable[Parameters, object], /) -> Callable[Parameters, None]: ...
+@overload
+def hostfunc(
+    *, max_stall: float | None = None, name: str | None = None, spin: bool = True
+) -> Callable[[Callable[Parameters, object]], Callable[Parameters, None]]: ...
+def hostfunc(
+    fn: Callable[..., object] | None = None,
+    /,
+    *,
+    max_stall: float | None = None,
+    name: str | None = None,
+    spin: bool = True,
+) -> Any:
+    """Decorates a function or a method, so that calling it queues it on the current stream.
+
+    The stream's later work waits for it, and a CUDA graph runs it on every replay. The decorated
+    function returns `None`, and nothing has to be freed. With no GPU in use, it runs at once.
+
+    Its arguments reach it untouched: a tensor stays a tensor, and is neither copied nor converted.
+    So it should read and write only pinned or other host memory. Use `call` to pass a GPU's arrays.
+
+    If it raises, the program stops, as for a `call` with no `on_error`. `max_stall`, `name` and
+    `spin` are those of `call`.
+    """
+    if fn is None:
+        return functools.partial(hostfunc, max_stall=max_stall, name=name, spin=spin)
+    _check_callable("hostfunc", fn)
+    name = name_of(fn) if name is None else name
+
+    @functools.wraps(fn)
+    def queue(*args: Any, **kwargs: Any) -> None:
+        call(functools.partial(fn, *args, **kwargs), max_stall=max_stall, name=name, spin=spin)
+
+    return queue
+
+
+def _check_callable(operation: str, fn: object) -> None:
+    if not callable(fn):
+        raise TypeError(f"{operation}: fn must be a callable, not {fn!r:.80}")
+
+
 def launch_hostfunc(
     stream: StreamLike | None,
     free_user_data: bool,
-    fn: Callable[..., object],
+    fn: Callable[..., object] | bool,
     /,
     *args: Any,
     **kwargs: Any,
 ) -> int | None:
-    """Queues `fn(*args, **kwargs)`, with its arguments untouched; later work waits for it.
+    """Queues `fn(*args, **kwargs)`, with its arguments untouched. Later work waits for it.
 
-    Returns `None`, or if `free_user_data` is false a handle for `free_hostfunc_user_data`. Either
-    way, queued work and graphs keep `fn` and its arguments alive. Any thread may call it.
+    It takes both forms of TensorRT-LLM's binding. The newer one has a bool `low_latency` before
+    `fn`, which changes nothing here, since every call takes the fast way.
+
+    It returns `None`, or if `free_user_data` is false a handle for `free_hostfunc_user_data`.
+    Either way, queued work and graphs keep `fn` and its arguments alive. Any thread may call it.
     """
-    if not callable(fn):
-        raise TypeError(f"launch_hostfunc: fn must be a callable, not {fn!r:.80}")
-    bound = functools.partial(fn, *args, **kwargs)
-    if not is_traced():
-        vars(bound)["__qualname__"] = getattr(fn, "__qualname__", f"a {type(fn).__name__}")
-    call(bound, stream=stream)
+    function: Any = fn
+    if isinstance(fn, bool) and args:
+        function, args = args[0], args[1:]
+    _check_callable("launch_hostfunc", function)
+    bound = functools.partial(function, *args, **kwargs)
+    call(bound, stream=stream, name=None if is_traced() else name_of(function))
     if free_user_data:
         return None
     handle = next(_handles)

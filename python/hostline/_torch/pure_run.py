@@ -105,16 +105,11 @@ def run(
         # Compiled code reuses the memory of its tensors, so a function that keeps one needs a copy.
         staged.context.copy().run(_call_on_host, fn, args, out, spec.is_compiled)
     elif staged.site is None:
-        staged.context.copy().run(_entry.call, fn, *args, **_options(out))
+        staged.context.copy().run(_entry.call, fn, *args, out=out)
     else:
         is_fed = site.is_python(fn) and staged.site.is_recorded()
-        staged.site.queue(staged, fn, args, _options(out), (lambda _: fn) if is_fed else None)
+        staged.site.queue(staged, fn, args, {"out": out}, (lambda _: fn) if is_fed else None)
     return results
-
-
-def _options(out: Any) -> dict[str, Any]:
-    each = [it for it in (out if isinstance(out, tuple) else [out]) if it is not None]
-    return {"out": out, "on_error": [np.nan if _is_differentiable(it) else 0 for it in each]}
 
 
 def _call_on_host(fn: Any, args: Sequence[Any], out: Any, copies: bool) -> None:

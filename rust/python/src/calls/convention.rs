@@ -1,12 +1,12 @@
 //! How a run's views reach a Python function, and how its answer comes back.
 
 use anyhow::{Context, Result};
-use hostline_runtime::{DType, View, require};
+use hostline_runtime::{DType, View, fail, require};
 use pyo3_ffi::{PyComplex_CheckExact, PyFloat_CheckExact, PyLong_Check};
 use smallvec::SmallVec;
 
 use super::is_sequence;
-use crate::array::{self, numbers, numpy};
+use crate::array::{self, Array, Lease, numbers, numpy};
 use crate::{Gil, Held, Object, cached, imported, name};
 
 /// The form of `out=`, which the function's answer repeats.
@@ -34,26 +34,41 @@ pub struct Target<'a> {
     pub values: Option<&'a Object>,
 }
 
-/// What a function returned.
-pub struct Answer {
-    /// One for each output, unless the call is in place. They are valid while `self` lives.
-    pub results: SmallVec<[View; 2]>,
+/// A function that has returned.
+pub struct Invocation {
     pub returned: Object,
     /// The arrays that the function was given, in the order of their views.
     pub arrays: SmallVec<[Object; 4]>,
+}
+
+/// A function's results as views: one for each output, or none in place.
+#[derive(Default)]
+pub struct Results {
+    /// They are valid while `self` lives.
+    pub views: SmallVec<[View; 2]>,
     lenders: SmallVec<[Object; 2]>,
 }
 
-impl Answer {
-    /// Drops all but `arrays`. Returns them if nothing of hostline's can still refer to them.
-    pub fn into_arrays(self) -> Option<SmallVec<[Object; 4]>> {
-        (self.lenders.len() == self.results.len()).then_some(self.arrays)
+impl Results {
+    /// Whether dropping them lets go of the result objects at once. The view of an array that is
+    /// not NumPy's lets go a little later.
+    pub fn are_borrowed(&self) -> bool {
+        self.lenders.len() == self.views.len()
     }
 }
 
 impl Convention {
+    pub fn has_outs(&self) -> bool {
+        !matches!(self.outs, Outs::None)
+    }
+
+    /// The part of it that [`Convention::results`] needs.
+    pub fn without_args(&self) -> Convention {
+        Convention { args: SmallVec::new(), outs: self.outs.clone(), in_place: self.in_place }
+    }
+
     /// Calls a function with host views as arrays.
-    pub fn invoke(&self, target: Target, args: &[View], outs: &[View]) -> Result<Answer> {
+    pub fn invoke(&self, target: Target, args: &[View], outs: &[View]) -> Result<Invocation> {
         let (Target { function, context, values }, gil) = (&target, target.function.gil());
         let arrays = args.iter().map(|view| numpy::from_view(gil, view, false));
         let arrays: SmallVec<[Object; 4]> = arrays.collect::<Result<_>>()?;
@@ -79,20 +94,27 @@ impl Convention {
             None => callee.call(&positional.collect::<SmallVec<[_; 8]>>())?,
             keywords => callee.call_with(&gil.tuple(positional.cloned().map(Ok))?, keywords)?,
         };
-        require!(
-            returned.type_ptr().cast() != imported!(gil, c"types", c"CoroutineType")?.as_ptr(),
-            Type,
-            "it returned a coroutine, which nothing would await; pass a plain function"
-        );
-        let (results, lenders) = Default::default();
-        let mut answer = Answer { results, returned, arrays, lenders };
-        if !self.in_place {
-            for (index, (result, out)) in self.split(&answer.returned)?.iter().zip(outs).enumerate()
-            {
-                answer.add(result, out.dtype()).with_context(|| format!("result {index}"))?;
-            }
+        if returned.type_ptr().cast() == imported!(gil, c"types", c"CoroutineType")?.as_ptr() {
+            returned.call_method(name!(c"close"), &[])?;
+            fail!(
+                Type,
+                "it returned a coroutine, which nothing would await; pass the async def function \
+                 itself, with its arguments after it, and not from an Isolated object"
+            );
         }
-        Ok(answer)
+        Ok(Invocation { returned, arrays })
+    }
+
+    /// Reads what a function returned, or what its future gave.
+    pub fn results(&self, returned: &Object, outs: &[View]) -> Result<Results> {
+        let mut results = Results::default();
+        if self.in_place {
+            return check_in_place(returned, outs).map(|()| results);
+        }
+        for (index, (result, out)) in self.split(returned)?.iter().zip(outs).enumerate() {
+            results.add(result, out.dtype()).with_context(|| format!("result {index}"))?;
+        }
+        Ok(results)
     }
 
     fn writable(&self, gil: Gil, outs: &[View]) -> Result<Object> {
@@ -140,23 +162,45 @@ impl Convention {
     }
 }
 
-impl Answer {
+/// Refuses an array that a function in place has computed and returned, instead of writing it. An
+/// array in the outputs' own memory is fine, since `np.add(a, b, out=out)` returns `out`.
+fn check_in_place(returned: &Object, outs: &[View]) -> Result<()> {
+    let check = |value: &Object| {
+        let Some(Array { view, .. }) = array::import_for(value, Lease::UntilReturn)? else {
+            return Ok(());
+        };
+        let holds_it = |out: &View| view.address().wrapping_sub(out.address()) < out.nbytes();
+        require!(
+            view.nbytes() == 0 || view.is_host() && outs.iter().any(holds_it),
+            Value,
+            "it has in_place=True, but returned an array that is not its out; write the result \
+             with out[...] = result, or leave out in_place"
+        );
+        Ok(())
+    };
+    match returned.optional() {
+        Some(values) if is_sequence(values) => values.items()?.iter().try_for_each(check),
+        value => value.map_or(Ok(()), check),
+    }
+}
+
+impl Results {
     fn add(&mut self, result: &Object, dtype: DType) -> Result<()> {
         let is_plain = is_sequence(result)
             || [PyLong_Check, PyFloat_CheckExact, PyComplex_CheckExact]
                 .into_iter()
                 .any(|check| result.passes(check));
         let result = if is_plain { numbers::convert(result, dtype)? } else { result.clone() };
-        // SAFETY: `lenders` keeps the array for as long as `results` has its view. Freeing it here,
+        // SAFETY: `lenders` keeps the array for as long as `views` has its view. Freeing it here,
         // not on the reaper, lets the next run reuse its memory while that is still in cache.
         match unsafe { numpy::lend(&result)? } {
             Some(view) => {
-                self.results.push(view);
+                self.views.push(view);
                 self.lenders.push(result);
             }
             None => {
-                let array = array::require_for(&result, "its value", array::Lease::UntilReturn)?;
-                self.results.push(array.view.resolved()?.into_owned());
+                let array = array::require_for(&result, "its value", Lease::UntilReturn)?;
+                self.views.push(array.view.resolved()?.into_owned());
             }
         }
         Ok(())

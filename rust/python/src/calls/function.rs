@@ -8,10 +8,10 @@ use anyhow::Result;
 use hostline_runtime::calls::{Function, Report, Run};
 use hostline_runtime::threads::pool;
 use hostline_runtime::{Kind, Owner, View};
-use pyo3_ffi::{Py_REFCNT, PyErr_WriteUnraisable};
+use pyo3_ffi::{Py_REFCNT, Py_TPFLAGS_HEAPTYPE, PyErr_WriteUnraisable, PyType_GetFlags};
 
 use super::feed::Names;
-use super::{Answer, Convention, Outs, Target};
+use super::{Convention, Invocation, Target, later};
 use crate::interpreter::collector::Shown;
 use crate::interpreter::error::{self, Exception};
 use crate::interpreter::hooks;
@@ -22,9 +22,11 @@ use crate::{Gil, Held, Object, imported, name, with_gil, without_gil};
 const BRIEF_COPY_BYTES: usize = 256 << 10;
 
 pub struct PythonFunction {
+    /// For an `async def` function, this is a `hostline._coroutines.OnLoop`.
     pub(super) callable: Held,
+    is_async: bool,
     pub(super) names: Names,
-    /// That of the line that made the call. Each replay runs in a copy of it.
+    /// The `contextvars` of the line that made the call. Each replay runs in a copy of them.
     context: Held,
     name: Arc<str>,
     convention: Convention,
@@ -36,9 +38,14 @@ impl PythonFunction {
     pub fn new(callable: &Object, convention: Convention) -> Result<PythonFunction> {
         let name = callable.getattr(name!(c"__qualname__"));
         let name = name.and_then(|name| Ok(name.as_str()?.into()));
+        let on_loop = match may_be_async(callable)? {
+            true => hooks::ON_RUNNING_LOOP.get(callable.gil())?.call(&[callable])?,
+            false => callable.clone(),
+        };
         Ok(PythonFunction {
             name: name.unwrap_or_else(|_| format!("a {}", callable.type_name()).into()),
-            callable: Held::new(callable.clone()),
+            is_async: !on_loop.is(callable),
+            callable: Held::new(on_loop),
             context: Held::new(
                 imported!(callable.gil(), c"contextvars", c"copy_context")?.call(&[])?,
             ),
@@ -57,27 +64,23 @@ impl PythonFunction {
             context: Some(&context),
             values: values.map(|it| it.get(gil)),
         };
-        let answer = self.convention.invoke(target, run.args(), run.outs())?;
-        let results = &answer.results[..];
-        if self.convention.in_place || matches!(self.convention.outs, Outs::None) {
-            let has_value = !self.convention.in_place && !run.is_replay();
-            let value = answer.returned.optional().filter(|_| has_value);
-            run.finish(value.map(|value| Box::new(Held::new(value.clone())) as Owner));
-        } else if results.iter().map(View::nbytes).sum::<usize>() <= BRIEF_COPY_BYTES {
-            run.deliver(results)?;
-        } else {
-            without_gil(gil, || run.deliver(results))?;
+        let Invocation { returned, arrays } =
+            self.convention.invoke(target, run.args(), run.outs())?;
+        // Without outputs, a future is a return value like any other.
+        if self.is_async || self.convention.has_outs() && later::is_future(&returned)? {
+            let convention = self.convention.without_args();
+            return later::finish_with(run, &returned, convention, self.is_async);
         }
-        if run.is_replay() {
-            self.warn_of_kept_argument(gil, run, answer);
+        if answer(run, &self.convention, &returned)? && run.is_replay() {
+            drop(returned);
+            self.warn_of_kept_argument(gil, run, &arrays);
         }
         Ok(())
     }
 
-    fn warn_of_kept_argument(&self, gil: Gil, run: &Run, answer: Answer) {
+    fn warn_of_kept_argument(&self, gil: Gil, run: &Run, arrays: &[Object]) {
         // SAFETY: the array is alive.
         let is_kept = |array: &Object| unsafe { Py_REFCNT(array.as_ptr()) } > 1;
-        let arrays = answer.into_arrays().unwrap_or_default();
         let mut arrays = arrays.iter().enumerate();
         if arrays.any(|(index, array)| run.is_arg_reused(index) && is_kept(array))
             && !self.has_warned.swap(true, Ordering::Relaxed)
@@ -112,6 +115,48 @@ impl Function for PythonFunction {
 
     fn needs_gil(&self) -> bool {
         true
+    }
+}
+
+/// A quick test, which says no for most functions and leaves the rest to `inspect`.
+fn may_be_async(callable: &Object) -> Result<bool> {
+    const CO_COROUTINE: u32 = 0x80;
+    let gil = callable.gil();
+    let is = |class: &Object| callable.type_ptr().cast() == class.as_ptr();
+    if is(imported!(gil, c"types", c"FunctionType")?) {
+        let flags = callable.getattr(name!(c"__code__"))?.getattr(name!(c"co_flags"))?;
+        return Ok(flags.to_int::<u32>("co_flags")? & CO_COROUTINE != 0);
+    } else if is(imported!(gil, c"types", c"MethodType")?) {
+        return may_be_async(&callable.getattr(name!(c"__func__"))?);
+    }
+    // SAFETY: an object keeps its type alive. Built-in functions and ufuncs have static types.
+    Ok(unsafe { PyType_GetFlags(callable.type_ptr()) } & Py_TPFLAGS_HEAPTYPE != 0)
+}
+
+/// Answers a run with what its function returned, or what its future gave. Returns whether hostline
+/// has let go of that value's arrays.
+pub(super) fn answer(run: &Run, convention: &Convention, returned: &Object) -> Result<bool> {
+    let results = convention.results(returned, run.outs())?;
+    let views = &results.views[..];
+    if convention.in_place || !convention.has_outs() {
+        let value = returned.optional().filter(|_| !convention.in_place && !run.is_replay());
+        run.finish(value.map(|value| Box::new(Held::new(value.clone())) as Owner));
+    } else if views.iter().map(View::nbytes).sum::<usize>() <= BRIEF_COPY_BYTES {
+        run.deliver(views)?;
+    } else {
+        without_gil(returned.gil(), || run.deliver(views))?;
+    }
+    Ok(results.are_borrowed())
+}
+
+/// Refuses to wait for an `async def` function on the thread whose event loop must run it.
+pub fn refuse_to_block_loop(gil: Gil, function: &dyn Function, remedy: &str) -> Result<()> {
+    match (function as &dyn Any).downcast_ref::<PythonFunction>() {
+        Some(function) if function.is_async => {
+            let (on_loop, remedy) = (function.callable.get(gil), gil.str(remedy)?);
+            on_loop.call_method(name!(c"refuse_to_block"), &[&remedy]).map(drop)
+        }
+        _ => Ok(()),
     }
 }
 

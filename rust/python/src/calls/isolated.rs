@@ -12,7 +12,7 @@ use hostline_runtime::remote::{Handler, Job, Process, RemoteFunction, Thrown, ap
 use hostline_runtime::{Buffer, Kind, gpu};
 
 use super::feed::Names;
-use super::{Convention, Outs, Target};
+use super::{Convention, Outs, Target, later};
 use crate::interpreter::class::Class;
 use crate::interpreter::error;
 use crate::interpreter::hooks;
@@ -35,6 +35,7 @@ pub fn is_isolated(function: &Object) -> Result<bool> {
 /// It usually holds no Python object, so that a call's end needs no GIL.
 pub struct IsolatedMethod {
     remote: RemoteFunction,
+    in_place: bool,
     pub(super) names: Names,
     /// As `hostline._feed.parameters_of` gave them in the child.
     pub(super) parameters: Box<str>,
@@ -53,6 +54,14 @@ impl Function for IsolatedMethod {
 
     fn staging(&self, nbytes: usize, gpu: Option<&'static gpu::Context>) -> Option<Result<Buffer>> {
         self.remote.staging(nbytes, gpu)
+    }
+
+    fn writes_whole_outputs(&self) -> bool {
+        !self.in_place
+    }
+
+    fn is_remote(&self) -> bool {
+        self.remote.is_remote()
     }
 
     fn note_capture(&self) {
@@ -100,6 +109,7 @@ pub fn function(method: &Object, convention: &Convention) -> Result<IsolatedMeth
     Ok(IsolatedMethod {
         parameters: method.getattr(name!(c"_parameters"))?.as_str()?.into(),
         remote: RemoteFunction::new(process.0.clone(), label.as_str()?.into(), recipe)?,
+        in_place: convention.in_place,
         names: Names::new(convention),
         _shared,
     })
@@ -143,18 +153,20 @@ impl Host {
         let name = gil.str(name)?;
         let method = host.call_method(name!(c"in_fresh_context"), &[&name])?;
         let values = (!job.values.is_empty()).then(|| unpickle(gil, job.values)).transpose()?;
-        let answer = convention.invoke(
-            Target { function: &method, context: None, values: values.as_ref() },
-            job.args,
-            job.outs,
-        )?;
-        if !matches!(convention.outs, Outs::None) {
-            if !convention.in_place {
-                job.deliver(&answer.results)?;
+        let target = Target { function: &method, context: None, values: values.as_ref() };
+        let mut returned = convention.invoke(target, job.args, job.outs)?.returned;
+        if convention.has_outs() {
+            // The child answers one request at a time, so it waits for a future itself.
+            if later::is_future(&returned)? {
+                returned = returned.call_method(name!(c"result"), &[])?;
             }
-        } else if !job.is_replay && !answer.returned.is_none() {
+            let results = convention.results(&returned, job.outs)?;
+            if !convention.in_place {
+                job.deliver(&results.views)?;
+            }
+        } else if !job.is_replay && !returned.is_none() {
             let pickle = hooks::DUMP_RESULT.get(gil)?;
-            return to_vec(pickle.call(&[&answer.returned, &name])?.as_bytes()?);
+            return to_vec(pickle.call(&[&returned, &name])?.as_bytes()?);
         }
         Ok(Vec::new())
     }

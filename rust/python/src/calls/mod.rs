@@ -4,6 +4,7 @@ mod convention;
 pub mod feed;
 mod function;
 pub mod isolated;
+mod later;
 pub mod launch;
 mod native;
 pub mod wake;
@@ -16,8 +17,8 @@ use hostline_runtime::{Operand, require};
 use pyo3_ffi::{PyList_Check, PyLong_CheckExact, PyTuple_Check, PyUnicode_Check};
 use smallvec::SmallVec;
 
-pub use convention::{Answer, Convention, Outs, Target};
-pub use function::{report, show};
+pub use convention::{Convention, Invocation, Outs, Target};
+pub use function::{refuse_to_block_loop, report, show};
 
 use crate::array::operands::Imports;
 use crate::array::{self, Lease, numbers};
@@ -57,6 +58,7 @@ pub fn prepare(function: &Object, args: &[Object], keywords: Keywords) -> Result
         "in_place=True needs out=; pass the arrays that the function writes"
     );
     on_error.map_or(Ok(()), |on_error| set_on_error(&mut outs, &form, on_error))?;
+    options.has_plan = on_error.is_some();
     options.when = when.map(|flag| imports.flag(flag).map(Arc::new)).transpose()?;
     let convention = Convention { args: slots, outs: form, in_place: options.in_place };
     let function = function_of(function, convention)?;
@@ -90,7 +92,7 @@ fn import_outs(out: &Object, imports: &mut Imports) -> Result<(Outs, Vec<Output>
         let expected =
             || out.wrong_type("out", "an array or a selection, or a tuple of those and Nones");
         let operand: Operand = imports.find_operand(out).context("out")?.ok_or_else(expected)?;
-        anyhow::Ok(Output { operand, on_error: OnError::Zero })
+        anyhow::Ok(Output { operand, on_error: OnError::Unplanned })
     };
     if !is_sequence(out) {
         return Ok((Outs::One, vec![import(out)?]));
@@ -105,15 +107,15 @@ fn set_on_error(outs: &mut [Output], form: &Outs, on_error: &Object) -> Result<(
         out.on_error = match value.passes(PyUnicode_Check) {
             true if value.as_str()? == "keep" => OnError::Keep,
             true => return Err(value.wrong_type("on_error", "a number or \"keep\"")),
+            // A plain 0 works for every dtype, even one that has no zero of its own.
+            false if value.passes(PyLong_CheckExact) && !value.is_true()? => OnError::Zero,
             false => {
                 OnError::Fill(numbers::element(value, out.operand.dtype(), "on_error")?[..].into())
             }
         };
         anyhow::Ok(())
     };
-    if on_error.passes(PyLong_CheckExact) && !on_error.is_true()? {
-        return Ok(());
-    } else if !is_sequence(on_error) {
+    if !is_sequence(on_error) {
         return outs.iter_mut().zip(std::iter::repeat(on_error)).try_for_each(set);
     }
     let mut values = on_error.items()?;

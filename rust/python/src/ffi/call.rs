@@ -5,12 +5,12 @@ use hostline_runtime::calls::{self, Failure, Mode, Options, Task};
 use hostline_runtime::remote::Returned;
 use hostline_runtime::threads::lock;
 use hostline_runtime::{Deadline, Op};
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use crate::array::Writes;
 use crate::array::operands::name_of;
-use crate::calls::{Keywords, Prepared, isolated, prepare};
+use crate::calls::{Keywords, Prepared, isolated, prepare, refuse_to_block_loop};
 use crate::interpreter::convert;
 use crate::interpreter::error::Exception;
 use crate::interpreter::gil::PythonOwned;
@@ -70,7 +70,7 @@ mod bridge {
         fn task_result(task: &PyTask, timeout: &Object) -> Result<Object>;
         fn task_done(task: &PyTask) -> bool;
         fn task_runs(task: &PyTask) -> u64;
-        fn task_join(task: &PyTask, stream: &Object) -> Result<()>;
+        fn task_join(task: &PyTask, stream: &Object, after: &Object) -> Result<()>;
         fn task_close(task: &PyTask) -> Result<()>;
         fn task_repr(task: &PyTask) -> String;
         fn task_print_failures(task: &PyTask);
@@ -101,10 +101,12 @@ impl<'a> NotifyKeywords<'a> {
 impl<'a> CallKeywords<'a> {
     pub fn parse(&self) -> Result<Keywords<'a>> {
         let mut keywords = NotifyKeywords { when: self.when, name: self.name }.parse()?;
-        (keywords.out, keywords.on_error) = (self.out.optional(), Some(self.on_error));
+        (keywords.out, keywords.on_error) = (self.out.optional(), self.on_error.optional());
         keywords.options.mode = if self.join.is_true()? { Mode::Blocking } else { Mode::Deferred };
         keywords.options.in_place = self.in_place.is_true()?;
-        keywords.options.max_stall = self.max_stall.to_float("max_stall")?;
+        if let Some(max_stall) = self.max_stall.optional() {
+            keywords.options.max_stall = max_stall.to_float("max_stall")?;
+        }
         keywords.options.spin = self.spin.is_true()?;
         Ok(keywords)
     }
@@ -141,12 +143,13 @@ fn submit(function: &Object, args: &Object, keywords: Keywords, target: &Target)
 
 /// For an operator on the host, which has no stream to wait for. `out` is new memory.
 fn call_here(function: &Object, args: &Object, out: &Object, copies: bool) -> Result<(), Raised> {
-    guard("pure_callback", |_| {
+    guard("pure_callback", |gil| {
         let keywords = Keywords { out: Some(out), ..Keywords::default() };
         let mut call = prepare(function, &args.items()?, keywords)?.call;
         for arg in call.signature.args.iter_mut().filter(|arg| copies && arg.view.is_host()) {
             arg.view = calls::duplicate(&arg.view, None)?;
         }
+        refuse_to_block_loop(gil, &*call.function, "pass a plain function")?;
         call.run_here()
     })
 }
@@ -170,6 +173,10 @@ fn check() -> Result<(), Raised> {
 fn task_result(task: &PyTask, timeout: &Object) -> Result<Object, Raised> {
     guard("Task.result", |gil| {
         let (task, deadline) = (&*task.0, convert::deadline(timeout)?);
+        if timeout.is_none() && !task.is_captured() && !task.done() {
+            let refuse = |function: Arc<_>| refuse_to_block_loop(gil, &*function, "await the task");
+            task.function().map_or(Ok(()), refuse)?;
+        }
         // A captured call's result may ask the driver.
         match task.is_ready() && !task.is_captured() {
             true => task.result(Deadline::after(Duration::ZERO))?,
@@ -205,7 +212,8 @@ fn task_runs(task: &PyTask) -> u64 {
     task.0.runs()
 }
 
-fn task_join(task: &PyTask, stream: &Object) -> Result<(), Raised> {
+/// Eager code is already in order, so `after` matters only to a compiler.
+fn task_join(task: &PyTask, stream: &Object, _after: &Object) -> Result<(), Raised> {
     guard("Task.join", |gil| {
         let (task, writes) = (&*task.0, &task.1);
         let gpu = Some(task.stream().device()).filter(|device| device.context().is_some());

@@ -10,6 +10,7 @@ use super::timeline::fence_of;
 use crate::array::operands::Imports;
 use crate::array::target::{self, ChosenStream};
 use crate::array::{self, Lease, Writes};
+use crate::calls::refuse_to_block_loop;
 use crate::streams::device_of;
 use crate::{Gil, Raised, guard, without_gil};
 
@@ -89,6 +90,10 @@ impl<'a> Target<'a> {
 /// As [`Target::submit`], for a stream that has been chosen already.
 pub fn submit_to_stream(gil: Gil, op: Op, chosen: &ChosenStream) -> Result<Option<PyTask>> {
     let stream = &chosen.stream;
+    if let (Op::Call(call), true) = (&op, chosen.done_on_return) {
+        let remedy = "this call is done on return, so pass stream= and await the task";
+        refuse_to_block_loop(gil, &*call.function, remedy)?;
+    }
     let current = match &op {
         _ if !chosen.done_on_return => return submit(gil, op, runtime::Target::Stream(stream)),
         Op::Transfer(transfer) if ran_briefly(gil, transfer, chosen)? => return Ok(None),

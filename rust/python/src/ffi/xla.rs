@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use crate::calls::{Convention, Outs, function_of};
+use crate::calls::{Convention, Outs, function_of, refuse_to_block_loop};
 use crate::{Object, Raised, guard, xla};
 
 #[cxx::bridge(namespace = "hostline::python")]
@@ -24,13 +24,15 @@ fn xla_handler(on_gpu: bool) -> usize {
 }
 
 fn xla_register(function: &Object, args: usize, results: usize) -> Result<u64, Raised> {
-    guard("callback", |_| {
+    guard("callback", |gil| {
         let convention = Convention {
             args: (0..args).map(|_| None).collect(),
             outs: Outs::Tuple(smallvec::smallvec![true; results]),
             in_place: false,
         };
-        function_of(function, convention).map(xla::register)
+        let function = function_of(function, convention)?;
+        refuse_to_block_loop(gil, &*function, "pass a plain function")?;
+        Ok(xla::register(function))
     })
 }
 

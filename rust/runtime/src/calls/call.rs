@@ -7,9 +7,10 @@ use anyhow::Result;
 use hostline_layout::Real;
 
 use super::arrays::BadSelection;
+use super::run_state::RunState;
 use super::site::Site;
 use super::state::TaskState;
-use super::{Failure, Function, Run, Task, on_cpu, on_gpu, starvation};
+use super::{Failure, Function, Task, on_cpu, on_gpu, starvation};
 use crate::memory::HasViews;
 use crate::profile::{self, Range, Track};
 use crate::settings::{LONGEST_STALL, default_max_stall, settings};
@@ -285,10 +286,8 @@ impl Call {
         signature.check("call", cpu)?;
         let stream = NO_STREAM.get_or(|| StreamSet::new().add());
         let state = TaskState::new(function, &signature.options, stream.clone(), false);
-        let run = Run::new(Site::on_cpu(state.clone(), None, signature, cpu), stream.clone(), 0);
-        if run.begin() {
-            run.execute();
-        }
+        let site = Site::on_cpu(state.clone(), None, signature, cpu);
+        RunState::new(site, stream.clone(), 0, None, None).run_here()?;
         state.take_failure()
     }
 }

@@ -146,7 +146,7 @@ impl Run {
         if !state.is_inherited() {
             state.defer();
         }
-        let mut run = Run::of(state.clone(), self.args.clone(), self.values.clone());
+        let mut run = Run::new(state.clone(), self.args.clone(), self.values.clone());
         (run.user, run.has_answered) = (User::Pending, true.into());
         Ok(Pending(run))
     }
@@ -179,7 +179,7 @@ impl Run {
 
 /// The side of the worker that runs the function.
 impl Run {
-    pub(super) fn of(state: Arc<RunState>, args: Args, values: Option<Values>) -> Run {
+    pub(super) fn new(state: Arc<RunState>, args: Args, values: Option<Values>) -> Run {
         let (awaits_gil, has_answered, failure) = Default::default();
         let (state, user) = (Some(state), User::Function);
         Run { args, values, state, user, awaits_gil, has_answered, failure }
@@ -231,28 +231,5 @@ impl Drop for Run {
             Some(state) if !state.is_inherited() => state.leave(self.user, self.failure.take()),
             inherited => std::mem::forget(inherited),
         }
-    }
-}
-
-pub(super) struct Here(Arc<RunState>);
-
-impl Run {
-    #[allow(clippy::new_ret_no_self, reason = "its caller is being moved to RunState::run_here")]
-    pub(super) fn new(
-        site: Arc<super::site::Site>,
-        stream: Arc<crate::threads::streams::StreamState>,
-        index: u64,
-    ) -> Here {
-        Here(RunState::new(site, stream, index, None, None))
-    }
-}
-
-impl Here {
-    pub fn begin(&self) -> bool {
-        true
-    }
-
-    pub fn execute(self) {
-        _ = self.0.run_here();
     }
 }

@@ -133,7 +133,7 @@ impl RunState {
         });
         site.end_args();
         let outcome = match runs {
-            Ok(true) if !site.has_late_run() => return Some(Run::of(self.share(), args, values)),
+            Ok(true) if !site.has_late_run() => return Some(Run::new(self.share(), args, values)),
             // A late function may still write the staging that this run would use.
             Ok(true) => Err(self.starved().unwrap_or(Reason::StillRunning)),
             Ok(false) => Ok(None),
