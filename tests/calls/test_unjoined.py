@@ -12,8 +12,9 @@ from call_tools import PATIENCE, eventually, explode, held, put
 def passed(stream):
     """Whether the stream gets past what is queued now, judged without a callback."""
     flag = hl.zeros(1, "uint8", stream.device, pinned=True)
+    mapped = flag.numpy()  # Mapping it later would wait for the copy.
     hl.copy(put(np.uint8([1]), "cpu"), flag, stream=stream)
-    return lambda: bool(flag.numpy()[0])
+    return lambda: bool(mapped[0])
 
 
 @pytest.mark.parametrize("host", [False, True])

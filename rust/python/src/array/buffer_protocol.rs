@@ -40,6 +40,7 @@ pub fn import(object: &Object) -> Result<Option<View>> {
 /// A `memoryview` of a host view. A type that has no format shows as unsigned integers.
 pub fn map(gil: Gil, view: &View) -> Result<Object> {
     require_host(view)?;
+    super::wait_for_writes(gil, view)?;
     let view = view.lend()?.into_owned();
     let dtype = match format(view.dtype()) {
         Some(_) => view.dtype(),
@@ -133,6 +134,7 @@ pub unsafe extern "C" fn get(
         };
         let (answer, layout) = (&mut *answer, view.layout());
         let (format, lent) = (check_request(view, flags)?, view.lend()?);
+        super::wait_for_writes(gil, view)?;
         let _memory =
             matches!(lent, Cow::Owned(_)).then(|| PythonOwned::new(gil, lent.buffer().clone()));
         let loan = Box::leak(Box::new(Loan { format, _memory }));

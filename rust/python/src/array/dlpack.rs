@@ -10,7 +10,7 @@ use hostline_runtime::{
 };
 use pyo3_ffi::*;
 
-use super::{Producer, order_export, protocol_handle};
+use super::{Producer, order_export, protocol_handle, wait_for_writes};
 use crate::interpreter::convert;
 use crate::interpreter::error::Exception;
 use crate::interpreter::gil::entered;
@@ -245,7 +245,10 @@ pub fn export(
     }
     refuse_what_aborts_torch(gil, view)?;
     let capsule = capsule(gil, view, versioned, false)?;
-    consumer.map_or(Ok(()), |consumer| order_export(gil, view, &consumer))?;
+    match consumer {
+        Some(consumer) => order_export(gil, view, &consumer)?,
+        None => wait_for_writes(gil, view)?,
+    }
     Ok(capsule)
 }
 
@@ -274,9 +277,7 @@ pub fn duplicate(gil: Gil, view: &View, device: &Device, consumer: Option<Stream
     let can_queue = consumer.is_some() && !view.is_host();
     let gpu_or_cpu = if view.is_host() { device } else { view.device() };
     let stream = consumer.map_or_else(|| streams::current(gil, gpu_or_cpu), Ok)?;
-    if !view.is_host() {
-        order_export(gil, view, &stream)?;
-    }
+    order_export(gil, view, &stream)?;
     without_gil(gil, || {
         let result = View::allocate(device, view.shape(), view.dtype(), false, false)?;
         let target = match can_queue {

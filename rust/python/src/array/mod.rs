@@ -261,9 +261,20 @@ pub fn refuse_nested_gpu_array(arg: &Object, index: usize) -> Result<()> {
     Ok(())
 }
 
+/// Waits, without the GIL, for the writes that hostline has queued to a view of its host memory.
+pub fn wait_for_writes(gil: Gil, view: &View) -> Result<()> {
+    view.pending_writes().map_or(Ok(()), |writes| without_gil(gil, || writes.wait()))
+}
+
 /// Has later work on `consumer` wait for all that may still be writing a GPU's view: hostline's
-/// queued work, and whatever is on the current stream, such as a graph's replay.
+/// queued work, and whatever is on the current stream, such as a graph's replay. For a view of host
+/// memory, this thread waits for hostline's queued writes.
 pub fn order_export(gil: Gil, view: &View, consumer: &Stream) -> Result<()> {
+    if view.is_host() {
+        return wait_for_writes(gil, view);
+    }
+    // A buffer from `queue_alloca` has nothing to export until that has run.
+    view.buffer().resolve_committed()?;
     let current = crate::streams::current(gil, view.device())?;
     without_gil(gil, || {
         view.device().context().map_or(Ok(()), |gpu| gpu.open_pool_to_active_gpus())?;

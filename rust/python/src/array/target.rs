@@ -1,7 +1,7 @@
 //! Which stream runs an operation, given its `stream=` argument and its arrays.
 
 use anyhow::Result;
-use hostline_runtime::{Device, Place, Stream, fail};
+use hostline_runtime::{Device, Stream, fail};
 use smallvec::SmallVec;
 
 use super::Array;
@@ -54,7 +54,7 @@ pub fn resolve(stream: &Object, arrays: &[&Array]) -> Result<ChosenStream> {
 
 fn count_pageable(gil: Gil, arrays: &[&Array]) -> usize {
     let buffers = arrays.iter().map(|array| array.view.buffer());
-    let on_host: SmallVec<[_; 4]> = buffers.filter(|it| it.place() == Place::Host).collect();
+    let on_host: SmallVec<[_; 4]> = buffers.filter(|it| it.is_host()).collect();
     let count = || on_host.iter().filter(|buffer| buffer.is_pageable()).count();
     if on_host.iter().any(|buffer| buffer.is_foreign()) { without_gil(gil, count) } else { count() }
 }

@@ -101,9 +101,7 @@ impl PyAllocator {
             false => target::resolve(&gil.none(), &[src])?.stream,
         };
         let src = &src.view;
-        if !src.is_host() {
-            array::order_export(gil, src, &stream)?;
-        }
+        array::order_export(gil, src, &stream)?;
         without_gil(gil, || self.0.allocator().allocate_copy(request, src, dtype, &stream))
     }
 }

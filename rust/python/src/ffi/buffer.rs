@@ -234,9 +234,7 @@ fn buffer_to_dlpack(
             convert::optional_integers(strides, "strides")?.filter(|steps| !steps.is_empty());
         let view =
             view_of(&buffer.0, 0, dlpack::element_layout(&shape, steps.as_deref(), dtype)?, dtype)?;
-        if !view.is_host() {
-            array::order_export(gil, &view, &streams::current(gil, view.device())?)?;
-        }
+        array::order_export(gil, &view, &streams::current(gil, view.device())?)?;
         // Every consumer takes a legacy capsule, but only a versioned one can be read-only.
         array::dlpack::capsule(gil, &view, view.is_readonly(), false)
     })

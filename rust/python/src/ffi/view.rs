@@ -211,9 +211,15 @@ fn view_map(view: &PyView) -> Result<Object, Raised> {
     guard("BufferView.map", |gil| buffer_protocol::map(gil, &view.0))
 }
 
+fn map_as_numpy(gil: Gil, view: &View) -> Result<Object> {
+    let lent = view.lend()?;
+    array::wait_for_writes(gil, view)?;
+    numpy::from_view(gil, &lent, true)
+}
+
 fn view_numpy(view: &PyView) -> Result<Object, Raised> {
     guard("BufferView.numpy", |gil| match view.0.is_host() {
-        true => numpy::from_view(gil, &*view.0.lend()?, true),
+        true => map_as_numpy(gil, &view.0),
         false => {
             numpy::from_view(gil, &dlpack::duplicate(gil, &view.0, Device::cpu(), None)?, true)
         }
@@ -223,7 +229,7 @@ fn view_numpy(view: &PyView) -> Result<Object, Raised> {
 fn view_array(view: &PyView, dtype: &Object, copy: &Object) -> Result<Object, Raised> {
     guard("BufferView.__array__", |gil| {
         require!(view.0.is_host(), Type, "{} is a GPU's; copy it with numpy()", *view.0);
-        let array = numpy::from_view(gil, &*view.0.lend()?, true)?;
+        let array = map_as_numpy(gil, &view.0)?;
         // NumPy itself converts to `dtype`, and refuses to where `copy` is false.
         if !copy.is_true()? {
             return Ok(array);

@@ -11,6 +11,7 @@ use super::run_state::RunState;
 use super::state::{End, TaskState};
 use super::{Function, Values, on_cpu, on_gpu};
 use crate::failure::{self, Failure};
+use crate::memory::HostWrites;
 use crate::threads::lock;
 use crate::threads::pool::Job;
 use crate::threads::timeline::Subscription;
@@ -46,6 +47,8 @@ pub struct Task {
     joining: Mutex<Joining>,
     stream: Stream,
     done_on_return: bool,
+    /// The outputs of a call with `join=False`, whose readers wait once the join is queued.
+    pub(crate) writes_at_join: HostWrites,
 }
 
 /// Cancels a callback of [`Task::when_ready`] when dropped.
@@ -93,7 +96,13 @@ impl Drop for ReadyCallback {
 impl Task {
     pub(super) fn new(state: Arc<TaskState>, join: Option<Join>, stream: Stream) -> Task {
         let joining = join.map_or(Joining::Impossible("make it with join=False"), Joining::Pending);
-        Task { state, joining: Mutex::new(joining), stream, done_on_return: false }
+        Task {
+            state,
+            joining: Mutex::new(joining),
+            stream,
+            done_on_return: false,
+            writes_at_join: HostWrites::default(),
+        }
     }
 
     pub(super) fn done_on_return(mut self) -> Task {
@@ -268,6 +277,7 @@ impl Task {
         }
         *joining = Joining::Joined;
         drop(joining);
+        stream.note_writes(&self.writes_at_join);
         if waits { self.result(Deadline::NEVER).map_err(unwrap_bad_selection) } else { Ok(()) }
     }
 

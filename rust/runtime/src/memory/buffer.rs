@@ -6,6 +6,7 @@ use std::sync::{Arc, Weak};
 
 use super::deferred::Deferred;
 use super::uses::Uses;
+use super::writes::QueuedWrites;
 use super::{BufferUsage, Device, Loan, MemoryType, Request};
 
 /// Keeps memory or a stream alive. It is dropped on any thread, so its drop must not block.
@@ -40,6 +41,7 @@ struct Allocation {
     loan: Loan,
     owner: Owner,
     uses: Uses,
+    queued_writes: QueuedWrites,
 }
 
 impl Allocation {
@@ -56,6 +58,7 @@ impl Allocation {
             loan: Loan::default(),
             owner,
             uses: Uses::default(),
+            queued_writes: QueuedWrites::default(),
         }
     }
 }
@@ -187,6 +190,10 @@ impl Buffer {
 
     pub(crate) fn uses(&self) -> &Uses {
         &self.0.uses
+    }
+
+    pub(super) fn queued_writes(&self) -> &QueuedWrites {
+        &self.0.queued_writes
     }
 
     /// How many handles share this memory.

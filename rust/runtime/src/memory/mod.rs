@@ -16,6 +16,7 @@ mod statistics;
 mod supplier;
 mod uses;
 mod view;
+mod writes;
 
 pub(crate) use buffer::WeakBuffer;
 pub use buffer::{Buffer, Owner, Place};
@@ -33,3 +34,4 @@ pub use statistics::{Statistics, Totals};
 pub(crate) use supplier::{Block, Supplier, os_error};
 pub(crate) use uses::Use;
 pub use view::View;
+pub(crate) use writes::HostWrites;

@@ -25,7 +25,8 @@ pub use commands::{CommandBuffer, Launch};
 pub use queue::Order;
 pub(crate) use queue::wait_for_active;
 
-use crate::calls::{Call, LONGEST_STALL, Recorded, Task};
+use crate::calls::{Call, LONGEST_STALL, Mode, Recorded, Task};
+use crate::memory::HostWrites;
 use crate::threads::timeline::Timepoint;
 use crate::{Buffer, Device, Kind, Semaphore, Stream, Transfer, View, require};
 
@@ -120,14 +121,23 @@ impl Op {
         {
             stream.raise_unhandled()?;
         }
-        let (task, timepoint) = match target {
-            Target::Stream(stream) => (self.queue_on(stream)?, Some(stream.timepoint())),
+        let mut writes = HostWrites::of(self.destinations());
+        let is_unjoined =
+            matches!(&self, Op::Call(it) if it.signature.options.mode == Mode::Deferred);
+        let writes_at_join = is_unjoined.then(|| std::mem::take(&mut writes));
+        let (mut task, timepoint) = match target {
+            Target::Stream(stream) => {
+                (self.queue_noting(stream, &writes)?, Some(stream.timepoint()))
+            }
             Target::DoneOnReturn { stream, .. } => (self.run_on(stream)?, None),
             Target::Queue(device, order) => {
                 (queue::submit(device, self, order).map(|()| None)?, None)
             }
             Target::Commands(commands) => (commands.record(self)?, None),
         };
+        if let (Some(task), Some(writes)) = (&mut task, writes_at_join) {
+            task.writes_at_join = writes;
+        }
         Ok(Submitted { task, timepoint })
     }
 
@@ -140,7 +150,9 @@ impl Op {
     pub fn destinations(&self) -> impl Iterator<Item = &View> {
         let (transfer, signature) = match self {
             Op::Transfer(transfer) => (Some(transfer), None),
-            Op::Call(call) => (None, Some(&call.signature)),
+            Op::Call(Call { signature, .. }) | Op::Recorded(Recorded { signature, .. }) => {
+                (None, Some(signature))
+            }
             _ => (None, None),
         };
         let outs = signature.into_iter().flat_map(|signature| signature.destinations());
@@ -250,6 +262,17 @@ impl Op {
             self.name()
         );
         Ok(())
+    }
+
+    /// Like [`Op::queue_on`], and has readers of the host memory that it writes wait for it.
+    #[inline]
+    fn queue_noting(self, stream: &Stream, writes: &HostWrites) -> Result<Option<Task>> {
+        let programs =
+            if let Op::Execute(programs) = &self { programs.clone() } else { Vec::new() };
+        let task = self.queue_on(stream)?;
+        stream.note_writes(writes);
+        programs.iter().for_each(|program| stream.note_writes(&program.host_writes));
+        Ok(task)
     }
 
     /// Queues work that has been validated.

@@ -16,6 +16,7 @@ use crate::backend::StreamBackend;
 use crate::backend::cpu::CpuStream;
 use crate::backend::gpu::{self, GpuStream};
 use crate::failure::{self, Severity, Submission};
+use crate::memory::HostWrites;
 use crate::threads::callback::in_callback;
 use crate::threads::pool;
 use crate::threads::queue::Queue;
@@ -102,6 +103,14 @@ impl Stream {
     /// not cover the functions that the stream passes without waiting.
     pub fn timepoint(&self) -> Timepoint {
         self.host_queue().map_or(&self.state().on_gpu, |queue| queue.timeline()).latest()
+    }
+
+    /// Has readers of `writes` wait for the work that was just queued, unless that was captured.
+    #[inline]
+    pub(crate) fn note_writes(&self, writes: &HostWrites) {
+        if !writes.is_empty() && self.is_capturing().is_ok_and(|is_capturing| !is_capturing) {
+            writes.note(&self.timepoint());
+        }
     }
 
     /// Waits for the work queued so far, calls that the stream did not wait for included, then

@@ -8,6 +8,7 @@ use anyhow::Result;
 use crate::backend::gpu::{GpuStream, Graph};
 use crate::calls::Mode;
 use crate::failure::Divert;
+use crate::memory::HostWrites;
 use crate::ops::Op;
 use crate::profile::{Label, Range};
 use crate::stream::{Backend, FirstFailure, WeakFirstFailure};
@@ -51,6 +52,7 @@ pub struct Program {
     transient: Vec<View>,
     /// hostline's own buffers on a GPU. Their exports must be ordered after each run.
     on_gpu: Vec<Buffer>,
+    pub(in crate::ops) host_writes: HostWrites,
     nbytes: usize,
     needs_own_stream: bool,
     may_notify: bool,
@@ -114,6 +116,7 @@ impl Program {
             graph: device.context().map(capture).transpose()?,
             transient: views.clone().filter(|view| view.buffer().is_deferred()).cloned().collect(),
             on_gpu: views.map(View::buffer).filter(is_own).cloned().collect(),
+            host_writes: HostWrites::of(commands.iter().flat_map(Op::destinations)),
             nbytes: commands.iter().map(Op::nbytes).fold(0, usize::saturating_add),
             needs_own_stream: kernel_can_fail
                 || commands.iter().any(|it| !matches!(it, Op::Transfer(_))),
