@@ -166,9 +166,11 @@ __device__ __forceinline__ void convert_elements(const ConvertParams<DirectPlan>
         each([&](uint32_t i) { bits[i] |= Bits{items[i].src[byte]} << 8 * byte; });
       }
     }
-    if (sizeof(Bits) == 8 && conversion.exact) {
+    const bool exact = sizeof(Bits) == 8 && conversion.exact;
+    if (exact && conversion.to.kind == Kind::kInteger) {
       map(bits, bits, [&](Bits it) { return saturate(conversion.from, conversion.to, it); });
     } else {
+      if (exact) map(bits, bits, [&](Bits it) { return round_to_odd(conversion.from, it); });
       convert_items<1, Real>(params, items, bits);
     }
     if (conversion.aligned) {

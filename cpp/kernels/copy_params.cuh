@@ -202,7 +202,7 @@ struct Conversion {
   LoopNest<30> factors;
   uint32_t first;    // the number of this launch's first element
   uint32_t varies;   // whether either factor does within a slice
-  uint32_t exact;    // whether it is from integer to integer, with neither factor
+  uint32_t exact;    // whether an integer goes, with neither factor, to any type but float64
   uint32_t aligned;  // whether all elements are
 };
 

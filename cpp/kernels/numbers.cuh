@@ -189,6 +189,14 @@ __device__ __forceinline__ void encode(const Format& format, const double (&valu
   }
 }
 
+// Shortens an integer of more than 53 bits so that float64 holds it, and sets the lowest bit that
+// stays if anything was lost. A narrower float then rounds it as it would round the whole integer.
+__device__ __forceinline__ uint64_t round_to_odd(const Format& format, uint64_t bits) {
+  constexpr uint64_t kLowBits = (1 << 11) - 1;
+  const uint64_t magnitude = format.sign && bits >> 63 ? -bits : bits;
+  return magnitude >> 53 ? (bits | ((bits & kLowBits) + kLowBits)) & ~kLowBits : bits;
+}
+
 __device__ __forceinline__ uint64_t saturate(const Format& from, const Format& to, uint64_t bits) {
   const int64_t value = extend_sign(from, bits);
   if (from.sign && value < 0) return value < to.lowest ? to.lowest : value;

@@ -30,7 +30,10 @@ def converted(values, dtype, scale=None, bias=None):
         own, other = np.iinfo(values.dtype), np.iinfo(dtype)
         return values.clip(max(own.min, other.min), min(own.max, other.max)).astype(dtype)
     is_wide = any(it.itemsize >= 4 and it != np.float32 for it in (values.dtype, dtype))
-    values = values.astype("f8" if is_wide else "f4")
+    if values.dtype.kind in "iu" and is_wide and scale is None and bias is None and dtype != "f8":
+        values = values.astype(np.longdouble)  # It holds every int64.
+    else:
+        values = values.astype("f8" if is_wide else "f4")
     if scale is not None:
         values = values * np.asarray(scale).astype(values.dtype)
     if bias is not None:
@@ -74,6 +77,22 @@ def test_every_pair_of_types(device, source, factors):
     check_all(
         device, np.concatenate([noise(rng, (200,), source), ordinary, ends]), REALS, **factors
     )
+
+
+@pytest.mark.parametrize(("target", "precision"), [("f4", 24), (BF16, 8)], ids=str)
+@pytest.mark.parametrize(("source", "sign"), [("i8", 1), ("i8", -1), ("u8", 1)])
+def test_a_long_integer_beside_a_tie_is_rounded_once(device, source, sign, target, precision):
+    values, nearest = [], []
+    for power in range(50, 64 if source == "u8" else 63):
+        step = 2 ** (power + 1 - precision)
+        for below in (2**power, 2**power + step):
+            values += [sign * (below + step // 2 + nudge) for nudge in (-1, 1)]
+            nearest += [sign * float(below), sign * float(below + step)]
+    src = Twin(np.array(values, source), memory_of(device))
+    dst = Twin(np.zeros(len(values), target), memory_of(device))
+    prepare("queued", device, "convert", src.array, dst.array)()
+    dst.expected[...] = nearest
+    dst.check()
 
 
 @pytest.mark.parametrize("way", WAYS)

@@ -88,9 +88,8 @@ impl Factors {
                 params::Factor { address, stride: position.step as i64, value: neutral }
             }
         };
-        let integers = [self.conversion.from, self.conversion.to].map(Real::integer_range);
-        let exact =
-            matches!((&self.each, integers), ([Term::Omitted, Term::Omitted], [Some(_), Some(_)]));
+        let exact = matches!(self.each, [Term::Omitted, Term::Omitted])
+            && self.conversion.needs_exact_integers();
         params::Conversion {
             from: format(self.conversion.from),
             to: format(self.conversion.to),

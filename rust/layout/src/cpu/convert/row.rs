@@ -9,6 +9,7 @@ use std::mem::MaybeUninit;
 use super::codecs::{
     Float, SmallFloat, decode_bfloat16, decode_e8m0, encode_bfloat16, encode_e8m0,
 };
+use crate::conversion::round_to_odd;
 use crate::cpu::simd::Vector;
 use crate::{Conversion, Convert, Factor, Real, Specials};
 
@@ -92,7 +93,16 @@ impl Converter {
                 }
                 (source, from) = (Real::FLOAT32, singles);
             }
-            if self.has_factors || source != arithmetic || target == arithmetic {
+            if let (Real::Int { signed, bytes: 8 }, false) = (source, self.has_factors)
+                && self.conversion.needs_exact_integers()
+            {
+                // An integer target is narrower here, so it saturates on all that gets rounded.
+                map(from, numbers, count, |bits: i64| match signed && bits < 0 {
+                    true => F::of(-round_to_odd(bits.unsigned_abs())),
+                    false => F::of(round_to_odd(bits as u64)),
+                });
+                from = numbers;
+            } else if self.has_factors || source != arithmetic || target == arithmetic {
                 let decoded = if target == arithmetic { to } else { numbers };
                 let uniform = |which: usize| match factors[which] {
                     RowFactor::Uniform(at) => at.cast::<F>().read_unaligned(),
