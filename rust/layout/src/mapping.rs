@@ -14,7 +14,7 @@ pub struct Axis {
     pub dst: isize,
     /// Zero unless a conversion's scale is an array that varies along this axis.
     pub scale: isize,
-    /// The same for its bias.
+    /// Zero unless a conversion's bias is an array that varies along this axis.
     pub bias: isize,
 }
 
@@ -70,13 +70,14 @@ pub struct Mapping {
     pub axes: Axes,
     /// Bytes from the source's first element to the element that the loops start at.
     pub src_offset: isize,
-    /// The same for the destination, where that element has the lowest address.
+    /// Bytes from the destination's first element to the one that the loops start at, which has its
+    /// lowest address.
     pub dst_offset: isize,
     pub scale_offset: isize,
     pub bias_offset: isize,
     /// Bytes in an element of the destination.
     pub itemsize: usize,
-    /// And of the source, which differs only in a conversion.
+    /// Bytes in an element of the source. It differs from `itemsize` only in a conversion.
     pub src_itemsize: usize,
 }
 

@@ -10,7 +10,8 @@ const SHARING_STEPS: usize = 1 << 10;
 /// A wrong "overlaps itself" refuses a destination, so this one may take some milliseconds.
 const SELF_OVERLAP_STEPS: usize = 1 << 20;
 
-/// Any multiple of `stride` from 0 to `most` times. Sums of two spans need more than 64 bits.
+/// A term stands for any multiple of `stride` from 0 to `most` times. Its numbers are wide because
+/// the sum of two spans needs more than 64 bits.
 #[derive(Clone, Copy)]
 struct Term {
     stride: i128,

@@ -5,7 +5,7 @@ use crate::{Conversion, DType, Layout};
 /// Elements in the host's or a device's memory.
 #[derive(Clone, Copy)]
 pub struct Array<'a> {
-    /// The first element's.
+    /// The address of the first element.
     pub address: *mut u8,
     pub layout: &'a Layout,
 }
@@ -21,7 +21,7 @@ pub struct Typed<'a> {
 #[derive(Clone, Copy)]
 pub enum Count<'a> {
     Fixed(usize),
-    /// One element of any integer type.
+    /// The count is read from an array that holds one integer of any type.
     Read(Typed<'a>),
 }
 
@@ -31,9 +31,10 @@ pub struct Selection<'a> {
     pub axis: usize,
     /// The selection's extent along `axis`: at most the index's length, or without one the array's.
     pub limit: usize,
-    /// One axis of any integer type. Without it, the slices are taken in order.
+    /// The index has one axis, of any integer type. Without an index, the slices are taken in
+    /// order.
     pub index: Option<Typed<'a>>,
-    /// Without it, as many as the other side has along this axis.
+    /// Without a count, the selection has as many slices as the other side has along this axis.
     pub count: Option<Count<'a>>,
 }
 
@@ -54,12 +55,12 @@ impl<'a> From<Array<'a>> for Side<'a> {
 #[derive(Clone, Copy)]
 pub enum Factor<'a> {
     Number(f64),
-    /// Of any real type. It broadcasts to the pair's shape, and so goes by a slice's position in
-    /// a selection, not by its index.
+    /// The array may have any real type. It broadcasts to the pair's shape, so a selected slice
+    /// takes the factor at its position in the selection, and not at its index.
     Array(Typed<'a>),
 }
 
-/// `dst = src * scale + bias`, as [`Conversion::apply`] defines it.
+/// A conversion computes `dst = src * scale + bias`, as [`Conversion::apply`] defines it.
 #[derive(Clone, Copy)]
 pub struct Convert<'a> {
     pub conversion: Conversion,

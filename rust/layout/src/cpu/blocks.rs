@@ -46,7 +46,7 @@ pub struct Grid {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Place {
     pub at: Offsets,
-    /// How far it was moved back in the destination along the grid's first axis.
+    /// The box was moved back by this many bytes of the destination, along the grid's first axis.
     pub moved_back: usize,
 }
 
@@ -114,9 +114,9 @@ pub struct Blocks {
 pub const PANEL_ROWS: usize = 2048;
 
 impl Blocks {
-    /// Aims for blocks of at most `budget` bytes. `misalignment` is how far into a line the
-    /// source and the destination start.
-    /// A conversion gives the most bytes that an element takes on its way, as `converted`.
+    /// Cuts a copy into blocks of at most `budget` bytes. `misalignment` is how far into a line the
+    /// source and the destination start. For a conversion, `converted` is the most bytes that an
+    /// element takes on its way.
     pub fn new(
         mapping: &Mapping,
         converted: Option<usize>,
@@ -208,7 +208,7 @@ pub fn offsets(axes: &[Axis]) -> Vec<Offsets> {
     table(axes, |offsets, axis| offsets + axis.strides())
 }
 
-/// The same for the source and the destination alone, which keeps a copy's tables small.
+/// Gives [`offsets`] for the source and the destination alone, which keeps a copy's tables small.
 pub fn copy_offsets(axes: &[Axis]) -> Vec<(isize, isize)> {
     table(axes, |(src, dst), axis| (src + axis.src, dst + axis.dst))
 }

@@ -12,9 +12,9 @@ const LONG_STRETCH: usize = 4096;
 /// What a block aims for, in bytes.
 #[derive(Clone, Copy)]
 pub struct BlockGoal {
-    /// Enough, once it has both runs.
+    /// A block stops growing at this size once both of its runs are long enough.
     pub smallest: usize,
-    /// Enough without them.
+    /// A block stops growing at this size even if its runs are still short.
     pub largest: usize,
     pub source_run: usize,
     pub destination_run: usize,
@@ -27,7 +27,7 @@ struct Side {
     frontier: usize,
     /// Bytes of the box that lie before that axis.
     inner: usize,
-    /// Bytes of the box up to and including it.
+    /// Bytes of the box up to and including that axis.
     run: usize,
     /// Whether a gap has ended the run already, so that growing gains little.
     broken: bool,
@@ -78,7 +78,7 @@ impl BlockSizer<'_> {
         self.side(self.sizes[1], self.axes.iter().map(|axis| axis.dst).enumerate(), extents)
     }
 
-    /// A part of the first axis alone.
+    /// Gives the extents of a block that is a part of the first axis alone.
     pub fn piece(&self, extent: usize) -> Order {
         let mut extents: Order = smallvec![1; self.axes.len()];
         extents[0] = even_out(self.axes[0].extent, extent.min(self.axes[0].extent), 1);
@@ -144,8 +144,9 @@ impl BlockSizer<'_> {
         extents
     }
 
-    /// The axes along which blocks follow the source. Each of them ends a stretch of the
-    /// destination, so it is taken only while the source's stretch is the shorter.
+    /// Lists the axes along which blocks follow the source. Following one breaks up the stretches
+    /// of the destination, so an axis is taken only while the source's stretch is the shorter of
+    /// the two.
     pub fn onward(&self, block: &Order) -> Order {
         let (mut extents, mut onward) = (block.clone(), Order::new());
         let destination = self.destination(block).map(|side| side.frontier);
@@ -163,7 +164,8 @@ impl BlockSizer<'_> {
     }
 }
 
-/// An extent near `wanted` that leaves the last block little to repeat and fills whole vectors.
+/// Finds an extent near `wanted` that fills whole vectors, and that leaves the last block little to
+/// repeat.
 fn even_out(whole: usize, wanted: usize, inner_bytes: usize) -> usize {
     if wanted == 1 {
         return 1;

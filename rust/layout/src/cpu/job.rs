@@ -29,14 +29,15 @@ type Tasks = SmallVec<[Task; 1]>;
 /// Work that is checked and has its memory, and of which nothing is written yet.
 #[derive(Default)]
 pub struct Job {
-    /// One after the other: factors are rounded into temporaries; sources are read; and the
-    /// temporaries of pairs that overlap are written out.
+    /// The phases run one after the other. The first rounds factors into temporaries, the second
+    /// reads the sources, and the third writes out the temporaries of pairs that overlap.
     phases: [Tasks; 3],
     temporaries: Vec<HostMemory>,
 }
 
 impl Job {
-    /// `policy` takes the bytes that the whole job writes.
+    /// Checks the pairs and plans their tasks. `policy` is given the bytes that the whole job
+    /// writes.
     ///
     /// # Safety
     /// As for [`super::copy_pairs`], until the job is dropped.
@@ -109,7 +110,8 @@ impl Job {
         Ok(Arithmetic { converter: Converter::new(&convert), factors })
     }
 
-    /// Kernels read a factor in place, unless it has another type or the pair writes it.
+    /// Prepares a scale or bias that is an array. Kernels read it in place, unless it has another
+    /// type or the pair writes it.
     fn factor(&mut self, pair: &Pair, factor: Typed, to: Real, policy: Policy) -> Result<Strided> {
         let mut shape = Shape::from_slice(pair.dst.array.layout.shape());
         if let Some(selection) = pair.dst.selection {
@@ -146,12 +148,12 @@ impl Job {
         Ok(Array { address, layout })
     }
 
-    /// In the order in which they must run.
+    /// Gives the phases that have tasks, in the order in which they must run.
     pub fn phases(&self) -> impl Iterator<Item = &[Task]> {
         self.phases.iter().map(|tasks| &tasks[..]).filter(|tasks| !tasks.is_empty())
     }
 
-    /// Fails before it writes, unless it is interrupted.
+    /// Runs the job. Any failure but an interruption comes before the first write.
     pub fn run(&self, threads: usize, interrupt: &mut Interrupt) -> Result<()> {
         let needs_scratch = self.phases().flatten().any(|task| task.plan.needs_scratch());
         with_scratch(needs_scratch, |scratch| {
@@ -194,8 +196,9 @@ fn share_out(
     pool::run(cuts.len() - 1, threads, scratch, &run_part, interrupt)
 }
 
-/// A part may write a little to each of a thousand huge pages. If they are new, the system clears
-/// them all, which would take too long between two interruptions.
+/// Has the system back a large destination's pages first. One part of a copy may write a little to
+/// each of a thousand huge pages, and clearing them all would take too long between two checks for
+/// an interruption.
 fn populate(
     addresses: Range<usize>,
     threads: usize,
@@ -217,8 +220,8 @@ struct Cut {
     panel: usize,
 }
 
-/// Where each part starts, and the last ends. Every cut leaves lines unfinished, so parts are long
-/// at first, and shrink so that the threads finish together.
+/// Finds where each part starts, and where the last ends. Every cut leaves lines unfinished, so
+/// parts are long at first. They then shrink, so that the threads finish together.
 fn cuts(tasks: &[Task], mut left: usize, threads: usize) -> Vec<Cut> {
     let (mut cuts, mut at) = (vec![Cut::default()], Cut::default());
     while at.task < tasks.len() {

@@ -1,11 +1,20 @@
 //! Copies and conversions between layouts in host memory.
 //!
-//! A [`job`] reads each pair's indices ([`select`]) and makes a [`task`] of it: a loop over slices
-//! round one slice's [`plan`]. The plan cuts the slice into [`blocks`] with long runs on both sides.
-//! One of the [`kernels`] puts each block into the destination's order while later ones are
-//! prefetched. It writes the destination itself, unless the block is to be [`convert`]ed or to be
-//! streamed in lines that it does not align with: then it goes through the thread's scratch memory.
-//! Threads take ranges of panels, whichever slices and pairs they are in.
+//! A copy is cut up in these steps, from the outside in:
+//!
+//! | Word | Meaning | Module |
+//! |---|---|---|
+//! | job | All pairs of one call, with their indices read and checked | [`job`], [`select`] |
+//! | task | One pair: a loop over its selected slices | [`task`] |
+//! | plan | How one slice is cut and moved. It holds no address, so it is cached | [`plan`] |
+//! | panel | A series of blocks that follow the source. Threads take ranges of panels | [`blocks`] |
+//! | block | A box of elements that fits the first-level cache, with long runs on both sides | [`extents`] |
+//! | run | Bytes that lie next to each other in an array | |
+//!
+//! One of the [`kernels`] puts each block into the destination's order, while later blocks are
+//! prefetched. To *stream* is to write whole cache lines past the caches, which large copies do.
+//! A block that is [`convert`]ed, or that is streamed but does not align with the lines, goes
+//! through a *stage* in the thread's scratch memory, and a *flush* then writes it out.
 
 mod blocks;
 mod convert;

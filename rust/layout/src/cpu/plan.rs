@@ -3,22 +3,23 @@
 use smallvec::{SmallVec, smallvec};
 
 use super::Settings;
-use super::blocks::{Blocks, PANEL_ROWS, copy_offsets, destination_run, source_order};
+use super::blocks::{Blocks, PANEL_ROWS, copy_offsets, count, destination_run, source_order};
 use super::convert::{BlockConverter, STAGES};
 use super::extents::BlockGoal;
 use super::kernels::{Flush, Items, Kernel, Prefetch, Target};
 use super::simd::{InstructionSet, LANE, LINE};
 use crate::{Axis, Layout, Mapping, Offsets};
 
-/// Scratch memory that each thread has.
+/// Each thread has this much scratch memory.
 pub const SCRATCH_BYTES: usize = (1 + STAGES) * STAGED_BYTES + PANEL_ROWS * LINE;
-/// It has one such part for a block, those of a conversion, and then a panel's
-/// unfinished lines. The odd lines keep the parts out of each other's cache sets.
+/// Scratch memory is divided into stages of this size: one for a block, and then those of a
+/// conversion. A panel's unfinished lines follow them. The odd number of lines keeps the stages out
+/// of each other's cache sets.
 pub const STAGED_BYTES: usize = (96 << 10) + 33 * LINE;
 // A staged row takes more than a line, so no block that fits has more rows than a panel may.
 const _: () = assert!(STAGED_BYTES / LINE <= PANEL_ROWS);
 
-/// From here on, a destination would not stay in the shared cache, so it is written past it.
+/// A destination of this size would not stay in the shared cache, so it is written past the caches.
 const STREAMED_BYTES: usize = 8 << 20;
 /// Runs that are contiguous on both sides go straight to the destination from this length on.
 const LONG_RUN: usize = 4096;
@@ -29,22 +30,18 @@ const STREAMED_RUN: usize = 256;
 /// A block may come out twice as large as it was meant to be, and a conversion's must fit a stage.
 const CONVERTED_BLOCK: usize = STAGED_BYTES / 3;
 
-/// A staged block shares the first-level cache with its source. That can have short runs, as the
-/// next block goes on with them, while each row of the destination has a line to carry.
-const STAGED: BlockGoal = BlockGoal {
+/// A streamed block shares the first-level cache with its source and with what is prefetched.
+const STREAMED: BlockGoal = BlockGoal {
     smallest: 8 << 10,
-    largest: usize::MAX,
-    source_run: LINE,
-    destination_run: 8 * LINE,
+    largest: 16 << 10,
+    source_run: 4 * LINE,
+    destination_run: 4 * LINE,
 };
-/// With AVX2, this is faster for most shapes.
-const LONGER_RUNS: BlockGoal = BlockGoal { largest: 16 << 10, source_run: 4 * LINE, ..STAGED };
-/// A conversion has more work between blocks.
-const CONVERTED: BlockGoal = BlockGoal { smallest: 16 << 10, ..STAGED };
-/// Without a stage, it pays to read few rows of memory at once.
-const STREAMED: BlockGoal = BlockGoal { source_run: 4 * LINE, destination_run: 2 * LINE, ..STAGED };
-/// In the caches, what counts is the work between blocks and at their ragged edges.
-const CACHED: BlockGoal = BlockGoal { smallest: 16 << 10, destination_run: 4 * LINE, ..STREAMED };
+/// In the caches, most of the cost is between blocks and at their ragged edges, so they are larger.
+const CACHED: BlockGoal = BlockGoal { smallest: 16 << 10, largest: usize::MAX, ..STREAMED };
+/// A conversion also has much work between blocks. Its longer runs go to the side with wider items.
+const WIDENING: BlockGoal = BlockGoal { source_run: LINE, destination_run: 8 * LINE, ..CACHED };
+const NARROWING: BlockGoal = BlockGoal { source_run: 2 * LINE, ..CACHED };
 
 /// What a plan is made for. The tests set it to reach every path with small arrays.
 #[derive(Clone, Copy)]
@@ -55,7 +52,7 @@ pub struct Policy {
     pub streams: bool,
     /// How far into a cache line each array's first element lies.
     pub misalignment: [usize; 2],
-    /// Picks a kernel by number, in place of the cheapest.
+    /// Tests set this to pick a kernel by its number, in place of the cheapest.
     pub choice: Option<usize>,
 }
 
@@ -71,7 +68,8 @@ impl Policy {
         }
     }
 
-    /// Tells apart the policies of a process, for the cache. A test's own choices have none.
+    /// Gives the policy's part of a plan's key in the cache. A policy with a test's own choice of
+    /// kernel has none, and is never cached.
     pub fn key(&self) -> Option<u64> {
         let bytes = [self.streams.into(), self.set.lanes].into_iter().chain(self.misalignment);
         self.choice
@@ -117,12 +115,13 @@ pub enum BlockWork {
 #[derive(Debug)]
 pub struct Plan {
     pub(super) set: &'static InstructionSet,
-    /// From each array's first element to the first block.
+    /// The offsets from each array's first element to the first block.
     pub(super) origin: Offsets,
     pub(super) blocks: Blocks,
     pub(super) panels: usize,
     pub(super) work: BlockWork,
-    /// `None` where the work writes the destination itself.
+    /// The flush takes each block from its stage to the destination. There is none where the work
+    /// writes the destination itself.
     pub(super) flush: Option<Flush>,
     pub(super) prefetch: Option<Prefetch>,
     pub(super) streams: bool,
@@ -157,29 +156,27 @@ impl Plan {
         let streams =
             policy.streams && destination_run(&mapping.axes, mapping.itemsize).1 >= STREAMED_RUN;
         let is_in_order = source_order(&mapping.axes).is_sorted();
-        let cut = |goal| Blocks::new(&mapping, widest, goal, budget, misalignment);
+        let goal = match problem.factor_size {
+            Some(_) if mapping.src_itemsize > mapping.itemsize => NARROWING,
+            Some(_) => WIDENING,
+            None if streams || has_long_runs => STREAMED,
+            None => CACHED,
+        };
+        let blocks = Blocks::new(&mapping, widest, goal, budget, misalignment);
 
-        let (blocks, work, flush) = if let Some(size) = problem.factor_size {
-            let (blocks, sizes) = (cut(CONVERTED), [mapping.src_itemsize, size, mapping.itemsize]);
+        let (work, flush) = if let Some(size) = problem.factor_size {
+            let sizes = [mapping.src_itemsize, size, mapping.itemsize];
             let (converter, flush) =
                 BlockConverter::new(&blocks.axes, sizes, arrays, streams, policy);
-            (blocks, BlockWork::Convert(Box::new(converter)), flush)
+            (BlockWork::Convert(Box::new(converter)), flush)
         } else if has_long_runs {
-            let blocks = cut(STREAMED);
             let items = Items::new(&blocks.axes, blocks.itemsize, streams);
-            (blocks, BlockWork::Move(Kernel::Items(items)), None)
-        } else if streams
-            && let Some((blocks, kernel)) = streaming(cut(STREAMED), policy, misalignment[1])
-        {
-            (blocks, BlockWork::Move(kernel), None)
+            (BlockWork::Move(Kernel::Items(items)), None)
+        } else if streams && let Some(kernel) = streaming_kernel(&blocks, policy, misalignment[1]) {
+            (BlockWork::Move(kernel), None)
         } else {
-            let blocks = cut(match streams {
-                true if policy.set.lanes == 2 && wants_longer_runs(&mapping) => LONGER_RUNS,
-                true => STAGED,
-                false => CACHED,
-            });
             let (kernel, flush) = choose_kernel(&blocks, streams, policy);
-            (blocks, BlockWork::Move(kernel), flush)
+            (BlockWork::Move(kernel), flush)
         };
         let src_size = if widest.is_some() { mapping.src_itemsize } else { blocks.itemsize };
         // Within the caches, prefetching costs more than it saves.
@@ -187,7 +184,10 @@ impl Plan {
             true => mapping.itemsize <= PREFETCHED_RUN,
             false => policy.streams && !is_in_order,
         };
-        let prefetch = prefetches.then(|| Prefetch::new(&blocks.axes, [src_size, blocks.itemsize]));
+        // The kernel reports its progress through the block, and a streaming flush does so again.
+        let passes = 1 + usize::from(flush.as_ref().is_some_and(|flush| flush.streams));
+        let progress = passes * count(&blocks.axes) * blocks.itemsize;
+        let prefetch = prefetches.then(|| Prefetch::new(&blocks.axes, src_size, progress));
         Plan {
             set: policy.set,
             origin: mapping.origin(),
@@ -200,27 +200,25 @@ impl Plan {
         }
     }
 
+    /// The bytes that the plan moves, if all of them are one block with no gaps on either side.
+    pub(super) fn single_run(&self) -> Option<usize> {
+        let is_one_block = self.panels == 1 && self.blocks.along_source.count() == 1;
+        let is_a_copy = matches!(self.work, BlockWork::Move(_));
+        (is_a_copy && is_one_block && self.blocks.axes.is_empty()).then_some(self.blocks.itemsize)
+    }
+
     pub(super) fn needs_scratch(&self) -> bool {
         self.flush.is_some() || matches!(self.work, BlockWork::Convert(_))
     }
 }
 
-/// Not where small items would leave a block too few rows, nor where long rows lie whole pages
-/// apart, and so compete for the same sets of the caches.
-fn wants_longer_runs(Mapping { axes, itemsize, .. }: &Mapping) -> bool {
-    const PAGE: usize = 4096;
-    let is_long = |axis: &Axis| axis.src == *itemsize as isize && axis.extent * itemsize >= PAGE;
-    let are_aliased = axes.first().is_some_and(|rows| rows.src % PAGE as isize == 0);
-    *itemsize >= 4 && !(are_aliased && axes.iter().any(is_long))
-}
-
-/// A kernel that streams straight from its registers, where the blocks are whole lines.
-fn streaming(blocks: Blocks, policy: Policy, misalignment: usize) -> Option<(Blocks, Kernel)> {
+/// Finds a kernel that streams straight from its registers. The blocks must be whole lines for it.
+fn streaming_kernel(blocks: &Blocks, policy: Policy, misalignment: usize) -> Option<Kernel> {
     if !blocks.are_aligned(misalignment) {
         return None;
     }
     let kernel = Kernel::cheapest(&blocks.axes, blocks.itemsize, Target::Stream, policy).1();
-    kernel.streams().then_some((blocks, kernel))
+    kernel.streams().then_some(kernel)
 }
 
 /// Whether a block's rows crowd one set of the first-level cache, as they do a power of two apart.
@@ -238,7 +236,8 @@ fn rows_evict_each_other(axes: &[Axis], itemsize: usize, set: &InstructionSet) -
     rows_in_set.iter().any(|&rows| rows > WAYS)
 }
 
-/// A copy's blocks are staged and flushed to stream them, or where that costs less.
+/// Chooses a copy's kernel. Blocks go through a stage and a flush if they are streamed, or if that
+/// costs less than writing the destination directly.
 fn choose_kernel(blocks: &Blocks, streams: bool, policy: Policy) -> (Kernel, Option<Flush>) {
     let (axes, itemsize) = (&blocks.axes[..], blocks.itemsize);
     let (direct_cost, direct) = Kernel::cheapest(axes, itemsize, Target::Destination, policy);

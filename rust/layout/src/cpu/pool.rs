@@ -25,13 +25,14 @@ const IDLE: Duration = Duration::from_secs(2);
 type Work<'a> = dyn Fn(usize, *mut u8) + Sync + 'a;
 
 struct Job {
-    /// Really borrowed from the caller, and so called only for a part that is not yet finished.
+    /// The work is borrowed from the caller, so it may be called only for a part that is not yet
+    /// finished.
     work: *const Work<'static>,
     parts: usize,
     most_helpers: usize,
     started: AtomicUsize,
     finished: AtomicUsize,
-    /// Changed under the pool's lock.
+    /// How many helpers are working on the job. It changes only under the pool's lock.
     helpers: AtomicUsize,
     caller: (Mutex<()>, Condvar),
 }
@@ -42,7 +43,7 @@ unsafe impl Send for Job {}
 unsafe impl Sync for Job {}
 
 impl Job {
-    /// Returns whether a part was left.
+    /// Does the next part, and returns false if none was left.
     fn do_part(&self, scratch: *mut u8) -> bool {
         let part = self.started.fetch_add(1, Relaxed);
         if part < self.parts {
@@ -97,7 +98,7 @@ struct Pool {
     process: u32,
     state: Mutex<State>,
     has_jobs: Condvar,
-    /// Counts jobs, under the lock.
+    /// How many jobs have ever been offered. It changes only under the lock.
     offers: AtomicUsize,
 }
 
@@ -140,7 +141,8 @@ impl Pool {
         Ok(())
     }
 
-    /// Also returns whether one came.
+    /// Waits for the next job, and also returns whether one came before the helper's idle time ran
+    /// out.
     fn wait_for_offer<'a>(&'a self, state: MutexGuard<'a, State>) -> (MutexGuard<'a, State>, bool) {
         let seen = self.offers.load(Relaxed);
         let is_idle = || self.offers.load(Relaxed) == seen;

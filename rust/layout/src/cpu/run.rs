@@ -6,7 +6,7 @@ use std::{mem, ptr};
 
 use super::blocks::Place;
 use super::convert::{STAGES, Stages};
-use super::kernels::{Lines, Prefetcher, RowEnds};
+use super::kernels::{Lines, Prefetcher, RowEnds, move_pages};
 use super::plan::{BlockWork, Plan, STAGED_BYTES};
 use super::simd::{LINE, Vector};
 use super::task::Task;
@@ -19,15 +19,43 @@ use crate::Offsets;
 pub unsafe fn run_blocks<V: Vector>(task: &Task, panels: Range<usize>, scratch: *mut u8) {
     // SAFETY: the caller's conditions.
     unsafe {
-        V::enabled(
+        match task.page_bytes {
+            Some(size) => V::enabled(
+                #[inline(always)]
+                move || run_pages::<V>(task, panels, size),
+            ),
+            None => V::enabled(
+                #[inline(always)]
+                move || run_panels::<V>(task, panels, scratch),
+            ),
+        }
+        if task.plan.streams {
+            V::fence();
+        }
+    }
+}
+
+/// Runs a task whose slices are pages. Each slice has one panel, so the two have the same numbers.
+#[inline(always)]
+unsafe fn run_pages<V: Vector>(task: &Task, slices: Range<usize>, size: usize) {
+    // SAFETY: the conditions of `run_blocks`, and the task says that each slice is such a run.
+    unsafe {
+        move_pages::<V>(
+            task.src,
+            slices,
             #[inline(always)]
-            move || run_enabled::<V>(task, panels, scratch),
+            |slice| {
+                let at = task.slice(slice);
+                (task.src.at(at.src).start, task.dst.wrapping_offset(at.dst))
+            },
+            size,
+            task.plan.streams,
         )
     }
 }
 
 #[inline(always)]
-unsafe fn run_enabled<V: Vector>(task: &Task, panels: Range<usize>, scratch: *mut u8) {
+unsafe fn run_panels<V: Vector>(task: &Task, panels: Range<usize>, scratch: *mut u8) {
     let plan = &*task.plan;
     // What the stage holds is known by the place of its inputs.
     let (stage, mut staged) = (scratch.wrapping_add(LINE), None);
@@ -72,22 +100,18 @@ unsafe fn run_enabled<V: Vector>(task: &Task, panels: Range<usize>, scratch: *mu
                 }
                 (BlockWork::Convert(_), None) => unreachable!("the plan is for its task"),
             }
-            prefetcher.drain::<V>();
             if let Some(flush) = &plan.flush {
                 let carry = carry.add(slot * flush.carry_bytes());
-                flush.run::<V>(stage, carry, to, ends);
+                flush.run::<V>(stage, carry, to, ends, &mut prefetcher);
             }
+            prefetcher.drain::<V>();
         }
-    }
-    if plan.streams {
-        // SAFETY: the CPU has `V`.
-        unsafe { V::fence() };
     }
 }
 
 struct Block {
     at: Offsets,
-    /// Its number within its panel.
+    /// The block's number within its panel.
     slot: usize,
     ends: RowEnds,
 }
@@ -96,7 +120,7 @@ struct Block {
 struct Panel {
     slice: usize,
     place: Place,
-    /// Which blocks along the source it has.
+    /// The panel has these blocks, by their numbers along the source.
     blocks: Range<usize>,
 }
 

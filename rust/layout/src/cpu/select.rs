@@ -18,7 +18,7 @@ pub struct Indices {
 
 /// A side as it is in this run.
 pub struct Selected<'a> {
-    /// All of the array.
+    /// The whole array, before any selection.
     pub array: Array<'a>,
     /// The array's strides, with the extents that the counts leave.
     pub layout: Cow<'a, Layout>,
@@ -61,7 +61,8 @@ impl<'a> Selected<'a> {
     }
 }
 
-/// The source and the destination, which then have one shape.
+/// Reads a pair's indices and counts. Returns its source and its destination, which then have one
+/// shape.
 ///
 /// # Safety
 /// The pair's indices and counts can be read.

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use super::convert::Converter;
-use super::kernels::Source;
+use super::kernels::{PAGE_BYTES, Source};
 use super::plan::{Plan, Policy, Problem};
 use super::select::Selected;
 use super::simd::LINE;
@@ -22,7 +22,7 @@ pub struct Strided {
 /// What a conversion adds to a copy.
 pub struct Arithmetic {
     pub converter: Converter,
-    /// Those that are arrays. The converter holds numbers itself.
+    /// The scale and the bias, where they are arrays. The converter holds plain numbers itself.
     pub factors: [Option<Strided>; 2],
 }
 
@@ -30,7 +30,7 @@ pub struct Arithmetic {
 struct Loop {
     extent: usize,
     strides: Offsets,
-    /// For the source and the destination. A side without goes in order.
+    /// The indices of the source and of the destination. A side that has none is taken in order.
     indices: [Option<Vec<isize>>; 2],
 }
 
@@ -43,12 +43,15 @@ pub struct Task {
     pub converter: Option<Converter>,
     loops: SmallVec<[Loop; 1]>,
     pub slices: usize,
+    /// The bytes in each slice, where the slices are pages: short runs with no gaps on either side.
+    pub page_bytes: Option<usize>,
     /// Whether slices share cache lines, so that a panel is best moved in all of them before the
     /// next is begun.
     interleaves: bool,
-    /// Bytes in the wider of its two sides.
+    /// The bytes in the source or in the destination, whichever is larger.
     pub nbytes: usize,
-    /// The addresses of the destination, where it writes all of them and not in order.
+    /// The destination's addresses, if the task writes all of them and not in order. New pages
+    /// among them are populated first.
     pub scatters: Option<Range<usize>>,
 }
 
@@ -105,6 +108,7 @@ impl Task {
             scatters: (is_whole && !plan.blocks.axes.is_empty()).then(|| start.addr()..end.addr()),
             interleaves: !plan.streams
                 && loops.iter().any(|it| is_short(it.strides.src) || is_short(it.strides.dst)),
+            page_bytes: plan.single_run().filter(|it| !loops.is_empty() && PAGE_BYTES.contains(it)),
             plan,
             src: src.array.into(),
             dst: dst.array.address,
@@ -118,7 +122,7 @@ impl Task {
         }
     }
 
-    /// The panels of all slices. Threads take ranges of them.
+    /// Counts the panels of all slices. Threads take ranges of them.
     pub fn panels(&self) -> usize {
         self.slices * self.plan.panels
     }

@@ -8,10 +8,11 @@ use super::problem::Problem;
 const WARP: u32 = 32;
 const BANKS: usize = 32;
 const BANK_BYTES: usize = 4;
-/// Below 3 a swizzle would not permute, and above 9 it would read past a 16-bit place.
+/// These are the shifts that a swizzle may use. One below 3 would not permute, and one above 9
+/// would read past a 16-bit place.
 const SHIFTS: [u32; 8] = [0, 3, 4, 5, 6, 7, 8, 9];
 
-/// The distinct places that shared memory is asked for at once.
+/// A request lists the distinct places of shared memory that are read at once.
 type Request = SmallVec<[u16; WARP as usize]>;
 
 /// Sets the best swizzle, and returns how many extra passes its bank conflicts take.
@@ -35,7 +36,8 @@ pub fn choose_swizzle(plan: &mut TilePlan, problem: &Problem) -> u32 {
     best.0
 }
 
-/// Where a tile's stores `items` find element `element` of their vectors.
+/// Finds the places that the threads read together, when the stores numbered `items` each gather
+/// element `element` of their vectors.
 fn request(
     plan: &TilePlan,
     problem: &Problem,

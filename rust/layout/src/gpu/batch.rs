@@ -12,9 +12,10 @@ use super::{Launch, Options, Queue};
 
 /// A table costs an upload, so fewer jobs than this are launched one by one.
 const FEWEST_IN_TABLE: usize = 3;
-/// Keeps a direct kernel's numbers within 32 bits. It is far more than a GPU runs at once.
+/// This limit keeps a direct kernel's numbers within 32 bits. It is far more blocks than a GPU runs
+/// at once.
 const MOST_BLOCKS: usize = 1 << 20;
-/// What has to be under way at once to fill a bus, with room to spare.
+/// This many bytes must be under way at once to fill a bus, with room to spare.
 const BUS_BYTES: usize = 512 << 10;
 const MOST_BLOCKS_ON_BUS: usize = 128;
 
@@ -65,7 +66,8 @@ fn launch<'a>(
     Launch { kernel, blocks: tasks.min(most) as u32, tasks: tasks as u32, argument }
 }
 
-/// The jobs, then each of their plans once; and the number of tasks.
+/// Builds the table, which lists the jobs and then each of their plans once. Also returns the
+/// number of tasks.
 fn table(jobs: &[Job]) -> (Vec<u8>, u32) {
     let head_bytes = jobs.len() * size_of::<params::Job>();
     let (mut table, mut plans) = (Vec::with_capacity(head_bytes), Vec::new());

@@ -18,12 +18,12 @@ pub struct Factors {
 enum Term {
     Omitted,
     Number(f64),
-    /// In the slice's shape.
+    /// The factor is an array, which has been broadcast to the slice's shape.
     Array((Position, Layout)),
 }
 
 impl Factors {
-    /// For `limit` slices of `shape` along `axis`.
+    /// Describes the factors of a copy that moves `limit` slices of `shape` along `axis`.
     pub fn new(
         convert: &Convert,
         shape: &[usize],
@@ -63,7 +63,7 @@ impl Factors {
         })
     }
 
-    /// Whether either does within the slice.
+    /// Whether the scale or the bias varies within the slice.
     pub fn vary(&self) -> bool {
         self.strides().into_iter().flatten().flatten().any(|&stride| stride != 0)
     }
@@ -76,7 +76,8 @@ impl Factors {
         }
     }
 
-    /// For one part of the plan for a slice whose destination is `to`.
+    /// Builds the kernel's argument for one part of a slice's plan. `to` is the slice's
+    /// destination.
     pub fn conversion(&self, to: &Layout, part: &Part) -> params::Conversion {
         let varying = self.vary().then(|| Mapping::with_factors(to, to, self.strides()));
         let Mapping { axes, scale_offset, bias_offset, .. } = varying.unwrap_or_default();

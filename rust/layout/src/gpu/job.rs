@@ -43,13 +43,14 @@ impl Job {
         }
     }
 
-    /// The most that it moves.
+    /// The most bytes that the job can move.
     pub fn nbytes(&self) -> f32 {
         let problem = &self.part().problem;
         problem.bytes(problem.count()) * self.slices.span.value as f32
     }
 
-    /// The source, the destination and the bytes, if no kernel is needed.
+    /// Returns the source, the destination and the size, if the job is a plain copy that needs no
+    /// kernel.
     pub fn as_plain_copy(&self) -> Option<(usize, usize, usize)> {
         let Slices { src, dst, condition, selected, .. } = &self.slices;
         let nbytes = self.plan.dense.filter(|_| *selected == 0 && condition.address == 0)?;

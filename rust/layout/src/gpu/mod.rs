@@ -26,10 +26,11 @@ pub use status::failure;
 
 /// A stream of the GPU, on which each method queues its work after the one before.
 pub trait Queue {
-    /// A plain copy, between ranges that lie in one pair's arrays.
+    /// Queues a plain copy between two ranges that lie in one pair's arrays.
     fn copy_bytes(&mut self, src: usize, dst: usize, nbytes: usize) -> Result<()>;
 
-    /// Returns where in the GPU the next launches will find these bytes, aligned to 8.
+    /// Uploads these bytes, and returns the address, aligned to 8, at which later launches find
+    /// them.
     fn upload(&mut self, bytes: &[u8]) -> Result<usize>;
 
     fn launch(&mut self, launch: Launch) -> Result<()>;
@@ -39,17 +40,18 @@ pub trait Queue {
 pub struct Launch<'a> {
     pub kernel: &'static str,
     pub blocks: u32,
-    /// What the blocks share. Any number of them will do all of it.
+    /// The blocks share out this many tasks. A grid of any size completes all of them.
     pub tasks: u32,
     pub argument: &'a [u8],
 }
 
 #[derive(Clone, Copy, Default)]
 pub struct Options<'a> {
-    /// One aligned bool or integer. If it is zero when the work runs, nothing moves.
+    /// The condition is one aligned bool or integer. If it is zero when the work runs, nothing
+    /// moves.
     pub condition: Option<Typed<'a>>,
-    /// The address of eight aligned bytes, which a bad index or count sets; see [`failure`].
-    /// Needed only where one is read.
+    /// A kernel reports a bad index or count in the eight aligned bytes at this address; see
+    /// [`failure`]. Only pairs that read an index or a count need it.
     pub status: usize,
     /// Whether an array is in the host's memory. A few blocks then fill the bus, and the rest of
     /// the GPU is left to other work.

@@ -82,7 +82,7 @@ impl<const MAX_RANK: usize> LoopNest<MAX_RANK> {
         &self.loops[self.rank as usize - 1]
     }
 
-    /// The part that a kernel reads.
+    /// The size of the leading part of this value that a kernel reads.
     pub fn used_bytes(&self) -> usize {
         size_of::<Self>() - (MAX_RANK - self.rank as usize) * size_of::<Loop>()
     }

@@ -12,7 +12,7 @@ const ALIGNED_PART: usize = 32;
 
 /// The pieces of one copy. All but the last along the axis that is cut have one shape.
 pub struct Route {
-    /// Outermost first, in the far array's order.
+    /// The axes stand in the far array's order, outermost first.
     axes: SmallVec<[RouteAxis; 6]>,
     far_shift: isize,
     near_shift: isize,
@@ -22,14 +22,14 @@ pub struct Route {
 #[derive(Clone, Copy)]
 struct RouteAxis {
     extent: usize,
-    /// The extent in a piece.
+    /// A piece has this extent along the axis.
     part: usize,
     far: isize,
     near: isize,
 }
 
 pub struct Piece {
-    /// From each array's first element to the piece's.
+    /// The shifts are the bytes from each array's first element to the piece's first element.
     pub far_shift: isize,
     pub near_shift: isize,
     /// An axis along which the far array repeats has extent 1 here, so nothing travels twice.
@@ -43,7 +43,8 @@ impl Piece {
         self.far.count() < self.near.count()
     }
 
-    /// The far elements, once they lie densely in staging, in the shape of the near ones.
+    /// The layout that the far elements have once they lie densely in staging, broadcast to the
+    /// shape of the near ones.
     pub fn staged(&self) -> Layout {
         let dense = self.far.to_dense();
         let axes = dense.shape().iter().zip(dense.strides());

@@ -14,7 +14,7 @@ const SMALL: usize = 4096;
 /// A tile's elements are gathered one by one, which costs a conversion more than the model says.
 const TILED_CONVERSION_COST: f32 = 1.25;
 
-/// A kernel's name, and that of its twin for batches. Conversions have no twin.
+/// A kernel's name, and the name of its version for batches. Conversions have no such version.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Kernel {
     pub single: &'static str,
@@ -36,7 +36,7 @@ macro_rules! convert_kernel {
     };
 }
 
-/// Each list goes by the logarithm of the word.
+/// Each list is indexed by the base-2 logarithm of the bytes in a word.
 const DIRECT: [Kernel; 5] =
     copy_kernels!["direct_1", "direct_2", "direct_4", "direct_8", "direct_16"];
 const TILED: [Kernel; 5] = copy_kernels!["tiled_1", "tiled_2", "tiled_4", "tiled_8", "tiled_16"];
@@ -49,17 +49,20 @@ const CONVERT_TILED: [Kernel; 3] =
 pub enum Operation {
     Copy,
     Convert,
-    /// With a scale or a bias that varies within a slice, of which there are fewer than 2^31.
+    /// A conversion whose scale or bias varies within a slice. Such a slice has fewer than 2^31
+    /// elements.
     ConvertVarying,
-    /// In float64.
+    /// A conversion whose arithmetic is float64.
     ConvertWide,
 }
 
 #[derive(Debug)]
 pub struct Plan {
-    /// The bytes, if the slice is one plain copy from its first part's offsets.
+    /// If the slice is one plain copy, this is its size. It starts at the offsets of the first
+    /// part.
     pub dense: Option<usize>,
-    /// To launch in any order. There is more than one only for 2^31 words, or a group's remainder.
+    /// The parts may be launched in any order. A plan has several only if the slice has 2^31 words,
+    /// or if some elements do not fill a group.
     pub parts: Vec<Part>,
 }
 
@@ -67,7 +70,7 @@ pub struct Plan {
 pub struct Part {
     pub kernel: Kernel,
     pub problem: Problem,
-    /// The number of its first element in the destination's order, where factors vary.
+    /// Where factors vary, this numbers the part's first element in the destination's order.
     pub first: usize,
     pub loops: Loops,
 }
@@ -88,8 +91,8 @@ impl Loops {
     }
 }
 
-/// The cached plan. The layouts have equal shapes and are not empty, and `to` does not overlap
-/// itself.
+/// Returns the plan for a slice, from the cache if it is there. The layouts must have equal shapes
+/// and not be empty, and `to` must not overlap itself.
 pub fn plan(
     (src, from): (Position, &Layout),
     (dst, to): (Position, &Layout),
@@ -168,7 +171,7 @@ impl Plan {
     }
 }
 
-/// The best tiles, if they cost less than `to_beat`.
+/// Returns the best tiled plan, if it costs less than `to_beat`.
 fn tile(problem: &Problem, to_beat: impl FnOnce() -> f32) -> Option<(TilePlan, bool)> {
     let tiling = (problem.count() > SMALL).then(|| Tiling::best(problem))??;
     (tiling.cost < to_beat()).then(|| tile::plan(problem, &tiling))?

@@ -8,18 +8,19 @@ use crate::{Axes, Axis, Mapping};
 /// The integer instructions that an H100 can spend on each byte that it copies at full speed.
 const INSTRUCTIONS_PER_BYTE: f32 = 10.0;
 
-/// Where the slices of an array lie. Only places in a sector mean anything.
+/// Where the slices of an array lie. Plans depend only on how these numbers are aligned within a
+/// sector.
 #[derive(Clone, Copy)]
 pub struct Position {
-    /// Of the first element of the first slice.
+    /// The address of the first element of the first slice.
     pub address: usize,
-    /// From one slice to the next; 0 if there is only one.
+    /// The bytes from one slice to the next, or 0 if there is only one.
     pub step: usize,
 }
 
 #[derive(Clone, Debug)]
 pub struct Problem {
-    /// As in a [`Mapping`], but over words.
+    /// The axes are ordered as in a [`Mapping`], but count words instead of elements.
     pub axes: Axes,
     pub src: Operand,
     pub dst: Operand,
@@ -30,9 +31,9 @@ pub struct Problem {
 pub struct Operand {
     /// The bytes of one access.
     pub word: usize,
-    /// From the first element to the first word.
+    /// The bytes from the first element to the first word.
     pub offset: isize,
-    /// As in a [`Position`], for the first word.
+    /// The address of the first word, with the meaning that it has in a [`Position`].
     pub address: usize,
     pub step: usize,
 }
@@ -54,7 +55,8 @@ impl Operand {
 }
 
 impl Problem {
-    /// A word is the widest access, up to a vector, that is aligned throughout both arrays.
+    /// Describes a copy. Its word is the widest access, up to a vector, that is aligned throughout
+    /// both arrays.
     pub fn copying(mapping: Mapping, src: Position, dst: Position) -> Problem {
         let Mapping { mut axes, src_offset, dst_offset, itemsize, .. } = mapping;
         let mut src = Operand::new(src, src_offset, itemsize);
@@ -69,14 +71,15 @@ impl Problem {
         Problem { axes, src, dst, converts: false }
     }
 
-    /// A word is an element, aligned or not.
+    /// Describes a conversion. Its word is one element, aligned or not.
     pub fn converting(mapping: Mapping, src: Position, dst: Position) -> Problem {
         let src = Operand::new(src, mapping.src_offset, mapping.src_itemsize);
         let dst = Operand::new(dst, mapping.dst_offset, mapping.itemsize);
         Problem { axes: mapping.axes, src, dst, converts: true }
     }
 
-    /// The same with a group of elements as the word, if the innermost axis is made of such.
+    /// Describes the same conversion with a group of elements as the word, if the innermost axis
+    /// divides into groups.
     pub fn in_groups(&self) -> Option<Problem> {
         let mut grouped = self.clone();
         let inner = grouped.axes.first_mut().filter(|inner| {
@@ -128,7 +131,8 @@ impl Problem {
         })
     }
 
-    /// A direct kernel follows the destination's order, and finds each word by itself.
+    /// The cost of a direct kernel, which follows the destination's order and locates each word by
+    /// itself.
     pub fn direct_cost(&self) -> f32 {
         let inner = self.axes[0];
         // Neighbouring threads share sectors, whatever lies between their words.
@@ -145,7 +149,7 @@ impl Problem {
         (1.0 + reads + writes + narrowness).max(self.instruction_cost(12 + 12 * self.axes.len()))
     }
 
-    /// Of so many instructions to find and move each word.
+    /// The cost of spending this many instructions to locate and move each word.
     pub fn instruction_cost(&self, instructions: usize) -> f32 {
         let converting = if self.converts { 20 } else { 0 };
         (instructions + converting) as f32 / (INSTRUCTIONS_PER_BYTE * self.bytes(1))
@@ -162,7 +166,8 @@ pub fn read_end_cost(alignment: usize) -> f32 {
     if alignment >= SECTOR { 12.0 } else { 24.0 }
 }
 
-/// The same for a run that is written. With ECC, a partly written sector has to be read first.
+/// What the ends of a run that is written cost, in bytes copied. With ECC, a partly written sector
+/// has to be read first.
 pub fn write_end_cost(alignment: usize) -> f32 {
     if alignment >= SECTOR { 12.0 } else { 44.0 }
 }

@@ -11,15 +11,15 @@ use super::tiling::{PerAxis, Tiling};
 
 /// Eight neighbouring threads store one 128-byte line.
 const LANES: usize = 8;
-/// What the packed kernel gathers at once.
+/// The packed kernel gathers this many bytes at once.
 const PACKED_BYTES: usize = 4;
 /// The kernel keeps a row's offset in 48 bits.
 const MAX_SPAN: isize = 1 << 46;
-/// The paddings to try against bank conflicts, in vectors.
+/// The planner tries this many paddings, each a vector longer, to avoid bank conflicts.
 const PADDINGS: usize = 4;
 
-/// The plan, and whether it is for a packed kernel. Returns nothing for a copy that is beyond the
-/// kernels' numbers or offsets.
+/// Returns the plan, and whether it is for a packed kernel. Returns nothing if the copy's counts or
+/// offsets are too large for the kernels.
 pub fn plan(problem: &Problem, tiling: &Tiling) -> Option<(TilePlan, bool)> {
     let packed_rows = packed_rows(problem, tiling);
     let mut plan = lay_out_grid(problem, tiling, packed_rows)?;
@@ -160,7 +160,8 @@ fn lay_out_tile(plan: &mut TilePlan, problem: &Problem, tiling: &Tiling, pitches
     plan.dst_rows = dst_rows.into_iter().map(strides).collect();
 }
 
-/// From each axis's extent and its strides in the source, the destination and shared memory.
+/// Builds a nest from each axis's extent and its strides in the source, the destination and shared
+/// memory.
 impl<const MAX_RANK: usize> FromIterator<(usize, isize, isize, isize)> for LoopNest<MAX_RANK> {
     fn from_iter<Axes: IntoIterator<Item = (usize, isize, isize, isize)>>(axes: Axes) -> Self {
         let mut loops = LoopNest::new();

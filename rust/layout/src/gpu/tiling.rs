@@ -33,12 +33,14 @@ pub struct Tiling {
 
 #[derive(Clone, Copy)]
 pub struct SourceRuns {
-    /// A bit for each axis of a run. The tile's other axes number the rows, unless they broadcast.
+    /// This mask has a bit for each axis of a run. The tile's other axes number the rows, unless
+    /// they broadcast.
     axes: u64,
-    /// From the first element to the lowest byte, and from there to the end, gaps included.
+    /// `begin` is the offset of a run's lowest byte from its first element. `bytes` reaches from
+    /// there to the run's end, gaps included.
     pub begin: isize,
     pub bytes: usize,
-    /// Of every run's lowest byte.
+    /// Every run's lowest byte has this alignment.
     pub alignment: usize,
 }
 
@@ -47,9 +49,10 @@ pub struct DestinationRuns {
     /// A run is this many of the innermost axes, and `bytes` without its gaps.
     pub rank: usize,
     pub bytes: usize,
-    /// By how many elements tiles overlap along a run's last axis, to end at sectors.
+    /// Tiles overlap by this many elements along a run's last axis, so that each can end at a
+    /// sector.
     pub halo: Option<usize>,
-    /// Of the runs' starts, but for those of a tile that is moved back.
+    /// The runs' starts have this alignment, except in a tile that is moved back.
     alignment: usize,
     pub ragged: bool,
     pub elementwise: bool,
@@ -239,7 +242,7 @@ impl Reach {
     }
 }
 
-/// A side's reaches, from short to long.
+/// Lists a side's reaches, from short to long.
 fn reaches(
     problem: &Problem,
     order: &[usize],

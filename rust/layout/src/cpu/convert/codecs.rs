@@ -15,7 +15,7 @@ pub struct SmallFloat {
     /// Added to a shifted code, it gives a normal number float32's exponent bias.
     rebias: u32,
     largest: u32,
-    /// Its code, or one that never occurs.
+    /// The code of infinity, or a code that never occurs if the format has none.
     infinity: u32,
     nan: u32,
     /// The bits of the float32 to which magnitudes are clamped.
@@ -128,10 +128,10 @@ pub trait Float:
     /// The bits of the nearest integer from `lowest` to `highest`, or 0 for NaN.
     #[inline(always)]
     #[expect(clippy::eq_op, reason = "only NaN differs from itself")]
-    fn saturated(self, lowest: f64, highest: f64) -> u32 {
+    fn saturated(self, [lowest, highest]: [Self; 2]) -> u32 {
         let value = if self == self { self } else { Self::of(0.0) };
-        let value = if value < Self::of(lowest) { Self::of(lowest) } else { value };
-        (if value > Self::of(highest) { Self::of(highest) } else { value }).integer_bits()
+        let value = if value < lowest { lowest } else { value };
+        (if value > highest { highest } else { value }).integer_bits()
     }
 }
 

@@ -21,7 +21,7 @@ use row::{ROW_LIMIT, RowFactor};
 pub const STAGES: usize = 4;
 /// With fewer elements in a row, staging an operand costs less than starting so many rows.
 const LONG_ROW: usize = 48;
-/// Of the wider side, between two reports to the prefetcher.
+/// The wider side moves this many bytes between two reports to the prefetcher.
 const GROUP_BYTES: usize = 2048;
 
 /// How a row's scale or bias lies.
@@ -36,7 +36,8 @@ enum Spread {
 pub struct BlockConverter {
     /// Bytes in an element of the source, of a factor and of the destination.
     sizes: [usize; 3],
-    /// What puts the source, the scale and the bias into their stages.
+    /// These kernels copy the source, the scale and the bias into their stages, where that is
+    /// needed.
     gathers: [Option<Kernel>; 3],
     scatter: Option<Items>,
     spreads: [Spread; 2],
@@ -49,7 +50,7 @@ pub struct BlockConverter {
 /// What one thread keeps from block to block.
 pub struct Stages {
     pub start: *mut u8,
-    /// The addresses that the first three were gathered from.
+    /// The first three stages were last gathered from these addresses.
     pub holds: [*const u8; 3],
 }
 
@@ -151,7 +152,11 @@ impl BlockConverter {
             }
         }
         let (row_length, rows) = (count(&axes[..in_row]), offsets(&axes[in_row..]));
-        let group = (GROUP_BYTES / src_size.max(dst_size)).min(ROW_LIMIT);
+        let group = match policy.streams {
+            true => (GROUP_BYTES / src_size.max(dst_size)).min(ROW_LIMIT),
+            // Nothing is prefetched, so only the size of a row's buffers limits a group.
+            false => ROW_LIMIT,
+        };
         (BlockConverter { sizes, gathers, scatter, spreads, row_length, rows, group }, flush)
     }
 

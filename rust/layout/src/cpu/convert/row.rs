@@ -4,6 +4,7 @@
 //! encoded. The numbers between the two stay in the first-level cache, so each type needs one loop
 //! for each direction, and not one for each other type. A pass that would change nothing is left out.
 
+use std::hint::black_box;
 use std::mem::MaybeUninit;
 
 use super::codecs::{
@@ -14,7 +15,7 @@ use crate::cpu::simd::Vector;
 use crate::{Conversion, Convert, Factor, Real, Specials};
 
 /// The most elements in a row.
-pub const ROW_LIMIT: usize = 1024;
+pub const ROW_LIMIT: usize = 2048;
 
 /// The scale and the bias that change no number, not even the sign of a zero.
 const NEUTRAL: [f64; 2] = [1.0, -0.0];
@@ -22,11 +23,11 @@ const NEUTRAL: [f64; 2] = [1.0, -0.0];
 /// Where a row finds its scale, or its bias.
 #[derive(Clone, Copy)]
 pub enum RowFactor {
-    /// In the converter.
+    /// The factor is a number, which the converter holds.
     Number,
-    /// One for the whole row.
+    /// One factor at this address serves the whole row.
     Uniform(*const u8),
-    /// One for each element, with no gaps.
+    /// The row has a factor for each element, with no gaps, from this address on.
     Each(*const u8),
 }
 
@@ -135,7 +136,7 @@ unsafe fn map<A, B>(from: *const u8, to: *mut u8, count: usize, function: impl F
     }
 }
 
-/// Takes any type but float16.
+/// Decodes, scales and shifts a row of any type but float16.
 #[inline(always)]
 unsafe fn decode<F: Float>(
     real: Real,
@@ -216,8 +217,8 @@ unsafe fn apply_arrays<F: Float>(
     }
 }
 
-/// Takes any type but `F`. `singles` has room for a row of float32, and holds nothing that is
-/// needed unless `F` is float32.
+/// Encodes a row to any type but `F`. `singles` has room for a row of float32. Unless `F` is
+/// float32, what it holds is overwritten.
 #[inline(always)]
 unsafe fn encode<V: Vector, F: Float>(
     real: Real,
@@ -238,9 +239,11 @@ unsafe fn encode<V: Vector, F: Float>(
         };
     }
     macro_rules! integers {
-        ($type:ty) => {
-            each!(|x| x.saturated(<$type>::MIN.into(), <$type>::MAX.into()) as $type)
-        };
+        ($type:ty) => {{
+            // With constant limits, the compiler turns the clamp into a far slower chain of masks.
+            let range = black_box([<$type>::MIN, <$type>::MAX].map(|end| F::of(end.into())));
+            each!(|x| x.saturated(range) as $type)
+        }};
     }
     let is_wide = size_of::<F>() == 8;
     // SAFETY: the caller's pointers are valid for `count` elements of `F` and of `real`.
@@ -274,7 +277,7 @@ unsafe fn encode<V: Vector, F: Float>(
     }
 }
 
-/// float16 for instruction sets that have no instruction for it, and for the ends of rows.
+/// Converts float16 to float32 where the instruction set cannot, and in rows shorter than a vector.
 ///
 /// # Safety
 /// The pointers are valid for `count` elements.

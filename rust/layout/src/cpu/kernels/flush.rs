@@ -2,7 +2,10 @@
 //!
 //! Streaming stores are fast only for whole, aligned lines. So a row that the next panel goes on
 //! with keeps its last bytes back, in a line of its own in scratch memory.
+//!
+//! A flush that streams also prefetches, so that memory is being read while it is being written.
 
+use super::Prefetcher;
 use crate::cpu::blocks::{copy_offsets, count, destination_run};
 use crate::cpu::simd::{LINE, Vector, move_short};
 use crate::{Axes, Axis};
@@ -29,8 +32,8 @@ pub struct RowEnds {
     pub is_continued: bool,
 }
 
-/// Each row has room after it for garbage. An odd number of lines spreads the rows over the
-/// cache's sets.
+/// Gives the distance between staged rows. Each row has room after it for garbage, and an odd
+/// number of lines spreads the rows over the cache's sets.
 fn pitch(row_bytes: usize) -> usize {
     ((row_bytes.div_ceil(LINE) + 1) | 1) * LINE
 }
@@ -94,6 +97,7 @@ impl Flush {
         mut carry: *mut u8,
         to: *mut u8,
         ends: RowEnds,
+        prefetcher: &mut Prefetcher,
     ) {
         let Flush { row_bytes, pitch, ref rows, streams } = *self;
         let is_joined =
@@ -108,9 +112,9 @@ impl Flush {
                         let (from, to) =
                             (staged.add(ends.repeated), to.offset(row).add(ends.repeated));
                         if is_joined {
-                            stream_joined::<V>(from, to, count, carry);
+                            stream_joined::<V>(from, to, count, carry, prefetcher);
                         } else if streams {
-                            stream_run::<V>(from, to, count, ends, carry);
+                            stream_run::<V>(from, to, count, ends, carry, prefetcher);
                         } else if count < LINE {
                             move_short(from, to, count);
                         } else {
@@ -159,7 +163,7 @@ pub unsafe fn move_long<V: Vector>(from: *const u8, to: *mut u8, count: usize) {
 
 /// Where each vector of a line starts.
 #[inline(always)]
-fn parts<V: Vector>() -> impl Iterator<Item = usize> {
+pub fn parts<V: Vector>() -> impl Iterator<Item = usize> {
     (0..LINE / V::BYTES).map(|part| part * V::BYTES)
 }
 
@@ -174,9 +178,13 @@ pub unsafe fn stream_line<V: Vector>(from: *const u8, to: *mut u8) {
     }
 }
 
-/// The vector `at` bytes into a line whose first `count` bytes are in `carry`, and the rest in `from`.
+/// Gives the vector that lies `at` bytes into a joined line. That line takes its first `count`
+/// bytes from `carry`, and the rest from the same places in `from`.
+///
+/// # Safety
+/// The CPU has `V`, both pointers are valid for a line, and `count` is less than a line.
 #[inline(always)]
-unsafe fn join<V: Vector>(carry: *const u8, from: *const u8, count: usize, at: usize) -> V {
+pub unsafe fn join<V: Vector>(carry: *const u8, from: *const u8, count: usize, at: usize) -> V {
     static MASKS: [[u8; LINE]; 2] = [[0; LINE], [0xff; LINE]];
     // SAFETY: the caller's pointers are valid for a line, and `count` is less than one.
     unsafe {
@@ -188,7 +196,13 @@ unsafe fn join<V: Vector>(carry: *const u8, from: *const u8, count: usize, at: u
 /// [`stream_run`] for whole lines' worth of bytes that are joined at both ends, with no branch on
 /// their alignment. Most rows of a large transpose are such.
 #[inline(always)]
-unsafe fn stream_joined<V: Vector>(from: *const u8, to: *mut u8, count: usize, carry: *mut u8) {
+unsafe fn stream_joined<V: Vector>(
+    from: *const u8,
+    to: *mut u8,
+    count: usize,
+    carry: *mut u8,
+    prefetcher: &mut Prefetcher,
+) {
     let misalignment = to.addr() % LINE;
     // SAFETY: as in `stream_run`.
     unsafe {
@@ -197,8 +211,10 @@ unsafe fn stream_joined<V: Vector>(from: *const u8, to: *mut u8, count: usize, c
             join::<V>(carry, from, misalignment, at).stream(to.add(at));
             V::load(from.add(count + at)).store(carry.add(at));
         }
+        prefetcher.advance::<V>(LINE);
         for line in 1..count / LINE {
             stream_line::<V>(from.add(line * LINE), to.add(line * LINE));
+            prefetcher.advance::<V>(LINE);
         }
     }
 }
@@ -215,6 +231,7 @@ unsafe fn stream_run<V: Vector>(
     count: usize,
     ends: RowEnds,
     carry: *mut u8,
+    prefetcher: &mut Prefetcher,
 ) {
     // SAFETY: `to` moves from the start of its line at the earliest up to `end`, and `from` with
     // it. It is aligned once the head is done, unless nothing is left.
@@ -241,6 +258,7 @@ unsafe fn stream_run<V: Vector>(
         }
         while to.wrapping_add(LINE) <= end {
             stream_line::<V>(from, to);
+            prefetcher.advance::<V>(LINE);
             (from, to) = (from.add(LINE), to.add(LINE));
         }
         if to < end && ends.is_continued {

@@ -6,6 +6,7 @@
 
 mod flush;
 mod items;
+mod pages;
 mod prefetch;
 mod shuffle;
 mod tiles;
@@ -13,6 +14,7 @@ mod tiling;
 
 pub use flush::{Flush, RowEnds};
 pub use items::Items;
+pub use pages::{PAGE_BYTES, move_pages};
 pub use prefetch::{Lines, Prefetch, Prefetcher};
 use shuffle::Shuffle;
 use tiles::Tiles;
@@ -51,7 +53,7 @@ impl Source {
         self.start.wrapping_offset(offset).wrapping_add(count) <= self.end
     }
 
-    /// A line's worth of bytes from `offset`, with zeros past the array's end.
+    /// Reads a line's worth of bytes from `offset`, with zeros past the array's end.
     ///
     /// # Safety
     /// `offset` is not before the array's start.
@@ -70,11 +72,11 @@ impl Source {
 /// Where a kernel writes.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Target {
-    /// Scratch memory, in which up to a line of garbage may follow each row.
+    /// The kernel writes scratch memory, in which up to a line of garbage may follow each row.
     Stage,
-    /// Nothing but the block's own bytes.
+    /// The kernel writes the destination, and nothing but the block's own bytes.
     Destination,
-    /// The same, and whole lines go past the caches.
+    /// The kernel writes the destination, and whole lines go past the caches.
     Stream,
 }
 
@@ -92,7 +94,8 @@ enum Candidate {
 }
 
 impl Kernel {
-    /// The best kernel for a block: its rough cycles, and a function that makes its tables.
+    /// Finds the best kernel for a block. Returns its rough cycles, and a function that makes its
+    /// tables.
     pub fn cheapest(
         axes: &[Axis],
         itemsize: usize,

@@ -4,12 +4,12 @@
 use std::mem;
 
 use super::CHUNK;
-use crate::cpu::blocks::{copy_offsets, count, source_order};
+use crate::cpu::blocks::{copy_offsets, source_order};
 use crate::cpu::simd::{LINE, Vector};
 use crate::{Axes, Axis};
 
 /// How many lines the prefetches run ahead of the kernel.
-const LEAD: usize = 256;
+const LEAD: usize = 384;
 /// Memory answers faster when a few runs take turns.
 const RUNS_AT_ONCE: usize = 4;
 const PACE_BYTES: usize = 4096;
@@ -23,9 +23,10 @@ pub struct Lines<'a> {
 
 #[derive(Debug)]
 pub struct Prefetch {
-    /// An offset in every line that a block reads, whatever its alignment, run by run.
+    /// This list has an offset in every line that a block reads, whatever its alignment, run by
+    /// run.
     all: Vec<isize>,
-    /// The same without each run's first line, for a block that goes on from the one before.
+    /// This list leaves out each run's first line, for a block that goes on from the one before.
     onward: Vec<isize>,
     /// The lead over the kernel is so many whole blocks, and `fraction` 256ths of another.
     pub blocks: usize,
@@ -35,8 +36,9 @@ pub struct Prefetch {
 }
 
 impl Prefetch {
-    /// The sizes are of an item in the source and in the destination, whose bytes set the pace.
-    pub fn new(axes: &[Axis], [itemsize, dst_size]: [usize; 2]) -> Prefetch {
+    /// Plans the prefetches for a block with these axes, whose source has items of `itemsize`.
+    /// They are spread evenly over `progress`, the bytes that the work on one block will report.
+    pub fn new(axes: &[Axis], itemsize: usize, progress: usize) -> Prefetch {
         let (mut start, mut run, mut apart) = (0, itemsize, Axes::new());
         for axis in source_order(axes).into_iter().map(|index| axes[index]) {
             if axis.src.unsigned_abs() < run + LINE {
@@ -57,11 +59,12 @@ impl Prefetch {
             }
         }
         let lead = LEAD * 256 / onward.len();
-        let pace = (onward.len() * PACE_BYTES).div_ceil(count(axes) * dst_size);
+        let pace = (onward.len() * PACE_BYTES).div_ceil(progress);
         Prefetch { all, onward, blocks: lead / 256, fraction: lead % 256, pace }
     }
 
-    /// A block's lines, cut where the lead stands when the kernel starts a block.
+    /// Gives a block's lines in two parts. The prefetches are between the two whenever the kernel
+    /// starts a block.
     #[inline(always)]
     pub fn lines(&self, source: *const u8, goes_on: bool) -> [Lines<'_>; 2] {
         let offsets = if goes_on { &self.onward } else { &self.all };

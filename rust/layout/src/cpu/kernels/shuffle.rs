@@ -18,7 +18,8 @@ pub struct Shuffle {
     /// The axis along which the pattern repeats, and how many of its indices one vector covers.
     along: Axis,
     step: usize,
-    /// The axes outside it. They rise in a stage, so garbage is always overwritten.
+    /// The axes outside `along`. In a stage they are walked upwards, so garbage is always
+    /// overwritten.
     outer: Axes,
     outer_offsets: Vec<(isize, isize)>,
     /// The bytes of a vector to store, unless all may be.
@@ -28,8 +29,8 @@ pub struct Shuffle {
 }
 
 impl Shuffle {
-    /// The kernel without its largest table, and rough cycles for a block. `None` where a vector
-    /// would need too many windows.
+    /// Plans the kernel without its largest table, and gives its rough cycles for a block. Returns
+    /// `None` where a vector would need too many windows.
     pub fn sketch(
         axes: &[Axis],
         itemsize: usize,
@@ -158,7 +159,7 @@ impl Shuffle {
         }
     }
 
-    /// The pattern along its axis once, with every window checked against the array's end.
+    /// Runs the pattern along its axis once, and checks every window against the array's end.
     #[cold]
     unsafe fn run_near_end<W: Window>(&self, source: Source, to: *mut u8) {
         let Axis { extent, src, dst, .. } = self.along;

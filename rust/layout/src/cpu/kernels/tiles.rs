@@ -10,7 +10,7 @@ use crate::Axis;
 use crate::cpu::blocks::copy_offsets;
 use crate::cpu::simd::{LANE, LINE, Vector};
 
-/// For each lane that a step has down, the rows of its tiles.
+/// The registers of one step. It has a group of `SIDE` vectors for each tile from top to bottom.
 type Registers<V, const SIDE: usize> = [[V; SIDE]; LINE / LANE];
 
 /// A loop that is written out, because tiles stay in registers only if every index is a constant.
@@ -26,11 +26,12 @@ macro_rules! unrolled {
 #[derive(Debug)]
 pub struct Tiles {
     tiling: Tiling,
-    /// Source offsets. The last band is moved back, or else filled up with its last row.
+    /// Each row's offset in the source. A last band that is too short is moved back, or else filled
+    /// up by repeating its last row.
     rows: Vec<isize>,
-    /// The highest of them in each band, which is a step high.
+    /// The highest row offset in each band. A band has as many rows as one step.
     highest: Vec<isize>,
-    /// Offsets in the target.
+    /// Each column's offset in the target.
     columns: Vec<isize>,
     matrices: Vec<(isize, isize)>,
     column_bytes: usize,
@@ -38,7 +39,7 @@ pub struct Tiles {
     last_band: usize,
     /// Whether it is to stream, and its stores are whole lines that lie whole lines apart.
     pub streams: bool,
-    /// Byte indices for padded items.
+    /// These byte indices spread padded items out after a load, and pack them before a store.
     spread: [u8; LINE],
     pack: [u8; LINE],
 }
@@ -250,7 +251,7 @@ unsafe fn transpose<V: Vector, const SIDE: usize, const MOST: usize>(
 enum Store {
     Whole,
     Stream,
-    /// So many bytes.
+    /// Only this many bytes at the start of each column are stored.
     Start(usize),
 }
 

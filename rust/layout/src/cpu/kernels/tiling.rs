@@ -20,7 +20,8 @@ pub enum Step {
 }
 
 impl Step {
-    /// Indexed by their discriminants, which is how a loop gets one as a constant.
+    /// The steps stand in the order of their discriminants, so that a loop can take one as a
+    /// constant.
     pub const ALL: [Step; 3] = [Step::Square, Step::Wide, Step::Tall];
 
     /// How many tiles it covers, down and across.
@@ -53,7 +54,7 @@ impl Step {
 #[derive(Clone, Debug)]
 pub struct Tiling {
     pub rows: Axes,
-    /// Flipped where needed, so that the source rises along them.
+    /// The columns' axes are flipped where needed, so that the source rises along them.
     pub columns: Axes,
     pub matrices: Axes,
     /// Offsets of the first column after that flip.
@@ -68,7 +69,7 @@ pub struct Tiling {
 }
 
 impl Tiling {
-    /// Every way, each with rough cycles for a block.
+    /// Lists every tiling of a block, each with its rough cycles.
     pub fn all(
         axes: &[Axis],
         itemsize: usize,

@@ -17,7 +17,7 @@ use super::task::Task;
 pub const LANE: usize = 16;
 /// Bytes in a cache line, and in the widest vector.
 pub const LINE: usize = 64;
-/// In a table of byte indices: take nothing.
+/// In a table of byte indices, this value marks a place that takes no byte.
 pub const SKIP: u8 = 0x80;
 
 /// A vector of one or more lanes.
@@ -90,7 +90,7 @@ pub trait Vector: Copy {
     /// In each lane, alternates the `SIZE`-byte items of both: of their low halves, then of their
     /// high halves.
     unsafe fn zip<const SIZE: usize>(self, other: Self) -> (Self, Self);
-    /// The same for whole lanes, across the vector.
+    /// Alternates the whole lanes of both vectors, as `zip` alternates items.
     #[inline(always)]
     unsafe fn zip_lanes(self, other: Self) -> (Self, Self) {
         (self, other)
@@ -144,7 +144,7 @@ pub unsafe fn move_short(from: *const u8, to: *mut u8, count: usize) {
     }
 }
 
-/// For loops that are written out 64 times.
+/// This is [`move_short`] as a real call, which keeps loops small that are written out 64 times.
 #[inline(never)]
 unsafe fn move_short_outlined(from: *const u8, to: *mut u8, count: usize) {
     move_short(from, to, count)
@@ -160,9 +160,9 @@ pub struct InstructionSet {
     pub window: usize,
     /// Rough cycles for one shuffle of bytes by a table.
     pub shuffle_cost: f32,
-    /// And for storing a part of a vector rather than all of it.
+    /// Rough extra cycles for storing the start of a vector rather than all of it.
     pub partial_store_cost: f32,
-    /// And for storing any of its bytes.
+    /// Rough extra cycles for storing any choice of a vector's bytes.
     pub masked_store_cost: f32,
     pub run_blocks: unsafe fn(&Task, std::ops::Range<usize>, *mut u8),
 }
@@ -187,7 +187,7 @@ impl InstructionSet {
     }
 }
 
-/// Those of this architecture, fastest first.
+/// These are the instruction sets of this architecture, fastest first.
 pub static INSTRUCTION_SETS: &[InstructionSet] = &[
     #[cfg(target_arch = "x86_64")]
     InstructionSet::of::<x86::Avx512>("avx512", [1.0, 1.5, 1.0], x86::has_avx512),

@@ -90,7 +90,8 @@ macro_rules! half_methods {
     };
 }
 
-/// `None` where `count` is less than one step.
+/// Calls `step` at the start of each step. Returns `None`, with no call, if `count` is less than
+/// one step.
 #[inline(always)]
 fn in_steps<const STEP: usize>(count: usize, step: impl Fn(usize)) -> Option<()> {
     let last = count.checked_sub(STEP)?;
@@ -101,7 +102,7 @@ fn in_steps<const STEP: usize>(count: usize, step: impl Fn(usize)) -> Option<()>
     Some(())
 }
 
-/// One lane: AVX2 cannot move single bytes further.
+/// This vector is one lane wide, because AVX2 cannot move single bytes across lanes.
 #[derive(Clone, Copy)]
 pub struct HalfAvx2(__m128i);
 

@@ -2,6 +2,7 @@
 
 mod copies;
 mod jobs;
+mod pages;
 mod pairs;
 mod values;
 mod wide;
