@@ -20,6 +20,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 import layout_shapes as shapes
 import layout_workloads as workloads
 import numpy as np
+import onednn
 import torch
 from layout_contenders import PLAIN, Contender, across_the_bus, on_cpu, on_gpu
 from layout_shapes import Case
@@ -36,7 +37,7 @@ TARGETS = {
     ("cpu", "listed"): (0.7, 0.45),
     ("cpu", "generated"): (0.65, 0.42),
     ("cpu", "cached"): (0.5, 0.3),
-    ("cpu", "pages"): (0.85, 0.85),
+    ("cpu", "pages"): (0.75, 0.55),
     ("cuda", "listed"): (0.9, 0.7),
     ("cuda", "generated"): (0.85, 0.6),
     ("cuda", "pinned"): (0.8, 0.8),
@@ -187,7 +188,7 @@ def draw(results: Results, device: str, path: Path) -> None:
     names = dict.fromkeys(
         n for _, times in results for n in times if n != PLAIN and "fresh" not in n
     )
-    for name, marker in zip(names, "osD^v", strict=False):
+    for name, marker in zip(names, "osD^vP", strict=False):
         rows = [(row, t[PLAIN] / t[name]) for row, (_, t) in enumerate(results) if name in t]
         size = 60 if name == "hostline" else 24
         axes.scatter(
@@ -273,8 +274,10 @@ def time_section(section: str, options: argparse.Namespace) -> None:
         results = report(workloads.stepped([64] if quick else [300, 1500]), rounds, False)
         report_speedup(results, "NumPy", 1)
     elif section == "pages":
-        results = report(workloads.pages(*((2, 8) if quick else (32, 128))), rounds, True)
-        summarise(results, TARGETS[device, section])
+        layers, layer_bytes = (2, 64 << 10) if quick else (32, 4 << 20)
+        sizes = workloads.PAGE_BYTES[:1] if quick else workloads.PAGE_BYTES
+        cases = (case for size in sizes for case in workloads.pages(layers, layer_bytes, size))
+        summarise(report(cases, rounds, True), TARGETS[device, section])
     elif section == "frames":
         cases = (workloads.frames(1 if quick else 8, d, not quick) for d in ("float16", "float32"))
         results = report(cases, rounds, False)
@@ -282,7 +285,10 @@ def time_section(section: str, options: argparse.Namespace) -> None:
         if not quick:
             report_speedup(results, "torch.compile", None)
     elif section == "conversions":
-        summarise(report(workloads.conversions(128 if quick else 4000), rounds, True), None)
+        for side in [64] if quick else [200, 512, 4000]:
+            results = report(workloads.conversions(side), rounds, True)
+            summarise(results, None)
+            count_behind(results)
     elif section == "calls":
         time_calls(device, rounds)
         time_planning(device, 5 if quick else 200)
@@ -299,6 +305,8 @@ def time_section(section: str, options: argparse.Namespace) -> None:
 def main() -> None:
     options = parse_arguments()
     print(f"Shapes are generated from --seed {options.seed}.")
+    if options.device == "cpu" and not onednn.library():
+        print("oneDNN is not installed, and is left out.")
     if options.quick:
         options.rounds = 2
         print("With --quick the arrays are small, and the targets do not apply.")

@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 import numpy as np
+import onednn
 import torch
 from layout_shapes import Case
 
@@ -97,10 +98,12 @@ def plain_copies(x: Any, out: Any) -> list[Contender]:
 
 
 def xla(x: Any, perm: tuple[int, ...], expected: Any, platform: str) -> Contender:
-    """Donating the last result lets XLA write into an existing destination too."""
-    device = jax.devices(platform)[0]
-    jitted = jax.jit(lambda x, _: x.transpose(perm), donate_argnums=1, keep_unused=True)
-    source, out = jax.device_put(x, device), jax.numpy.zeros(expected.shape, x.dtype, device=device)
+    """Transposes and converts. Donating the last result lets XLA write into existing memory too."""
+    device, dtype = jax.devices(platform)[0], expected.dtype
+    jitted = jax.jit(
+        lambda x, _: x.transpose(perm).astype(dtype), donate_argnums=1, keep_unused=True
+    )
+    source, out = jax.device_put(x, device), jax.numpy.zeros(expected.shape, dtype, device=device)
 
     def run() -> Any:
         nonlocal out
@@ -127,6 +130,8 @@ def on_cpu(case: Case, peers: bool, fresh: bool) -> list[Contender]:
             into_out("torch", lambda: t_out.copy_(t.permute(perm))),
             xla(x, perm, expected, "cpu"),
         ]
+    if peers and (reorder := onednn.reorder(x.transpose(perm), out)):
+        contenders.append(into_out("oneDNN", reorder))
     if fresh:
         contenders += [
             Contender("hostline fresh", lambda: hl.transpose(x, perm), expected),

@@ -71,6 +71,8 @@ def listed_in_cache() -> list[Case]:
         Case("attention-heads, 128 tokens", "float16", (1, 128, 32, 128), (0, 2, 1, 3)),
         Case("attention-heads, 512 tokens", "float16", (1, 512, 32, 128), (0, 2, 1, 3)),
         Case("attention-keys, 128 tokens", "float16", (1, 128, 32, 128), (0, 2, 3, 1)),
+        Case("matrix", "float32", (512, 512), (1, 0)),
+        Case("matrix, uneven", "float32", (500, 520), (1, 0)),
         Case("image", "uint8", (1080, 1920), (1, 0)),
     ]
 

@@ -4,10 +4,11 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import ml_dtypes
+import ml_dtypes  # noqa: F401 (it teaches NumPy the names of its types)
 import numpy as np
+import onednn
 import torch
-from layout_contenders import Contender, noise, plain_copies
+from layout_contenders import Contender, noise, plain_copies, xla
 
 import hostline as hl
 
@@ -22,12 +23,14 @@ STEPS = {
     "out[:, ::2] = x[:, ::2]": ((ALL, EVERY_2ND), (ALL, EVERY_2ND)),
     "out[::2] = x": ((ALL, ALL), (EVERY_2ND, ALL)),
 }
-PAGE = (2, 8, 8, 128)  # 32 KiB of float16
+PAGE_BYTES = [512, 1024, 2048, 4096, 8192, 16384, 32768]
 CONVERSIONS = [
     ("float32", "float16"),
     ("float32", "bfloat16"),
     ("bfloat16", "float32"),
     ("float16", "bfloat16"),
+    ("uint8", "float32"),
+    ("float32", "int8"),
     ("float32", "float8_e4m3fn"),
     ("bfloat16", "float8_e4m3fn"),
     ("float8_e4m3fn", "bfloat16"),
@@ -73,9 +76,10 @@ def stepped(sides: list[int]) -> Iterator[Workload]:
                 yield f"{name}, {dtype}", x.nbytes, writers(out, expected, runs)
 
 
-def pages(layers: int, count: int) -> Iterator[Workload]:
-    """Moves `count` pages, of twice as many, between each layer's pool and a dense array."""
-    pool, dense = (noise((layers, length, *PAGE), "float16") for length in (2 * count, count))
+def pages(layers: int, layer_bytes: int, page_bytes: int) -> Iterator[Workload]:
+    """Moves half of each layer's pages between its pool and a dense array of `layer_bytes`."""
+    count, page = layer_bytes // page_bytes, (2, page_bytes // 256, 64)
+    pool, dense = (noise((layers, length, *page), "float16") for length in (2 * count, count))
     index = np.random.default_rng(0).permutation(2 * count)[:count]
     selections, rows = [hl.select(layer, index) for layer in pool], list(dense)
     t_index, t_layers = tensor(index), list(zip(tensor(pool), tensor(dense), strict=True))
@@ -87,7 +91,11 @@ def pages(layers: int, count: int) -> Iterator[Workload]:
         "NumPy": lambda: pool.take(index, axis=1, out=dense, mode="clip"),
         "torch": lambda: [torch.index_select(p, 0, t_index, out=d) for p, d in t_layers],
     }
-    yield "gathered", dense.nbytes, plain + writers(dense, gathered, gathers)
+    yield (
+        f"pages of {page_bytes} B, gathered",
+        dense.nbytes,
+        plain + writers(dense, gathered, gathers),
+    )
 
     dense[...], scattered = gathered, np.zeros_like(pool)
     scattered[:, index] = dense
@@ -96,7 +104,11 @@ def pages(layers: int, count: int) -> Iterator[Workload]:
         "NumPy": lambda: pool.__setitem__((ALL, index), dense),
         "torch": lambda: [p.index_copy_(0, t_index, d) for p, d in t_layers],
     }
-    yield "scattered", dense.nbytes, plain + writers(pool, scattered, scatters)
+    yield (
+        f"pages of {page_bytes} B, scattered",
+        dense.nbytes,
+        plain + writers(pool, scattered, scatters),
+    )
 
 
 def frames(count: int, dtype: str, compiles: bool) -> Workload:
@@ -145,14 +157,20 @@ def frames(count: int, dtype: str, compiles: bool) -> Workload:
 
 def conversions(side: int) -> Iterator[Workload]:
     values = np.random.default_rng(0).standard_normal((side, side), np.float32)
+    # Whole numbers get the same answer from peers that truncate and from those that round.
+    whole = np.rint(np.abs(values) * 20).clip(0, 127)
     for source, target in CONVERSIONS:
-        x = values.astype(getattr(ml_dtypes, source, source))
-        out = x.astype(getattr(ml_dtypes, target, target))
-        expected, nbytes = out.copy(), (x.nbytes + out.nbytes) // 2
+        x = (whole if "int" in source + target else values).astype(np.dtype(source))
+        out = x.astype(np.dtype(target))
+        converted, nbytes = out.copy(), (x.nbytes + out.nbytes) // 2
         for order, axes in {"": (0, 1), ", transposed": (1, 0)}.items():
+            src, expected = x.transpose(axes), converted.transpose(axes).copy()
             runs: dict[str, Callable[[], Any]] = {
-                "hostline": functools.partial(hl.convert, x.transpose(axes), out),
+                "hostline": functools.partial(hl.convert, src, out),
+                "NumPy": functools.partial(np.copyto, out, src, casting="unsafe"),
                 "torch": functools.partial(tensor(out).copy_, tensor(x).permute(axes)),
             }
-            contenders = writers(out, expected.transpose(axes).copy(), runs)
+            if reorder := onednn.reorder(src, out):
+                runs["oneDNN"] = reorder
+            contenders = [*writers(out, expected, runs), xla(x, axes, expected, "cpu")]
             yield f"{source} to {target}{order}", nbytes, plain_copies_of(nbytes) + contenders
