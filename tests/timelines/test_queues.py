@@ -67,6 +67,9 @@ def test_a_buffer_goes_to_the_start_of_a_larger_one(device, line):
 def test_nothing_but_its_waits_holds_an_operation(device, line):
     x, y, never = put([1], device), put([0], device), device.create_semaphore()
     release, slow = threading.Event(), device.create_semaphore()
+    # The first launch of the latch's kernel would wait for the parked call.
+    with held(device.stream):
+        pass
     for _ in range(40):
         device.queue_copy(y, x, wait=[(never, 1)])
     device.queue_call(release.wait, PATIENCE, signal=[(slow, 1)])
@@ -286,6 +289,10 @@ def test_nothing_keeps_a_scripts_globals_alive_at_exit(device, run_script, tmp_p
         ended.end()
         device.queue_execute(ended)
         device.synchronize()
+        try:
+            failed.query()
+        except hl.SemaphoreError:
+            pass
         """,
         device.uri,
         tmp_path / "log",

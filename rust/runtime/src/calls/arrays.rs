@@ -13,7 +13,8 @@ use crate::backend::cpu::{copy_on_host, run_pairs};
 use crate::threads::lock;
 use crate::transfer::{Pair, side};
 use crate::{
-    Backed, Buffer, DType, Device, Fault, Kind, Layout, Operand, Transfer, Tuple, View, require,
+    Backed, Buffer, DType, Device, Fault, Kind, Layout, Operand, Selection, Transfer, Tuple, View,
+    require,
 };
 
 /// The arrays of one side of a call.
@@ -175,8 +176,9 @@ impl Outputs {
             let operand = || match this.map(|arrays| (&arrays.targets[index], &arrays.views)) {
                 Some((Some(Target { operand: Some(operand), .. }), _)) => Some((**operand).clone()),
                 Some((Some(_), outs)) => Some(outs[index].clone().into()),
-                // A selection that was never read, or is out of range, stays as it is.
-                _ => out.operand.controls().next().is_none().then(|| out.operand.clone()),
+                Some((None, _)) => valid_slices(&out.operand).ok(),
+                // A selection that was never read stays as it is.
+                None => out.operand.controls().next().is_none().then(|| out.operand.clone()),
             };
             let is_buffered =
                 |it: &&Outputs| it.targets[index].as_ref().is_some_and(|it| it.is_buffered);
@@ -222,8 +224,33 @@ fn read_selection(operand: &Operand, source: Source) -> Result<Operand> {
     let Some(indices) = indices.filter(|_| !is_gathered) else {
         return view.with_layout(0, view.layout().with_extent(axis, count)?).map(Operand::from);
     };
-    let bytes = Vec::from_iter(indices.iter().flat_map(|index| (*index as i64).to_ne_bytes()));
-    let index = View::constant(&bytes, &[count], DType::parse("int64")?)?;
+    select(view, axis, indices.into_iter().map(|index| index as i64))
+}
+
+/// Of a host selection whose index is out of range, the slices that do exist. They get `on_error`,
+/// as they do when a GPU's kernels write it. It is an error if the count is out of range.
+fn valid_slices(operand: &Operand) -> Result<Operand> {
+    let operand = Backed::new(Cow::Borrowed(operand))?.into_owned();
+    let Some(Selection { axis, index: Some(index), count, .. }) = operand.selection.as_deref()
+    else {
+        return read_selection(&operand, Source::Itself);
+    };
+    let counted = Operand::select(index.clone(), None, count.clone(), 0)?;
+    let index = gather(read_selection(&counted, Source::Itself)?, None)?;
+    let extent = operand.view.shape()[*axis] as i64;
+    // SAFETY: `gather` has made this dense host array, and nothing else has it.
+    let bytes = unsafe { std::slice::from_raw_parts(index.address() as *const u8, index.nbytes()) };
+    let values = bytes.chunks(index.dtype().size()).map(|value| match value.try_into() {
+        Ok(narrow) => i32::from_ne_bytes(narrow).into(),
+        Err(_) => i64::from_ne_bytes(value.try_into().expect("an index is int32 or int64")),
+    });
+    select(operand.view.clone(), *axis, values.filter(|value| (0..extent).contains(value)))
+}
+
+/// The slices of `view` that constant indices name.
+fn select(view: View, axis: usize, indices: impl Iterator<Item = i64>) -> Result<Operand> {
+    let bytes = Vec::from_iter(indices.flat_map(i64::to_ne_bytes));
+    let index = View::constant(&bytes, &[bytes.len() / 8], DType::parse("int64")?)?;
     Operand::select(view, Some(index), None, axis as isize)
 }
 

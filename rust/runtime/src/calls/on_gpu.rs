@@ -320,6 +320,10 @@ impl Handler for Responder {
         }))
     }
 
+    fn is_fallible(&self) -> bool {
+        !self.site.options.has_plan
+    }
+
     fn skipped(&mut self) {
         self.silent_run().inspect(|run| run.skip());
     }

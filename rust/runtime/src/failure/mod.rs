@@ -198,7 +198,13 @@ impl Failure {
     pub fn cause(&self) -> Option<&anyhow::Error> {
         let Record { error, is_cause, .. } = &*self.0;
         let cause = || error.downcast_ref::<Report>().map_or(error, |report| &report.error);
-        is_cause.then(cause)
+        // A stream's wait fails because of the work that has failed its semaphore.
+        is_cause.then(cause).or_else(|| error.downcast_ref::<Failure>()?.cause())
+    }
+
+    /// Whether a call's function has raised it.
+    pub(crate) fn is_functions_own(&self) -> bool {
+        self.0.is_cause && self.0.run.is_some()
     }
 
     /// The function's traceback, if it has one.

@@ -1,18 +1,20 @@
-//! A wait for a semaphore in the order of a stream.
+//! A wait for a semaphore in the order of a stream. It holds no thread.
+//!
+//! If the signal has been issued to a GPU, a GPU's stream waits for its event. Otherwise the stream
+//! parks in a call that finishes later, when the semaphore answers or `max_stall` runs out. A GPU
+//! does that by a memory operation if its driver can, and so holds no SM either.
 
 use std::iter::{empty, once};
 use std::sync::Arc;
-use std::time::Duration;
 
 use anyhow::Result;
 
+use super::signal::hold_back_later_signals;
+use crate::backend::gpu::GpuStream;
 use crate::calls::{Call, Function, Options, Run};
 use crate::profile::Label;
-use crate::timeline::{SemaphoreValue, sleep_until_settled};
-use crate::{Deadline, Semaphore, Stream, failure};
-
-/// How long a worker can outstay a wait that has reached `max_stall`.
-const LOOK_AGAIN: Duration = Duration::from_millis(50);
+use crate::timeline::SignalEvent;
+use crate::{Semaphore, Stream, failure};
 
 /// Has later work wait for `value`.
 pub(super) fn queue(
@@ -23,44 +25,63 @@ pub(super) fn queue(
 ) -> Result<()> {
     let id = semaphore.id();
     if !semaphore.is_reached(value)? {
-        queue_wait(stream, semaphore, value, max_stall)?;
+        // The signal of a higher value may itself be waiting for this stream, unless it is
+        // unconditional.
+        let promise = semaphore.promise_for(value);
+        let promise = promise.filter(|(higher, signal)| *higher == value || signal.unconditional);
+        match stream.gpu().zip(promise) {
+            Some((gpu, (_, signal))) => wait_for_event(stream, gpu, &signal, semaphore, value)?,
+            None => {
+                let options = Options { max_stall, spin: false, ..Options::default() };
+                Call::new(Arc::new(Park { semaphore, value }), options).queue(stream)?;
+            }
+        }
     }
     stream.traced(|| Label::new("timeline", "wait").ordered(once((id, value)), empty()), || Ok(()))
 }
 
-fn queue_wait(stream: &Stream, semaphore: Semaphore, value: u64, max_stall: f64) -> Result<()> {
-    let promise = semaphore.promise_for(value);
-    let promise = promise.filter(|(promised, signal)| *promised == value || signal.unconditional);
-    let (Some(gpu), Some((_, signal))) = (stream.gpu(), promise) else {
-        let park = Arc::new(WaitFunction([(semaphore, value)]));
-        return Call::new(park, Options { max_stall, spin: false, ..Options::default() })
-            .queue(stream)
-            .map(drop);
+/// An event cannot carry a failure, so the host reports that of the semaphore.
+fn wait_for_event(
+    stream: &Stream,
+    gpu: &GpuStream,
+    signal: &SignalEvent,
+    semaphore: Semaphore,
+    value: u64,
+) -> Result<()> {
+    gpu.enqueue()?.wait_for(&signal.event)?;
+    let (submission, holds_synchronize) = (stream.submission(), stream.state().on_gpu.issue());
+    let holds_signals = signal.verdict.is_some().then(|| hold_back_later_signals(stream));
+    let report = move |outcome: Result<()>| {
+        outcome.unwrap_or_else(|error| failure::report(&name_of(value), submission, error));
+        drop((holds_signals, holds_synchronize));
     };
-    let (mut work, submission) = (gpu.enqueue()?, stream.submission());
-    work.wait_for(&signal.event)?;
-    work.on_completion(move |_| {
-        if let Err(error) = semaphore.check_not_failed()
-            && semaphore.last_value() < value
-        {
-            failure::report("stream.wait", submission, error);
-        }
-    });
+    semaphore.subscribe(value, report).detach();
     Ok(())
 }
 
-/// Parks a stream, as any call does, until a semaphore has reached a value.
-struct WaitFunction([SemaphoreValue; 1]);
+fn name_of(value: u64) -> String {
+    format!("stream.wait for the value {value}")
+}
 
-impl Function for WaitFunction {
+/// The function of the call that parks a stream.
+struct Park {
+    semaphore: Semaphore,
+    value: u64,
+}
+
+impl Function for Park {
     fn name(&self) -> Arc<str> {
-        format!("stream.wait for the value {}", self.0[0].1).into()
+        name_of(self.value).into()
     }
 
     fn run(&self, run: &Run) -> Result<()> {
-        let [(semaphore, value)] = &self.0;
-        while run.is_open() && !semaphore.is_reached(*value)? {
-            sleep_until_settled(&self.0, Deadline::after(LOOK_AGAIN))?;
+        if !self.semaphore.is_reached(self.value)? {
+            let pending = run.defer()?;
+            let subscription = self.semaphore.subscribe(self.value, move |outcome| match outcome {
+                Ok(()) => pending.finish(None),
+                Err(error) => pending.fail(error),
+            });
+            run.on_end(move |_| drop(subscription));
         }
         Ok(())
     }

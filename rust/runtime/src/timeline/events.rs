@@ -1,4 +1,4 @@
-//! Where semaphores meet CUDA events.
+//! Signals that have been issued to a GPU, and how the host learns that they have taken effect.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -21,10 +21,13 @@ const WATCH: Duration = Duration::from_millis(1);
 #[derive(Clone)]
 pub(crate) struct SignalEvent {
     pub event: Arc<Event>,
-    /// Whether only the queues' own copies and fills lie before it.
+    /// Whether only the queues' own copies and fills lie before it, so that it is sure to end.
     pub unconditional: bool,
-    /// Whether its stream also rings the host there.
+    /// Whether its stream also rings the host at that point.
     pub rings: bool,
+    /// Set if work before the event may have failed, which an event cannot say. The host then
+    /// raises this to 1, or fails it, together with the signal.
+    pub verdict: Option<Semaphore>,
 }
 
 impl Promise for SignalEvent {
@@ -44,8 +47,9 @@ impl Semaphore {
         self.counter().promise_for(value)
     }
 
-    /// Takes in the signals that a GPU has passed, for whoever has just synchronised with it.
-    pub(crate) fn catch_up(&self) -> Result<()> {
+    /// Gives the signals whose events have ended. A thread that has just synchronised with a GPU
+    /// must see them, even if the watcher has not looked yet.
+    pub(super) fn catch_up(&self) -> Result<()> {
         while let Some((value, signal)) = self.counter().promise_for(0)
             && signal.event.is_reached().unwrap_or(true)
             && self.watch(value, &signal, Deadline::after(CATCH_UP))?
@@ -53,9 +57,9 @@ impl Semaphore {
         Ok(())
     }
 
-    /// Watches the GPU for a short while, if the signal of `value` is there and will not ring. A
-    /// stream waits for a callback, so that never asks the driver, which may wait for the stream.
-    pub(crate) fn poll_gpu(&self, value: u64, deadline: Deadline) -> Result<()> {
+    /// Polls the GPU for a short while, if the signal of `value` is issued and will not ring the
+    /// host. A host function never does so: the driver may be waiting for that function's stream.
+    pub(super) fn poll_gpu(&self, value: u64, deadline: Deadline) -> Result<()> {
         let promise = self.counter().promise_for(value).filter(|it| !it.1.rings && !in_callback());
         let Some((_, signal)) = promise else { return Ok(()) };
         self.watch(value, &signal, Deadline::after(WATCH.min(deadline.remaining()))).map(drop)

@@ -7,47 +7,50 @@ use crate::threads::lock;
 use crate::threads::process::{LetGo, let_go_at_exit};
 use crate::{Fault, Kind};
 
-/// It is passed down a chain unchanged.
+/// A shared handle. Operations that are skipped because of it pass it on unchanged.
 #[derive(Clone)]
 pub(crate) struct SemaphoreFailure(Arc<Details>);
 
-/// A message, and the failure of the call that it is about.
-struct Details(String, Mutex<Option<Failure>>);
+struct Details {
+    /// All that went wrong. It is what other processes are told.
+    message: String,
+    /// The failed work that is behind it, with that failure's first line. It may refer to Python
+    /// objects, so the exit takes it away.
+    cause: Mutex<Option<(String, Failure)>>,
+}
 
 impl LetGo for Details {
     fn let_go(self: Arc<Self>) {
-        let _cause = lock(&self.1).take();
+        let _cause = lock(&self.cause).take();
     }
 }
 
 impl SemaphoreFailure {
     pub fn new(message: impl Into<String>) -> SemaphoreFailure {
-        SemaphoreFailure(Arc::new(Details(message.into(), Mutex::default())))
+        SemaphoreFailure(Arc::new(Details { message: message.into(), cause: Mutex::default() }))
     }
 
     pub fn caused_by(error: &anyhow::Error) -> SemaphoreFailure {
-        match error.downcast_ref::<Failure>() {
-            Some(failure) => {
-                let details =
-                    Arc::new(Details(error.to_string(), Mutex::new(Some(failure.clone()))));
-                let_go_at_exit(&details);
-                SemaphoreFailure(details)
-            }
-            None => SemaphoreFailure::new(format!("{error:#}")),
+        let failure = SemaphoreFailure::new(format!("{error:#}"));
+        if let Some(cause) = error.downcast_ref::<Failure>() {
+            *lock(&failure.0.cause) = Some((error.to_string(), cause.clone()));
+            let_go_at_exit(&failure.0);
         }
+        failure
     }
 
     pub fn message(&self) -> &str {
-        &self.0.0
+        &self.0.message
     }
 
     pub fn to_error(&self) -> anyhow::Error {
-        let Details(message, cause) = &*self.0;
-        let message = format!("the semaphore has failed: {message}");
-        let fault = Fault { kind: Kind::Semaphore, message };
-        match &*lock(cause) {
-            Some(cause) => anyhow::Error::new(cause.clone()).context(fault),
-            None => fault.into(),
+        let fault = |text: &str| Fault {
+            kind: Kind::Semaphore,
+            message: format!("the semaphore has failed: {text}"),
+        };
+        match &*lock(&self.0.cause) {
+            Some((heading, cause)) => anyhow::Error::new(cause.clone()).context(fault(heading)),
+            None => fault(self.message()).into(),
         }
     }
 }

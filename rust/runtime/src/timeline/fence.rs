@@ -15,6 +15,7 @@ use crate::Deadline;
 use crate::threads::callback::in_callback;
 use crate::threads::wait::{self, Notifier};
 
+/// A semaphore and one of its values, which the public API calls a timepoint.
 pub(crate) type SemaphoreValue = (Semaphore, u64);
 pub(crate) type SemaphoreValues = SmallVec<[SemaphoreValue; 1]>;
 
@@ -27,7 +28,7 @@ const SPIN: Duration = Duration::from_micros(20);
 #[derive(Clone, Default)]
 pub struct Fence {
     timepoints: SemaphoreValues,
-    /// From a semaphore's id to its position, once there are many.
+    /// Each semaphore's position by its id. It is built once there are many.
     index: Option<HashMap<u64, usize>>,
 }
 
@@ -114,13 +115,12 @@ fn subscribe(
     timepoints: &[SemaphoreValue],
     wake: impl FnOnce() + Send + 'static,
 ) -> Vec<Subscription> {
-    // The extra wait is this function's own, and is all that an empty fence has.
+    // This function passes one extra wait itself, so that an empty fence is reached too.
     let countdown = Arc::new(Countdown::new(wake, timepoints.len() + 1));
     let pass = move |failed| countdown.pass(failed, |_| {}).into_iter().for_each(|wake| wake());
     let subscribe = |(semaphore, value): &SemaphoreValue| {
-        let (pass, member) = (pass.clone(), semaphore.downgrade());
-        let failed = move || member.upgrade().is_none_or(|it| it.check_not_failed().is_err());
-        semaphore.subscribe(*value, move || pass(failed()))
+        let pass = pass.clone();
+        semaphore.subscribe(*value, move |outcome| pass(outcome.is_err()))
     };
     let subscriptions = timepoints.iter().map(subscribe).collect();
     pass(false);
@@ -132,10 +132,11 @@ fn are_reached(timepoints: &[SemaphoreValue]) -> Result<bool> {
     timepoints.iter().try_fold(true, both)
 }
 
-pub(crate) fn wait_for_all(timepoints: &[SemaphoreValue], deadline: Deadline) -> Result<bool> {
+/// Blocks until all are reached. Returns false at the deadline, and the first failure at once.
+pub(super) fn wait_for_all(timepoints: &[SemaphoreValue], deadline: Deadline) -> Result<bool> {
     let catch_up = || timepoints.iter().try_for_each(|(semaphore, _)| semaphore.catch_up());
     if !deadline.remaining().is_zero() {
-        // There it may be refused, unless it has nothing to wait for.
+        // A host function may be refused a wait, so it first learns whether it needs one.
         if in_callback() {
             catch_up()?;
         }
@@ -150,7 +151,7 @@ pub(crate) fn wait_for_all(timepoints: &[SemaphoreValue], deadline: Deadline) ->
 }
 
 /// Returns when all are reached, when one has failed, or at the deadline.
-pub(crate) fn sleep_until_settled(timepoints: &[SemaphoreValue], deadline: Deadline) -> Result<()> {
+fn sleep_until_settled(timepoints: &[SemaphoreValue], deadline: Deadline) -> Result<()> {
     let is_settled = || are_reached(timepoints).unwrap_or(true);
     if let [(semaphore, value)] = timepoints
         && let Some(share) = semaphore.share()
@@ -173,7 +174,7 @@ pub(crate) fn sleep_until_settled(timepoints: &[SemaphoreValue], deadline: Deadl
     settled.1.wait(deadline, || settled.0.load(Ordering::Acquire)).map(drop)
 }
 
-/// As a trace shows them.
+/// The semaphores' ids with their values, for a trace.
 pub(crate) fn points(timepoints: &[SemaphoreValue]) -> impl Iterator<Item = (u64, u64)> {
     timepoints.iter().map(|(semaphore, value)| (semaphore.id(), *value))
 }

@@ -17,8 +17,9 @@ pub(crate) use counter::Until;
 pub(crate) use events::SignalEvent;
 pub(crate) use failure::SemaphoreFailure;
 pub use fence::Fence;
-pub(crate) use fence::{SemaphoreValue, SemaphoreValues, points, sleep_until_settled};
+pub(crate) use fence::{SemaphoreValue, SemaphoreValues, points};
 pub(crate) use propagation::{Dependent, Outcome, Propagation};
+pub(crate) use semaphore::WeakSemaphore;
 pub use semaphore::{Semaphore, Subscription};
 
 use crate::threads::counter;

@@ -39,7 +39,7 @@ pub(crate) trait Dependent: Send {
 pub(super) enum Waiter {
     /// An operation, and the value that it waits for.
     Operation(Arc<Countdown>, u64),
-    Callback(Box<dyn FnOnce() + Send>),
+    Callback(Box<dyn FnOnce(Outcome) + Send>),
 }
 
 type Countdown = super::countdown::Countdown<Box<dyn Dependent>>;
@@ -155,7 +155,7 @@ impl Propagation {
                 Waiter::Operation(countdown, value) => {
                     self.end_wait(&countdown, semaphore, value, end)
                 }
-                Waiter::Callback(callback) => callback(),
+                Waiter::Callback(callback) => callback(outcome_of(end)),
             }
         }
     }
@@ -173,10 +173,7 @@ impl Propagation {
                 operation.note_promise((semaphore.clone(), value), signal.clone());
             }
         };
-        let waits = match end {
-            WaitEnd::Failed(failure) => Err(failure.clone()),
-            _ => Ok(()),
-        };
+        let waits = outcome_of(end);
         if let Some(operation) = countdown.pass(waits.is_err(), note) {
             self.release(operation, waits);
         }
@@ -186,4 +183,8 @@ impl Propagation {
         operation.activate();
         self.0.push((operation, waits));
     }
+}
+
+pub(super) fn outcome_of(end: &WaitEnd<SignalEvent, SemaphoreFailure>) -> Outcome {
+    if let WaitEnd::Failed(failure) = end { Err(failure.clone()) } else { Ok(()) }
 }

@@ -10,11 +10,10 @@ use super::counter::{AdvanceError, Counter, Until, WaitEnd, WaiterId};
 use super::events::SignalEvent;
 use super::failure::SemaphoreFailure;
 use super::fence::wait_for_all;
-use super::propagation::{Propagation, Waiter, Woken};
+use super::propagation::{Outcome, Propagation, Waiter, Woken, outcome_of};
 use super::shared::Share;
 use crate::profile::{self, Label, Track};
-use crate::threads::process::{LetGo, let_go_at_exit};
-use crate::threads::process::{PerProcess, generation};
+use crate::threads::process::{LetGo, PerProcess, generation, let_go_at_exit};
 use crate::{Deadline, Device, fail, require};
 
 /// A shared handle to a rising 64-bit counter. Any thread and any device may use it. When the last
@@ -29,12 +28,14 @@ struct Shared {
     share: Option<Share>,
     device: Device,
     id: u64,
+    /// Which generation of forked processes made it.
     born: u32,
+    /// Set once the exit has been asked to fail its waiters.
     has_held_work: PerProcess<()>,
 }
 
 #[derive(Clone)]
-pub(super) struct WeakSemaphore(Weak<Shared>);
+pub(crate) struct WeakSemaphore(Weak<Shared>);
 
 impl WeakSemaphore {
     pub fn upgrade(&self) -> Option<Semaphore> {
@@ -47,7 +48,7 @@ impl WeakSemaphore {
 }
 
 impl LetGo for Shared {
-    /// Other processes go on with the semaphore.
+    /// Fails this process's waiters. Other processes go on with the semaphore.
     fn let_go(self: Arc<Self>) {
         let (semaphore, failure) =
             (Semaphore(self), SemaphoreFailure::new("the process is exiting"));
@@ -76,7 +77,7 @@ impl Semaphore {
         &self.0.device
     }
 
-    /// Unique in this process.
+    /// A number that no other semaphore of this process has.
     pub fn id(&self) -> u64 {
         self.0.id
     }
@@ -88,7 +89,7 @@ impl Semaphore {
         self.last_seen()
     }
 
-    /// As [`Semaphore::query`], without a look at a GPU or at other processes.
+    /// As [`Semaphore::query`], but it asks neither a GPU nor other processes.
     pub fn last_seen(&self) -> Result<u64> {
         self.check_not_failed().map(|()| self.counter().value())
     }
@@ -111,35 +112,40 @@ impl Semaphore {
         Ok(())
     }
 
-    /// Whether `value` is reached, without a lock or a look at the GPU.
+    /// Whether `value` is reached, or the failure. It takes no lock, and does not ask a GPU.
     pub fn is_reached(&self, value: u64) -> Result<bool> {
         self.refresh()?;
         let reached = self.counter().value() >= value;
         self.check_not_failed().map(|()| reached)
     }
 
-    /// Returns false at the deadline.
+    /// Blocks until `value` is reached. Returns false at the deadline.
     pub fn wait(&self, value: u64, deadline: Deadline) -> Result<bool> {
         Ok(self.is_reached(value)? || wait_for_all(&[(self.clone(), value)], deadline)?)
     }
 
-    /// `wake` runs on whichever thread ends the wait, and must not block.
+    /// Calls `callback` once `value` is reached, or with the semaphore's failure. It runs now, or on
+    /// whichever thread ends the wait, and must not block. Dropping the result cancels it.
     pub(crate) fn subscribe(
         &self,
         value: u64,
-        wake: impl FnOnce() + Send + 'static,
+        callback: impl FnOnce(Result<()>) + Send + 'static,
     ) -> Subscription {
-        let mut wake = Some(wake);
-        let waiter = || Waiter::Callback(Box::new(wake.take().expect("it is taken once")));
-        let id = self.counter().watch(value, Until::Reached, waiter).ok();
-        wake.into_iter().for_each(|wake| wake());
-        if let Some(share) = self.share().filter(|_| id.is_some()) {
-            share.expect(self, value);
+        let mut callback = Some(|outcome: Outcome| callback(outcome.map_err(|it| it.to_error())));
+        let waiter = || Waiter::Callback(Box::new(callback.take().expect("it is taken once")));
+        match self.counter().watch(value, Until::Reached, waiter) {
+            Ok(id) => {
+                self.share().inspect(|share| share.expect(self, value));
+                Subscription(Some((self.downgrade(), id, generation())))
+            }
+            Err(end) => {
+                callback.into_iter().for_each(|callback| callback(outcome_of(&end)));
+                Subscription(None)
+            }
         }
-        Subscription(id.map(|id| (self.downgrade(), id, generation())))
     }
 
-    /// Shows a signal that the host is about to give, for arrows to start from.
+    /// Puts a signal that the host is about to give in the trace, so that arrows can start from it.
     #[inline]
     pub(super) fn trace_signal(&self, value: u64) {
         let label = || {
@@ -169,7 +175,7 @@ impl Semaphore {
         self.0.share.as_ref()
     }
 
-    pub(super) fn downgrade(&self) -> WeakSemaphore {
+    pub(crate) fn downgrade(&self) -> WeakSemaphore {
         WeakSemaphore(Arc::downgrade(&self.0))
     }
 
@@ -184,7 +190,8 @@ impl Semaphore {
         if value > current { Ok(()) } else { does_not_rise(operation, value, current) }
     }
 
-    /// Takes in what other processes have done, or refuses a semaphore that is only the parent's.
+    /// Learns what other processes have done to a shareable semaphore. Any other semaphore is
+    /// refused in a forked child.
     pub(crate) fn refresh(&self) -> Result<()> {
         if let Some(share) = self.share() {
             return share.refresh(self);
@@ -227,8 +234,15 @@ impl Drop for Shared {
     }
 }
 
-/// Part of a pending [`super::Fence::when_reached`]. It does not keep the semaphore alive.
+/// Cancels a callback that waits for a semaphore when dropped. It does not keep the semaphore alive.
 pub struct Subscription(Option<(WeakSemaphore, WaiterId, u32)>);
+
+impl Subscription {
+    /// Lets the callback run in any case.
+    pub(crate) fn detach(mut self) {
+        self.0 = None;
+    }
+}
 
 impl Drop for Subscription {
     fn drop(&mut self) {

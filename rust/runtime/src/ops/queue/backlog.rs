@@ -129,6 +129,11 @@ impl BacklogEntry {
             self.unissued = Some(Unissued(()));
         }
     }
+
+    /// Undoes [`BacklogEntry::activate`] once the result is dropped.
+    pub fn deactivate(&mut self) -> impl Sized + use<> {
+        (self.unissued.take(), self.ticket.take())
+    }
 }
 
 impl Drop for BacklogEntry {

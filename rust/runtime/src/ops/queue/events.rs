@@ -1,13 +1,36 @@
 //! Turns CUDA events into signals, and signals into CUDA events.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use anyhow::Result;
 
 use super::backlog;
 use crate::backend::gpu::{self, Context, Event};
+use crate::threads::process::PerProcess;
 use crate::threads::{lock, wait};
+use crate::timeline::WeakSemaphore;
 use crate::{Deadline, Device, Semaphore, fail};
+
+/// The verdicts that hold operations back from being issued.
+static AWAITED_VERDICTS: PerProcess<Mutex<Vec<WeakSemaphore>>> = PerProcess::new();
+
+pub(super) fn note_awaited_verdict(verdict: &Semaphore) {
+    let mut awaited = lock(AWAITED_VERDICTS.get());
+    if awaited.len() == awaited.capacity() {
+        awaited.retain(WeakSemaphore::is_live);
+        let live = awaited.len();
+        awaited.reserve(live);
+    }
+    awaited.push(verdict.downgrade());
+}
+
+/// Has the operations that await a verdict issued without it, and says whether there were any.
+/// Their signals still fail if their waits do, but their work is then not skipped.
+fn issue_without_verdicts() -> bool {
+    let awaited = std::mem::take(&mut *lock(AWAITED_VERDICTS.get()));
+    awaited.iter().filter_map(WeakSemaphore::upgrade).for_each(|verdict| _ = verdict.signal(1));
+    !awaited.is_empty()
+}
 
 impl Semaphore {
     /// Signals `value` once the work that is now recorded in a CUDA event has ended. The event may
@@ -36,7 +59,9 @@ impl Semaphore {
             let is_all_issued = backlog::is_all_issued();
             self.refresh()?;
             promise = self.promise_for(value);
-            Ok(promise.is_some() || self.is_reached(value)? || is_all_issued)
+            Ok(promise.is_some()
+                || self.is_reached(value)?
+                || is_all_issued && !issue_without_verdicts())
         })?;
         match promise {
             // An event that was never recorded counts as ended.

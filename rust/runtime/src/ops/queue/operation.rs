@@ -6,10 +6,11 @@ use anyhow::Result;
 use smallvec::SmallVec;
 
 use super::backlog::BacklogEntry;
+use super::events;
 use super::placement::Placement;
 use super::shared_streams::SharedStreams;
 use super::workers::Busy;
-use crate::failure::{self, Failure, Submission};
+use crate::failure::{Failure, Submission};
 use crate::ops::Op;
 use crate::profile::{self, Label, Track};
 use crate::threads::process::is_exiting;
@@ -87,13 +88,28 @@ impl Operation {
     /// carry it, an error is reported as a failure of the device's default stream.
     pub fn end(self: Box<Self>, result: Result<()>) {
         let outcome = result.map_err(|error| {
-            let failure = SemaphoreFailure::caused_by(&error);
+            let failure = Failure::of_error(self.name, unordered(&self.entry.device), error);
             if self.signals.is_empty() {
-                failure::report(self.name, unordered(&self.entry.device), error);
+                failure.tell(None)
+            } else {
+                failure.list_for_semaphores()
             }
-            failure
+            SemaphoreFailure::caused_by(&failure.to_error())
         });
         Propagation::run(|next| self.finish(&outcome, next));
+    }
+
+    /// The verdicts of the promised signals that may still fail.
+    pub fn verdicts(&self) -> impl Iterator<Item = &Semaphore> {
+        self.promised.iter().filter_map(|(_, signal)| signal.verdict.as_ref())
+    }
+
+    /// Holds a ready operation until those verdicts are known, and then dispatches it again.
+    pub fn hold_for_verdicts(mut self: Box<Self>) {
+        let waits: SemaphoreValues = self.verdicts().map(|verdict| (verdict.clone(), 1)).collect();
+        let _unissued = self.entry.deactivate();
+        waits.iter().for_each(|(verdict, _)| events::note_awaited_verdict(verdict));
+        Propagation::run(|next| next.hold(self, &waits, Until::Reached));
     }
 
     /// Holds the operation until the host has seen the signals that were only promised to it. Work

@@ -7,6 +7,9 @@
 //! An event from outside the queue may lie behind a parked stream. So an operation that depends on
 //! such an event never shares a stream with unrelated work, and is called *conditional*. Each of
 //! the two kinds gets half of the hardware's queues.
+//!
+//! Work whose wait fails must be skipped, and issued work cannot be. So an operation behind a signal
+//! that may still fail stays on the host until that signal's verdict.
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Weak};
@@ -16,6 +19,7 @@ use anyhow::Result;
 use super::operation::{Operation, attempt};
 use super::placement;
 use super::workers::Busy;
+use crate::Semaphore;
 use crate::backend::gpu::{self, Context, Enqueue, Event, GpuStream};
 use crate::ops::Op;
 use crate::threads::lock;
@@ -63,6 +67,9 @@ impl SharedStreams {
         let Some(mut streams) = streams else { return operation.dispatch() };
 
         operation.promised.retain(|((semaphore, value), _)| semaphore.last_value() < *value);
+        if operation.verdicts().any(|verdict| verdict.last_value() == 0) {
+            return operation.hold_for_verdicts();
+        }
         let unconditional = operation.promised.iter().all(|(_, signal)| signal.unconditional);
         let launches = placement::launches(operation.work.as_ref().expect("it is issued once"));
         let may_block = unconditional && busy.is_some();
@@ -95,7 +102,7 @@ impl SharedStreams {
         let mut enqueue = stream.enqueue()?;
         // SAFETY: the caller vouches for the event.
         unsafe { enqueue.wait_for_handle(event)? };
-        let (promise, load) = shared.add_load(enqueue.mark()?, need);
+        let (promise, load) = shared.add_load(enqueue.mark()?, need, None);
         Propagation::run(|next| next.promise(&signal, &promise));
         enqueue.when_marked(promise.event, move |result| {
             load.fetch_sub(need.launches, Ordering::Relaxed);
@@ -149,10 +156,18 @@ impl SharedStream {
     }
 
     /// Counts work that ends with `event`. The caller lowers the load when that work has ended.
-    fn add_load(&mut self, event: Arc<Event>, need: Need) -> (SignalEvent, Arc<AtomicUsize>) {
+    fn add_load(
+        &mut self,
+        event: Arc<Event>,
+        need: Need,
+        verdict: Option<Semaphore>,
+    ) -> (SignalEvent, Arc<AtomicUsize>) {
         (self.tail, self.unconditional) = (Arc::downgrade(&event), need.unconditional);
         self.load.fetch_add(need.launches, Ordering::Relaxed);
-        (SignalEvent { event, unconditional: need.unconditional, rings: false }, self.load.clone())
+        (
+            SignalEvent { event, unconditional: need.unconditional, rings: false, verdict },
+            self.load.clone(),
+        )
     }
 
     fn issue(&mut self, mut operation: Box<Operation>, need: Need) {
@@ -179,7 +194,7 @@ impl SharedStream {
                 return operation.end(Err(error));
             }
         };
-        let (promise, load) = self.add_load(event, need);
+        let (promise, load) = self.add_load(event, need, operation.verdicts().next().cloned());
         Propagation::run(|next| operation.signals.iter().for_each(|it| next.promise(it, &promise)));
         enqueue.when_marked(promise.event, move |result| {
             load.fetch_sub(need.launches, Ordering::Relaxed);

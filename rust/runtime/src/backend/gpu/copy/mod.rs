@@ -30,7 +30,7 @@ use crate::transfer::Pair;
 use crate::{Backed, Transfer, View};
 use crossing::Crossing;
 use route::Router;
-pub(crate) use status::collect_failures;
+pub(crate) use status::{collect_failures, has_status_words};
 
 /// Hears of an error that work meets when it runs. It must not block.
 type OnFailure = Arc<dyn Fn(anyhow::Error) + Send + Sync>;

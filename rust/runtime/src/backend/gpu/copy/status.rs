@@ -77,3 +77,8 @@ pub(super) fn watch(work: &mut Enqueue, on_failure: OnFailure) -> Result<(usize,
 pub(crate) fn collect_failures() {
     lock(WORDS.get()).values_mut().for_each(Word::collect);
 }
+
+/// Whether any queued or captured transfer reads an index or a count.
+pub(crate) fn has_status_words() -> bool {
+    !lock(WORDS.get()).is_empty()
+}

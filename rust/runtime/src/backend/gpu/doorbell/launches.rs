@@ -13,7 +13,7 @@ use super::poller::DirectoryKey;
 use super::{Handler, Mailbox};
 use crate::backend::gpu::{Context, Enqueue, copy};
 use crate::transfer::Pair;
-use crate::{Buffer, DType, Layout, Owner, View};
+use crate::{Buffer, DType, Deadline, Layout, Owner, View};
 
 /// How much longer than `max_stall` a kernel waits, so that the host's watchdog comes first.
 const GRACE: Duration = Duration::from_secs(2);
@@ -73,6 +73,16 @@ impl Context {
     /// Whether a stream of this GPU waits for the host, or is sure to.
     pub(crate) fn has_waiting_call(&self) -> bool {
         self.poller().has_waiting_call()
+    }
+
+    /// Whether any queued or captured work could fail the signals behind it.
+    pub(crate) fn has_fallible_work(&self) -> bool {
+        self.poller().has_fallible_call() || copy::has_status_words()
+    }
+
+    /// Acts on every ring so far, without asking the driver. Returns false at the deadline.
+    pub(crate) fn take_rings(&self, deadline: Deadline) -> Result<bool> {
+        self.poller().catch_up(deadline)
     }
 
     /// The longest that a stream of this GPU can wait for the answer to a call with this `spin`.

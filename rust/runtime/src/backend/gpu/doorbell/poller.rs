@@ -65,6 +65,11 @@ pub(crate) trait Handler: Send {
     /// The one run of an eager call was skipped.
     fn skipped(&mut self) {}
 
+    /// Whether it is of a call whose failure would fail the signals behind it.
+    fn is_fallible(&self) -> bool {
+        false
+    }
+
     /// The GPU will not use the host's answer to `run`, which may never have rung.
     fn lost(&mut self, run: u64, loss: Loss);
 }
@@ -331,6 +336,10 @@ impl Poller {
     /// Whether any call is queued or captured.
     pub fn has_calls(&self) -> bool {
         self.generation == generation() && !lock(&self.shared).directory.is_empty()
+    }
+
+    pub(super) fn has_fallible_call(&self) -> bool {
+        lock(&self.shared).directory.entries().any(|entry| entry.handler.is_fallible())
     }
 
     /// Whether a stream waits for the host, or may soon.
