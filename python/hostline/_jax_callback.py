@@ -28,7 +28,7 @@ _WITHOUT_X64 = {
 
 @functools.cache
 def carrier(dtype: np.dtype[Any]) -> np.dtype[Any]:
-    """The type in which values cross to the host. One that hostline lacks is widened, losslessly."""
+    """The type in which values cross to the host. One that hostline lacks is widened."""
     if jax.dtypes.issubdtype(dtype, jax.dtypes.extended):
         return dtype
     if dtype == jax.dtypes.float0:

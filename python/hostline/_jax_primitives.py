@@ -55,8 +55,8 @@ def _result_types_and_effects(*args: Any, ordered: bool, **params: Any) -> Any:
 def _run_eagerly(primitive: Any, *args: Any, callback: Callback, **params: Any) -> Any:
     """Runs one callback outside `jit`, as a program of its own that JAX compiles and caches.
 
-    The caller's context can differ at every call, as inside `np.errstate`. So it is not compiled in:
-    the program takes a key to it as one more argument.
+    The caller's context can differ at every call, as inside `np.errstate`. So it is not compiled
+    in: the program takes a key to it as one more argument.
     """
     if primitive is pure_callback_p and not any(it.size for it in params["result_avals"]):
         # XLA might drop a call that gives nothing, and the key would then never be used.

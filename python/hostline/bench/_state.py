@@ -96,7 +96,7 @@ class State:
 
         A CPU-only benchmark uses the host's clock, and waits for work left on the CPU device unless
         `timer=True`. `--profile` makes one launch, between the profiler's start and stop. What
-        `measure` would warn of goes to the log. Tracers and profilers of Python are paused meanwhile.
+        `measure` would warn of goes to the log. Tracers and profilers are paused meanwhile.
         """
         trial = self._live
         if not callable(fn):
