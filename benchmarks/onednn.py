@@ -20,7 +20,7 @@ TYPES = {
     "float8_e5m2": 9,
     "float8_e4m3fn": 10,
 }
-CPU_ENGINE, IN_ORDER, SOURCE, DESTINATION, MAX_RANK = 1, 1, 1, 17, 12
+CPU_ENGINE, IN_ORDER, SOURCE, DESTINATION, MAX_RANK, UNIMPLEMENTED = 1, 1, 1, 17, 12, 3
 
 
 class Argument(ctypes.Structure):
@@ -34,8 +34,10 @@ def library() -> Any:
 
 
 def create(function: str, *args: Any) -> c_void_p:
+    """The handle that a function makes. It is null where oneDNN does not implement the case."""
     handle = c_void_p()
-    if status := getattr(library(), f"dnnl_{function}")(byref(handle), *args):
+    status = getattr(library(), f"dnnl_{function}")(byref(handle), *args)
+    if status not in (0, UNIMPLEMENTED):
         raise SystemExit(f"oneDNN's {function} failed with status {status}")
     return handle
 
@@ -56,13 +58,15 @@ def describe(array: Any) -> c_void_p:
 
 
 def reorder(source: Any, destination: Any) -> Callable[[], Any] | None:
-    """A function that copies one NumPy array to another, or None without oneDNN or their types."""
+    """A function that copies one NumPy array to another, or None if oneDNN cannot do that."""
     arrays = (source, destination)
     if not library() or any(array.dtype.name not in TYPES for array in arrays):
         return None
     engine, stream = engine_and_stream()
     layouts = [describe(array) for array in arrays]
     plan = create("reorder_primitive_desc_create", layouts[0], engine, layouts[1], engine, None)
+    if not plan:
+        return None
     primitive = create("primitive_create", plan)
     arguments = (Argument * 2)()
     for position, role in enumerate((SOURCE, DESTINATION)):
