@@ -120,8 +120,8 @@ earlier. Nothing runs while nothing waits; a process that waits looks for lost h
            "Other processes can open a `shareable` one: see `Semaphore.open`.");
 
   module.def("_hold_inherited_semaphores", &hold_inherited_semaphores);
-  module.def("_release_semaphores", typed<void(py::Optional<py::Str>, bool)>(&release_semaphores),
-             "failure"_a.none(), "drain"_a);
+  module.def("_release_semaphores", typed<void(py::Optional<py::Str>)>(&release_semaphores),
+             "failure"_a.none());
 
   nb::borrow<Class<PyStream>>(module.attr("Stream"))
       .def(

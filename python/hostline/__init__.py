@@ -4,7 +4,7 @@ PYTEST_DONT_REWRITE: pytest takes this package for part of its plugin, and would
 """
 
 # These add methods to the extension's classes, and give it its hooks.
-from hostline import _asyncio, _done_callbacks, _hooks  # noqa: F401
+from hostline import _asyncio, _done_callbacks, _exit, _hooks  # noqa: F401
 from hostline._core import (
     Allocator,
     Buffer,

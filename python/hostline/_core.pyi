@@ -690,6 +690,14 @@ def driver(name: str) -> Driver:
     The driver of a name. Raises `DeviceError`, with the reason, if it cannot be used.
     """
 
+def _finish_work(is_abrupt: bool) -> None: ...
+
+def _shut_down() -> bool: ...
+
+def _has_unhandled() -> bool: ...
+
+def _raise_unhandled(stream: Any) -> None: ...
+
 class _Process:
     """A child process that serves calls."""
 
@@ -1245,7 +1253,7 @@ class Fence:
 
 def _hold_inherited_semaphores() -> None: ...
 
-def _release_semaphores(failure: Optional[str], drain: bool) -> None: ...
+def _release_semaphores(failure: Optional[str]) -> None: ...
 
 class _Subscription:
     """Dropping it cancels a wake-up."""

@@ -3,7 +3,6 @@
 It is imported with the first of them, as multiprocessing is slow to import.
 """
 
-import multiprocessing
 import os
 import sys
 import threading
@@ -11,7 +10,7 @@ from multiprocessing import util
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
-from hostline import _core
+from hostline import _core, _exit
 from hostline._core import Semaphore
 
 
@@ -25,20 +24,14 @@ def _reduce_in_transit(semaphore: Semaphore) -> tuple[Any, Any]:
 
 
 def _release_semaphores() -> None:
-    is_worker = multiprocessing.parent_process() is not None
-    error = sys.exc_info()[1]
-    # A prompt and pytest both leave exceptions there that have ended nothing.
-    if not (is_worker or hasattr(sys, "ps1") or "pytest" in sys.modules):
-        error = getattr(sys, "last_value", None)
-    failure = None
-    if error is not None and not isinstance(error, SystemExit):
-        failure = f"the process {os.getpid()} that held it ended with {error!a}"
-    elif is_worker:
+    if (error := _exit.fatal_exception()) is not None:
+        _core._release_semaphores(f"the process {os.getpid()} that held it ended with {error!a}")
+    elif _exit.is_worker():
         # A worker may end by os._exit. Its threads and queued work may have signals to give first.
         threading._shutdown()  # type: ignore[attr-defined]
-    else:
-        return
-    _core._release_semaphores(failure, drain=failure is None)
+        _core._finish_work(is_abrupt=False)
+        _core._shut_down()
+        _core._release_semaphores(None)
 
 
 def _release_at_exit() -> None:

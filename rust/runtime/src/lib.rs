@@ -4,14 +4,13 @@
 //! and whatever is queued keeps alive all that it needs. Each module uses only those before it:
 //!
 //! settings ← failure ← profile ← memory ← transfer ← backend ← stream ← sharing ← allocator
-//! ← calls ← remote ← timeline ← ops ← host_work ← profiler ← exit
+//! ← calls ← remote ← timeline ← ops ← profiler ← exit
 
 mod allocator;
 mod backend;
 pub mod calls;
-mod exit;
+pub mod exit;
 mod failure;
-mod host_work;
 mod memory;
 mod ops;
 mod profile;
@@ -25,8 +24,7 @@ mod transfer;
 
 pub use allocator::Allocator;
 pub use backend::{DeviceInfo, Driver, gpu};
-pub use exit::shut_down;
-pub use host_work::HostWork;
+pub use exit::finish_and_shut_down as shut_down;
 pub use hostline_layout::error::{Fault, Kind};
 pub use hostline_layout::{DType, Layout, Tuple, fail, require};
 pub use hostline_threads as threads;

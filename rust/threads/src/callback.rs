@@ -1,4 +1,5 @@
-//! Whether this thread is inside a call's function, which a stream may be waiting for.
+//! Records whether this thread is inside a host function. A stream may be waiting for such a thread,
+//! so the thread must not wait for that stream's device.
 
 use std::cell::Cell;
 
@@ -8,11 +9,11 @@ use crate::streams::StreamSet;
 use hostline_layout::require;
 
 thread_local! {
-    /// The run's index, and the id of its streams.
+    /// The index of the run that this thread is in, and the id of that run's [`StreamSet`].
     pub(crate) static CURRENT: Cell<Option<(u64, u64)>> = const { Cell::new(None) };
 }
 
-/// Inside a function: which replay this is, from 0.
+/// Which replay the current host function is in, from 0. `None` outside a host function.
 pub fn current_run() -> Option<u64> {
     CURRENT.get().map(|(index, _)| index)
 }
@@ -21,7 +22,8 @@ pub fn in_callback() -> bool {
     CURRENT.get().is_some()
 }
 
-/// Runs `body` as part of a run. Without `streams`, no stream of this process waits for it.
+/// Runs `body` as the host function of the run `index`. Pass no `streams` if no stream of this
+/// process waits for it, as in the child process of an `Isolated`.
 pub fn as_run<T>(index: Option<u64>, streams: Option<&StreamSet>, body: impl FnOnce() -> T) -> T {
     let outer = CURRENT.replace(index.map(|index| (index, streams.map_or(0, |set| set.id))));
     let value = body();
@@ -29,7 +31,7 @@ pub fn as_run<T>(index: Option<u64>, streams: Option<&StreamSet>, body: impl FnO
     value
 }
 
-/// Refuses a wait for the streams that may be waiting for this very thread.
+/// Refuses a wait for `streams` if one of them may be waiting for this very thread.
 pub fn check_may_wait(operation: &str, streams: &StreamSet) -> Result<()> {
     require!(
         CURRENT.get().is_none_or(|(_, own)| own != streams.id),

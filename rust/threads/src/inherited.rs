@@ -1,8 +1,9 @@
-//! What a thread inherits from whichever thread happens to start it, and a function can change.
+//! A new thread inherits its CPUs and its signal mask from whichever thread starts it, and a host
+//! function can change them too. Neither may stick to a worker that then serves other streams.
 
 use rustix::thread::{sched_getaffinity, sched_setaffinity};
 
-/// Gives this thread the main thread's CPUs, and has it block no signal that the main one takes.
+/// Gives this thread the main thread's CPUs, and unblocks the signals that the main thread accepts.
 pub(crate) fn follow_main_thread() {
     let main = rustix::process::getpid();
     _ = sched_getaffinity(Some(main)).and_then(|cpus| sched_setaffinity(None, &cpus));
@@ -14,7 +15,7 @@ pub(crate) fn follow_main_thread() {
     }
 }
 
-/// Returns the former mask. Each signal is a bit.
+/// Changes this thread's signal mask, and returns the former one. Each signal is one bit.
 fn change_signal_mask(how: i32, signals: u64) -> u64 {
     let mut former = 0u64;
     // SAFETY: the kernel reads and writes one word each, and both are locals.

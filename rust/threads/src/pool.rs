@@ -1,6 +1,7 @@
 //! Worker threads. A job may block for long, so each gets a thread at once.
 //!
-//! The worker that went idle last gets the next job, so the others stay idle, and end.
+//! The next job goes to the worker that went idle last. After a burst the others therefore stay
+//! idle, and end after [`IDLE_TIME`].
 
 use std::cell::Cell;
 use std::collections::VecDeque;
@@ -20,12 +21,10 @@ use hostline_layout::error::Kind;
 
 /// With this many jobs running, the next waits for one of them to end.
 const MAX_WORKERS: usize = 1024;
-/// This many never end, so that a little work goes on where no thread can be started.
+/// This many workers never end, so that work can go on even if no more threads can be started.
 const MIN_WORKERS: usize = 2;
 const IDLE_TIME: Duration = Duration::from_secs(10);
-/// How long one idle worker stays awake for the next job.
-const LINGER: Duration = Duration::from_micros(100);
-/// How long a job goes without a thread before waits say so.
+/// If a job has been refused a thread for this long, the program's waits fail with the reason.
 const PATIENCE: Duration = Duration::from_millis(500);
 
 pub type Job = Box<dyn FnOnce() + Send>;
@@ -42,6 +41,7 @@ struct State {
     workers: usize,
     busy: usize,
     parked: Vec<Thread>,
+    /// Whether an idle worker is spinning for the next job.
     lingering: bool,
     /// When a thread was first refused to a job that still waits.
     refused: Option<Instant>,
@@ -77,7 +77,7 @@ pub fn spawn(job: impl FnOnce() + Send + 'static) {
     _ = pool.staff(state);
 }
 
-/// For a long wait: fails if a job, perhaps the one that it waits for, can get no thread.
+/// Fails if a job cannot get a thread. A long wait calls this, since it may be waiting for that job.
 pub(crate) fn check_progress() -> Result<()> {
     let Some(pool) = POOL.existing() else { return Ok(()) };
     let state = lock(&pool.state);
@@ -86,8 +86,8 @@ pub(crate) fn check_progress() -> Result<()> {
         .or_else(|error| if refused.elapsed() < PATIENCE { Ok(()) } else { Err(error) })
 }
 
-/// For a wait that cannot ask again, such as an event loop's: fails unless there is a worker, or one
-/// can be started. From then on there always is.
+/// Fails unless there is a worker, or one can be started. From then on there always is one. An event
+/// loop's wait calls this first, since it cannot call [`check_progress`] later.
 pub fn ensure_worker() -> Result<()> {
     let pool = POOL.get();
     let state = lock(&pool.state);
@@ -151,7 +151,8 @@ impl Pool {
             }
             if !std::mem::replace(&mut state.lingering, true) {
                 drop(state);
-                wait::spin(LINGER, || self.has_jobs.load(Ordering::Relaxed));
+                // One idle worker stays awake for a moment, which saves the next job a wake-up.
+                wait::spin(2 * wait::SPIN, || self.has_jobs.load(Ordering::Relaxed));
                 state = lock(&self.state);
                 state.lingering = false;
             }

@@ -1,4 +1,8 @@
-//! State that a forked child must not inherit, since its threads and locks stay with the parent.
+//! What a fork and the exit do to hostline's state.
+//!
+//! A forked child has only the thread that forked, and any lock may have been held by a thread that
+//! it lacks. So state with locks or threads is a [`PerProcess`], which the child makes anew, and an
+//! object that the child inherits compares its [`generation`] before it takes a lock.
 
 use std::marker::PhantomData;
 use std::ptr;
@@ -24,8 +28,8 @@ pub fn generation() -> u32 {
     FORKS.load(Ordering::Relaxed)
 }
 
-/// As `Once::call_once`, but threads that race each call `act`. One that registers a fork's handlers
-/// waits for a fork that is under way, whose child would then wait for it for ever.
+/// As `Once::call_once`, but threads that race each call `act`. A `Once` could be in progress during a
+/// fork, and the child would then wait for it for ever.
 #[inline]
 pub fn at_least_once(is_done: &AtomicBool, act: impl FnOnce()) {
     if !is_done.load(Ordering::Acquire) {
@@ -45,7 +49,7 @@ pub fn once<T>(cell: &OnceLock<T>, make: impl FnOnce() -> T) -> &T {
 
 static IS_EXITING: AtomicBool = AtomicBool::new(false);
 
-/// Whether pending work has had its time at the exit, so that no more may start.
+/// Whether the exit has stopped waiting for queued work. No more work may start then.
 pub fn is_exiting() -> bool {
     IS_EXITING.load(Ordering::SeqCst)
 }
@@ -54,7 +58,8 @@ pub fn begin_exit() {
     IS_EXITING.store(true, Ordering::SeqCst);
 }
 
-/// What holds the embedder's objects where its collector cannot see them.
+/// Holds Python or C++ objects where no garbage collector can see them. It must drop them at the exit,
+/// or a script's globals would never be finalised.
 pub trait LetGo: Send + Sync {
     fn let_go(self: Arc<Self>);
 }
@@ -70,7 +75,8 @@ pub fn let_go_of_all() {
     holders.iter().filter_map(Weak::upgrade).for_each(LetGo::let_go);
 }
 
-/// A value made on first use in each process. A child leaks its parent's.
+/// A value that each process makes on first use. A forked child leaks its parent's value, since
+/// dropping it could wait for a lock that nobody will release.
 pub struct PerProcess<T> {
     current: AtomicPtr<(u32, T)>,
     owns: PhantomData<T>,

@@ -18,7 +18,7 @@ use crate::fifo::Fifo;
 use crate::pool;
 use crate::process::PerProcess;
 use crate::timeline::{Ticket, Timeline, Timepoint};
-use crate::wait::{self, Deadline};
+use crate::wait;
 
 /// The most steps that may wait in a stream of the CPU device.
 const MAX_BACKLOG: u64 = 1 << 22;
@@ -42,8 +42,6 @@ pub struct Turn {
     queue: Arc<Queue>,
     number: u64,
 }
-
-pub type Hold = Turn;
 
 /// What the step that this thread is running has done with its turn.
 #[derive(Clone, Copy, PartialEq)]
@@ -100,10 +98,6 @@ impl Queue {
         self.timeline.at(self.add(is_attended, Box::new(step)))
     }
 
-    pub fn push_as(self: &Arc<Self>, is_attended: bool, step: impl FnOnce(Turn) + Send + 'static) {
-        self.add(is_attended, Box::new(step));
-    }
-
     /// Returns the step's number.
     fn add(self: &Arc<Self>, is_attended: bool, step: Step) -> u64 {
         let mut number = 0;
@@ -140,26 +134,6 @@ impl Queue {
             "the stream's backlog is at its limit of {MAX_BACKLOG} operations; synchronize it first"
         );
         Ok(())
-    }
-
-    pub fn preceding(&self) -> u64 {
-        self.unattended.load(Ordering::Acquire)
-    }
-
-    pub fn backlog(&self) -> u64 {
-        self.timeline.backlog()
-    }
-
-    pub fn wait(&self, deadline: Deadline) -> Result<bool> {
-        self.timeline.latest().wait(deadline)
-    }
-
-    pub fn has_finished(&self, steps: u64) -> bool {
-        self.timeline.has_reached(steps)
-    }
-
-    pub fn wait_for(&self, steps: u64, deadline: Deadline) -> Result<bool> {
-        self.timeline.at(steps).wait(deadline)
     }
 
     fn start_runner(self: Arc<Self>) {

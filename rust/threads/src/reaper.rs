@@ -1,5 +1,5 @@
-//! Releases, on a thread of its own, what may block when it is released: GPU memory waits for
-//! parked streams, and an interpreter's objects wait for its lock.
+//! A reaper is a thread that runs releases which may block. There are two: [`FOREIGN_OBJECTS`], and the
+//! runtime's for what a GPU's driver frees, which can wait for a parked stream.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -21,7 +21,7 @@ pub static FOREIGN_OBJECTS: Reaper<Job> = Reaper::new(|batch| {
     batch.into_iter().for_each(|destroy| _ = catch_unwind(AssertUnwindSafe(destroy)));
 });
 
-/// Meant for a `static`. `release` gets the items in batches.
+/// Passes the items that it is given to `release`, in batches, on its own thread.
 pub struct Reaper<T> {
     release: fn(Vec<T>),
     bin: PerProcess<Bin<T>>,
@@ -38,7 +38,7 @@ impl<T: Send + 'static> Reaper<T> {
         Reaper { release, bin: PerProcess::new() }
     }
 
-    /// Any thread may call it, and it never blocks on a release.
+    /// Has `item` released soon. Any thread may call it, and it never waits for a release.
     pub fn defer(&'static self, item: T) {
         let bin = self.bin.get_or(|| Bin {
             items: Mutex::default(),
@@ -54,7 +54,7 @@ impl<T: Send + 'static> Reaper<T> {
         }
     }
 
-    /// Starts its thread if it has items and none, and says why it cannot. The items wait meanwhile.
+    /// Starts the reaper's thread if it needs one. If that fails, the items wait for the next try.
     pub fn start(&'static self) -> Result<()> {
         let Some(bin) = self.bin.existing() else { return Ok(()) };
         if bin.has_thread.load(Ordering::Relaxed) || bin.has_thread.swap(true, Ordering::Relaxed) {

@@ -1,4 +1,9 @@
-//! What the host keeps for each stream of any device: an identity, and queues of work for workers.
+//! What the host keeps for each stream of any device.
+//!
+//! A stream has two timelines. One counts its own work: the steps of a [`Queue`] on the CPU device,
+//! or the events that hostline has recorded on a GPU. The other counts its *background*: the
+//! functions that it has passed without waiting, which are notifications and calls with
+//! `join=False`. `synchronize` waits for the first timeline and then for the second.
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
@@ -9,74 +14,83 @@ use crate::process::PerProcess;
 use crate::queue::Queue;
 use crate::timeline::{Ticket, Timeline, TimelineSet, Timepoint, wait_for_all};
 use crate::wait::Deadline;
-use crate::{callback, lock, unique_id};
+use crate::{lock, unique_id};
 
 /// With this many notifications or bytes of snapshots waiting, the stream waits for room.
 const MAX_NOTIFICATIONS: u64 = 65_536;
 const MAX_SNAPSHOT_BYTES: u64 = 256 << 20;
 
-/// The timelines of all host work in the process, which the exit and the stopwatch wait for.
-static ON_HOST: TimelineSet = TimelineSet::new();
+/// Timelines of work that the host does.
+#[derive(Default)]
+struct OnHost {
+    /// The work of CPU streams, and the queue operations whose waits are over.
+    work: TimelineSet,
+    /// The functions that streams have passed without waiting for them.
+    background: TimelineSet,
+}
+
+static ALL: OnHost = OnHost { work: TimelineSet::new(), background: TimelineSet::new() };
+/// Work that may never run, such as a queue operation that waits for a signal.
+static ONLY_AT_EXIT: TimelineSet = TimelineSet::new();
 
 /// The latest timepoint of every stream and queue that has unfinished work on the host.
 pub fn unfinished_on_host() -> Vec<Timepoint> {
-    ON_HOST.unfinished()
+    [ALL.work.unfinished(), ALL.background.unfinished()].concat()
 }
-
-/// The timelines of the functions that streams have passed.
-static IN_BACKGROUND: TimelineSet = TimelineSet::new();
 
 /// The part of [`unfinished_on_host`] that streams have passed without waiting for it.
 pub fn unfinished_in_background() -> Vec<Timepoint> {
-    IN_BACKGROUND.unfinished()
+    ALL.background.unfinished()
 }
 
-/// The timelines of work that may be waiting for a signal. Only the exit waits for them.
-static MAY_BE_HELD: TimelineSet = TimelineSet::new();
-
-/// As [`unfinished_on_host`], with the queue operations that are still waiting for a signal.
+/// As [`unfinished_on_host`], with the work that only the exit waits for.
 pub fn unfinished_at_exit() -> Vec<Timepoint> {
-    [ON_HOST.unfinished(), MAY_BE_HELD.unfinished()].concat()
+    [unfinished_on_host(), ONLY_AT_EXIT.unfinished()].concat()
 }
 
 /// A new timeline that only the exit waits for.
 pub fn add_exit_timeline() -> Arc<Timeline> {
+    timeline_in([&ONLY_AT_EXIT])
+}
+
+fn timeline_in<const N: usize>(sets: [&TimelineSet; N]) -> Arc<Timeline> {
     let timeline = Timeline::new();
-    MAY_BE_HELD.insert(&timeline);
+    sets.iter().for_each(|set| set.insert(&timeline));
     timeline
 }
 
 /// The streams of one CPU device, or of all devices of one GPU.
 pub struct StreamSet {
     pub id: u64,
-    on_host: TimelineSet,
+    on_host: OnHost,
     on_gpu: TimelineSet,
     /// The functions that graphs have left running. The host cannot tell which stream a graph was
     /// replayed on, so every stream waits for them all.
     replays: PerProcess<Arc<Timeline>>,
-    cleanups: PerProcess<Arc<Timeline>>,
 }
-
-pub type Cleanup = Ticket;
 
 impl StreamSet {
     pub fn new() -> Arc<StreamSet> {
-        let (on_host, on_gpu, replays, cleanups) = Default::default();
-        Arc::new(StreamSet { id: unique_id(), on_host, on_gpu, replays, cleanups })
+        let (on_host, on_gpu, replays) = Default::default();
+        Arc::new(StreamSet { id: unique_id(), on_host, on_gpu, replays })
     }
 
     pub fn add(self: &Arc<Self>) -> Arc<StreamState> {
-        let ((work, background), on_gpu) = (Default::default(), Timeline::new());
-        self.on_gpu.insert(&on_gpu);
+        let ((work, background), on_gpu) = (Default::default(), timeline_in([&self.on_gpu]));
         Arc::new(StreamState { id: unique_id(), set: self.clone(), work, on_gpu, background })
     }
 
     /// A new timeline of host work, which `Device.synchronize` and the exit wait for.
     pub fn add_timeline(&self) -> Arc<Timeline> {
-        let timeline = Timeline::new();
-        self.on_host.insert(&timeline);
-        ON_HOST.insert(&timeline);
-        timeline
+        timeline_in([&self.on_host.work, &ALL.work])
+    }
+
+    fn add_background_timeline(&self) -> Arc<Timeline> {
+        timeline_in([&self.on_host.background, &ALL.background])
+    }
+
+    fn replays(&self) -> &Arc<Timeline> {
+        self.replays.get_or(|| self.add_background_timeline())
     }
 
     /// The latest timepoint of each stream that has unfinished work on the GPU.
@@ -84,34 +98,11 @@ impl StreamSet {
         self.on_gpu.unfinished()
     }
 
-    fn add_background_timeline(&self) -> Arc<Timeline> {
-        let timeline = self.add_timeline();
-        IN_BACKGROUND.insert(&timeline);
-        timeline
-    }
-
-    pub fn begin_cleanup(&self) -> Ticket {
-        self.cleanups.get_or(Timeline::new).issue()
-    }
-
-    pub fn wait_for_cleanups(&self, deadline: Deadline) -> Result<bool> {
-        Ok(callback::in_callback()
-            || self.cleanups.get_or(Timeline::new).latest().wait(deadline)?)
-    }
-
-    pub fn wait_for_replays(&self, deadline: Deadline) -> Result<bool> {
-        self.replays().latest().wait(deadline)
-    }
-
-    fn replays(&self) -> &Arc<Timeline> {
-        self.replays.get_or(|| self.add_background_timeline())
-    }
-
     /// Waits for the host's work on all of them. Returns false at the deadline.
     pub fn wait(&self, deadline: Deadline) -> Result<bool> {
-        // The first round lets streams pass their notifications, and the second waits for those.
-        let round = || wait_for_all(&self.on_host.unfinished(), deadline);
-        Ok(round()? && round()? && self.wait_for_cleanups(deadline)?)
+        // The background is read second, since the streams add to it as they pass notifications.
+        Ok(wait_for_all(&self.on_host.work.unfinished(), deadline)?
+            && wait_for_all(&self.on_host.background.unfinished(), deadline)?)
     }
 }
 
@@ -125,7 +116,7 @@ pub struct StreamState {
     background: PerProcess<(Arc<Queue>, Mutex<Backlog>)>,
 }
 
-/// Notifications since the stream was made.
+/// A count of notifications and of the bytes of their snapshots, since the stream was made.
 #[derive(Clone, Copy, Default)]
 struct Tally {
     count: u64,
@@ -134,6 +125,7 @@ struct Tally {
 
 type OnRoom = Box<dyn FnOnce() + Send>;
 
+/// Keeps a stream from running too far ahead of its notifications.
 #[derive(Default)]
 struct Backlog {
     added: Tally,
@@ -150,7 +142,7 @@ impl Tally {
 }
 
 impl Backlog {
-    /// Whether what is left of `added` fills it.
+    /// Whether the notifications of `added` that have yet to run leave no room for another.
     fn is_filled_by(&self, added: Tally) -> bool {
         added.count >= self.removed.count + MAX_NOTIFICATIONS
             || added.nbytes >= self.removed.nbytes + MAX_SNAPSHOT_BYTES
@@ -181,11 +173,6 @@ impl StreamState {
     /// The end of the functions that this stream, or a graph that it may have replayed, has passed.
     pub fn background_timepoints(&self) -> [Timepoint; 2] {
         [self.background().timeline().latest(), self.set.replays().latest()]
-    }
-
-    pub fn note_replay(&self) {
-        let ticket = self.background_ticket(true);
-        self.background().timeline().latest().then(|| drop(ticket));
     }
 
     pub fn is_backlog_full(&self) -> bool {

@@ -12,15 +12,16 @@ use hostline_layout::{fail, require};
 
 /// The longest that a wait goes without asking whether it is interrupted.
 pub const INTERRUPT_PERIOD: Duration = Duration::from_millis(40);
-/// About what it costs to sleep and be woken, so spinning first at most doubles the cost.
+/// How long a wait spins before it sleeps. Sleeping and being woken costs about as much, so spinning
+/// first at most doubles the cost.
 pub const SPIN: Duration = Duration::from_micros(60);
 /// No wait spins for longer than this, even while what it waits for makes progress.
 pub const LONGEST_SPIN: Duration = Duration::from_millis(1);
 
-/// Between the yields of a spin.
+/// How many times a spin checks its condition between two yields.
 const FEWEST_LOOKS: u32 = 8;
 const MOST_LOOKS: u32 = 1024;
-/// A yield that takes longer has run another thread.
+/// A yield that takes longer than this has let another thread run.
 const IDLE_YIELD: Duration = Duration::from_micros(2);
 
 /// A thread that oversleeps by this much has been stopped, or has had no CPU at all.
@@ -50,18 +51,19 @@ pub fn check_interrupt() -> Result<()> {
 }
 
 thread_local! {
-    /// How long this thread has waited since it last asked. Many short waits can make a long one.
+    /// How long this thread has waited since it last checked for an interruption. It is kept across
+    /// waits, so that Ctrl-C also ends a long run of short ones.
     static WAITED: Cell<Duration> = const { Cell::new(Duration::ZERO) };
 }
 
-/// What a wait asks once a period.
+/// Fails if the wait is interrupted or can never end. It checks once in each [`INTERRUPT_PERIOD`].
 fn check_may_go_on() -> Result<()> {
     if WAITED.get() < INTERRUPT_PERIOD {
         return Ok(());
     }
     WAITED.set(Duration::ZERO);
     check_interrupt()?;
-    // A worker's wait is part of queued work, whose own waiter is the one to be told.
+    // A shortage of threads is raised in the program's own wait, not inside the work that it awaits.
     if pool::on_worker() { Ok(()) } else { pool::check_progress() }
 }
 
@@ -147,8 +149,8 @@ pub fn nap(time: Duration, nap: Duration, mut ready: impl FnMut() -> bool) -> bo
     true
 }
 
-/// Waits for what sends no notice, such as a GPU. Returns false at the deadline. Naps stay a small
-/// share of the time waited so far.
+/// Waits for something that wakes nobody, such as a GPU, by asking `ready` again and again. Returns
+/// false at the deadline. Each nap is a small share of the time waited so far.
 pub fn poll(mut deadline: Deadline, mut ready: impl FnMut() -> Result<bool>) -> Result<bool> {
     let start = Instant::now();
     while !ready()? {

@@ -85,8 +85,8 @@ impl Alarm {
         Alarm::new(Countdown { target, left: limit, is_new: true, counts_only_at_exit: true })
     }
 
-    pub fn set(time: Instant, target: Weak<dyn Expire>) -> Result<Alarm> {
-        Alarm::after(time.saturating_duration_since(Instant::now()), target)
+    pub fn has_rung(&self) -> bool {
+        self.generation == generation() && lock(&WATCHDOG.get().state).slots[self.slot].is_none()
     }
 
     fn new(countdown: Countdown) -> Result<Alarm> {

@@ -4,7 +4,9 @@ use std::cell::{Cell, RefCell};
 use std::time::Duration;
 
 use anyhow::Result;
-use hostline_runtime::{Deadline, HostWork};
+use hostline_runtime::threads::streams::unfinished_on_host;
+use hostline_runtime::threads::timeline::{Timepoint, wait_for_all};
+use hostline_runtime::{Deadline, Device};
 
 use crate::workload::{HostClock, Sample, Stopwatch, Workload, idle};
 
@@ -18,7 +20,10 @@ const PATIENCE: [Duration; 2] = [Duration::from_secs(2), Duration::from_secs(60)
 pub struct HostStopwatch<'a> {
     workload: &'a dyn Workload,
     clock: HostClock,
-    before: RefCell<HostWork>,
+    /// The work that was unfinished when the stretch began, which is not timed.
+    earlier: RefCell<Vec<Timepoint>>,
+    /// How many queue operations were unfinished then.
+    earlier_backlog: Cell<usize>,
     stretches: Cell<usize>,
     /// The stretches that left work queued.
     unfinished: Cell<usize>,
@@ -32,7 +37,8 @@ impl<'a> HostStopwatch<'a> {
         Self {
             workload,
             clock: HostClock::new(),
-            before: RefCell::default(),
+            earlier: RefCell::default(),
+            earlier_backlog: Cell::new(0),
             stretches: Cell::new(0),
             unfinished: Cell::new(0),
             held: Cell::new(0),
@@ -63,20 +69,22 @@ impl<'a> HostStopwatch<'a> {
 
 impl Stopwatch for HostStopwatch<'_> {
     fn start(&self) -> Result<()> {
-        self.before.replace(HostWork::so_far());
+        self.earlier.replace(unfinished_on_host());
+        self.earlier_backlog.set(Device::cpu().backlog());
         self.clock.start()
     }
 
     fn stop(&self) -> Result<Sample> {
-        let (returned, before) = (self.clock.stop()?, self.before.take());
+        let (returned, earlier) = (self.clock.stop()?, self.earlier.take());
         self.stretches.update(|count| count + 1);
-        if self.gave_up.get() || before.wait_for_later(Deadline::after(Duration::ZERO))? {
-            self.held.update(|count| count + usize::from(before.has_more_held()));
+        if self.gave_up.get() || wait_for_later(&earlier, Deadline::after(Duration::ZERO))? {
+            let has_more_held = Device::cpu().backlog() > self.earlier_backlog.get();
+            self.held.update(|count| count + usize::from(has_more_held));
             return Ok(returned);
         }
         let deadline = Deadline::after(PATIENCE[usize::from(self.unfinished.get() > 0)]);
         let ended = idle(self.workload, || {
-            self.gave_up.set(!before.wait_for_later(deadline)?);
+            self.gave_up.set(!wait_for_later(&earlier, deadline)?);
             self.clock.stop()
         })?;
         if self.gave_up.get() || ended.time - returned.time < SLACK.0.max(SLACK.1 * returned.time) {
@@ -84,5 +92,18 @@ impl Stopwatch for HostStopwatch<'_> {
         }
         self.unfinished.update(|count| count + 1);
         Ok(ended)
+    }
+}
+
+/// Waits for the work that any thread has queued after `earlier`, and for the work that follows from
+/// it, such as notifications and chains of queue operations. Returns false at the deadline.
+fn wait_for_later(earlier: &[Timepoint], deadline: Deadline) -> Result<bool> {
+    loop {
+        // Work can move to a timeline that the first look has already passed.
+        let mut later = [unfinished_on_host(), unfinished_on_host()].concat();
+        later.retain(|latest| !earlier.iter().any(|old| old.includes(latest)));
+        if later.is_empty() || !wait_for_all(&later, deadline)? {
+            return Ok(later.is_empty());
+        }
     }
 }

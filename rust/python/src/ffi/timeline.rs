@@ -16,6 +16,9 @@ use crate::streams;
 use crate::streams::objects::{OnDevice, wrap_device};
 use crate::{Gil, Object, Raised, collected, guard, imported, name, without_gil};
 
+#[path = "exit.rs"]
+pub mod exit;
+
 #[cxx::bridge(namespace = "hostline::python")]
 mod bridge {
     unsafe extern "C++" {
@@ -45,7 +48,7 @@ mod bridge {
         fn semaphore_handle(semaphore: &PySemaphore) -> Result<Object>;
         fn semaphore_reduce(semaphore: &PySemaphore, in_transit: bool) -> Result<Object>;
         fn hold_inherited_semaphores();
-        fn release_semaphores(failure: &Object, drain: bool) -> Result<()>;
+        fn release_semaphores(failure: &Object) -> Result<()>;
         fn semaphore_device(semaphore: &PySemaphore) -> Result<Object>;
         fn semaphore_query(semaphore: &PySemaphore) -> Result<u64>;
         fn semaphore_signal(semaphore: &PySemaphore, value: &Object) -> Result<()>;
@@ -201,11 +204,8 @@ fn hold_inherited_semaphores() {
     Semaphore::hold_inherited();
 }
 
-fn release_semaphores(failure: &Object, drain: bool) -> Result<(), Raised> {
-    guard("exit", |gil| {
-        if drain {
-            super::module::drain(gil);
-        }
+fn release_semaphores(failure: &Object) -> Result<(), Raised> {
+    guard("exit", |_| {
         Semaphore::release_all(
             failure.optional().map(|it| convert::text(it, "failure")).transpose()?,
         );

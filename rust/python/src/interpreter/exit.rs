@@ -22,10 +22,23 @@ pub(crate) fn begin() {
     BEGUN.store(true, SeqCst);
 }
 
+/// Turns an exit status of 0 into 1. Only the C library's exit handlers are told the status.
+pub(crate) fn refuse_success() {
+    extern "C" fn check(status: c_int, _: *mut c_void) {
+        if status == 0 {
+            // SAFETY: glibc lets a handler call `exit`, and then runs the remaining handlers.
+            unsafe { libc::exit(1) };
+        }
+    }
+    // SAFETY: this module is never unloaded, and the handler ignores its argument.
+    unsafe { on_exit(check, ptr::null_mut()) };
+}
+
 /// Room for the C library's `struct _pthread_cleanup_buffer`.
 type Cleanup = [usize; 4];
 
 unsafe extern "C" {
+    fn on_exit(handler: extern "C" fn(c_int, *mut c_void), argument: *mut c_void) -> c_int;
     fn _pthread_cleanup_push(_: *mut Cleanup, routine: extern "C" fn(*mut c_void), _: *mut c_void);
     fn _pthread_cleanup_pop(_: *mut Cleanup, execute: c_int);
 }

@@ -36,7 +36,6 @@
 //! | 5 | The watchdog, the queues, the timelines and the failures | Each its own state |
 
 use std::sync::{Arc, OnceLock, Weak};
-use std::time::Instant;
 
 use smallvec::SmallVec;
 
@@ -51,7 +50,7 @@ use crate::threads::process::{generation, is_exiting};
 use crate::threads::queue::Turn;
 use crate::threads::streams::StreamState;
 use crate::threads::timeline::Ticket;
-use crate::threads::watchdog::{Alarm, Expire};
+use crate::threads::watchdog::{Alarm, Expire, Subject};
 use crate::{Deadline, Owner, View};
 
 /// A stream that waits for a run to settle.
@@ -66,6 +65,8 @@ pub(super) enum Waiter {
 pub(super) struct Holds {
     /// Set while `max_stall` counts.
     alarm: Option<Alarm>,
+    /// Limits a function in the background, which no stream waits for, while the exit waits for it.
+    exit_alarm: Option<Alarm>,
     is_deferred: bool,
     /// A blocking call's turn in a stream of the CPU device.
     _stream_turn: Option<Turn>,
@@ -225,7 +226,7 @@ impl RunState {
     fn set_alarm(&self, is_needed: impl FnOnce(&mut Holds, bool) -> bool) -> bool {
         let set = self.race.hold(|holds, has_waiter| {
             is_needed(holds, has_waiter).then(|| {
-                let alarm = Alarm::set(Instant::now() + self.site.max_stall(), self.this.clone());
+                let alarm = Alarm::after(self.site.max_stall(), self.this.clone());
                 alarm.map(|alarm| holds.alarm = Some(alarm))
             })
         });
@@ -251,7 +252,10 @@ impl RunState {
         let state = self.share();
         self.stream.background().push(move |turn| {
             // The run holds the turn, so that a timeout passes it on to the next function.
-            state.race.hold(|holds, _| holds.background_turn = Some(turn));
+            let exit_alarm = Alarm::at_exit(state.site.max_stall(), state.this.clone()).ok();
+            state.race.hold(|holds, _| {
+                (holds.background_turn, holds.exit_alarm) = (Some(turn), exit_alarm);
+            });
             drop(state);
             run.execute();
         });
@@ -414,9 +418,19 @@ impl RunState {
 pub(super) type Outcome = Result<Option<Owner>, Reason>;
 
 impl Expire for RunState {
+    fn subject(&self) -> Option<Subject> {
+        match self.site.task.is_internal {
+            true => Some(Subject::WaitForSignal),
+            false => Some(Subject::Function),
+        }
+    }
+
     fn expire(&self) {
         // A notification may have found room just as its alarm rang.
-        if self.race.hold(|holds, _| holds.alarm.is_some()) != Some(true) {
+        let is_due = |holds: &mut Holds, _| {
+            holds.alarm.is_some() || holds.exit_alarm.as_ref().is_some_and(Alarm::has_rung)
+        };
+        if self.race.hold(is_due) != Some(true) {
             return;
         }
         let (waited, task) = (self.site.max_stall(), &self.site.task);

@@ -9,18 +9,18 @@ use super::reason::Reason;
 use super::run_state::Outcome;
 use super::{Function, Options, Values};
 use crate::backend::gpu::Mailbox;
-use crate::failure::{self, Divert, Failure, Origin};
+use crate::failure::{self, Divert, Failure, Severity, Submission};
 use crate::profile::in_span;
+use crate::threads::lock;
 use crate::threads::process::{LetGo, generation, let_go_at_exit};
 use crate::threads::streams::StreamState;
 use crate::threads::timeline::{Ticket, Timepoint};
-use crate::threads::{lock, pool, unique_id};
 use crate::{Fault, Kind, Owner};
 
 pub(super) struct TaskState {
     pub name: Arc<str>,
     pub span: Option<Arc<str>>,
-    pub origin: Origin,
+    pub origin: Submission,
     /// Whether the call is captured or recorded, and so runs any number of times.
     pub is_captured: bool,
     pub needs_gil: bool,
@@ -90,11 +90,16 @@ impl TaskState {
         if is_captured {
             function.note_capture();
         }
+        let severity = match (options.has_plan, function.is_internal()) {
+            (true, _) => Severity::Planned,
+            (false, true) => Severity::Unplanned,
+            (false, false) => Severity::of_call(),
+        };
         let (value, ends, runs, is_fed) = Default::default();
         Arc::new(TaskState {
             name: options.name.clone().unwrap_or_else(|| function.name()),
             span: options.span.clone(),
-            origin: Origin { stream, captured: is_captured.then(unique_id) },
+            origin: Submission::new(stream, is_captured, severity),
             is_captured,
             needs_gil: function.needs_gil(),
             is_internal: function.is_internal(),
@@ -209,7 +214,6 @@ impl TaskState {
     }
 
     pub fn add_failure(&self, run: u64, reason: Reason) {
-        let is_the_functions_own = matches!(reason, Reason::Raised(_));
         let (failure, mut inner) = (self.failure_of(run, reason), lock(&self.inner));
         if inner.is_withdrawn
             || inner.failure.is_some()
@@ -218,27 +222,20 @@ impl TaskState {
             return;
         }
         inner.failure = (!self.is_captured).then(|| failure.clone());
-        failure.list_as_unseen();
-        if inner.is_orphaned {
-            drop(inner);
-            failure.print(is_the_functions_own && pool::on_worker());
-        }
+        failure.list(!inner.is_orphaned);
     }
 
     pub fn divert_failures(&self, divert: Divert) {
         lock(&self.inner).divert = Some(divert);
     }
 
-    /// From now on a failure is printed, as is one that nobody has seen yet.
+    /// Notes that no task is held. An unseen failure is then printed, and can stop the next call.
     pub fn orphan(&self) {
         let mut inner = lock(&self.inner);
         inner.is_orphaned = true;
-        let unseen = match self.origin.captured {
-            Some(id) => failure::peek_captured(id),
-            None => inner.failure.clone().filter(Failure::is_unseen),
-        };
+        let failure = inner.failure.clone();
         drop(inner);
-        unseen.inspect(|failure| failure.print(true));
+        failure::note_task_dropped(&self.origin, failure.as_ref());
     }
 
     /// An eager call's.

@@ -12,8 +12,6 @@
 //! | The stream's next call raises it        | no        | no          | yes     |
 //! | One exception stands for all its stream | no        | no          | yes     |
 
-#![allow(dead_code, unused_imports, reason = "its callers are being moved to it")]
-
 mod stderr;
 mod store;
 
@@ -24,7 +22,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 pub(crate) use stderr::print;
 pub(crate) use store::{
     FailureWatch, check, check_captured, check_device, check_eager, check_stream, has_unplanned,
-    may_stop_a_call, note_task_dropped, peek_captured, print_unseen, raise_unhandled,
+    may_stop_a_call, note_task_dropped, print_unseen, raise_unhandled,
 };
 
 use crate::threads::streams::StreamState;
@@ -65,28 +63,6 @@ impl Severity {
     /// For a call with no `on_error` that this thread is queuing.
     pub fn of_call() -> Severity {
         Severity::Stops { thread: thread_number() }
-    }
-}
-
-#[derive(Clone)]
-pub(crate) struct Origin {
-    pub stream: Arc<StreamState>,
-    pub captured: Option<u64>,
-}
-
-impl From<Origin> for Submission {
-    fn from(Origin { stream, captured }: Origin) -> Submission {
-        Submission { captured, ..Submission::new(stream, false, Severity::Planned) }
-    }
-}
-
-impl Failure {
-    pub(crate) fn list_as_unseen(&self) {
-        self.list(true);
-    }
-
-    pub(crate) fn print(&self, wait: bool) {
-        self.0.print(wait);
     }
 }
 
@@ -136,7 +112,7 @@ struct Record {
 }
 
 /// Lists and prints the error of work that has no task. It never blocks.
-pub(crate) fn report(operation: &str, submission: impl Into<Submission>, error: anyhow::Error) {
+pub(crate) fn report(operation: &str, submission: Submission, error: anyhow::Error) {
     Failure::of_error(operation, submission, error).tell(None);
 }
 
@@ -146,9 +122,8 @@ impl Failure {
         error: anyhow::Error,
         is_cause: bool,
         run: Option<u64>,
-        submission: impl Into<Submission>,
+        submission: Submission,
     ) -> Failure {
-        let submission = submission.into();
         let (not_kept, raised_with, is_printed) = Default::default();
         let record =
             Record { heading, error, is_cause, run, submission, not_kept, raised_with, is_printed };
@@ -158,7 +133,7 @@ impl Failure {
     /// The failure that `error` raises, or else a new one that `error` explains.
     pub(crate) fn of_error(
         operation: &str,
-        submission: impl Into<Submission>,
+        submission: Submission,
         error: anyhow::Error,
     ) -> Failure {
         error.downcast_ref::<Failure>().cloned().unwrap_or_else(|| {
@@ -171,7 +146,7 @@ impl Failure {
     pub(crate) fn of_transfer(
         message: String,
         error: anyhow::Error,
-        submission: impl Into<Submission>,
+        submission: Submission,
     ) -> Failure {
         let heading = Fault { kind: Kind::Callback, message };
         Failure::new(heading, error, true, None, submission)

@@ -1,5 +1,6 @@
 //! Printing to stderr from any thread, without waiting for a pipe that is full.
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::Write;
 use std::mem::ManuallyDrop;
@@ -17,6 +18,8 @@ use crate::threads::wait::{INTERRUPT_PERIOD, spin};
 /// At most this many failures are printed in each period, so that a loop cannot flood a log.
 const PRINTS_A_PERIOD: u32 = 5;
 const PRINT_PERIOD: Duration = Duration::from_secs(10);
+/// The exit names this many different failures besides those.
+const MAX_NAMED: usize = 20;
 /// With this many texts waiting behind a write that is stuck, the next is dropped.
 const MAX_UNWRITTEN: u64 = 64;
 
@@ -46,14 +49,39 @@ impl Record {
         if self.is_printed.swap(true, Ordering::Relaxed) {
             return;
         }
-        let text = match count_print() {
-            ..=PRINTS_A_PERIOD => format!("{}: {:#}\n{}", self.heading, self.error, self.details()),
-            count if count == PRINTS_A_PERIOD + 1 => {
-                "more calls are failing, and are not printed; hl.check() raises them\n".into()
-            }
-            _ => return,
-        };
-        print(text, wait);
+        let count = count_print();
+        if count <= PRINTS_A_PERIOD {
+            return print(format!("{}: {:#}\n{}", self.heading, self.error, self.details()), wait);
+        }
+        self.is_printed.store(false, Ordering::Relaxed);
+        if count == PRINTS_A_PERIOD + 1 {
+            print(
+                "more calls are failing, and are not printed; hl.check() raises them\n".into(),
+                wait,
+            );
+        }
+    }
+}
+
+/// At the exit: prints the failures that nobody has seen, and names those that are past the limit.
+pub(super) fn print_last<'a>(unseen: impl Iterator<Item = &'a Record>) {
+    let mut unprinted = BTreeMap::<&str, u64>::new();
+    for record in unseen {
+        record.print(true);
+        let count = record.not_kept.load(Ordering::Relaxed)
+            + u64::from(!record.is_printed.load(Ordering::Relaxed));
+        if count > 0 {
+            *unprinted.entry(&record.heading.message).or_default() += count;
+        }
+    }
+    if !unprinted.is_empty() {
+        let total: u64 = unprinted.values().sum();
+        let names =
+            unprinted.iter().take(MAX_NAMED).map(|(name, count)| format!("  {name} ({count})\n"));
+        print(
+            format!("{total} more failures were never raised:\n{}", String::from_iter(names)),
+            true,
+        );
     }
 }
 

@@ -5,11 +5,11 @@
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::Result;
 
-use super::{Failure, Record, Severity, Submission};
+use super::{Failure, Record, Severity, Submission, stderr};
 use crate::threads::process::PerProcess;
 use crate::threads::streams::{StreamSet, StreamState};
 use crate::threads::watchdog::{Alarm, Expire};
@@ -90,7 +90,7 @@ impl Failure {
     }
 
     fn list_for(&self, holder: Holder) {
-        let remind = || Alarm::set(Instant::now() + PRINT_DELAY, Arc::downgrade(&self.0) as _).ok();
+        let remind = || Alarm::after(PRINT_DELAY, Arc::downgrade(&self.0) as _).ok();
         let reminder = (holder != Holder::Nothing).then(remind).flatten();
         let prints_now = reminder.is_none();
         let entry = Entry { failure: self.clone(), holder, _reminder: reminder };
@@ -264,7 +264,8 @@ pub(crate) fn has_unplanned() -> bool {
 
 /// At the exit: prints the failures that nobody will see, and lets go of them.
 pub(crate) fn print_unseen() {
-    with_lists(|lists| lists.take(|_| true)).iter().for_each(|entry| entry.failure.0.print(true));
+    let unseen = with_lists(|lists| lists.take(|_| true));
+    stderr::print_last(unseen.iter().map(|entry| &*entry.failure.0));
 }
 
 pub(super) fn signals_queued() -> u64 {
@@ -318,9 +319,4 @@ impl Watched {
         }
         counts
     }
-}
-
-pub(crate) fn peek_captured(id: u64) -> Option<Failure> {
-    let is_its_own = |it: &&Entry| it.submission().captured == Some(id);
-    with_lists(|lists| lists.unseen.iter().find(is_its_own).map(|it| it.failure.clone()))
 }

@@ -23,7 +23,7 @@ use anyhow::Result;
 use commands::Program;
 pub use commands::{CommandBuffer, Launch};
 pub use queue::Order;
-pub(crate) use queue::wait_for_active;
+pub(crate) use queue::are_all_idle;
 
 use crate::calls::{Call, LONGEST_STALL, Mode, Recorded, Task};
 use crate::memory::HostWrites;

@@ -21,7 +21,7 @@ use crate::threads::callback::in_callback;
 use crate::threads::pool;
 use crate::threads::queue::Queue;
 use crate::threads::streams::StreamState;
-use crate::threads::timeline::Timepoint;
+use crate::threads::timeline::{Timepoint, wait_for_all};
 use crate::{Buffer, Deadline, Device, Owner, require};
 
 /// A shared handle. Dropping it cancels nothing.
@@ -102,7 +102,10 @@ impl Stream {
     /// The end of the work that hostline has queued on this stream so far, outside graphs. It does
     /// not cover the functions that the stream passes without waiting.
     pub fn timepoint(&self) -> Timepoint {
-        self.host_queue().map_or(&self.state().on_gpu, |queue| queue.timeline()).latest()
+        match &self.backend {
+            Backend::Cpu(stream) => stream.state().work().timeline().latest(),
+            Backend::Gpu(stream) => stream.own_state().on_gpu.latest(),
+        }
     }
 
     /// Has readers of `writes` wait for the work that was just queued, unless that was captured.
@@ -137,10 +140,7 @@ impl Stream {
 
     /// Waits for the functions that the stream's work has left running, and for what they hold.
     pub(crate) fn wait_for_background(&self, deadline: Deadline) -> Result<bool> {
-        let state = self.state();
-        Ok(state.background().wait(deadline)?
-            && state.set.wait_for_replays(deadline)?
-            && state.set.wait_for_cleanups(deadline)?)
+        wait_for_all(&self.state().background_timepoints(), deadline)
     }
 
     /// This stream, whose calls then take their turns with `other`'s, and fail as that one's do.
@@ -201,6 +201,11 @@ impl Stream {
             return Ok(());
         }
         failure::raise_unhandled(self.state())
+    }
+
+    /// Whether [`Stream::raise_unhandled`] could return a failure for any stream. It is one load.
+    pub fn may_raise_unhandled() -> bool {
+        failure::may_stop_a_call()
     }
 
     /// Where the failure of work that is queued now belongs, if that work takes no `on_error`.

@@ -10,8 +10,8 @@ use crate::threads::queue::Queue;
 use crate::threads::timeline::after_all;
 use crate::{Deadline, Stream, failure, require};
 
-/// For the waits that are over in moments. One worker makes them all, however many are due.
-static BRIEF_WAITS: PerProcess<Arc<Queue>> = PerProcess::new();
+/// Catching up with a GPU takes moments, so one worker does it for every wait that is due.
+static CATCH_UPS: PerProcess<Arc<Queue>> = PerProcess::new();
 
 impl Stream {
     /// A fence that is reached when [`Stream::synchronize`] would return, if it were called now.
@@ -20,7 +20,7 @@ impl Stream {
         let done = self.device().create_semaphore(0);
         let (fence, stream) = (Fence::at(&done, 1), self.clone());
         let Some(gpu) = self.gpu() else {
-            self.state().work().timeline().latest().then(|| stream.signal_after_background(done));
+            self.timepoint().then(|| stream.signal_after_background(done));
             return Ok(fence);
         };
         let (mut work, context) = (gpu.enqueue()?, gpu.context());
@@ -29,11 +29,11 @@ impl Stream {
             Value,
             "cannot wait for a stream that is being captured; end the capture first"
         );
-        work.on_completion(move |_| {
-            briefly(move || {
+        work.on_completion(drop).then(move || {
+            CATCH_UPS.get_or(Queue::new).push(move |_turn| {
                 _ = context.catch_up(Deadline::NEVER);
                 stream.signal_after_background(done);
-            })
+            });
         });
         Ok(fence)
     }
@@ -45,16 +45,6 @@ impl Stream {
     }
 
     fn signal_after_background(self, done: Semaphore) {
-        let state = self.state().clone();
-        after_all(state.background_timepoints().into(), move || {
-            briefly(move || {
-                _ = state.set.wait_for_cleanups(Deadline::NEVER);
-                _ = done.signal(1);
-            })
-        });
+        after_all(self.state().background_timepoints().into(), move || _ = done.signal(1));
     }
-}
-
-fn briefly(wait: impl FnOnce() + Send + 'static) {
-    BRIEF_WAITS.get_or(Queue::new).push(|_hold| wait());
 }

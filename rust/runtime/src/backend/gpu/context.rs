@@ -161,14 +161,25 @@ impl Context {
     }
 }
 
-/// For the exit: waits for every GPU on which a call is queued or captured. Returns false at the
-/// deadline.
-pub(crate) fn wait_for_calls(deadline: Deadline) -> bool {
-    let mut busy = Context::all_open().filter(|gpu| gpu.poller().has_calls());
-    busy.all(|gpu| match system::is_open() {
-        true => gpu.wait(deadline).unwrap_or(true),
-        false => gpu.poller().wait_until_quiet(deadline),
-    })
+/// The GPUs on which hostline has work queued, or a call captured.
+fn with_work() -> impl Iterator<Item = &'static Context> {
+    Context::all_open()
+        .filter(|gpu| gpu.poller().has_calls() || system::is_open() && gpu.has_marks())
+}
+
+pub(crate) fn has_work() -> bool {
+    with_work().next().is_some()
+}
+
+/// For the exit: waits for the GPUs on which hostline has work. The caller's own thread gives up
+/// on this one if that takes too long.
+pub(crate) fn wait_for_work() {
+    for gpu in with_work() {
+        match system::is_open() {
+            true => _ = gpu.wait(Deadline::NEVER),
+            false => _ = gpu.poller().wait_until_quiet(Deadline::NEVER),
+        }
+    }
 }
 
 /// Puts the thread's context and capture mode back when dropped.

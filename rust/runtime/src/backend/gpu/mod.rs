@@ -16,8 +16,8 @@ mod system;
 mod watcher;
 mod whole_gpu;
 
-pub(crate) use context::wait_for_calls;
 pub use context::{Context, Entered};
+pub(crate) use context::{has_work, wait_for_work};
 pub(crate) use copy::collect_failures;
 pub(crate) use doorbell::{CallPlan, Doorbell, GaveUp, Handler, Loss, Mailbox, Receive, Wait};
 pub use driver::{Attribute, Driver, GpuInfo, Kernel, Vendor};

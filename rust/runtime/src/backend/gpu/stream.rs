@@ -181,7 +181,7 @@ impl GpuStream {
     }
 
     /// The state of this very handle, whose timeline has the work in the GPU's own order.
-    pub(super) fn own_state(&self) -> &Arc<StreamState> {
+    pub(crate) fn own_state(&self) -> &Arc<StreamState> {
         &self.0.own_state
     }
 

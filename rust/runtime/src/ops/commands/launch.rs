@@ -38,8 +38,8 @@ impl Function for OnCpu {
         let stream = self.device.create_stream()?;
         let launched = stream.launching(None, || self.launch.launch(&stream));
         let state = stream.state();
-        state.work().wait(Deadline::NEVER)?;
-        state.background().wait(Deadline::NEVER)?;
+        stream.timepoint().wait(Deadline::NEVER)?;
+        state.background().timeline().latest().wait(Deadline::NEVER)?;
         launched.and_then(|()| failure::check_eager(state))
     }
 }

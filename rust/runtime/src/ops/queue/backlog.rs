@@ -1,7 +1,7 @@
 //! Counts a queue's unfinished operations, and waits for those that need no further signal.
 //!
-//! An operation gets its ticket only when its waits are over. One that is held may never run, so
-//! nobody must wait for it.
+//! An operation becomes active only when its waits are over. One that is held may never run, so
+//! only the exit waits for it, and gives up when nothing runs.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
@@ -12,7 +12,7 @@ use anyhow::Result;
 use super::device_state::QueueState;
 use super::placement::Placement;
 use crate::threads::process::PerProcess;
-use crate::threads::timeline::{Ticket, Timeline, TimelineSet, wait_for_all};
+use crate::threads::timeline::{Ticket, Timeline, TimelineSet};
 use crate::threads::wait;
 use crate::{Deadline, Device, failure, require};
 
@@ -36,20 +36,9 @@ pub(super) fn is_all_issued() -> bool {
 }
 
 /// Whether no queue has an operation whose waits are over.
-fn are_all_idle() -> bool {
+pub(crate) fn are_all_idle() -> bool {
     // A chain can move to a queue that the first look has already passed.
     (0..2).all(|_| QUEUES.unfinished().is_empty())
-}
-
-/// Waits for all operations that need no further signal from the program. Returns false at the
-/// deadline.
-pub(crate) fn wait_for_active(deadline: Deadline) -> Result<bool> {
-    while !are_all_idle() {
-        if !wait_for_all(&QUEUES.unfinished(), deadline)? {
-            return Ok(false);
-        }
-    }
-    Ok(true)
 }
 
 impl Device {
@@ -68,11 +57,11 @@ impl Device {
     }
 
     /// How many of its queue operations are unfinished.
-    pub(crate) fn backlog(&self) -> usize {
+    pub fn backlog(&self) -> usize {
         self.queue_state().backlog.load(SeqCst)
     }
 
-    /// As [`wait_for_active`], for this device's operations.
+    /// Waits for its operations that need no further signal. Returns false at the deadline.
     pub(crate) fn wait_for_queues(&self, deadline: Deadline) -> Result<bool> {
         let active = &self.queue_state().active;
         // An operation that ends can start others, which have later timepoints.
@@ -94,6 +83,7 @@ pub(super) struct BacklogEntry {
     pub unissued: Option<Unissued>,
     /// Set from when its waits are over.
     ticket: Option<Ticket>,
+    _holds_up_exit: Ticket,
 }
 
 /// Counts an operation as ready and not yet issued. Drop it after making its promises.
@@ -102,13 +92,15 @@ pub(super) struct Unissued(());
 impl BacklogEntry {
     pub fn new(device: &Device, placement: Placement, name: &str) -> Result<BacklogEntry> {
         let backlog = device.queue_state().backlog.fetch_add(1, SeqCst);
+        let (_holds_up_exit, device) = (device.queue_state().all.issue(), device.clone());
         let entry =
-            BacklogEntry { device: device.clone(), placement, unissued: None, ticket: None };
+            BacklogEntry { device, placement, unissued: None, ticket: None, _holds_up_exit };
         require!(
             backlog < MAX_BACKLOG,
             Memory,
-            "{name}: the backlog of {device} is at its limit of {MAX_BACKLOG} operations; signal or \
-             fail what they wait for, and let them finish"
+            "{name}: the backlog of {} is at its limit of {MAX_BACKLOG} operations; signal or \
+             fail what they wait for, and let them finish",
+            entry.device
         );
         Ok(entry)
     }
@@ -117,7 +109,7 @@ impl BacklogEntry {
         self.device.queue_state()
     }
 
-    /// Has `synchronize` and the exit wait for the operation from now on.
+    /// Has `synchronize` wait for the operation from now on.
     pub fn activate(&mut self) {
         if self.ticket.is_some() {
             return;

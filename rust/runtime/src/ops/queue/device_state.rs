@@ -7,6 +7,7 @@ use super::backlog;
 use super::own_streams::OwnStreams;
 use super::shared_streams::{SharedStreams, streams_of_a_kind};
 use super::workers::Workers;
+use crate::threads::streams::add_exit_timeline;
 use crate::threads::timeline::Timeline;
 use crate::{Device, DeviceKind};
 
@@ -20,6 +21,8 @@ pub(super) struct QueueState {
     pub backlog: AtomicUsize,
     /// Each operation is on this timeline from the end of its waits until its signals.
     pub active: Arc<Timeline>,
+    /// Each operation is on this timeline from when it is submitted.
+    pub all: Arc<Timeline>,
     pub copiers: Arc<Workers>,
     /// The one worker that issues operations to the shared streams.
     pub issuer: Arc<Workers>,
@@ -32,6 +35,7 @@ impl Device {
         let make = || QueueState {
             backlog: AtomicUsize::new(0),
             active: backlog::new_timeline(self),
+            all: add_exit_timeline(),
             copiers: Workers::new(HOST_COPIES_AT_ONCE),
             issuer: Workers::new(1),
             shared_streams: Mutex::default(),

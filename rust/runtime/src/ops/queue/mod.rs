@@ -24,7 +24,7 @@ mod workers;
 
 use anyhow::Result;
 
-pub(crate) use backlog::wait_for_active;
+pub(crate) use backlog::are_all_idle;
 
 use super::Op;
 use crate::calls::Mode;

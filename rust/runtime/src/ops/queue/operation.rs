@@ -47,6 +47,20 @@ impl Dependent for Operation {
     fn resume(self: Box<Self>, waits: Outcome, next: &mut Propagation) {
         match waits {
             Ok(()) if self.work.is_some() => self.dispatch(),
+            // The exit has failed the wait, so the work is named as dropped.
+            Err(_) if self.work.is_some() && is_exiting() => {
+                let name = match &self.work {
+                    Some(Op::Call(call)) => format!(
+                        "the call of {}",
+                        call.signature.options.name.clone().unwrap_or_else(|| call.function.name())
+                    ),
+                    _ => self.name.into(),
+                };
+                let error = Kind::Runtime.error("the process is exiting, and its wait never ended");
+                Failure::of_error(&name, unordered(&self.entry.device), error)
+                    .list_for_semaphores();
+                self.finish(&waits, next);
+            }
             _ => self.finish(&waits, next),
         }
     }
