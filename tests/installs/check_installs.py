@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 import tarfile
@@ -10,11 +11,13 @@ import zipfile
 from pathlib import Path
 
 import pytest
+import wheel_tools
 
 ROOT = Path(__file__).parents[2]
-PYTHONS = os.environ["PYTHONS"].split()
+VERSIONS = os.environ["PYTHONS"].split()
 DIST = ROOT / "dist"
 WHEELS = sorted(DIST.glob("*.whl"))
+ARM_WHEELS = [path for path in WHEELS if "aarch64" in path.name]
 CORE_TESTS = [
     "devices/test_devices.py",
     "memory/test_memory.py",
@@ -31,20 +34,13 @@ TENSOR_TESTS = [
     "arrays/test_storage.py",
     "package/test_examples.py",
 ]
+# The tests of calls, copies, memory and timelines, which have a case for the GPU.
+GPU_TESTS = ["calls", "copies", "memory", "timelines"]
 EXTRA_TESTS = ["frameworks", "arrays/test_stream_choice.py", "bench/test_commands.py"]
 
 pytestmark = pytest.mark.timeout(3600)
 
-SMOKE = """
-import sys, sysconfig, ml_dtypes, numpy as np, hostline as hl
-x = np.arange(6).astype(ml_dtypes.bfloat16).reshape(2, 3)
-assert (hl.transpose(x) == x.T).all()
-out = np.empty_like(x)
-hl.call(lambda x: x + x, x, out=out, stream=hl.device("cpu").stream).result()
-assert (out == x + x).all()
-assert hl.__file__.startswith(sys.prefix)
-assert not (sysconfig.get_config_var("Py_GIL_DISABLED") and sys._is_gil_enabled())
-"""
+SMOKE = Path(__file__).with_name("smoke.py")
 
 
 @pytest.fixture
@@ -64,7 +60,7 @@ def run(tmp_path):
 
 
 def check_installed(run, folder):
-    run(folder / "bin/python", "-W", "error", "-c", SMOKE)
+    run(folder / "bin/python", "-W", "error", SMOKE)
     assert "threads" in run(folder / "bin/hostline", "info")
 
 
@@ -77,8 +73,8 @@ def oldest(*packages):
     return [f"{package}=={versions[package]}" for package in packages]
 
 
-def install_wheel(run, python, folder, *others):
-    run(python, "-m", "venv", folder)
+def install_wheel(run, version, folder, *others):
+    run(wheel_tools.python_folder(version) / "bin/python", "-m", "venv", folder)
     run(folder / "bin/pip", "install", "--no-index", "--no-deps", "--find-links", DIST, "hostline")
     # uv links the frameworks' gigabytes from its cache, where pip would copy them.
     uv = [sys.executable, "-m", "uv", "pip", "install", "--python", folder, "--only-binary=:all:"]
@@ -87,16 +83,48 @@ def install_wheel(run, python, folder, *others):
     run(*uv, "hypothesis", "pytest", "pytest-timeout", UV_SYSTEM_CERTS="1")
 
 
-def run_tests(run, folder, names, *options):
+def run_tests(run, folder, names, *options, **variables):
     pytest = [folder / "bin/python", "-m", "pytest", "-q", "-o", "pythonpath=tests", *options]
-    return run(*pytest, *(f"tests/{name}" for name in names), cwd=ROOT)
+    return run(*pytest, *(f"tests/{name}" for name in names), cwd=ROOT, **variables)
 
 
-@pytest.mark.parametrize("python", PYTHONS)
-def test_a_wheel_passes_the_core_tests(run, tmp_path, python):
-    pins = oldest("cloudpickle", "ml_dtypes", "numpy") if python == PYTHONS[0] else []
-    install_wheel(run, python, tmp_path, *pins)
+@pytest.mark.parametrize("version", VERSIONS)
+def test_a_wheel_passes_the_core_tests(run, tmp_path, version):
+    pins = oldest("cloudpickle", "ml_dtypes", "numpy") if version == VERSIONS[0] else []
+    install_wheel(run, version, tmp_path, *pins)
     run_tests(run, tmp_path, CORE_TESTS)
+
+
+def test_the_gpu_tests_pass_on_a_cuda_12_0_driver(run, tmp_path):
+    install_wheel(run, VERSIONS[-1], tmp_path)
+    run_tests(
+        run, tmp_path, GPU_TESTS, "--standin", "-k", "not cpu", STANDIN_DRIVER_VERSION="12000"
+    )
+
+
+@pytest.mark.skipif(not ARM_WHEELS, reason="no wheel was built for aarch64")
+@pytest.mark.parametrize("version", VERSIONS)
+def test_the_arm_wheel_passes_the_self_test_under_qemu(run, tmp_path, version):
+    # The same version of Python for this machine picks the wheels, which is much quicker.
+    pip = [wheel_tools.python_folder(version) / "bin/python", "-m", "pip", "install"]
+    pip += ["--only-binary=:all:", "--target", tmp_path]
+    pip += ["--platform=manylinux_2_28_aarch64", "--platform=manylinux2014_aarch64"]
+    run(*pip, "--no-index", "--no-deps", "--find-links", DIST, "hostline")
+    run(*pip, "cloudpickle", "ml_dtypes", "numpy")
+    selftest = ["-m", "hostline", "selftest", "--device=cpu", "--timeout=300", "--json=report.json"]
+    run(wheel_tools.emulated_python(version), *selftest, PYTHONPATH=str(tmp_path))
+    checks = json.loads((tmp_path / "report.json").read_text())["checks"]
+    assert {check["status"] for check in checks} - {"skipped"} == {"ok"}
+
+
+def test_pip_builds_the_example_extension_with_no_rust(run, tmp_path):
+    install_wheel(run, VERSIONS[-1], tmp_path, "torch")
+    example = ROOT / "examples/extension"
+    # With this as its compiler, any use of cargo would fail.
+    run(tmp_path / "bin/pip", "install", example, RUSTC="false")
+    script = shutil.copy(example / "decode.py", tmp_path)
+    printed = run(ROOT / "tests/standin/run", tmp_path / "bin/python", script)
+    assert printed == "[1, 3, 0]\nat exit: 1\n"
 
 
 def demo_needs():
@@ -105,19 +133,19 @@ def demo_needs():
 
 
 def test_the_oldest_extras_work(run, tmp_path):
-    install_wheel(run, PYTHONS[-1], tmp_path, *oldest("torch", "jax", "matplotlib"))
+    install_wheel(run, VERSIONS[-1], tmp_path, *oldest("torch", "jax", "matplotlib"))
     run_tests(run, tmp_path, EXTRA_TESTS)
 
 
 def test_tensors_and_the_demo_work_with_the_oldest_torch(run, tmp_path):
     """It is older than the extra's, which is for torch.compile, and too old for the stand-in."""
     pins = [need.replace(">=", "==") for need in demo_needs()]
-    install_wheel(run, PYTHONS[-1], tmp_path, *pins, *oldest("jax"))
+    install_wheel(run, VERSIONS[-1], tmp_path, *pins, *oldest("jax"))
     run_tests(run, tmp_path, TENSOR_TESTS, "-k", "not cuda and not gpu and not streams_and_graphs")
 
 
 def test_the_newest_frameworks_work(run, tmp_path):
-    install_wheel(run, PYTHONS[-1], tmp_path, "hostline[jax,plot,torch]", *demo_needs())
+    install_wheel(run, VERSIONS[-1], tmp_path, "hostline[jax,plot,torch]", *demo_needs())
     run_tests(run, tmp_path, EXTRA_TESTS + TENSOR_TESTS)
 
 
@@ -145,14 +173,15 @@ def test_pip_builds_from_source(run, tmp_path, source):
 def test_a_wheel_holds_the_package_alone(run, tmp_path, path):
     with zipfile.ZipFile(path) as wheel:
         names = wheel.namelist()
-        (library,) = (wheel.extract(name, tmp_path) for name in names if name.endswith(".so"))
-    assert "manylinux" in path.name
+        libraries = [wheel.extract(name, tmp_path) for name in names if name.endswith(".so")]
+    assert re.search(r"-manylinux_2_28_(x86_64|aarch64)\.whl$", path.name)
     assert all(name.startswith(("hostline/", "hostline-", "pytest_hostline/")) for name in names)
-    for needed in ("/LICENSE", "/py.typed", "/_core.pyi"):
-        assert any(name.endswith(needed) for name in names)
-    assert "cuda" not in run("readelf", "--dynamic", library).replace(str(tmp_path), "")
-    exported = run("nm", "--dynamic", "--defined-only", "--just-symbols", library)
-    assert exported.split() == ["PyInit__core"]
+    for needed in ("LICENSE", "py.typed", "_core.pyi", "python.hpp", "hostlineConfig.cmake"):
+        assert any(name.endswith(f"/{needed}") for name in names)
+    assert len(libraries) == 2
+    dynamic = "".join(run("readelf", "--dynamic", library) for library in libraries)
+    assert "cuda" not in dynamic
+    assert re.findall(r"r(?:un)?path: \[(.*)\]", dynamic) == ["$ORIGIN/lib"]
 
 
 def test_the_sdist_has_the_licence_and_nothing_built():
