@@ -8,7 +8,8 @@
 # make docs   builds the site in build/site, and fails on a broken link
 # make api    records the public API in tests/public_api.txt
 #
-# make wheels         builds an sdist, and from it a manylinux wheel for each of PYTHONS, in dist/
+# make wheels         builds in dist/ an sdist, and from it a manylinux wheel for each of PYTHONS
+#                     and MACHINES; it needs micromamba, with which it installs its compilers
 # make test-installs  tests those, the installs from source, and the frameworks' oldest and newest
 #                     versions, in clean environments (slow)
 # make gpu-kit        gathers in build/kit what tools/check_on_gpu.py needs on a machine that has
@@ -18,7 +19,8 @@
 
 PYTHON ?= python3
 # Oldest first. The wheel for 3.12 serves every later Python that has a GIL.
-PYTHONS ?= python3.10 python3.11 python3.12
+PYTHONS ?= 3.10 3.11 3.12
+MACHINES ?= x86_64 aarch64
 KIT_PYTHON ?= python3.12
 WORKERS ?= 2
 ifdef VENV
@@ -103,12 +105,13 @@ gpu-kit: compilers $(BUILD_TOOLS)
 api: dev
 	PYTHONPATH=python $(VENV)/bin/python tests/public_api.py
 
-wheels: compilers $(BUILD_TOOLS)
+wheels: $(BUILD_TOOLS)
 	$(INSTALL) --python $(BUILD_VENV) --group release
-	$(BUILD_VENV)/bin/python tools/build_wheels.py $(PYTHONS)
+	$(BUILD_VENV)/bin/python tools/build_wheels.py --pythons $(PYTHONS) --machines $(MACHINES)
 
 test-installs: wheels standin $(TEST_TOOLS)
-	PYTHONS="$(PYTHONS)" $(VENV)/bin/python -m pytest --noconftest tests/installs/*.py
+	PYTHONS="$(PYTHONS)" $(VENV)/bin/python -m pytest --noconftest -o pythonpath=tools \
+	  tests/installs/check_installs.py
 
 .PHONY: fuzz-copies test-neon
 SECONDS ?= 600
@@ -151,7 +154,7 @@ format: $(TEST_TOOLS)
 
 dev: compilers $(BUILD_TOOLS) $(TEST_TOOLS) $(DEV_DIR)/build.ninja standin
 	@$(DEV_ENV) $(BUILD_VENV)/bin/cmake --build $(DEV_DIR)
-	@install $(DEV_DIR)/cpp/python/_core.*.so python/hostline/
+	@CMAKE_INSTALL_ALWAYS=1 $(BUILD_VENV)/bin/cmake --install $(DEV_DIR) --prefix $(CURDIR)/python >/dev/null
 	@PYTHONPATH=$$($(BUILD_VENV)/bin/python -c 'import nanobind; print(nanobind.__path__[0])')/.. \
 	  $(VENV)/bin/python tools/write_stub.py $(STUB)
 

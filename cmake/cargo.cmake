@@ -16,8 +16,14 @@ set(rust_system_libraries pthread ${CMAKE_DL_LIBS} rt m)
 function(hostline_add_crate crate)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "TOPICS;FEATURES;ENVIRONMENT")
   string(REGEX REPLACE "^dev$" debug profile_dir "${HOSTLINE_CARGO_PROFILE}")
-  set(archive "${HOSTLINE_CARGO_TARGET_DIR}/${profile_dir}/libhostline_${crate}.a")
-  set(from "${HOSTLINE_CARGO_TARGET_DIR}/cxxbridge")
+  set(options --profile ${HOSTLINE_CARGO_PROFILE} --target-dir "${HOSTLINE_CARGO_TARGET_DIR}")
+  set(results "${HOSTLINE_CARGO_TARGET_DIR}")
+  if(HOSTLINE_CARGO_TARGET)
+    list(APPEND options --target ${HOSTLINE_CARGO_TARGET})
+    cmake_path(APPEND results ${HOSTLINE_CARGO_TARGET})
+  endif()
+  set(archive "${results}/${profile_dir}/libhostline_${crate}.a")
+  set(from "${results}/cxxbridge")
   set(to "${PROJECT_BINARY_DIR}/include")
 
   # A copy keeps its time stamp unless it changes, so an edit of Rust alone recompiles no C++.
@@ -44,7 +50,7 @@ function(hostline_add_crate crate)
   add_custom_target(hostline_${crate}_cargo
     COMMAND "${CMAKE_COMMAND}" -E env "CMAKE=${CMAKE_COMMAND}" ${arg_ENVIRONMENT}
       "${HOSTLINE_CARGO}" rustc --package hostline-${crate} --lib --crate-type staticlib
-      --profile ${HOSTLINE_CARGO_PROFILE} --target-dir "${HOSTLINE_CARGO_TARGET_DIR}" ${arg_FEATURES}
+      ${options} ${arg_FEATURES}
     ${copies}
     BYPRODUCTS "${archive}" ${generated}
     WORKING_DIRECTORY "${PROJECT_SOURCE_DIR}"

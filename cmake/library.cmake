@@ -25,15 +25,17 @@ if(HOSTLINE_CUDA_ARCHITECTURES)
 endif()
 
 hostline_add_crate(bridge TOPICS bridge/* ENVIRONMENT ${environment})
-file(GLOB sources CONFIGURE_DEPENDS cpp/src/*.cpp)
-add_library(hostline STATIC ${sources})
+add_library(hostline STATIC ${api_sources})
 add_library(hostline::hostline ALIAS hostline)
 # Generated sources repeat their types, so they cannot share a translation unit.
 set_target_properties(hostline PROPERTIES POSITION_INDEPENDENT_CODE ON UNITY_BUILD OFF)
 hostline_link_crate(hostline bridge)
+# A shared library that links hostline keeps its copy private. Otherwise two such libraries in one
+# process, or one and another user of cxx, could call into each other's copies.
+target_link_options(hostline INTERFACE
+  "LINKER:--exclude-libs=$<TARGET_FILE_NAME:hostline>:libhostline_bridge.a")
 
 if(HOSTLINE_INSTALL)
-  include(CMakePackageConfigHelpers)
   include(GNUInstallDirs)
   set(package "${CMAKE_INSTALL_LIBDIR}/cmake/hostline")
   set(archive "${CMAKE_INSTALL_LIBDIR}/libhostline_bridge.a")
@@ -44,10 +46,8 @@ if(HOSTLINE_INSTALL)
   install(TARGETS hostline EXPORT hostline INCLUDES DESTINATION "${CMAKE_INSTALL_INCLUDEDIR}")
   install(FILES "$<TARGET_FILE:hostline_bridge_archive>" TYPE LIB)
   install(DIRECTORY cpp/include/ "${PROJECT_BINARY_DIR}/include/" TYPE INCLUDE
-    PATTERN *.cc EXCLUDE PATTERN .* EXCLUDE)
+    PATTERN *.cc EXCLUDE PATTERN .* EXCLUDE PATTERN python.hpp EXCLUDE)
   install(FILES LICENSE DESTINATION "${CMAKE_INSTALL_DATAROOTDIR}/doc/hostline")
   install(EXPORT hostline NAMESPACE hostline:: FILE hostlineConfig.cmake DESTINATION "${package}")
-  write_basic_package_version_file(hostlineConfigVersion.cmake
-    VERSION ${version} COMPATIBILITY SameMajorVersion)
   install(FILES "${PROJECT_BINARY_DIR}/hostlineConfigVersion.cmake" DESTINATION "${package}")
 endif()

@@ -1,5 +1,7 @@
 #include "hostline/call.hpp"
 
+#include <cstdio>
+
 #include "call_builder.hpp"
 #include "glue.hpp"
 #include "hostline/error.hpp"
@@ -15,54 +17,87 @@ bridge::Thrown invoke(void* body, const void* run) noexcept {
   return catching([&] { (*static_cast<Body*>(body))(Run(*static_cast<const bridge::Run*>(run))); });
 }
 
+rust::Box<bridge::Call> new_call(const Arguments& args, Function& function,
+                                 const CallOptions& options, bridge::CallMode mode) {
+  auto built = bridge::new_call(CallBuilder::function(function, options.name),
+                                {mode, options.max_stall.count, options.spin});
+  for (const Selection& arg : args.items) built->add_arg(arg.raw());
+  if (options.when) built->set_flag(options.when->raw());
+  return built;
+}
+
+struct DoneCallback {
+  Task task;
+  std::function<void(const Task&)> function;
+};
+
+bridge::Thrown invoke_done_callback(void* state, const void*) noexcept {
+  const auto& callback = *static_cast<DoneCallback*>(state);
+  bridge::Thrown thrown = catching([&] { callback.function(callback.task); });
+  if (thrown.what) std::fprintf(stderr, "hostline: a done callback has thrown: %s\n", thrown.what);
+  return thrown;
+}
+
 }  // namespace
+
+Seconds default_max_stall() { return bridge::default_max_stall(); }
 
 std::string detail::name_of_line(std::string_view file, int line) {
   file.remove_prefix(file.rfind('/') + 1);
   return "the function at " + std::string(file) + ':' + std::to_string(line);
 }
 
-rust::Box<bridge::Call> CallBuilder::build(const Arguments& args, Function& function,
-                                           const CallOptions& options, bridge::CallMode mode) {
+rust::Box<bridge::Function> CallBuilder::function(Function& function, const std::string& name) {
   if (!function.body_) throw ValueError("call: the function has been moved from; pass a new one");
-  auto name =
-      text(options.name.empty() ? name_of_line(function.file_, function.line_) : options.name);
-  bridge::Closure closure{hand_over(std::move(function.body_)), invoke};
-  auto built = bridge::new_call(closure, std::move(name), mode, options.max_stall.count);
-  for (const Selection& arg : args.items) built->add_arg(arg.raw());
-  if (options.when) built->set_flag(options.when->raw());
-  return built;
+  auto shown = text(name.empty() ? name_of_line(function.file_, function.line_) : name);
+  return bridge::new_function({hand_over(std::move(function.body_)), invoke}, std::move(shown));
 }
 
 rust::Box<bridge::Op> CallBuilder::call(const Arguments& args, const std::vector<Output>& outs,
                                         Function& function, const CallOptions& options) {
   auto mode = options.join ? bridge::CallMode::Blocking : bridge::CallMode::Deferred;
-  auto built = build(args, function, options, mode);
+  auto built = new_call(args, function, options, mode);
   for (const Output& out : outs) {
-    checked([&] {
-      built->add_out(out.slices.value_or(out.view).raw(), to_bridge(out.on_error), out.keep);
-    });
+    const bridge::Scalar value = to_bridge(out.on_error.value_or(Scalar()));
+    const Selection operand = out.slices.value_or(out.view);
+    checked([&] { built->add_out(operand.raw(), out.on_error ? &value : nullptr, out.keep); });
   }
   return bridge::call_op(std::move(built));
 }
 
 rust::Box<bridge::Op> CallBuilder::notification(const Arguments& args, Function& function,
                                                 const NotifyOptions& options) {
-  return bridge::call_op(build(args, function, {true, kMaxStall, options.when, options.name},
-                               bridge::CallMode::Notify));
+  const CallOptions all{true, default_max_stall(), options.when, options.name};
+  return bridge::call_op(new_call(args, function, all, bridge::CallMode::Notify));
 }
 
-const std::any* Run::fed() const { return reinterpret_cast<const std::any*>(run_.values()); }
-std::uint64_t Run::index() const { return run_.index(); }
-std::size_t Run::arg_count() const { return run_.arg_count(); }
-std::size_t Run::out_count() const { return run_.out_count(); }
+std::uint64_t Run::index() const { return run_->index(); }
+std::size_t Run::arg_count() const { return run_->arg_count(); }
+std::size_t Run::out_count() const { return run_->out_count(); }
+
+const std::any* Run::any_values() const {
+  return reinterpret_cast<const std::any*>(checked([&] { return run_->values(); }));
+}
 
 View Run::arg_view(std::size_t position) const {
-  return View(made([&] { return run_.arg(position); }));
+  return View(made([&] { return run_->arg(position); }));
 }
 
 View Run::out_view(std::size_t position) const {
-  return View(made([&] { return run_.out(position); }));
+  return View(made([&] { return run_->out(position); }));
+}
+
+Pending Run::defer() const {
+  return Pending(made([&] { return run_->defer(); }));
+}
+
+void Pending::finish() const {
+  checked([&] { run_->end({}); });
+}
+
+void Pending::fail(std::exception_ptr exception) const {
+  if (!exception) throw ValueError("Pending.fail: the exception is null; for success, call finish");
+  checked([&] { run_->end(catching([&] { std::rethrow_exception(exception); })); });
 }
 
 bool Task::done() const { return raw().done(); }
@@ -71,6 +106,13 @@ void Task::close() const { raw().close(); }
 
 void Task::result(Seconds timeout) const {
   checked([&] { raw().result(timeout.count); });
+}
+
+void Task::on_done(std::function<void(const Task&)> callback) const {
+  if (!callback)
+    throw ValueError("Task.on_done: the callback is empty; pass one that takes a task");
+  auto state = std::make_unique<DoneCallback>(DoneCallback{*this, std::move(callback)});
+  checked([&] { raw().on_done({hand_over(std::move(state)), invoke_done_callback}); });
 }
 
 void Task::join() const {

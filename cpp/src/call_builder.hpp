@@ -1,4 +1,4 @@
-// A function with its arrays, for streams, queues and command buffers.
+// Turns a function with its arrays into work for a stream, a queue or a command buffer.
 #pragma once
 
 #include "hostline/bridge/submit.rs.h"
@@ -7,17 +7,15 @@
 namespace hostline::detail {
 
 struct CallBuilder {
+  // Takes over the function's body. With an empty `name`, the function is named by its line.
+  static rust::Box<bridge::Function> function(Function& function, const std::string& name = {});
   static rust::Box<bridge::Op> call(const Arguments& args, const std::vector<Output>& outs,
                                     Function& function, const CallOptions& options);
   static rust::Box<bridge::Op> notification(const Arguments& args, Function& function,
                                             const NotifyOptions& options);
-
- private:
-  static rust::Box<bridge::Call> build(const Arguments& args, Function& function,
-                                       const CallOptions& options, bridge::CallMode mode);
 };
 
-// What messages call a function that has no name.
+// Returns what messages call a function that has no name.
 std::string name_of_line(std::string_view file, int line);
 
 }  // namespace hostline::detail

@@ -28,6 +28,15 @@ void Device::synchronize(Seconds timeout) const {
   checked([&] { raw().synchronize(timeout.count); });
 }
 
+void Device::trim() const {
+  checked([&] { raw().trim(); });
+}
+
+MemoryStatistics Device::statistics() const {
+  const auto [host, device] = raw().statistics();
+  return {{host.peak, host.allocated, host.freed}, {device.peak, device.allocated, device.freed}};
+}
+
 Stream::Stream(CUstream_st* handle)
     : Handle(made([&] { return bridge::wrap_stream(reinterpret_cast<std::size_t>(handle)); })) {}
 

@@ -1,8 +1,13 @@
 #include "hostline/error.hpp"
 
+#include <cxxabi.h>
+
+#include <cstdlib>
+
 #include "glue.hpp"
 #include "hostline/bridge/cause.rs.h"
 #include "hostline/bridge/error.rs.h"
+#include "hostline/call.hpp"
 
 namespace hostline::detail {
 namespace {
@@ -22,17 +27,36 @@ std::string describe_current_exception() {
   }
 }
 
+const Caught* caught_in(const bridge::Cause& cause) {
+  return reinterpret_cast<const Caught*>(cause.exception());
+}
+
+// Throws `error`. If a C++ function's exception caused it, that exception is nested.
 template <typename Typed>
-[[noreturn]] void raise_with(const Caught* cause, const Typed& error) {
-  if (!cause) throw error;
+[[noreturn]] void raise_as(Typed error, const std::shared_ptr<bridge::Cause>& cause) {
+  CauseOf::set(error, cause);
+  const Caught* caught = caught_in(*cause);
+  if (!caught) throw error;
   try {
-    std::rethrow_exception(cause->exception);
+    std::rethrow_exception(caught->exception);
   } catch (...) {
     std::throw_with_nested(error);
   }
 }
 
+std::string readable(const char* type) {
+  int status = 0;
+  std::unique_ptr<char, void (*)(void*)> name(abi::__cxa_demangle(type, nullptr, nullptr, &status),
+                                              std::free);
+  return name ? name.get() : type;
+}
+
 }  // namespace
+
+void throw_fed_type_differs(const char* wanted, const char* fed) {
+  throw TypeError("Run.values: the function asks for " + readable(wanted) + ", but was fed " +
+                  readable(fed) + "; feed exactly the type that it asks for");
+}
 
 bridge::Thrown current_exception() {
   auto caught =
@@ -42,8 +66,8 @@ bridge::Thrown current_exception() {
 }
 
 void raise(const rust::Error& error) {
-  auto cause = bridge::take_cause();
-  auto* caught = reinterpret_cast<const Caught*>(cause->exception());
+  auto cause = share(bridge::take_cause());
+  const Caught* caught = caught_in(*cause);
   if (caught && cause->is_direct()) std::rethrow_exception(caught->exception);
 
   auto info = bridge::describe_error(error.what());
@@ -51,27 +75,27 @@ void raise(const rust::Error& error) {
   using Kind = bridge::ErrorKind;
   switch (info.kind) {
     case Kind::Type:
-      throw TypeError(message);
+      raise_as(TypeError(message), cause);
     case Kind::Value:
-      throw ValueError(message);
+      raise_as(ValueError(message), cause);
     case Kind::Index:
-      throw IndexError(message);
+      raise_as(IndexError(message), cause);
     case Kind::Buffer:
-      throw BufferError(message);
+      raise_as(BufferError(message), cause);
     case Kind::Memory:
-      throw MemoryError(message);
+      raise_as(MemoryError(message), cause);
     case Kind::Timeout:
-      throw TimeoutError(message);
+      raise_as(TimeoutError(message), cause);
     case Kind::Device:
-      throw DeviceError(message, info.code);
+      raise_as(DeviceError(message, info.code), cause);
     case Kind::Callback:
-      raise_with(caught, CallbackError(message, cause->run()));
+      raise_as(CallbackError(message, cause->run()), cause);
     case Kind::CallbackTimeout:
-      throw CallbackTimeout(message, cause->run());
+      raise_as(CallbackTimeout(message, cause->run()), cause);
     case Kind::Semaphore:
-      raise_with(caught, SemaphoreError(message));
+      raise_as(SemaphoreError(message), cause);
     default:
-      throw Error(message);
+      raise_as(Error(message), cause);
   }
 }
 

@@ -10,9 +10,20 @@
 #include "hostline/bridge/dtype.rs.h"
 #include "hostline/detail/foreign.hpp"
 #include "hostline/dtype.hpp"
+#include "hostline/error.hpp"
 #include "rust/cxx.h"
 
 namespace hostline::detail {
+
+// Reaches the error that Rust made, inside the exception that stands for it.
+struct CauseOf {
+  static const std::shared_ptr<const bridge::Cause>& get(const Error& error) {
+    return error.cause_;
+  }
+  static void set(Error& error, std::shared_ptr<const bridge::Cause> cause) {
+    error.cause_ = std::move(cause);
+  }
+};
 
 // Throws the typed exception that `error` stands for.
 [[noreturn]] void raise(const rust::Error& error);

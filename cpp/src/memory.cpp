@@ -121,6 +121,10 @@ View View::reshaped(const Dims& shape) const {
   return View(made([&] { return raw().reshaped(borrowed(shape)); }));
 }
 
+View View::view(DType dtype) const {
+  return View(made([&] { return raw().reinterpreted(to_bridge(dtype)); }));
+}
+
 View View::slice(std::int64_t axis, std::int64_t start, std::int64_t stop,
                  std::int64_t step) const {
   return View(made([&] { return raw().slice(axis, start, stop, step); }));

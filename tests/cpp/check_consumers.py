@@ -59,7 +59,8 @@ def write_snippets():
     """Makes a test of each C++ example in the guide."""
     blocks = re.findall(r"```cpp\n(.*?)```", (ROOT / "docs/cpp.md").read_text(), re.DOTALL)
     assert blocks
-    lines = [f"#include <{name}>" for name in ("algorithm", "cassert", "iostream", "harness.hpp")]
+    headers = "algorithm", "cassert", "iostream", "thread", "harness.hpp"
+    lines = [f"#include <{name}>" for name in headers]
     for number, block in enumerate(blocks):
         includes, _, body = block.rpartition(".h>\n\n")
         lines += [includes and includes + ".h>", f"TEST(guide_example_{number}) {{\n{body}}}\n"]
@@ -84,7 +85,8 @@ def sanitized():
 
 
 @pytest.mark.parametrize(("name", "device"), list(list_cases()))
-def test_under_sanitizers(sanitized, name, device):
+def test_under_sanitizers(sanitized, name, device, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
     drivers = {"cpu": WITHOUT_GPU, "cuda": ON_CUDA, "standin": ON_STANDIN}
     # A real driver maps memory where AddressSanitizer keeps a gap.
     env = drivers[device] | {"ASAN_OPTIONS": "protect_shadow_gap=0:allocator_may_return_null=1"}
@@ -99,6 +101,9 @@ def check_consumer(app):
     assert run(app, env=ON_CUDA) == "42 on cuda:0\nbridge: cuda:0\n"
     assert run(app, env=WITHOUT_GPU).startswith("42 on cpu\nbridge: Device: ")
     assert not re.search("libcuda|libpython", run("ldd", app))
+    # Weak symbols are inline functions that the plug-in has compiled for itself.
+    exports = run("nm", "--dynamic", "--defined-only", "--demangle", app.with_name("libplugin.so"))
+    assert re.findall(r"^\w+ [^WVu] (.*)", exports, re.MULTILINE) == ["report()"]
 
 
 # `prefix` has had cargo build these very sources, which the consumer counts on.

@@ -16,7 +16,7 @@ TEST(calls_run_in_stream_order) {
 TEST(a_function_sees_plain_arrays_whatever_their_strides) {
   hl::View arg = upload({0, 1, 2, 3, 4, 5}, device).reshaped({2, 3}).transposed();
   hl::View out = hl::zeros({2, 3}, "int32", device);
-  hl::View unaligned = hl::Buffer(9, hl::Device::cpu()).view({2}, "int32", {}, 1);
+  hl::View unaligned = hl::Buffer(9, hl::Device::cpu()).view({8}, "uint8", {}, 1).view("int32");
   std::optional<hl::View> kept;
   hl::call(stream, {arg, unaligned}, {out.transposed()}, [&](const hl::Run& run) {
     CHECK(run.index() == 0 && run.arg_count() == 2 && run.out_count() == 1);

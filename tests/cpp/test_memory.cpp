@@ -28,21 +28,99 @@ TEST_ON("cpu", types_have_their_names) {
   for (const char* name : {"bfloat16", "float8_e4m3fn", "float4_e2m1fn_x2", "V3"}) {
     CHECK(hl::empty({1}, name, device).dtype().name() == name);
   }
+  CHECK(hl::kFloat16 == "float16" && hl::kBFloat16 == "bfloat16");
+  CHECK(hl::kFloat8E4M3FN == "float8_e4m3fn" && hl::kFloat8E5M2 == "float8_e5m2");
   THROWS(hl::TypeError, "unknown dtype \"float31\"", hl::DType("float31"));
 }
 
+// cuda_fp16.h defines the real one.
+struct __half {
+  std::uint16_t bits;
+};
+
+struct BrainFloat {
+  std::uint16_t bits;
+};
+template <>
+inline constexpr hl::DType hl::kDTypeOf<BrainFloat> = hl::kBFloat16;
+
 TEST(elements_are_read_only_as_their_own_type) {
-  struct Half {
-    std::uint16_t bits;
-  };
   hl::View halves = hl::empty({2}, "float16", device);
-  hl::fill(halves, Half{0x3c00});
-  CHECK(halves.to_vector<Half>()[1].bits == 0x3c00 && halves.data<Half>() == halves.data());
+  hl::fill(halves, __half{0x3c00});
+  CHECK(halves.to_vector<__half>()[1].bits == 0x3c00 && halves.data<__half>() == halves.data());
   THROWS(hl::TypeError, "uint16", halves.data<std::uint16_t>());
   THROWS(hl::TypeError, "float64", halves.to_vector<double>());
   THROWS(hl::TypeError, "int32", hl::fill(halves, 1));
+  THROWS(hl::TypeError, "is bfloat16", hl::fill(halves, BrainFloat{0x3f80}));
   hl::fill(halves, {});
-  CHECK(halves.to_vector<Half>()[1].bits == 0);
+  CHECK(halves.to_vector<__half>()[1].bits == 0);
+}
+
+TEST(a_type_of_the_right_size_is_not_enough) {
+  enum class Token : int { kStop = 7 };
+  struct Unnamed {
+    int bits;
+  };
+  hl::View floats = hl::zeros({2}, "float32", device);
+  THROWS(hl::TypeError, "is int32", floats.to_vector<Token>());
+  THROWS(hl::TypeError, "kDTypeOf", floats.data<Unnamed>());
+  THROWS(hl::TypeError, "kDTypeOf", hl::fill(floats, Unnamed{1}));
+  THROWS(hl::TypeError, "kDTypeOf", hl::call(stream, {}, {{floats, Unnamed{1}}}, [] {}));
+  THROWS(hl::TypeError, "View::view", floats.view("V4").to_vector<float>());
+
+  CHECK(upload({7}, device).to_vector<Token>()[0] == Token::kStop);
+  CHECK(upload({7}, device).view(hl::DType::of<Unnamed>()).to_vector<Unnamed>()[0].bits == 7);
+  CHECK(hl::zeros({1}, "bool", device).to_vector<std::byte>()[0] == std::byte{0});
+  THROWS(hl::TypeError, "float32", floats.to_vector<std::byte>());
+}
+
+TEST(strides_and_offsets_in_elements_are_refused) {
+  float values[12] = {};
+  void* untyped = values;
+  const hl::Device cpu = hl::Device::cpu();
+  THROWS(hl::ValueError, "multiply", hl::View::wrap(values, {2, 3}, cpu, {3, 1}));
+  THROWS(hl::ValueError, "(5,)", hl::View::wrap(untyped, {2}, "float32", cpu, {5}));
+  THROWS(hl::ValueError, "(-1,)", hl::View::wrap(values + 4, {2}, cpu, {-1}));
+  THROWS(hl::ValueError, "complex64", hl::View::wrap(untyped, {2}, "complex64", cpu, {4}));
+  THROWS(hl::ValueError, "V12", hl::View::wrap(untyped, {2}, "V12", cpu, {1}));
+  // The stride of an axis with one position is never used, and a stride of 0 repeats an element.
+  CHECK(hl::View::wrap(values, {1, 3, 2}, cpu, {1, 0, 4}).size() == 6);
+
+  hl::Buffer buffer(64, device);
+  THROWS(hl::ValueError, "multiply", buffer.view({2, 3}, "float32", {3, 1}));
+  THROWS(hl::ValueError, "offset 3", buffer.view({2}, "float32", {}, 3));
+  // Records of a tag and an int32, with no padding.
+  hl::View fields = buffer.view({2, 4}, "uint8", {5, 1}, 1).view("int32");
+  hl::fill(fields, 258);
+  CHECK(download(fields) == Ints{258, 258} && buffer.bytes().to_vector<std::uint8_t>()[6] == 2);
+}
+
+TEST(bytes_can_be_viewed_as_another_type) {
+  hl::View words = upload({0x3f800000, 0x40000000}, device);
+  CHECK(words.view("float32").to_vector<float>() == std::vector<float>{1, 2});
+  CHECK(words.view("bfloat16").to_vector<BrainFloat>()[1].bits == 0x3f80);
+  THROWS(hl::ValueError, "whole number", words.view("complex128"));
+}
+
+TEST(a_checked_index_fails_the_call) {
+  hl::View out = upload({0, 0}, device);
+  hl::Task task = hl::call(stream, {}, {out}, [](const hl::Run& run) {
+    run.out<int>(0).at(1) = 1;
+    run.out<int>(0).at(2) = 1;
+  });
+  THROWS(hl::IndexError, "index 2 is out of bounds for 2",
+         throw_cause(THROWS(hl::CallbackError, "", task.result())));
+}
+
+TEST(statistics_count_what_is_live) {
+  const auto live = [&] { return device.statistics().device.live(); };
+  const std::uint64_t before = live();
+  {
+    hl::Buffer buffer(1000, device);
+    CHECK(live() == before + 1000);
+  }
+  device.trim();
+  CHECK(live() == before && device.statistics().device.peak >= 1000);
 }
 
 TEST(views_select_without_copying) {

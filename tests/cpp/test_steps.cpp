@@ -67,7 +67,6 @@ TEST(a_whole_step_is_recorded_fed_and_executed) {
   unjoined.join = false;
   const auto append = [](const hl::Run& run) {
     const int* digit = run.values<int>();
-    CHECK(!run.values<float>());
     run.out<int>(0)[0] = run.arg<int>(0)[0] * 10 + (digit ? *digit : 9);
   };
   hl::Task task = step.call({total}, {next}, append, unjoined);
@@ -141,6 +140,24 @@ TEST_ON("cuda", a_captured_call_is_fed_between_replays) {
     graph.replay(2);
   }
   CHECK(seen == std::vector<std::string>{"a", "a", "b", "b"});
+}
+
+TEST(a_run_that_is_fed_another_type_or_nothing_fails) {
+  hl::CommandBuffer step(device);
+  int seen = 0;
+  hl::Task task = step.call({}, {}, [&](const hl::Run& run) { seen = run.fed<int>(); });
+  step.end();
+  const auto run_and_throw_cause = [&] {
+    stream.execute(step);
+    throw_cause(THROWS(hl::CallbackError, "", stream.synchronize()));
+  };
+  THROWS(hl::ValueError, "nothing was fed", run_and_throw_cause());
+  task.feed(stream, std::size_t{7});
+  THROWS(hl::TypeError, "asks for int, but was fed unsigned long", run_and_throw_cause());
+  task.feed(stream, 7);
+  stream.execute(step);
+  stream.synchronize();
+  CHECK(seen == 7);
 }
 
 TEST(lists_of_views_are_taken_in_every_form) {

@@ -1,4 +1,4 @@
-// One figure for a piece of work, in a fraction of a second.
+// Timing one piece of work, which takes a fraction of a second.
 #pragma once
 
 #include <cstddef>
@@ -13,15 +13,16 @@
 namespace hostline {
 
 struct MeasureOptions {
-  /// Samples span at least this long.
+  /// Sampling goes on for at least this long.
   Seconds min_time = 0.2;
-  /// Sampling ends here even if the times are unsettled, once there are six.
+  /// Sampling ends after this long even if the times have not settled, but not before six samples.
   Seconds max_time = 1.0;
-  /// How far the interval may reach from the median, as a share of it.
+  /// The times have settled once the confidence interval is within this share of the median.
   double precision = 0.01;
   /// Whether caches are emptied before every launch.
   bool cold = false;
-  /// Whether to time replays of a CUDA graph. Unset, it does for a warm cache if capture succeeds.
+  /// Whether to time replays of a CUDA graph. By default a graph is used unless `cold` is set or
+  /// the capture fails.
   std::optional<bool> graph = std::nullopt;
 };
 
@@ -32,16 +33,17 @@ struct Measurement {
   std::pair<double, double> interval;
   double mean;
   double stdev;
-  /// In the order taken. Each is the mean of `launches_per_sample` launches.
+  /// The samples, in the order in which they were taken. Each is the mean of `launches_per_sample`
+  /// launches.
   std::vector<double> samples;
   std::size_t launches_per_sample;
-  /// "clock", "events" or "graph".
+  /// How the work was timed: "clock", "events" or "graph".
   std::string method;
   std::vector<std::string> warnings;
 };
 
-/// Times `work`, which is done when it returns. It runs on this thread, and what it throws passes
-/// on.
+/// Times `work`, which must be finished when it returns. It runs on this thread, and an exception
+/// from it passes on to the caller.
 Measurement measure(const std::function<void()>& work, const MeasureOptions& options = {});
 /// Times what `work` queues on `stream`, which is idle afterwards.
 Measurement measure(const Stream& stream, const std::function<void()>& work,

@@ -1,7 +1,8 @@
 // Copies, conversions and fills, between any layouts and devices.
 //
-// With a stream, the work is queued or captured there, and keeps its views alive. With none, it
-// runs on the default stream of the arrays' GPU, else of the CPU, and is done on return.
+// If you name a stream, the work is queued or captured there, and keeps its views alive. If you
+// name none, the work is done when the function returns. It then runs on the default stream of the
+// arrays' GPU, or of the CPU if all arrays are in host memory.
 #pragma once
 
 #include <cstdint>
@@ -19,27 +20,31 @@ struct Operand;
 struct Transfer;
 }  // namespace bridge
 
-/// Some slices of a view, from `take`; or all of a view, which converts to one.
+/// Some slices of a view, as `take` chooses them. A view converts to a selection of all of it.
 class Selection : public detail::Handle<bridge::Operand> {
  public:
   using Handle::Handle;
   Selection(const View& whole);
 
-  /// The view's, with the limit along the selected axis: a fixed count, else the index's length.
+  /// Returns the view's shape, but with the greatest number of slices along the selected axis. That
+  /// is the count if it is fixed, and otherwise the length of the index.
   Dims shape() const;
-  /// The view that it takes slices of.
+  /// Returns the view that the slices are taken from.
   View array() const;
 };
 
-/// None, a fixed one, or a view of one integer.
+/// How many slices to take: all of them, a fixed number, or the number in a view of one integer.
 using Count = std::variant<std::monostate, std::int64_t, View>;
-/// None, a number, or a view of any real type that broadcasts to the shape.
+/// A scale or a bias: none, a number, or a view of any real type that broadcasts to the arrays.
 using Factor = std::variant<std::monostate, double, View>;
 
-/// The slices of `array` along `axis` that `index` (int32 or int64) names, or all in order; of
-/// those, the first `count`. Views are read each time that the work runs. In a copy, a side with no
-/// count follows the other. An index or a count that is out of range touches nothing out of bounds.
-/// It throws `IndexError` if the work is done on return, and is otherwise a failure as a call's is.
+/// Selects slices of `array` along `axis`. `index` holds their positions as int32 or int64; with no
+/// index, they are taken in order. Only the first `count` are used. In a copy, a side with no count
+/// uses that of the other side.
+///
+/// The index and a count in a view are read each time that the work runs. If one is out of range,
+/// no memory outside the array is touched. Work that is done on return then throws `IndexError`,
+/// and queued work fails as a call does.
 Selection take(const View& array, const std::optional<View>& index, const Count& count = {},
                std::int64_t axis = 0);
 
@@ -49,30 +54,31 @@ class Transfer : public detail::Handle<bridge::Transfer> {
  public:
   using Handle::Handle;
 
-  /// Between pairs of equal shape and dtype. Overlap within a pair gives the result of copying
-  /// through a temporary. No pair may write what another reads or writes.
+  /// Copies each source to the destination at the same position, which has the same shape and
+  /// dtype. A source may overlap its own destination. No pair may write what another pair reads or
+  /// writes.
   static Transfer copy(const std::vector<Selection>& src, const std::vector<Selection>& dst);
-  /// `dst = src * scale + bias` for each pair, between any real types. It rounds to nearest even,
-  /// and integers and fp8 saturate.
+  /// Computes `dst = src * scale + bias` for each pair, between any real types. Results round to
+  /// the nearest, with ties to even. Integers and fp8 saturate.
   static Transfer convert(const std::vector<Selection>& src, const std::vector<Selection>& dst,
                           const Factor& scale = {}, const Factor& bias = {});
   /// Writes `value` to every element.
   static Transfer fill(const Selection& dst, const Scalar& value);
 
-  /// The same with a name for traces and errors.
+  /// Returns the same transfer with a name for traces and errors.
   Transfer named(std::string_view name) const;
   void run(const std::optional<Stream>& stream = {}) const;
 };
 
-/// Each of these runs the `Transfer` of its name.
+/// Each of these makes the `Transfer` of the same name, and runs it.
 void copy(const Selection& src, const Selection& dst, const std::optional<Stream>& stream = {});
 void convert(const Selection& src, const Selection& dst, const Factor& scale = {},
              const Factor& bias = {}, const std::optional<Stream>& stream = {});
 void fill(const Selection& dst, const Scalar& value, const std::optional<Stream>& stream = {});
 
-/// A dense copy on the same device.
+/// Returns a dense copy on the same device.
 View contiguous(const View& x, const std::optional<Stream>& stream = {});
-/// A dense copy of `x.transposed(axes)`.
+/// Returns a dense copy of `x.transposed(axes)`.
 View transpose(const View& x, const Dims& axes = {}, const std::optional<Stream>& stream = {});
 
 }  // namespace hostline

@@ -1,4 +1,4 @@
-// DLPack's types: from the program's own dlpack.h if it has one, so that only one version is seen.
+// DLPack's types. The program's own dlpack.h is preferred, so that the compiler sees one version.
 #pragma once
 
 #ifndef DLPACK_DLPACK_H_

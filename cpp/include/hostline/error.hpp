@@ -1,16 +1,30 @@
-// What hostline throws. A message names the operation, the values and the remedy.
+// The exceptions that hostline throws. Each message names the operation, the values and the remedy.
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <stdexcept>
 #include <string>
 
 namespace hostline {
 
+namespace bridge {
+struct Cause;
+}
+namespace detail {
+struct CauseOf;
+}
+
 /// The base of every error.
 class Error : public std::runtime_error {
  public:
   using std::runtime_error::runtime_error;
+
+ private:
+  friend detail::CauseOf;
+
+  // The error as Rust made it, from which an extension can raise the same one in Python.
+  std::shared_ptr<const bridge::Cause> cause_;
 };
 
 /// An element type is unknown or does not match.
@@ -54,7 +68,7 @@ class DeviceError : public Error {
  public:
   DeviceError(const std::string& message, int code) : Error(message), code_(code) {}
 
-  /// The driver's `CUresult`, or 0 where it gave none.
+  /// Returns the driver's `CUresult`, or 0 if the driver gave none.
   int code() const noexcept { return code_; }
 
  private:
@@ -66,7 +80,7 @@ class CallbackError : public Error {
  public:
   CallbackError(const std::string& message, std::uint64_t run) : Error(message), run_(run) {}
 
-  /// Which run of the call failed, from 0.
+  /// Returns which run of the call failed, from 0.
   std::uint64_t run() const noexcept { return run_; }
 
  private:

@@ -1,9 +1,10 @@
 // All of hostline's C++ API.
 //
-// Devices, streams, buffers, views, tasks, semaphores and command buffers are shared handles: a
-// copy names the same object, any thread may use it, and they may be destroyed in any order,
-// because queued work keeps alive all that it needs. Times are seconds; sizes, strides and offsets
-// are bytes.
+// Devices, streams, buffers, views, tasks, semaphores and command buffers are shared handles. A
+// copy of a handle names the same object, and any thread may use it. You may destroy handles in any
+// order, because queued work keeps alive all that it needs.
+//
+// Times are seconds. Sizes, strides and offsets are bytes.
 #pragma once
 
 #include "hostline/bench.hpp"
@@ -16,4 +17,5 @@
 #include "hostline/queue.hpp"
 #include "hostline/timeline.hpp"
 #include "hostline/trace.hpp"
+#include "hostline/version.hpp"
 #include "hostline/view.hpp"

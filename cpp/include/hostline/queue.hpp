@@ -23,8 +23,9 @@ inline CallOptions to_options(Seconds max_stall) { return {true, max_stall}; }
 
 }  // namespace detail
 
-/// Records work in order until `end`, and keeps alive all that it uses. `Stream::execute` and
-/// `Queue::execute` run it any number of times; on a GPU it is a CUDA graph.
+/// Work that is recorded once and run any number of times, by `Stream::execute` or
+/// `Queue::execute`. Record commands in order, then call `end`. A command buffer keeps alive all
+/// that its commands use. On a GPU it becomes a CUDA graph.
 class CommandBuffer : public detail::Handle<bridge::CommandBuffer> {
  public:
   using Handle::Handle;
@@ -32,24 +33,25 @@ class CommandBuffer : public detail::Handle<bridge::CommandBuffer> {
 
   void copy(const Selection& src, const Selection& dst) const;
   void fill(const Selection& dst, const Scalar& value) const;
-  /// Any copy, conversion or fill. A bad index or count fails as a call does.
+  /// Takes any copy, conversion or fill. If an index or a count is bad, it fails as a call does.
   void transfer(const Transfer& work) const;
-  /// The task stands for all runs. If the call fails, the rest of the buffer still runs; in a
-  /// `Queue` the signals then fail. `options` is a `CallOptions`, or a time for its `max_stall`.
+  /// Records a call, and returns one task for all of its runs. If the call fails, the later
+  /// commands still run. In a `Queue`, the operation's signals then fail. `options` is a
+  /// `CallOptions`, or a time for its `max_stall`.
   template <typename Options = CallOptions>
   Task call(const Arguments& args, const std::vector<Output>& outs, Function function,
             const Options& options = {}) const {
     return record(args, outs, function, detail::to_options(options));
   }
   Task notify(const Arguments& args, Function function, const NotifyOptions& options = {}) const;
-  /// Records the wait for a call with `join = false`. Each is joined once, before `end`.
+  /// Records the wait for a call with `join = false`. Join each such call once, before `end`.
   void join(const Task& task) const;
-  /// Records whatever `function` queues on the stream that it is given, such as kernels. For a GPU
-  /// it is called once, by `end`, with a stream that is being captured. For the CPU it is called in
-  /// each run, on a worker, and what it queues is done before the next command.
+  /// Records whatever `function` queues on the stream that it is given, such as your own kernels.
+  /// On a GPU, `end` calls the function once, with a stream that is being captured. On the CPU, a
+  /// worker calls it in each run, and what it queues is done before the next command.
   void launch(std::function<void(const Stream&)> function, const char* file = __builtin_FILE(),
               int line = __builtin_LINE()) const;
-  /// It throws what a launch throws, and is then still recording.
+  /// Ends the recording. If a launch's function throws, so does this, and the recording stays open.
   void end() const;
 
  private:
@@ -57,28 +59,31 @@ class CommandBuffer : public detail::Handle<bridge::CommandBuffer> {
               const CallOptions& options) const;
 };
 
-/// The queue of a device. An operation runs once `wait` is reached and then signals `signal`;
-/// nothing else orders it, and it never blocks the caller. A wait may come before its signal.
-/// Failure flows from waits to signals, and the work between is skipped.
+/// A device's queue, whose operations are ordered by semaphores alone.
+///
+/// An operation runs once its `wait` fence is reached, and then signals its `signal` fence. Queuing
+/// never blocks, and you may queue a wait before the signal that ends it. If a `wait` fence fails,
+/// the operation is skipped and its `signal` fence fails too.
 class Queue {
  public:
   explicit Queue(const Device& device) : device_(device) {}
 
   void copy(const Selection& src, const Selection& dst, const Fence& wait,
             const Fence& signal) const;
-  /// Any copy, conversion or fill. A bad index or count fails as a call does.
+  /// Takes any copy, conversion or fill. If an index or a count is bad, it fails as a call does.
   void transfer(const Transfer& work, const Fence& wait, const Fence& signal) const;
-  /// A failure goes to the signals, or with none to `check`. `options` is a `CallOptions` whose
-  /// `join` stays true, or a time for its `max_stall`.
+  /// If the call fails, the `signal` fence fails. If that fence is empty, `check` throws the
+  /// failure. `options` is a `CallOptions` whose `join` is true, or a time for its `max_stall`.
   template <typename Options = CallOptions>
   void call(const Arguments& args, const std::vector<Output>& outs, Function function,
             const Fence& wait, const Fence& signal, const Options& options = {}) const {
     submit(args, outs, function, wait, signal, detail::to_options(options));
   }
-  /// Runs ended command buffers, one after another. With none it is a barrier.
+  /// Runs ended command buffers, one after another. With an empty list, it is a barrier.
   void execute(const std::vector<CommandBuffer>& commands, const Fence& wait,
                const Fence& signal) const;
-  /// Queued work can use the buffer at once, and the program between the signal and the release.
+  /// Returns a buffer that gets its memory when `wait` is reached. You can queue work on it at
+  /// once. The program itself may touch it only after `signal` and before the release.
   Buffer allocate(std::size_t nbytes, const Fence& wait, const Fence& signal) const;
   /// Releases a buffer from `allocate`.
   void deallocate(const Buffer& buffer, const Fence& wait, const Fence& signal) const;

@@ -18,7 +18,9 @@ struct Seconds {
 
 /// A timeout that never expires.
 inline constexpr Seconds kForever = std::numeric_limits<double>::infinity();
-/// How long a stream waits for the host, unless it is told otherwise.
+/// How long a stream waits for the host if neither the call nor the environment says otherwise.
 inline constexpr Seconds kMaxStall = 30.0;
+/// Returns the seconds in the environment variable `HOSTLINE_MAX_STALL`, or else `kMaxStall`.
+Seconds default_max_stall();
 
 }  // namespace hostline

@@ -20,17 +20,21 @@ struct Fence;
 struct Semaphore;
 }  // namespace bridge
 
-/// A rising 64-bit counter that any device may use. When its last handle goes and no queued work
-/// will signal it, the work that waits for it fails, unless the semaphore is shareable.
+/// A 64-bit counter that only rises, and that any device may use.
+///
+/// If its last handle is destroyed and no queued work will signal it, the work that waits for it
+/// fails. That does not hold for a shareable semaphore, which another process may still signal.
 class Semaphore : public detail::Handle<bridge::Semaphore> {
  public:
   using Handle::Handle;
   explicit Semaphore(const Device& device, std::uint64_t initial_value = 0);
-  /// One that other processes of the same user can open. A process holds it until it drops it or
-  /// calls `exit`. Any other end of a holder fails it, with that process's id in the message.
+  /// Makes a semaphore that other processes of the same user can open. A process holds it until it
+  /// drops it or calls `exit`. If a holder ends in any other way, the semaphore fails, and the
+  /// message names that process.
   static Semaphore shareable(const Device& device, std::uint64_t initial_value = 0);
 
-  /// Bytes that `open` accepts, in C++ or Python, while any process holds this shareable semaphore.
+  /// Returns bytes that `open` accepts, in C++ or Python, for as long as any process holds this
+  /// semaphore. The semaphore must be shareable.
   std::string export_handle() const;
   static Semaphore open(std::string_view handle);
   static Semaphore open(std::string_view handle, const Device& device);
@@ -38,21 +42,25 @@ class Semaphore : public detail::Handle<bridge::Semaphore> {
   std::uint64_t query() const;
   /// Raises the value from the host.
   void signal(std::uint64_t value) const;
-  /// False at the timeout.
+  /// Waits until the semaphore reaches `value`. Returns false at the timeout.
   [[nodiscard]] bool wait(std::uint64_t value, Seconds timeout) const;
   void wait(std::uint64_t value) const { static_cast<void>(wait(value, kForever)); }
-  /// Every present and later wait and query throws `SemaphoreError`, with the first message.
+  /// Makes every wait and query throw `SemaphoreError` from now on. Only the first message is kept.
   void fail(std::string_view message) const;
 
-  /// Signals `value` after the work that a `cudaEvent_t` holds now. It may be destroyed at once.
+  /// Signals `value` after the work that a `cudaEvent_t` has recorded. You may then destroy the
+  /// event.
   void import_timepoint(std::uint64_t value, CUevent_st* event) const;
-  /// A `cudaEvent_t` that ends when `value` is reached. Its signal must have been issued to a GPU,
-  /// or have taken effect.
+  /// Returns a `cudaEvent_t` that completes when `value` is reached. The signal of that value must
+  /// already have been issued to a GPU, or have taken effect.
   std::shared_ptr<CUevent_st> export_timepoint(std::uint64_t value) const;
 };
 
-/// The highest value for each of some semaphores, which it keeps alive. An empty one is reached. It
-/// is a value, not a handle: a copy changes apart, and one thread at a time may change it.
+/// A set of semaphores, each with a value to reach. A fence keeps its semaphores alive, and holds
+/// only the highest value given for each. An empty fence counts as reached.
+///
+/// A fence is a value, not a handle: changing a copy leaves the original as it is. Only one thread
+/// at a time may change it.
 class Fence {
  public:
   Fence();
@@ -66,14 +74,14 @@ class Fence {
   void extend(const Fence& other);
   std::size_t timepoint_count() const;
 
-  /// Signals every member, or none if one has failed or would not rise.
+  /// Signals every semaphore. If one has failed or would not rise, it signals none and throws.
   void signal() const;
-  /// False at the timeout. It throws as soon as any member fails.
+  /// Waits for every semaphore, and throws as soon as one fails. Returns false at the timeout.
   [[nodiscard]] bool wait(Seconds timeout) const;
   void wait() const { static_cast<void>(wait(kForever)); }
   void fail(std::string_view message) const;
 
-  /// For the functions of the generated headers.
+  /// Returns the value that the functions of the generated headers take.
   const bridge::Fence& raw() const { return *value_; }
 
  private:

@@ -1,8 +1,11 @@
-// The program's own names for stretches of its time.
+// Trace files, and the program's own names for parts of its work.
 #pragma once
 
 #include <memory>
+#include <string>
 #include <string_view>
+
+#include "hostline/device.hpp"
 
 namespace hostline {
 
@@ -10,8 +13,11 @@ namespace bridge {
 struct Span;
 }
 
-/// An NVTX range for as long as it lives, as a local variable. A call or a transfer that this
-/// thread queues, captures or records meanwhile names it, and the spans around it, if it fails.
+/// Names a scope. Use it as a local variable.
+///
+/// The scope becomes an NVTX range, and a span in every trace that is open when it ends. A call or
+/// a transfer that this thread queues, captures or records in the scope carries the names of all
+/// enclosing spans, such as "decode/mask", into traces and into its failures.
 class TraceSpan {
  public:
   explicit TraceSpan(std::string_view name);
@@ -20,6 +26,36 @@ class TraceSpan {
 
  private:
   std::shared_ptr<const bridge::Span> span_;
+};
+
+/// Which times the trace of a GPU shows. The trace of the CPU device always shows when work ran.
+enum class ProfileMode {
+  /// When the GPU ran the work. This adds two timed events to a stream for each operation.
+  kDevice,
+  /// When the host issued the work. This adds nothing to a stream.
+  kQueue,
+};
+
+/// Traces the work that is queued on a device while this object lives. The file is in Chrome's
+/// format, which Perfetto opens. A device has one trace at a time.
+class Profile {
+ public:
+  /// Starts the trace, and replaces the file at `path`.
+  Profile(const Device& device, const std::string& path, ProfileMode mode = ProfileMode::kDevice);
+  Profile(const Profile&) = delete;
+  Profile& operator=(const Profile&) = delete;
+  /// Calls `end` unless that has succeeded already. An error is printed, since it cannot be thrown.
+  ~Profile();
+
+  /// Writes what has finished so far, and leaves a complete file. It waits for no work.
+  void flush() const;
+  /// Waits for the traced work, writes it, and ends the trace. If it throws, as at the timeout, the
+  /// trace goes on and nothing is lost.
+  void end(Seconds timeout = kForever);
+
+ private:
+  Device device_;
+  bool has_ended_ = false;
 };
 
 }  // namespace hostline

@@ -12,6 +12,7 @@
 #include "hostline/device.hpp"
 #include "hostline/dlpack.hpp"
 #include "hostline/dtype.hpp"
+#include "hostline/error.hpp"
 
 namespace hostline {
 
@@ -21,7 +22,7 @@ struct View;
 
 class Buffer;
 
-/// A shape, strides or axes: `{rows, 4}` with integers of any types, or a vector of them.
+/// A shape, strides or axes. Write `{rows, 4}` with integers of any types, or pass a vector.
 struct Dims : std::vector<std::int64_t> {
   template <typename... Ints, typename = std::enable_if_t<(std::is_integral_v<Ints> && ...)>>
   Dims(Ints... values) : vector{static_cast<std::int64_t>(values)...} {}
@@ -29,7 +30,7 @@ struct Dims : std::vector<std::int64_t> {
   Dims(const std::vector<Int>& values) : vector(values.begin(), values.end()) {}
 };
 
-/// Elements that lie one after another in host memory, which it does not keep alive.
+/// Elements that lie one after another in host memory. A span does not keep that memory alive.
 template <typename T>
 class Span {
  public:
@@ -39,15 +40,23 @@ class Span {
   std::size_t size() const { return size_; }
   T* begin() const { return data_; }
   T* end() const { return data_ + size_; }
+  /// Returns an element without checking the index.
   T& operator[](std::size_t index) const { return data_[index]; }
+  /// Returns an element, or throws `IndexError`. In a call's function, that fails the call.
+  T& at(std::size_t index) const {
+    if (index < size_) return data_[index];
+    throw IndexError("Span.at: the index " + std::to_string(static_cast<std::ptrdiff_t>(index)) +
+                     " is out of bounds for " + std::to_string(size_) + " elements");
+  }
 
  private:
   T* data_;
   std::size_t size_;
 };
 
-/// Keeps the program's memory alive while hostline uses it. It is released soon after the last use,
-/// on a thread where its deleter may block. With none, the memory must outlive all work on it.
+/// Keeps the program's own memory alive while hostline uses it. hostline releases an owner soon
+/// after the last use, on a thread where the deleter may block. If you give no owner, the memory
+/// must outlive all work on it.
 using Owner = std::shared_ptr<const void>;
 
 /// Calls the deleter of a `DLManagedTensorVersioned` or a `DLManagedTensor`.
@@ -58,13 +67,18 @@ struct TensorDeleter {
   }
 };
 
-/// An array in any strides, which keeps its buffer alive. No method copies or waits but
-/// `to_vector`.
+/// An array with any strides. A view keeps its buffer alive. Only `to_vector` copies elements.
+///
+/// Methods that take an element type `T` throw `TypeError` unless `kDTypeOf<T>` is the view's
+/// dtype. `std::byte` also matches every dtype of one byte. To read the bytes as another type, use
+/// `view`.
 class View : public detail::Handle<bridge::View> {
  public:
   using Handle::Handle;
 
-  /// The program's memory on `device`. With no strides it is dense; const elements are read-only.
+  /// Describes the program's own memory on `device`. Const elements make the view read-only.
+  /// Strides count bytes, unlike torch's and DLPack's. With no strides, the array is dense. Strides
+  /// that would misalign or overlap the elements throw `ValueError`.
   template <typename T>
   static View wrap(T* data, const Dims& shape, const Device& device, const Dims& strides = {},
                    Owner owner = {}) {
@@ -74,13 +88,14 @@ class View : public detail::Handle<bridge::View> {
                    const Dims& strides = {}, Owner owner = {});
   static View wrap(const void* data, const Dims& shape, DType dtype, const Device& device,
                    const Dims& strides = {}, Owner owner = {});
-  /// The elements of a vector or an array, as one axis. They must outlive all work on them.
+  /// Describes the elements of a vector or an array as one axis. They must outlive all work on
+  /// them.
   template <typename Container>
   static View borrow(Container& elements) {
     return wrap(std::data(elements), {std::size(elements)}, Device::cpu());
   }
 
-  /// The memory that `tensor` describes. The description itself is not kept.
+  /// Describes the same memory as `tensor`. The `DLTensor` itself need not outlive this call.
   static View from_dlpack(const DLTensor& tensor, Owner owner = {});
   /// Takes over a `DLManagedTensorVersioned` or a `DLManagedTensor`, even if it throws.
   template <typename Managed, typename = decltype(Managed::manager_ctx)>
@@ -92,8 +107,8 @@ class View : public detail::Handle<bridge::View> {
       return import_tensor(tensor, std::move(owner));
     }
   }
-  /// A tensor that keeps the memory alive; `->dl_tensor` is its `DLTensor`, and `release()` hands
-  /// it to a consumer. It is not ordered after queued work.
+  /// Returns a tensor that keeps the memory alive. `->dl_tensor` is its `DLTensor`, and `release()`
+  /// hands it to a consumer. For a GPU's memory, the consumer must order itself after queued work.
   template <typename Managed = DLManagedTensorVersioned>
   std::unique_ptr<Managed, TensorDeleter> to_dlpack() const {
     constexpr bool versioned = std::is_same_v<Managed, DLManagedTensorVersioned>;
@@ -106,7 +121,7 @@ class View : public detail::Handle<bridge::View> {
   DType dtype() const;
   Device device() const;
   Buffer buffer() const;
-  /// The number of elements.
+  /// Returns the number of elements.
   std::size_t size() const { return nbytes() / dtype().size(); }
   std::size_t nbytes() const;
   bool is_readonly() const;
@@ -114,43 +129,53 @@ class View : public detail::Handle<bridge::View> {
   bool is_dense() const;
   /// Whether the host may touch the elements.
   bool is_host() const;
-  /// Such as "float32 of shape (2, 3) on cuda:0".
+  /// Returns a description such as "float32 of shape (2, 3) on cuda:0".
   std::string to_string() const;
 
-  /// The address of the first element, on its device. `T` matches the dtype, or is void.
+  /// Returns the address of the first element on the view's device. `T` may also be void.
   template <typename T = void>
   T* data() const {
     if constexpr (std::is_void_v<T>) {
       return address(dtype(), !std::is_const_v<T>);
     } else {
-      return static_cast<T*>(address(DType::of<T>(), !std::is_const_v<T>));
+      return static_cast<T*>(address(wanted<T>(), !std::is_const_v<T>));
     }
   }
-  /// The elements of a dense view in host memory.
+  /// Returns the elements of a dense view in host memory.
   template <typename T>
   Span<T> span() const {
-    return {static_cast<T*>(map(DType::of<T>(), alignof(T), !std::is_const_v<T>)), size()};
+    return {static_cast<T*>(map(wanted<T>(), alignof(T), !std::is_const_v<T>)), size()};
   }
-  /// A dense copy of the elements, made as by `copy` with no stream.
+  /// Returns a dense copy of the elements. It waits as `copy` does when it is given no stream.
   template <typename T>
   std::vector<T> to_vector() const {
     static_assert(!std::is_same_v<T, bool>, "std::vector<bool> packs bits; use std::byte");
     std::vector<T> elements(size());
-    read_into(elements.data(), DType::of<T>());
+    read_into(elements.data(), wanted<T>());
     return elements;
   }
 
   View as_readonly() const;
-  /// Axes as in `numpy.transpose`; with none they are reversed.
+  /// Permutes the axes as `numpy.transpose` does. With no axes, it reverses them.
   View transposed(const Dims& axes = {}) const;
-  /// The same elements in another shape, of which one extent may be -1. It never copies.
+  /// Returns the same elements in another shape, in which one extent may be -1.
   View reshaped(const Dims& shape) const;
-  /// Every `step`th of the positions from `start` up to `stop`; a negative step begins at the last.
+  /// Returns the same bytes as another dtype, as `numpy.ndarray.view` does. No value is converted.
+  /// If the sizes differ, the last axis must be dense, and its extent changes.
+  View view(DType dtype) const;
+  /// Returns every `step`th position from `start` up to `stop`. A negative step begins at the last.
   View slice(std::int64_t axis, std::int64_t start, std::int64_t stop, std::int64_t step = 1) const;
-  /// One position of an axis, which goes. A negative axis or index counts from the end.
+  /// Returns one position of an axis, without that axis. Negative numbers count from the end.
   View select(std::int64_t axis, std::int64_t index) const;
 
  private:
+  // The dtype that this view must have for its elements to be read as `T`.
+  template <typename T>
+  DType wanted() const {
+    const bool is_byte = std::is_same_v<std::remove_cv_t<T>, std::byte> && dtype().size() == 1;
+    return is_byte ? dtype() : DType::of<T>();
+  }
+
   static View import_tensor(const DLTensor* tensor, Owner owner);
   static View import_tensor(const DLManagedTensorVersioned* tensor, Owner owner);
   void* export_tensor(bool versioned) const;
@@ -161,16 +186,16 @@ class View : public detail::Handle<bridge::View> {
 
 /// Where new memory lies.
 enum class Memory {
-  /// The device's own.
+  /// The device's own memory.
   kDevice,
   /// Host memory that GPUs copy at full speed. It is ordinary memory where there is no GPU.
   kPinned,
 };
 
-/// A new dense array of unspecified contents.
+/// Returns a new dense array whose contents are unspecified.
 View empty(const Dims& shape, DType dtype, const Device& device = {},
            Memory memory = Memory::kDevice);
-/// A new dense array of zeros, which are in place on return.
+/// Returns a new dense array of zeros. The zeros are written before it returns.
 View zeros(const Dims& shape, DType dtype, const Device& device = {},
            Memory memory = Memory::kDevice);
 

@@ -21,6 +21,10 @@ pub fn prepare() {
 }
 
 extern "C" fn end() {
+    // In Python this handler comes too late, so the interpreter has done all of this itself.
+    if crate::interpreter::is_set() {
+        return;
+    }
     static ENDED: Once = Once::new();
     ENDED.call_once(|| {
         _ = std::panic::catch_unwind(|| {

@@ -7,20 +7,24 @@ use hostline_layout::error::Kind;
 
 use crate::ffi::error::ErrorKind;
 
-/// An error whose text starts with its kind. C++ catches it as `rust::Error`, and
+/// An error as text that starts with its kind. C++ catches it as `rust::Error`, and
 /// `describe_error` takes the text apart again.
 #[derive(Debug)]
-pub struct Failure(pub anyhow::Error);
+pub struct Failure(String);
 
 impl fmt::Display for Failure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let kind = Kind::of(&self.0);
-        let code = if let Kind::Device(code) = kind { code } else { 0 };
-        write!(f, "[{} {code}] {:#}", ErrorKind::from(kind).repr, self.0)
+        f.write_str(&self.0)
     }
 }
 
 impl Failure {
+    pub(crate) fn describing(error: &anyhow::Error) -> Failure {
+        let kind = Kind::of(error);
+        let code = if let Kind::Device(code) = kind { code } else { 0 };
+        Failure(format!("[{} {code}] {error:#}", ErrorKind::from(kind).repr))
+    }
+
     /// The kind, the driver's code and the message in the text of a `Failure`.
     pub(crate) fn parse(text: &str) -> Option<(ErrorKind, i32, &str)> {
         let (tag, message) = text.strip_prefix('[')?.split_once("] ")?;
@@ -39,15 +43,6 @@ pub fn catch_panic<T>(body: impl FnOnce() -> anyhow::Result<T>) -> anyhow::Resul
     })
 }
 
-/// Wraps the body of every bridged function that can fail. `operation` starts the message.
-#[inline]
-pub fn guard<T>(
-    operation: &'static str,
-    body: impl FnOnce() -> anyhow::Result<T>,
-) -> Result<T, Failure> {
-    catch_panic(body).map_err(|error| Failure(in_operation(operation, error)))
-}
-
 /// Starts the message with `operation`, unless it does so already.
 #[cold]
 pub fn in_operation(operation: &'static str, error: anyhow::Error) -> anyhow::Error {
@@ -59,6 +54,7 @@ pub fn in_operation(operation: &'static str, error: anyhow::Error) -> anyhow::Er
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::ffi::cause::guard;
 
     #[test]
     fn kind_and_code_survive_as_text() {

@@ -3,7 +3,6 @@
 
 use std::ffi::{CStr, c_char, c_void};
 use std::fmt;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc;
 use std::time::Duration;
@@ -25,6 +24,7 @@ pub(crate) use share;
 
 /// A C++ object, or none. Any thread may drop it: its destructor may block or call hostline, so
 /// that runs on a reaper.
+#[derive(Default)]
 #[repr(C)]
 pub struct Owned {
     data: *mut c_void,
@@ -63,11 +63,15 @@ impl Drop for Owned {
 static RETIRED: AtomicBool = AtomicBool::new(false);
 
 /// Waits at most `time` for the objects dropped so far to be destroyed. Later ones never are, since
-/// their destructors would race with those of the program's statics.
+/// their destructors would race with those of the program's statics, or with Python's shutdown.
 pub fn retire_reaper(time: Duration) {
     if FOREIGN_OBJECTS.has_started() {
         let (done, report) = mpsc::channel();
-        FOREIGN_OBJECTS.defer(Box::new(move || _ = done.send(())));
+        FOREIGN_OBJECTS.defer(Box::new(move || {
+            // The reaper sets this itself, so that it starts no destructor while the waiter wakes.
+            RETIRED.store(true, Ordering::Release);
+            _ = done.send(());
+        }));
         _ = report.recv_timeout(time);
     }
     RETIRED.store(true, Ordering::Release);
@@ -78,6 +82,20 @@ pub fn retire_reaper(time: Duration) {
 pub struct Thrown {
     exception: Owned,
     what: *const c_char,
+}
+share!(Trivial Thrown = "hostline::bridge::Thrown");
+
+impl Thrown {
+    /// Returns the exception, if there is one, as an [`Exception`].
+    pub fn into_result(self) -> Result<()> {
+        let Thrown { exception, what } = self;
+        if what.is_null() {
+            return Ok(());
+        }
+        // SAFETY: only C++ makes a `Thrown`, with a C string that `exception` keeps alive.
+        let message = unsafe { CStr::from_ptr(what) }.to_string_lossy().into_owned();
+        Err(Exception { object: exception, message }.into())
+    }
 }
 
 /// A C++ function object.
@@ -95,20 +113,18 @@ impl Closure {
     /// `argument` is what the function expects.
     pub unsafe fn call(&self, argument: *const c_void) -> Result<()> {
         // SAFETY: the state lives as long as `self`, and `invoke` never unwinds.
-        let Thrown { exception, what } = unsafe { (self.invoke)(self.state.data, argument) };
-        if what.is_null() {
-            return Ok(());
-        }
-        // SAFETY: it is a C string, which `exception` keeps alive.
-        let message = unsafe { CStr::from_ptr(what) }.to_string_lossy().into_owned();
-        Err(Exception { object: Arc::new(exception), message }.into())
+        unsafe { (self.invoke)(self.state.data, argument) }.into_result()
+    }
+
+    /// Whether C++ gave no function.
+    pub fn is_empty(&self) -> bool {
+        self.state.data.is_null()
     }
 }
 
 /// A C++ exception on its way back to C++.
-#[derive(Clone)]
 pub struct Exception {
-    object: Arc<Owned>,
+    object: Owned,
     message: String,
 }
 

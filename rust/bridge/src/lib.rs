@@ -1,10 +1,12 @@
-//! hostline for C++: one cxx module a topic, in [`ffi`]. Knows nothing of Python.
+//! The Rust side of hostline's C++ API. [`ffi`] has one cxx module for each topic.
+//!
+//! This crate is linked into the static library for C++ programs, and into the Python module for
+//! extensions. All that it knows of Python is in [`interpreter`].
 
-#[cfg(feature = "api")]
 mod exit;
 mod failure;
 pub mod ffi;
-#[cfg(feature = "api")]
-mod foreign;
+pub mod foreign;
+pub mod interpreter;
 
-pub use failure::{Failure, catch_panic, guard, in_operation};
+pub use failure::{Failure, catch_panic, in_operation};

@@ -12,7 +12,7 @@ if(REPOSITORY)
   FetchContent_MakeAvailable(hostline)
   check_surroundings("${hostline_SOURCE_DIR}")
 else()
-  find_package(hostline REQUIRED)
+  find_package(hostline 0.1 REQUIRED)
 endif()
 
 # A shared library, as a plug-in or another project's Python module would be.

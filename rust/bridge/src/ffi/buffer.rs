@@ -1,12 +1,12 @@
 //! Buffers: ranges of bytes, which other processes can share.
 
 use hostline_runtime as runtime;
-use hostline_runtime::Request;
+use hostline_runtime::{Request, require};
 
 use super::cause::{guard, make};
 use super::device::Device;
 use super::dtype::DType;
-use super::view::{View, layout_of};
+use super::view::{View, alignment_of, layout_of};
 use crate::Failure;
 use crate::foreign::share;
 
@@ -112,6 +112,12 @@ impl Buffer {
             let dtype = dtype.resolve()?;
             let layout = layout_of(shape, strides, dtype)?;
             let view = runtime::View::new(self.memory.clone(), offset, layout, dtype)?;
+            require!(
+                offset.is_multiple_of(alignment_of(dtype)),
+                Value,
+                "the offset {offset} would misalign elements of {dtype}; an offset counts bytes. \
+                 For packed data, describe the bytes as uint8 and use View::view"
+            );
             Ok(View(view.with_readonly(self.readonly)))
         })
     }

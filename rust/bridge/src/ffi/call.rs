@@ -1,27 +1,31 @@
-//! Calls of C++ functions in the middle of a stream.
+//! Calls of C++ functions in the middle of a stream, and their tasks.
 
 use std::ptr;
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
+use anyhow::Context;
 use hostline_runtime::calls::{self, Mode, OnError, Options, Output};
-use hostline_runtime::{self as runtime, require};
+use hostline_runtime::require;
+use hostline_runtime::threads::done_callbacks;
 
-use super::cause::{guard, make, submit};
+use super::cause::{guard, guard_brief, submit};
 use super::copy::Operand;
 use super::device::{Stream, deadline};
 use super::dtype::Scalar;
+use super::run::Function;
 use super::view::View;
 use crate::Failure;
 use crate::foreign::{Closure, Owned, share};
 
-use bridge::CallMode;
+use bridge::{CallMode, CallSettings};
 
 #[cxx::bridge(namespace = "hostline::bridge")]
 mod bridge {
     unsafe extern "C++" {
         include!("hostline/bridge/copy.rs.h");
+        include!("hostline/bridge/run.rs.h");
         type Closure = super::Closure;
+        type Function = super::Function;
         type Operand = super::Operand;
         type Owned = super::Owned;
         type Scalar = super::Scalar;
@@ -38,34 +42,27 @@ mod bridge {
         Notify,
     }
 
-    extern "Rust" {
-        type Call;
-        /// The argument of `function` is a `Run`.
-        unsafe fn new_call(
-            function: Closure,
-            name: String,
-            mode: CallMode,
-            max_stall: f64,
-        ) -> Box<Call>;
-        fn add_arg(self: &mut Call, arg: &Operand);
-        /// With `keep`, a failure writes nothing.
-        fn add_out(self: &mut Call, out: &Operand, on_error: &Scalar, keep: bool) -> Result<()>;
-        fn set_flag(self: &mut Call, flag: &View);
-        /// Throws the oldest failure that nobody has seen.
-        fn check() -> Result<()>;
+    struct CallSettings {
+        mode: CallMode,
+        max_stall: f64,
+        spin: bool,
     }
 
     extern "Rust" {
-        type Run;
-        fn index(self: &Run) -> u64;
-        fn arg_count(self: &Run) -> usize;
-        fn out_count(self: &Run) -> usize;
-        /// Read-only, dense and aligned, in host memory.
-        fn arg(self: &Run, index: usize) -> Result<Box<View>>;
-        /// Dense and aligned, in host memory.
-        fn out(self: &Run, index: usize) -> Result<Box<View>>;
-        /// The `data` of what was last fed, or 0.
-        fn values(self: &Run) -> usize;
+        type Call;
+        fn new_call(function: Box<Function>, settings: CallSettings) -> Box<Call>;
+        fn add_arg(self: &mut Call, arg: &Operand);
+        /// `on_error` is null or valid. With `keep`, a failure writes nothing.
+        unsafe fn add_out(
+            self: &mut Call,
+            out: &Operand,
+            on_error: *const Scalar,
+            keep: bool,
+        ) -> Result<()>;
+        fn set_flag(self: &mut Call, flag: &View);
+        fn default_max_stall() -> f64;
+        /// Throws the oldest failure that nobody has seen.
+        fn check() -> Result<()>;
     }
 
     extern "Rust" {
@@ -73,44 +70,32 @@ mod bridge {
         fn result(self: &Task, timeout: f64) -> Result<()>;
         fn done(self: &Task) -> bool;
         fn runs(self: &Task) -> u64;
+        /// `callback` is given a null argument.
+        unsafe fn on_done(self: &Task, callback: Closure) -> Result<()>;
         fn stream(self: &Task) -> Box<Stream>;
         fn join(self: &Task, stream: &Stream) -> Result<()>;
         fn feed(self: &Task, values: Owned, stream: &Stream) -> Result<()>;
         fn close(self: &Task);
     }
-}
 
-struct Function {
-    closure: Closure,
-    name: Arc<str>,
-}
-
-impl calls::Function for Function {
-    fn name(&self) -> Arc<str> {
-        self.name.clone()
-    }
-
-    fn run(&self, run: &calls::Run) -> Result<()> {
-        let values = run.values().and_then(|it| it.downcast_ref()).map_or(0, Owned::address);
-        let run =
-            Run { index: run.index(), args: run.dense_args()?, outs: run.outs().into(), values };
-        // SAFETY: whoever made the call gave a function of a `Run`.
-        unsafe { self.closure.call(ptr::from_ref(&run).cast()) }
-    }
+    // `submit` returns a box's pointer, so no signature makes cxx generate this.
+    impl Box<Task> {}
 }
 
 pub struct Call(pub calls::Call);
 share!(Opaque Call = "hostline::bridge::Call");
 
-unsafe fn new_call(closure: Closure, name: String, mode: CallMode, max_stall: f64) -> Box<Call> {
+#[allow(clippy::boxed_local, reason = "cxx passes an opaque value only in a box")]
+fn new_call(function: Box<Function>, settings: CallSettings) -> Box<Call> {
+    let CallSettings { mode, max_stall, spin } = settings;
     let mode = match mode {
         CallMode::Deferred => Mode::Deferred,
         CallMode::Notify => Mode::Notify,
         _ => Mode::Blocking,
     };
     let span = super::span::current();
-    let options = Options { mode, max_stall, span, in_place: true, ..Options::default() };
-    Box::new(Call(calls::Call::new(Arc::new(Function { closure, name: name.into() }), options)))
+    let options = Options { mode, max_stall, spin, span, in_place: true, ..Options::default() };
+    Box::new(Call(calls::Call::new(Arc::new(*function), options)))
 }
 
 impl Call {
@@ -122,18 +107,22 @@ impl Call {
         self.0.signature.options.when = Some(Arc::new(flag.0.clone()));
     }
 
-    fn add_out(
+    unsafe fn add_out(
         &mut self,
         Operand(out): &Operand,
-        on_error: &Scalar,
+        on_error: *const Scalar,
         keep: bool,
     ) -> Result<(), Failure> {
-        guard("call", || {
-            let on_error = match keep {
-                true => OnError::Keep,
-                false => {
-                    OnError::Fill(on_error.element_of(&out.view).context("on_error")?[..].into())
+        // SAFETY: the caller passes null or a valid pointer.
+        let value = unsafe { on_error.as_ref() };
+        self.0.signature.options.has_plan |= keep || value.is_some();
+        guard_brief("call", || {
+            let on_error = match value {
+                _ if keep => OnError::Keep,
+                Some(value) => {
+                    OnError::Fill(value.element_of(&out.view).context("on_error")?.into())
                 }
+                None => OnError::Unplanned,
             };
             self.0.signature.outs.push(Output { operand: out.clone(), on_error });
             Ok(())
@@ -141,50 +130,16 @@ impl Call {
     }
 }
 
+fn default_max_stall() -> f64 {
+    calls::default_max_stall()
+}
+
 fn check() -> Result<(), Failure> {
     guard("check", calls::check)
 }
 
-pub struct Run {
-    index: u64,
-    args: calls::Views,
-    outs: calls::Views,
-    values: usize,
-}
-
-fn nth(views: &[runtime::View], index: usize) -> Result<View> {
-    let count = views.len();
-    require!(index < count, Index, "there is no array {index}; the call has {count}");
-    Ok(View(views[index].clone()))
-}
-
-impl Run {
-    fn index(&self) -> u64 {
-        self.index
-    }
-
-    fn values(&self) -> usize {
-        self.values
-    }
-
-    fn arg_count(&self) -> usize {
-        self.args.len()
-    }
-
-    fn out_count(&self) -> usize {
-        self.outs.len()
-    }
-
-    fn arg(&self, index: usize) -> Result<Box<View>, Failure> {
-        make("Run.arg", || nth(&self.args, index))
-    }
-
-    fn out(&self, index: usize) -> Result<Box<View>, Failure> {
-        make("Run.out", || nth(&self.outs, index))
-    }
-}
-
-pub struct Task(pub calls::Task);
+/// A `hostline.Task` in Python may share the task.
+pub struct Task(pub Arc<calls::Task>);
 share!(Opaque Task = "hostline::bridge::Task");
 
 impl Task {
@@ -198,6 +153,22 @@ impl Task {
 
     fn runs(&self) -> u64 {
         self.0.runs()
+    }
+
+    unsafe fn on_done(&self, callback: Closure) -> Result<(), Failure> {
+        submit("Task.on_done", || {
+            require!(
+                !self.0.is_captured(),
+                Value,
+                "the call of {} is captured or recorded, so it is never done; follow it with a \
+                 notification instead",
+                self.0.name()
+            );
+            // SAFETY: the caller gave a closure that ignores its argument. It prints what it throws.
+            let run = done_callbacks::prepare(move || _ = unsafe { callback.call(ptr::null()) })?;
+            self.0.when_ready(run).detach();
+            Ok(())
+        })
     }
 
     fn stream(&self) -> Box<Stream> {

@@ -1,18 +1,19 @@
-//! The parts of an error that are not text: which run failed, and the C++ exception behind it.
+//! How errors reach C++. cxx carries only their text, so the error itself waits in a thread-local
+//! until the C++ side has caught that text and asks for it.
 
 use std::cell::Cell;
 
 use anyhow::Result;
 use hostline_runtime::calls;
 
-use crate::foreign::Exception;
-use crate::{Failure, exit};
+use crate::foreign::{Exception, share};
+use crate::{Failure, catch_panic, exit, in_operation, interpreter};
 
 #[cxx::bridge(namespace = "hostline::bridge")]
 mod bridge {
     extern "Rust" {
         type Cause;
-        /// Of the `rust::Error` that this thread caught last.
+        /// Returns the cause of the `rust::Error` that this thread caught last.
         fn take_cause() -> Box<Cause>;
         /// Which run of a call failed, from 0.
         fn run(self: &Cause) -> u64;
@@ -23,36 +24,29 @@ mod bridge {
     }
 }
 
+/// The error behind a `rust::Error`. It is empty if the thread's locals were gone.
 #[derive(Default)]
-pub struct Cause {
-    run: u64,
-    exception: Option<Exception>,
-    is_direct: bool,
-}
+pub struct Cause(pub Option<anyhow::Error>);
+share!(Opaque Cause = "hostline::bridge::Cause");
 
 thread_local!(static LAST: Cell<Cause> = Cell::default());
 
 impl Cause {
-    fn of(error: &anyhow::Error) -> Cause {
-        let failure = error.downcast_ref::<calls::Failure>();
-        let origin = failure.map_or(Some(error), calls::Failure::cause);
-        Cause {
-            run: failure.map_or(0, calls::Failure::run),
-            exception: origin.and_then(anyhow::Error::downcast_ref).cloned(),
-            is_direct: failure.is_none(),
-        }
+    fn failure(&self) -> Option<&calls::Failure> {
+        self.0.as_ref()?.downcast_ref()
     }
 
     fn run(&self) -> u64 {
-        self.run
+        self.failure().map_or(0, calls::Failure::run)
     }
 
     fn exception(&self) -> usize {
-        self.exception.as_ref().map_or(0, Exception::address)
+        let origin = self.failure().map_or(self.0.as_ref(), calls::Failure::cause);
+        origin.and_then(anyhow::Error::downcast_ref).map_or(0, Exception::address)
     }
 
     fn is_direct(&self) -> bool {
-        self.is_direct
+        self.failure().is_none()
     }
 }
 
@@ -61,13 +55,27 @@ fn take_cause() -> Box<Cause> {
     Box::new(LAST.try_with(Cell::take).unwrap_or_default())
 }
 
-/// As [`crate::guard`], and keeps the error's cause for [`take_cause`].
-pub fn guard<T>(operation: &'static str, body: impl FnOnce() -> Result<T>) -> Result<T, Failure> {
-    let keep = |failure: &Failure| _ = LAST.try_with(|last| last.set(Cause::of(&failure.0)));
-    crate::guard(operation, body).inspect_err(keep)
+/// Wraps the body of a bridged function that neither blocks nor asks the driver. It turns a panic
+/// into an error, starts the message with `operation`, and keeps the error for [`take_cause`].
+pub fn guard_brief<T>(
+    operation: &'static str,
+    body: impl FnOnce() -> Result<T>,
+) -> Result<T, Failure> {
+    catch_panic(body).map_err(|error| {
+        let error = in_operation(operation, error);
+        let text = Failure::describing(&error);
+        _ = LAST.try_with(|last| last.set(Cause(Some(error))));
+        text
+    })
 }
 
-/// As [`guard`], for a `body` that makes a value of an opaque type.
+/// Wraps the body of any other bridged function that can fail. In a Python extension, it also
+/// releases the GIL.
+pub fn guard<T>(operation: &'static str, body: impl FnOnce() -> Result<T>) -> Result<T, Failure> {
+    interpreter::without_gil(|| guard_brief(operation, body))
+}
+
+/// Does what [`guard`] does, for a `body` that makes a value of an opaque type.
 pub fn make<T>(
     operation: &'static str,
     body: impl FnOnce() -> Result<T>,
@@ -75,7 +83,7 @@ pub fn make<T>(
     guard(operation, body).map(Box::new)
 }
 
-/// As [`guard`], for a `body` that leaves work pending.
+/// Does what [`guard`] does, for a `body` that leaves work pending.
 pub fn submit<T>(operation: &'static str, body: impl FnOnce() -> Result<T>) -> Result<T, Failure> {
     exit::prepare();
     guard(operation, body)

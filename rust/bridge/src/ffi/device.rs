@@ -1,9 +1,11 @@
 //! Devices and streams.
 
+use std::ffi::OsStr;
 use std::io::Write;
+use std::os::unix::ffi::OsStrExt;
 
 use hostline_runtime as runtime;
-use hostline_runtime::{Deadline, DeviceKind, Kind};
+use hostline_runtime::{Deadline, DeviceKind, Kind, ProfileMode};
 
 use super::cause::{guard, make};
 use crate::Failure;
@@ -11,6 +13,17 @@ use crate::foreign::share;
 
 #[cxx::bridge(namespace = "hostline::bridge")]
 mod bridge {
+    struct ByteCounts {
+        peak: u64,
+        allocated: u64,
+        freed: u64,
+    }
+
+    struct Statistics {
+        host: ByteCounts,
+        device: ByteCounts,
+    }
+
     extern "Rust" {
         type Device;
         /// The thread's current GPU, else the CPU.
@@ -26,6 +39,12 @@ mod bridge {
         fn create_stream(self: &Device) -> Result<Box<Stream>>;
         /// Here and elsewhere, a timeout is in seconds, and infinity never expires.
         fn synchronize(self: &Device, timeout: f64) -> Result<()>;
+        fn trim(self: &Device) -> Result<()>;
+        fn statistics(self: &Device) -> Statistics;
+        /// With `device_times`, the trace shows when a GPU ran the work, and not when it was issued.
+        fn begin_profiling(self: &Device, path: &[u8], device_times: bool) -> Result<()>;
+        fn flush_profiling(self: &Device) -> Result<()>;
+        fn end_profiling(self: &Device, timeout: f64) -> Result<()>;
     }
 
     extern "Rust" {
@@ -100,6 +119,35 @@ impl Device {
 
     fn synchronize(&self, timeout: f64) -> Result<(), Failure> {
         guard("Device.synchronize", || self.0.synchronize(deadline(timeout)?))
+    }
+
+    fn trim(&self) -> Result<(), Failure> {
+        guard("Device.trim", || self.0.allocator().trim())
+    }
+
+    fn statistics(&self) -> bridge::Statistics {
+        let counted = self.0.allocator().statistics();
+        let [host, device] = [counted.host, counted.device].map(|bytes| bridge::ByteCounts {
+            peak: bytes.peak,
+            allocated: bytes.allocated,
+            freed: bytes.freed,
+        });
+        bridge::Statistics { host, device }
+    }
+
+    fn begin_profiling(&self, path: &[u8], device_times: bool) -> Result<(), Failure> {
+        let mode = if device_times { ProfileMode::Device } else { ProfileMode::Queue };
+        // The exit writes a trace that is still open.
+        crate::exit::prepare();
+        guard("Profile", || self.0.begin_profiling(OsStr::from_bytes(path).as_ref(), mode))
+    }
+
+    fn flush_profiling(&self) -> Result<(), Failure> {
+        guard("Profile.flush", || self.0.flush_profiling())
+    }
+
+    fn end_profiling(&self, timeout: f64) -> Result<(), Failure> {
+        guard("Profile.end", || self.0.end_profiling(deadline(timeout)?))
     }
 }
 

@@ -5,9 +5,9 @@ use std::borrow::Cow;
 use anyhow::Result;
 use dlpark::ffi::DLDataTypeCode;
 use hostline_runtime as runtime;
-use hostline_runtime::{View, require};
+use hostline_runtime::{View, fail, require};
 
-use super::cause::guard;
+use super::cause::guard_brief;
 use crate::Failure;
 
 pub use bridge::{DType, Scalar};
@@ -22,7 +22,7 @@ mod bridge {
         size: u32,
     }
 
-    /// One element. An opaque type stands for every type of its size, and a size of 0 for zero.
+    /// One element. A dtype of size 0 stands for the zero of any type.
     struct Scalar {
         dtype: DType,
         bytes: [u8; 16],
@@ -48,19 +48,24 @@ impl DType {
         named.map_or_else(|| runtime::DType::parse(&format!("V{}", self.size)), Ok)
     }
 
-    /// Refuses to treat the elements of `view` as this type, unless either is opaque and they are
-    /// of one size.
+    /// Refuses to treat the elements of `view` as this type unless that is their type.
     pub fn check_matches(self, view: &View) -> Result<()> {
-        let own = DType::from(view.dtype());
-        let is_loose =
-            || Ok::<_, anyhow::Error>(self.resolve()?.is_opaque() || view.dtype().is_opaque());
+        // The first test is the quick one. The second lets `long double` match its opaque array.
+        if self == view.dtype().into() || self.resolve()? == view.dtype() {
+            return Ok(());
+        }
+        let asked = self.resolve()?;
         require!(
-            self == own || self.size == own.size && is_loose()?,
+            !asked.is_opaque(),
             Type,
-            "the C++ type is {}, but the array is {view}; use a type that matches",
-            self.resolve()?
+            "the C++ type has no dtype, so it counts as {asked}, but the array is {view}; give the \
+             type its dtype with hostline::kDTypeOf"
         );
-        Ok(())
+        fail!(
+            Type,
+            "the C++ type is {asked}, but the array is {view}; use a type that matches, or \
+             reinterpret the array with View::view"
+        );
     }
 }
 
@@ -76,9 +81,9 @@ impl Scalar {
 }
 
 fn parse_dtype(name: &str) -> Result<DType, Failure> {
-    guard("DType", || runtime::DType::parse(name).map(DType::from))
+    guard_brief("DType", || runtime::DType::parse(name).map(DType::from))
 }
 
 fn dtype_name(dtype: DType) -> Result<String, Failure> {
-    guard("DType.name", || Ok(dtype.resolve()?.to_string()))
+    guard_brief("DType.name", || Ok(dtype.resolve()?.to_string()))
 }

@@ -1,25 +1,15 @@
-//! Each file here holds one cxx module, which C++ includes as `hostline/bridge/<file>.h`.
+//! Each file here holds one cxx module, which C++ includes as `hostline/bridge/<file>.rs.h`.
 
-#[cfg(feature = "api")]
 mod bench;
-#[cfg(feature = "api")]
 mod buffer;
-#[cfg(feature = "api")]
-mod call;
-#[cfg(feature = "api")]
-mod cause;
-#[cfg(feature = "api")]
+pub mod call;
+pub mod cause;
 mod copy;
-#[cfg(feature = "api")]
-mod device;
-#[cfg(feature = "api")]
+pub mod device;
 mod dtype;
 pub mod error;
-#[cfg(feature = "api")]
+pub mod run;
 mod span;
-#[cfg(feature = "api")]
 mod submit;
-#[cfg(feature = "api")]
-mod timeline;
-#[cfg(feature = "api")]
-mod view;
+pub mod timeline;
+pub mod view;

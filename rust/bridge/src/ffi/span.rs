@@ -16,9 +16,11 @@ mod bridge {
 
 thread_local!(static PATH: RefCell<Option<Arc<str>>> = const { RefCell::new(None) });
 
-// The destructor of a static may call hostline when its thread's locals are gone.
+/// Returns the path of the innermost C++ span of this thread, or else that of its Python span.
 pub fn current() -> Option<Arc<str>> {
-    PATH.try_with(|path| path.borrow().clone()).ok().flatten()
+    // The destructor of a static may call hostline when its thread's locals are gone.
+    let own = PATH.try_with(|path| path.borrow().clone()).ok().flatten();
+    own.or_else(crate::interpreter::current_span)
 }
 
 pub struct Span {
@@ -27,9 +29,8 @@ pub struct Span {
 }
 
 fn begin_span(name: &str) -> Box<Span> {
-    let outer = current();
-    let span = runtime::Span::begin(name, outer.as_deref());
-    _ = PATH.try_with(|path| path.replace(Some(span.path().clone())));
+    let span = runtime::Span::begin(name, current().as_deref());
+    let outer = PATH.try_with(|path| path.replace(Some(span.path().clone()))).ok().flatten();
     Box::new(Span { _span: span, outer })
 }
 

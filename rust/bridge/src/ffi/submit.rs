@@ -136,7 +136,7 @@ unsafe fn submit(op: Box<Op>, target: &bridge::Target) -> Result<*mut Task, Fail
     };
     exit::prepare();
     let task = guard(op.0.name_for(&target), || op.0.submit(target))?.task;
-    Ok(task.map_or(ptr::null_mut(), |task| Box::into_raw(Box::new(Task(task)))))
+    Ok(task.map_or(ptr::null_mut(), |task| Box::into_raw(Box::new(Task(task.into())))))
 }
 
 struct Launch {

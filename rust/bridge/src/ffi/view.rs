@@ -7,7 +7,7 @@ use hostline_layout::{Part, Shape, Strides};
 use hostline_runtime as runtime;
 use hostline_runtime::{DeviceKind, Layout, Place, Tuple, fail, gpu, require};
 
-use super::cause::{guard, make};
+use super::cause::{guard, guard_brief, make};
 use super::device::Device;
 use super::dtype::DType;
 use crate::Failure;
@@ -69,6 +69,7 @@ mod bridge {
         /// With no axes, it reverses them.
         fn transposed(self: &View, axes: &[i64]) -> Result<Box<View>>;
         fn reshaped(self: &View, shape: &[i64]) -> Result<Box<View>>;
+        fn reinterpreted(self: &View, dtype: DType) -> Result<Box<View>>;
         fn slice(self: &View, axis: i64, start: i64, stop: i64, step: i64) -> Result<Box<View>>;
         fn select(self: &View, axis: i64, index: i64) -> Result<Box<View>>;
     }
@@ -88,11 +89,36 @@ fn signed(values: &[i64]) -> Strides {
     values.iter().map(|&value| value as isize).collect()
 }
 
-pub fn layout_of(shape: &[i64], strides: &[i64], dtype: runtime::DType) -> Result<Layout> {
-    match strides {
-        [] => Layout::dense(&shape_of(shape)?, dtype.size()),
-        _ => Layout::new(&shape_of(shape)?, &signed(strides), dtype.size()),
+/// The number of bytes that the addresses of `dtype`'s elements are a multiple of.
+pub fn alignment_of(dtype: runtime::DType) -> usize {
+    match dtype {
+        _ if dtype.is_opaque() => 1,
+        _ if dtype.is_complex() => dtype.size() / 2,
+        _ => dtype.size(),
     }
+}
+
+/// The layout that a C++ program describes. torch and DLPack count strides in elements. Such
+/// strides would give garbage here, so any that misalign or overlap the elements are refused.
+pub fn layout_of(shape: &[i64], strides: &[i64], dtype: runtime::DType) -> Result<Layout> {
+    let size = dtype.size();
+    if strides.is_empty() {
+        return Layout::dense(&shape_of(shape)?, size);
+    }
+    let layout = Layout::new(&shape_of(shape)?, &signed(strides), size)?;
+    let is_whole =
+        |step: usize| step == 0 || step >= size && step.is_multiple_of(alignment_of(dtype));
+    let mut axes = layout.shape().iter().zip(layout.strides());
+    require!(
+        layout.is_empty()
+            || axes.all(|(&extent, step)| extent == 1 || is_whole(step.unsigned_abs())),
+        Value,
+        "the strides {} do not step by whole elements of {dtype}; strides count bytes, so multiply \
+         strides in elements by {size}. For packed records, describe the bytes as uint8 and use \
+         View::view",
+        Tuple(strides)
+    );
+    Ok(layout)
 }
 
 fn allocate_view(
@@ -219,7 +245,7 @@ impl View {
     }
 
     fn check_elements(&self, dtype: DType) -> Result<(), Failure> {
-        guard("View.to_vector", || dtype.check_matches(&self.0))
+        guard_brief("View.to_vector", || dtype.check_matches(&self.0))
     }
 
     fn lend(&self, dtype: DType, for_writing: bool) -> Result<usize> {
@@ -259,11 +285,15 @@ impl View {
 
     fn transposed(&self, axes: &[i64]) -> Result<Box<View>, Failure> {
         let axes = (!axes.is_empty()).then(|| signed(axes));
-        make("transpose", || self.0.transposed(axes.as_deref()).map(View))
+        guard_brief("transpose", || self.0.transposed(axes.as_deref()).map(View)).map(Box::new)
     }
 
     fn reshaped(&self, shape: &[i64]) -> Result<Box<View>, Failure> {
         self.part("View.reshaped", |layout| Ok((0, layout.reshaped(&signed(shape))?)))
+    }
+
+    fn reinterpreted(&self, dtype: DType) -> Result<Box<View>, Failure> {
+        guard_brief("View.view", || self.0.reinterpreted(dtype.resolve()?).map(View)).map(Box::new)
     }
 
     fn slice(&self, axis: i64, start: i64, stop: i64, step: i64) -> Result<Box<View>, Failure> {
@@ -280,9 +310,9 @@ impl View {
         operation: &'static str,
         of: impl FnOnce(&Layout) -> Result<Part>,
     ) -> Result<Box<View>, Failure> {
-        make(operation, || {
+        guard_brief(operation, || {
             let (shift, layout) = of(self.0.layout())?;
-            self.0.with_layout(shift, layout).map(View)
+            self.0.with_layout(shift, layout).map(View).map(Box::new)
         })
     }
 }

@@ -9,6 +9,7 @@ use hostline_runtime::fail;
 use hostline_runtime::remote::{Fed, to_vec};
 
 use super::Convention;
+use super::cpp::CppFunction;
 use super::function::PythonFunction;
 use super::isolated::IsolatedMethod;
 use crate::interpreter::hooks;
@@ -55,6 +56,9 @@ pub fn values_for(function: &dyn Function, call: &str, values: &Object) -> Resul
         let describe = hooks::PARAMETERS_OF.get(gil)?;
         function.names.check(values, call, || describe.call(&[function.callable.get(gil)]))?;
         return Ok(Arc::new(Held::new(values.clone())));
+    }
+    if let Some(function) = function.downcast_ref::<CppFunction>() {
+        return function.values_for(call, values);
     }
     let Some(method) = function.downcast_ref::<IsolatedMethod>() else {
         fail!(Type, "{call} is native, and takes no Python values; reach them through user_data");

@@ -1,6 +1,7 @@
 //! Turning the arguments of `call` and its kin into a runtime [`Call`].
 
 mod convention;
+pub mod cpp;
 pub mod feed;
 mod function;
 pub mod isolated;
@@ -72,7 +73,7 @@ pub fn prepare(function: &Object, args: &[Object], keywords: Keywords) -> Result
 
 pub fn function_of(function: &Object, convention: Convention) -> Result<Arc<dyn Function>> {
     if native::is_native(function)? {
-        return Ok(Arc::new(native::Native::new(function, &convention)?));
+        return Ok(native::Native::new(function, &convention)?.into_function());
     }
     if isolated::is_isolated(function)? {
         return Ok(Arc::new(isolated::function(function, &convention)?));

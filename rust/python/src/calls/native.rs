@@ -13,6 +13,7 @@ use hostline_runtime::{Kind, View, fail, require};
 use smallvec::SmallVec;
 
 use super::Convention;
+use super::cpp::CppFunction;
 use crate::interpreter::hooks;
 use crate::{Held, Object, name};
 
@@ -93,6 +94,15 @@ impl Native {
             name: format!("the native function at {address:#x}").into(),
             owner: Arc::new(Held::new(native.clone())),
         })
+    }
+
+    /// Returns the C++ function that this stands for, if there is one, and otherwise itself.
+    pub fn into_function(self) -> Arc<dyn Function> {
+        // SAFETY: the values come from the `hostline.Native` that `owner` keeps alive.
+        match unsafe { CppFunction::behind(self.address, self.user_data) } {
+            Some(function) => function,
+            None => Arc::new(self),
+        }
     }
 
     fn call(&self, tensors: &Tensors, done: *const Completion) -> Result<()> {

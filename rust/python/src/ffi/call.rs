@@ -5,6 +5,7 @@ use hostline_runtime::calls::{self, Failure, Mode, Options, Task};
 use hostline_runtime::remote::Returned;
 use hostline_runtime::threads::lock;
 use hostline_runtime::{Deadline, Op};
+use std::ops::Deref;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -82,11 +83,34 @@ mod bridge {
 use bridge::{CallKeywords, NotifyKeywords, Target};
 
 /// The second field is what a join writes.
-pub struct PyTask(pub PythonOwned<Task>, Mutex<Writes>);
+pub struct PyTask(pub TaskRef, Mutex<Writes>);
+
+/// Python's own tasks are held directly, which saves each call an allocation.
+pub enum TaskRef {
+    Own(PythonOwned<Task>),
+    SharedWithCpp(PythonOwned<Arc<Task>>),
+}
+
+impl Deref for TaskRef {
+    type Target = Task;
+
+    fn deref(&self) -> &Task {
+        match self {
+            TaskRef::Own(task) => task,
+            TaskRef::SharedWithCpp(task) => task,
+        }
+    }
+}
+
+/// Returns a `hostline.Task` for a task that a C++ extension has made.
+pub fn wrap_cpp_task(gil: Gil, task: Arc<Task>) -> Result<Object> {
+    let task = TaskRef::SharedWithCpp(PythonOwned::new(gil, task));
+    Ok(bridge::wrap_task(Box::new(PyTask(task, Mutex::default())))?)
+}
 
 impl PyTask {
     pub fn new(gil: Gil, task: Task, at_join: Writes) -> PyTask {
-        PyTask(PythonOwned::new(gil, task), Mutex::new(at_join))
+        PyTask(TaskRef::Own(PythonOwned::new(gil, task)), Mutex::new(at_join))
     }
 }
 

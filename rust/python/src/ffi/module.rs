@@ -27,6 +27,7 @@ fn start() {
     hostline_runtime::threads::pool::set_exit_hook(gil::free_thread_state);
     super::buffer::bind_class();
     super::device::bind_classes();
+    super::extension::start();
     super::isolated::bind_class();
     super::view::bind_class();
     // SAFETY: Python calls this.
@@ -43,6 +44,8 @@ fn stop() {
     crate::interpreter::exit::begin();
     gil::entered(gil, || drain(gil));
     gil::without_gil(gil, hostline_runtime::remote::close_all);
+    // A C++ extension's objects may need the GIL to be destroyed, so this is their last chance.
+    gil::without_gil(gil, || hostline_bridge::foreign::retire_reaper(Duration::from_millis(500)));
     gil::entered(gil, || gil::close(gil, Duration::from_millis(500)));
 }
 
