@@ -81,9 +81,12 @@ already runs in the order that you wrote it, so there `after` changes nothing.
   module.def("check", &check, R"doc(
 Raises the oldest failure that nobody has seen. Never waits.
 
-A failure is seen once `Task.result`, a `synchronize` or this has raised it. Up to 1,024 are
-kept, and the rest are counted in the newest one's message. A failure whose task nobody
-holds is also printed to stderr at once, five times in ten seconds at most.
+A failure is seen once it has been raised: by this, `Task.result`, a `synchronize`, a wait for
+a semaphore that it has failed, or the next call. For a call with no `on_error`, the exception
+also counts the other such failures of its stream, which are then seen too.
+
+A failure that nobody has seen is printed to stderr within a second, five times in ten seconds
+at most. Up to 1,024 are kept, and the rest are counted in the newest one's message.
 )doc");
 }
 

@@ -115,6 +115,19 @@ def test_a_replays_failure_stops_any_stream_on_any_thread(device, stream):
     stream.synchronize()
 
 
+def test_a_held_task_of_replays_still_raises_its_own(device, stream):
+    commands = device.create_command_buffer()
+    _first, second = commands.call(explode), commands.call(lambda: 1 // 0)
+    commands.end()
+    stream.execute(commands)
+    with pytest.raises(hl.CallbackError, match=r"boom \(1 other call"):
+        stream.synchronize()
+    hl.check()
+    with pytest.raises(hl.CallbackError, match="ZeroDivisionError"):
+        second.result()
+    second.result()
+
+
 def test_it_is_printed_soon_even_if_its_task_or_semaphore_is_held(device):
     def program(uri):
         device = hl.device(uri)

@@ -1,14 +1,12 @@
 //! Ends pending work when a C++ program exits.
 
 use std::sync::Once;
-use std::time::Duration;
 
-use hostline_runtime::{Deadline, gpu, shut_down};
+use hostline_runtime::exit::{self, Ending};
+use hostline_runtime::threads::pool;
+use hostline_runtime::{Deadline, gpu};
 
 use crate::foreign::retire_reaper;
-
-const FOR_WORK: Duration = Duration::from_secs(2);
-const FOR_DESTRUCTORS: Duration = Duration::from_millis(500);
 
 /// Call it whenever work is left pending. Exit handlers run newest first, so this one runs before the
 /// destructors of the statics that the first work may use, and before CUDA's own handlers.
@@ -29,9 +27,11 @@ extern "C" fn end() {
     ENDED.call_once(|| {
         _ = std::panic::catch_unwind(|| {
             // The driver may have shut itself down already. Calls still get their answers.
-            gpu::close(Deadline::after(FOR_DESTRUCTORS));
-            shut_down(FOR_WORK);
-            retire_reaper(FOR_DESTRUCTORS);
+            gpu::close(Deadline::after(exit::STEP));
+            // A function that has called `exit` can never finish, nor can the work behind it.
+            _ = exit::finish_work(if pool::on_worker() { Ending::Abrupt } else { Ending::Normal });
+            exit::shut_down();
+            retire_reaper(exit::STEP);
         });
     });
 }

@@ -176,8 +176,3 @@ fn drop_the_rest() -> Outcome {
     let is_idle = wait::poll(Deadline::after(STEP), || Ok(pool::is_idle())).unwrap_or(false);
     Outcome { has_failed, is_idle }
 }
-
-pub fn finish_and_shut_down(_: Duration) {
-    _ = finish_work(if pool::on_worker() { Ending::Abrupt } else { Ending::Normal });
-    shut_down();
-}

@@ -24,7 +24,6 @@ mod transfer;
 
 pub use allocator::Allocator;
 pub use backend::{DeviceInfo, Driver, gpu};
-pub use exit::finish_and_shut_down as shut_down;
 pub use hostline_layout::error::{Fault, Kind};
 pub use hostline_layout::{DType, Layout, Tuple, fail, require};
 pub use hostline_threads as threads;

@@ -63,6 +63,7 @@ pub fn guard_brief<T>(
 ) -> Result<T, Failure> {
     catch_panic(body).map_err(|error| {
         let error = in_operation(operation, error);
+        error.downcast_ref::<calls::Failure>().inspect(|failure| failure.mark_seen());
         let text = Failure::describing(&error);
         _ = LAST.try_with(|last| last.set(Cause(Some(error))));
         text

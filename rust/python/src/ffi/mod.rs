@@ -8,6 +8,7 @@ pub mod commands;
 pub mod copy;
 pub mod device;
 pub mod driver;
+pub mod exit;
 pub mod extension;
 pub mod isolated;
 pub mod module;

@@ -1,6 +1,6 @@
 //! What the extension module as a whole needs.
 
-use std::time::Duration;
+use hostline_runtime::exit;
 
 use crate::interpreter::gil::{self, Gil};
 use crate::interpreter::hooks;
@@ -15,7 +15,7 @@ mod bridge {
 
     extern "Rust" {
         fn start();
-        /// Runs when the interpreter begins to shut down.
+        /// The last step of the exit, after `hostline/_exit.py` has ended all queued work.
         fn stop();
         fn version() -> &'static str;
         fn set_hooks(values: &Object) -> Result<()>;
@@ -41,17 +41,10 @@ fn start() {
 fn stop() {
     // SAFETY: Python calls this.
     let gil = unsafe { Gil::assume() };
-    crate::interpreter::exit::begin();
-    gil::entered(gil, || drain(gil));
     gil::without_gil(gil, hostline_runtime::remote::close_all);
     // A C++ extension's objects may need the GIL to be destroyed, so this is their last chance.
-    gil::without_gil(gil, || hostline_bridge::foreign::retire_reaper(Duration::from_millis(500)));
-    gil::entered(gil, || gil::close(gil, Duration::from_millis(500)));
-}
-
-/// Gives pending work its time, and then fails it.
-pub fn drain(gil: Gil) {
-    gil::without_gil(gil, || hostline_runtime::shut_down(Duration::from_secs(2)));
+    gil::without_gil(gil, || hostline_bridge::foreign::retire_reaper(exit::STEP));
+    gil::entered(gil, || gil::close(gil, exit::STEP));
 }
 
 fn version() -> &'static str {

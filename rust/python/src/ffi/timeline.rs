@@ -16,9 +16,6 @@ use crate::streams;
 use crate::streams::objects::{OnDevice, wrap_device};
 use crate::{Gil, Object, Raised, collected, guard, imported, name, without_gil};
 
-#[path = "exit.rs"]
-pub mod exit;
-
 #[cxx::bridge(namespace = "hostline::python")]
 mod bridge {
     unsafe extern "C++" {

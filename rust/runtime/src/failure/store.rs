@@ -31,6 +31,8 @@ struct Store {
 struct Lists {
     /// Oldest first.
     unseen: Vec<Entry>,
+    /// Failures of replays that another call's exception has counted. Their tasks still raise them.
+    kept_for_tasks: Vec<Failure>,
     /// The signals that are queued, and that no failure has reached yet.
     watches: Vec<Weak<Watched>>,
 }
@@ -143,6 +145,15 @@ impl Lists {
         self.unseen.extract_if(.., |entry| is_wanted(entry)).collect()
     }
 
+    /// An eager call's task has its failure itself, but a captured call's task asks the store.
+    fn keep_for_its_task(&mut self, counted: &Entry, raised: &Submission) {
+        let id = counted.submission().captured;
+        let is_new = self.kept_for_tasks.iter().all(|it| it.0.submission.captured != id);
+        if counted.holder == Holder::Task && id.is_some() && id != raised.captured && is_new {
+            self.kept_for_tasks.push(counted.failure.clone());
+        }
+    }
+
     /// Returns the watches that it has touched, for the caller to drop outside the lock.
     fn fail_watches(&mut self, entry: &Entry) -> Vec<Arc<Watched>> {
         let live: Vec<_> = self.watches.drain(..).filter_map(|watch| watch.upgrade()).collect();
@@ -158,6 +169,7 @@ pub(crate) fn note_task_dropped(submission: &Submission, failure: Option<&Failur
     if submission.captured.is_none() && failure.is_none() {
         return;
     }
+    submission.captured.map(take_kept_for_task);
     let is_its_own = |entry: &&mut Entry| match failure {
         Some(failure) => entry.failure.is(failure),
         None => entry.submission().captured == submission.captured,
@@ -175,6 +187,11 @@ pub(crate) fn note_task_dropped(submission: &Submission, failure: Option<&Failur
     oldest.inspect(|failure| failure.0.print(true));
 }
 
+fn take_kept_for_task(id: u64) -> Option<Failure> {
+    let is_its_own = |failure: &mut Failure| failure.0.submission.captured == Some(id);
+    with_lists(|lists| lists.kept_for_tasks.extract_if(.., is_its_own).next())
+}
+
 /// Raises the oldest entry that `is_wanted`. If that one is fatal, the other fatal ones that
 /// `goes_with` it are counted in its message, and are seen too.
 fn raise_oldest(
@@ -190,6 +207,7 @@ fn raise_oldest(
                     && other.is_fatal()
                     && goes_with(oldest.submission(), other.submission())
             });
+            others.iter().for_each(|other| lists.keep_for_its_task(other, oldest.submission()));
             Some((oldest, others))
         })
     });
@@ -229,6 +247,9 @@ pub(crate) fn check_eager(stream: &StreamState) -> Result<()> {
 
 /// As [`check`], for the replays of one captured call.
 pub(crate) fn check_captured(id: u64) -> Result<()> {
+    if let Some(failure) = take_kept_for_task(id) {
+        return Err(failure.to_error());
+    }
     raise_oldest(
         |entry| entry.submission().captured == Some(id),
         |_, other| other.captured == Some(id),
@@ -264,7 +285,8 @@ pub(crate) fn has_unplanned() -> bool {
 
 /// At the exit: prints the failures that nobody will see, and lets go of them.
 pub(crate) fn print_unseen() {
-    let unseen = with_lists(|lists| lists.take(|_| true));
+    let (unseen, _kept) =
+        with_lists(|lists| (lists.take(|_| true), std::mem::take(&mut lists.kept_for_tasks)));
     stderr::print_last(unseen.iter().map(|entry| &*entry.failure.0));
 }
 
