@@ -77,7 +77,6 @@ struct State {
   unsigned long long skipped;     // A copy of `Mailbox::skipped`, which is slow to read.
   uint64_t last_rung;             // The number of the last run that rang.
   uint64_t number;                // That of the run which is between two launches.
-  uint64_t copy_status;           // For the copy kernels, which write here. Nobody reads it.
   Verdict verdict;
   uint32_t runs, succeeded, failed;  // The copies between the launches run if theirs is 1.
 };
@@ -110,7 +109,7 @@ struct DoorbellParams {
   Segment segments[kMaxSegments];  // The arguments, then the outputs.
 };
 
-static_assert(sizeof(DoorbellParams) == 448 && sizeof(Mailbox) == 256 && sizeof(State) == 64);
+static_assert(sizeof(DoorbellParams) == 448 && sizeof(Mailbox) == 256 && sizeof(State) == 56);
 
 template <typename Unit, bool kInward>
 __device__ inline void move_unit(uint8_t* data, uint8_t* staged) {

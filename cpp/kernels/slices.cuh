@@ -15,15 +15,20 @@
 
 namespace hostline::copy {
 
-// A status word has one of these in its low bits, and the offending value above them.
+// The first word of a status has one of these in its low bits, and the offending value above them.
+// A value that does not fit there is clamped, and the second word has all of it.
 enum Fault : uint64_t { kSourceIndex = 1, kDestinationIndex, kCount, kUnequalCounts };
 constexpr uint32_t kFaultBits = 3;
 
 __device__ __forceinline__ void report(const Slices& slices, Fault fault, int64_t value) {
   constexpr int64_t kMost = INT64_MAX >> kFaultBits;
-  value = value > kMost ? kMost : value < -kMost ? -kMost : value;
-  *static_cast<volatile uint64_t*>(slices.status) =
-      static_cast<uint64_t>(value) << kFaultBits | fault;
+  auto* status = static_cast<volatile uint64_t*>(slices.status);
+  if (!status) return;
+  if (value >= kMost || value <= -kMost) {
+    status[1] = static_cast<uint64_t>(value);
+    value = value > 0 ? kMost : -kMost;
+  }
+  status[0] = static_cast<uint64_t>(value) << kFaultBits | fault;
 }
 
 template <class Word>

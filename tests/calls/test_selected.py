@@ -176,14 +176,14 @@ def test_an_index_or_count_out_of_range_fails_the_call(where, way, form, size):
 
 @cases(["eager", "recorded"], WRITING)
 @pytest.mark.parametrize("size", SIZES)
-def test_a_bad_output_index_touches_nothing_out_of_bounds(where, way, form, size):
+def test_with_a_bad_output_index_the_valid_slices_get_on_error(where, way, form, size):
     for memory in memories(where):
         padded, other = Twin(rows(5, SIZES[size]), memory, lambda a: a[1:4]), Twin([1], memory)
-        result = hl.select(padded.array, Twin([-1, 3], memory).array)
+        result = hl.select(padded.array, Twin([-1, 1, 3], memory).array)
         step = Step(where, way, form, explode, out=(result, other.array), on_error=-2)
         (failure,) = step.run()
         assert isinstance(failure.__cause__, IndexError)
-        other.expected[...] = -2
+        other.expected[...] = padded.expected[1] = -2
         padded.check(), other.check()
 
 

@@ -118,7 +118,8 @@ BAD = [
     ([0, 8, 1, 2], [0, 1, 2, 3], 4, "index 8"),
     ([0, 1, 2, -1], [0, 1, 2, 3], 4, "index -1"),
     ([0, 1, 2, 3], [0, 1, 2, 2**32 + 3], 4, "index 4294967299"),
-    ([0, 1, 2, 3], [-(2**63), 1, 2, 3], 4, "index -"),
+    ([0, 1, 2, 3], [-(2**63), 1, 2, 3], 4, f"index {-(2**63)}"),
+    ([0, 1, 2, 3], [0, 2**62 + 1, 2, 3], 4, f"index {2**62 + 1}"),
     ([0, 1, 2, 3], [0, 1, 2, 3], 5, "count .* is 5"),
     ([0, 1, 2, 3], [0, 1, 2, 3], -1, "count .* is -1"),
 ]
@@ -172,6 +173,77 @@ def test_a_queue_with_no_signal_tells_check_of_a_bad_index(device, rng):
     with pytest.raises(hl.CallbackError, match="index 8") as raised:
         eventually(hl.check)
     assert isinstance(raised.value.__cause__, IndexError)
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_bad_index_leaves_its_own_slice_and_moves_the_others(device, way):
+    memory = memory_of(device)
+    src, dst = Twin([10, 20, 30], memory), Twin([0.0] * 4, memory)
+    take, put, scale = (
+        Twin(it, memory).array for it in ([2, 7, 0, 1], [0, 1, 2, -1], [1, 2, 3, 4])
+    )
+    operands = hl.select(src.array, take), hl.select(dst.array, put)
+    with pytest.raises((hl.CallbackError, hl.SemaphoreError), match="out of range"):
+        prepare(way, device, "convert", *operands, scale=scale)()
+    assert dst.read().tolist() == [30, 0, 30, 0]
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_an_empty_copy_checks_its_index_and_its_count(device, way):
+    memory = memory_of(device)
+    empty, full = (Twin(np.zeros((4, width)), memory).array for width in (0, 2))
+    index, count = Twin([3, 1], memory), Twin([0], memory)
+    no_columns = prepare(way, device, "copy", empty[:2], hl.select(empty, index.array))
+    no_rows = prepare(way, device, "copy", hl.select(full, [], count=count.array), full[:0])
+    no_columns(), no_rows()
+    index.set([3, 4]), count.set([1])
+    for run, message in [(no_columns, "index 4"), (no_rows, "count .* is 1")]:
+        with pytest.raises((hl.CallbackError, hl.SemaphoreError), match=message):
+            run()
+
+
+def test_an_operation_imports_each_array_of_a_selection_once():
+    class Counted:
+        def __init__(self, array):
+            self.array, self.imports = array, 0
+
+        def __dlpack__(self, **keywords):
+            self.imports += 1
+            return self.array.__dlpack__(**keywords)
+
+        def __dlpack_device__(self):
+            return self.array.__dlpack_device__()
+
+    rows, index = Counted(np.arange(3)), Counted(np.array([2]))
+    live = hl.select(rows, index)
+    rows.imports = index.imports = 0
+    hl.call(np.negative, live, out=live)
+    assert (rows.imports, index.imports, rows.array.tolist()) == (1, 1, [0, 1, -2])
+
+
+@pytest.mark.parametrize(
+    "pairs",
+    [
+        lambda a, b, c, i: ([a, hl.select(b, i)], [i, c]),
+        lambda a, b, c, i: ([a, b], [i, hl.select(c, i)]),
+        lambda a, b, c, i: ([a[:1], hl.select(b, count=i[2:3])], [i[2:3], c]),
+        lambda a, b, c, i: ([a, hl.select(b, i)], [hl.select(i, [2, 1, 0]), c]),
+        lambda a, b, c, i: ([a, hl.select(b, i)], [b, c]),
+        lambda a, b, c, i: ([a, b], [hl.select(c, i), c]),
+    ],
+)
+def test_a_list_may_not_write_what_another_pairs_selection_is_sure_to_use(stream, pairs):
+    arrays = [Twin([0, 1, 2], memory_of(stream.device)).array for _ in range(4)]
+    with pytest.raises(ValueError, match="writes what pair"):
+        hl.copy(*pairs(*arrays), stream=stream)
+
+
+def test_a_list_may_use_other_slices_of_an_array_that_it_selects_from(stream):
+    pages = Twin([10, 11, 12, 13, 14], memory_of(stream.device))
+    a = pages.array
+    hl.copy([a[:1], hl.select(a, [1])], [a[4:], hl.select(a, [3])], stream=stream)
+    stream.synchronize()
+    assert pages.read().tolist() == [10, 11, 12, 11, 10]
 
 
 def test_unequal_counts_fail_the_work(stream):

@@ -211,7 +211,9 @@ def test_an_allocation_lives_between_its_signal_and_its_release(device, line):
     device.queue_copy(view, back, **step(line, 3))
     device.queue_copy(values, view, **step(line, 2))
     with pytest.raises(BufferError, match="has not run yet"):
-        view.numpy() if device.kind == "cpu" else view.__dlpack__()
+        view.numpy()
+    with pytest.raises(BufferError, match="has not run yet"):
+        view.__dlpack__()
     with pytest.raises(ValueError, match="deallocate it once"):
         device.queue_dealloca(buffer)
     line.signal(1)

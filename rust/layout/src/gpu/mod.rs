@@ -22,7 +22,7 @@ use crate::{Pair, Typed};
 use job::Job;
 pub use params::THREADS;
 pub use pieces::{Piece, Route};
-pub use status::failure;
+pub use status::{Status, failure};
 
 /// A stream of the GPU, on which each method queues its work after the one before.
 pub trait Queue {
@@ -50,8 +50,8 @@ pub struct Options<'a> {
     /// The condition is one aligned bool or integer. If it is zero when the work runs, nothing
     /// moves.
     pub condition: Option<Typed<'a>>,
-    /// A kernel reports a bad index or count in the eight aligned bytes at this address; see
-    /// [`failure`]. Only pairs that read an index or a count need it.
+    /// A kernel reports a bad index or count in the [`Status`] at this address; see [`failure`].
+    /// With zero, it skips what is out of range and reports nothing.
     pub status: usize,
     /// Whether an array is in the host's memory. A few blocks then fill the bus, and the rest of
     /// the GPU is left to other work.

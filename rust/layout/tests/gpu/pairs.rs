@@ -203,16 +203,16 @@ impl Check {
     }
 }
 
-/// Returns the status word.
-fn run(runner: &mut Runner, pairs: &[Pair], options: Options) -> u64 {
-    let status = runner.place(0, &[0; 8]);
+/// Returns the status.
+fn run(runner: &mut Runner, pairs: &[Pair], options: Options) -> [u64; 2] {
+    let status = runner.place(0, &[0; 16]);
     queue_pairs(pairs, &Options { status, ..options }, runner).unwrap();
-    bits(&runner.read(status, 8))
+    [0, 8].map(|at| bits(&runner.read(status, 16)[at..at + 8]))
 }
 
 fn check(runner: &mut Runner, checks: &[Check], crosses_bus: bool) {
     let pairs = Vec::from_iter(checks.iter().map(Check::pair));
-    assert_eq!(run(runner, &pairs, Options { crosses_bus, ..Options::default() }), 0);
+    assert_eq!(run(runner, &pairs, Options { crosses_bus, ..Options::default() }), [0; 2]);
     checks.iter().for_each(|check| check.compare(runner));
 }
 

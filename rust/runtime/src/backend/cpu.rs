@@ -6,11 +6,12 @@ use anyhow::Result;
 use hostline_layout::cpu;
 
 use super::StreamBackend;
+use super::bad_index::move_valid_slices;
 use crate::failure::{Divert, Failure, Severity, Submission};
 use crate::threads::streams::StreamState;
 use crate::threads::wait::check_interrupt;
 use crate::transfer::Pair;
-use crate::{Backed, Deadline, Device, Transfer, View};
+use crate::{Backed, Deadline, Device, Kind, Transfer, View};
 
 #[derive(Clone)]
 pub(crate) struct CpuStream {
@@ -77,6 +78,22 @@ pub(crate) fn run_pairs(
     if condition.is_some_and(is_zero) {
         return Ok(());
     }
+    copy_pairs(pairs, threads, interruptible).inspect_err(|error| {
+        // These two kinds are those of a bad index or count, which is found before any write.
+        if matches!(Kind::of(error), Kind::Index | Kind::Value) && pairs.iter().any(Pair::can_fail)
+        {
+            move_valid_slices(pairs, threads);
+        }
+    })
+}
+
+/// As [`run_pairs`], but a bad index or count leaves every destination as it was.
+#[inline]
+pub(super) fn copy_pairs(
+    pairs: &[Pair],
+    threads: Option<usize>,
+    interruptible: bool,
+) -> Result<()> {
     let pairs: &[_] = match pairs {
         [pair] => &[pair.borrowed()],
         _ => &Vec::from_iter(pairs.iter().map(Pair::borrowed)),

@@ -1,6 +1,7 @@
 //! The kinds of device. What they are given is plain data that is already valid, and any thread
 //! may call any method.
 
+mod bad_index;
 pub(crate) mod cpu;
 mod cuda;
 mod devices;

@@ -12,10 +12,7 @@ use super::{Mode, Output};
 use crate::backend::cpu::{copy_on_host, run_pairs};
 use crate::threads::lock;
 use crate::transfer::{Pair, side};
-use crate::{
-    Backed, Buffer, DType, Device, Fault, Kind, Layout, Operand, Selection, Transfer, Tuple, View,
-    require,
-};
+use crate::{Backed, Buffer, Device, Fault, Kind, Layout, Operand, Transfer, Tuple, View, require};
 
 /// The arrays of one side of a call.
 pub type Views = SmallVec<[View; 2]>;
@@ -33,15 +30,25 @@ pub(super) struct Args {
 pub(super) struct Outputs {
     /// They have the results' shapes and types. In place or buffered, they are dense and writable.
     pub views: Views,
-    /// `None` for a selection that is out of range.
+    /// `None` for an output that cannot be written at all.
     targets: SmallVec<[Option<Target>; 2]>,
 }
 
 struct Target {
-    /// Where the result goes, unless that is its entry in `views`. Its index is a constant.
+    /// Where the result goes, unless that is its entry in `views`. Its index cannot change.
     operand: Option<Box<Operand>>,
     /// Whether the result waits in `views` until the run has succeeded.
     is_buffered: bool,
+}
+
+impl Target {
+    /// For a selection with a bad index, whose other slices still get `on_error`. A join writes
+    /// that later, so the index and the count are copied now.
+    fn out_of_range(selected: &Operand) -> Option<Target> {
+        let selected = Backed::new(Cow::Borrowed(selected)).ok()?;
+        let snapshot = selected.map_controls(&mut |control| duplicate(control, None)).ok()?;
+        Some(Target { operand: Some(Box::new(snapshot)), is_buffered: false })
+    }
 }
 
 /// Marks the error of an index or a count that is out of range.
@@ -95,7 +102,10 @@ impl Outputs {
             if target.is_err() {
                 outputs.views.push(out.operand.view.clone());
             }
-            outputs.targets.push(target.map_err(|error| outcome = Err(error)).ok());
+            outputs.targets.push(target.map(Some).unwrap_or_else(|error| {
+                outcome = Err(error);
+                Target::out_of_range(&out.operand)
+            }));
         }
         (outputs, outcome)
     }
@@ -176,9 +186,8 @@ impl Outputs {
             let operand = || match this.map(|arrays| (&arrays.targets[index], &arrays.views)) {
                 Some((Some(Target { operand: Some(operand), .. }), _)) => Some((**operand).clone()),
                 Some((Some(_), outs)) => Some(outs[index].clone().into()),
-                Some((None, _)) => valid_slices(&out.operand).ok(),
                 // A selection that was never read stays as it is.
-                None => out.operand.controls().next().is_none().then(|| out.operand.clone()),
+                _ => out.operand.controls().next().is_none().then(|| out.operand.clone()),
             };
             let is_buffered =
                 |it: &&Outputs| it.targets[index].as_ref().is_some_and(|it| it.is_buffered);
@@ -192,7 +201,9 @@ impl Outputs {
                 && !staged
                 && let Some((dst, element)) = operand().zip(out.error_element())
             {
-                Transfer::fill(dst, &element)?.run_here(site.threads)?;
+                let filled = Transfer::fill(dst, &element)?.run_here(site.threads);
+                // The run has already failed of any bad index, and the valid slices are written.
+                filled.or_else(|it| if Kind::of(&it) == Kind::Index { Ok(()) } else { Err(it) })?;
             }
         }
         Ok(())
@@ -224,34 +235,7 @@ fn read_selection(operand: &Operand, source: Source) -> Result<Operand> {
     let Some(indices) = indices.filter(|_| !is_gathered) else {
         return view.with_layout(0, view.layout().with_extent(axis, count)?).map(Operand::from);
     };
-    select(view, axis, indices.into_iter().map(|index| index as i64))
-}
-
-/// Of a host selection whose index is out of range, the slices that do exist. They get `on_error`,
-/// as they do when a GPU's kernels write it. It is an error if the count is out of range.
-fn valid_slices(operand: &Operand) -> Result<Operand> {
-    let operand = Backed::new(Cow::Borrowed(operand))?.into_owned();
-    let Some(Selection { axis, index: Some(index), count, .. }) = operand.selection.as_deref()
-    else {
-        return read_selection(&operand, Source::Itself);
-    };
-    let counted = Operand::select(index.clone(), None, count.clone(), 0)?;
-    let index = gather(read_selection(&counted, Source::Itself)?, None)?;
-    let extent = operand.view.shape()[*axis] as i64;
-    // SAFETY: `gather` has made this dense host array, and nothing else has it.
-    let bytes = unsafe { std::slice::from_raw_parts(index.address() as *const u8, index.nbytes()) };
-    let values = bytes.chunks(index.dtype().size()).map(|value| match value.try_into() {
-        Ok(narrow) => i32::from_ne_bytes(narrow).into(),
-        Err(_) => i64::from_ne_bytes(value.try_into().expect("an index is int32 or int64")),
-    });
-    select(operand.view.clone(), *axis, values.filter(|value| (0..extent).contains(value)))
-}
-
-/// The slices of `view` that constant indices name.
-fn select(view: View, axis: usize, indices: impl Iterator<Item = i64>) -> Result<Operand> {
-    let bytes = Vec::from_iter(indices.flat_map(i64::to_ne_bytes));
-    let index = View::constant(&bytes, &[bytes.len() / 8], DType::parse("int64")?)?;
-    Operand::select(view, Some(index), None, axis as isize)
+    Operand::take(view, axis, &Vec::from_iter(indices.into_iter().map(|index| index as i64)))
 }
 
 fn copy(src: Operand, dst: Operand, threads: Option<usize>) -> Result<()> {

@@ -85,6 +85,13 @@ impl Operand {
         Ok(Operand { view, selection: Some(Arc::new(Selection { axis, limit, index, count })) })
     }
 
+    /// The slices of `view` along `axis` that constant indices name.
+    pub(crate) fn take(view: View, axis: usize, indices: &[i64]) -> Result<Operand> {
+        let bytes = Vec::from_iter(indices.iter().flat_map(|index| index.to_ne_bytes()));
+        let index = View::constant(&bytes, &[indices.len()], DType::parse("int64")?)?;
+        Operand::select(view, Some(index), None, axis as isize)
+    }
+
     /// The array's, with a selection's limit along its axis.
     pub fn shape(&self) -> Cow<'_, [usize]> {
         let mut shape = Cow::Borrowed(self.view.shape());

@@ -66,14 +66,9 @@ impl Enqueue<'_> {
 }
 
 /// Queues pairs that are kept, for a caller that checks their indices and counts itself. Kernels
-/// write what they find to the word at `status`, and nobody is told.
-pub(super) fn queue_unchecked(
-    work: &mut Enqueue,
-    pairs: &[Pair],
-    condition: &View,
-    status: usize,
-) -> Result<()> {
-    Router::new(&(Arc::new(drop) as OnFailure), status).queue(work, pairs, Some(condition))
+/// skip what is out of range, and tell nobody.
+pub(super) fn queue_unchecked(work: &mut Enqueue, pairs: &[Pair], condition: &View) -> Result<()> {
+    Router::new(&(Arc::new(drop) as OnFailure), 0).queue(work, pairs, Some(condition))
 }
 
 /// A view that this GPU's kernels reach: `view` itself, or a copy made at this point of the stream.

@@ -31,10 +31,12 @@ struct Word {
 
 impl Word {
     fn collect(&mut self) {
-        // SAFETY: the memory is pinned and aligned, and kernels write it with one store.
-        let word = unsafe { AtomicU64::from_ptr(self.memory.address() as *mut u64) };
-        let status =
-            if word.load(Ordering::Relaxed) == 0 { 0 } else { word.swap(0, Ordering::Relaxed) };
+        // SAFETY: the memory is two pinned and aligned words, and kernels write each with one store.
+        let words = unsafe { &*(self.memory.address() as *const [AtomicU64; 2]) };
+        let status = match words[0].load(Ordering::Relaxed) {
+            0 => [0; 2],
+            _ => words.each_ref().map(|word| word.swap(0, Ordering::Relaxed)),
+        };
         let Some(error) = lock(&self.from_host).take().or_else(|| gpu::failure(status)) else {
             return;
         };
@@ -46,10 +48,10 @@ impl Word {
     }
 }
 
-/// Dropped with the work, or with the graph.
-struct Registration(usize);
+/// Keeps a word in [`WORDS`]. It is dropped with the work, or with the graph.
+struct WordInUse(usize);
 
-impl Drop for Registration {
+impl Drop for WordInUse {
     fn drop(&mut self) {
         let mut words = lock(WORDS.get());
         let mut word = words.remove(&self.0);
@@ -60,16 +62,16 @@ impl Drop for Registration {
 
 /// The address of a new word for the work queued through `work`, and whom its host part tells.
 pub(super) fn watch(work: &mut Enqueue, on_failure: OnFailure) -> Result<(usize, OnFailure)> {
-    let memory = scratch::pin(work, &0u64.to_ne_bytes())?;
+    let memory = scratch::pin(work, &[0; size_of::<gpu::Status>()])?;
     let (address, is_captured) = (memory.address(), work.is_captured());
     let from_host = Arc::new(Mutex::new(None));
     let first = from_host.clone();
     let keeper = Arc::new(move |error| _ = lock(&first).get_or_insert(error));
     let word = Word { memory, from_host, on_failure: Some(on_failure), is_captured };
     lock(WORDS.get()).insert(address, word);
-    let (cpu, registration) = (Device::cpu().clone(), Box::new(Registration(address)));
+    let (cpu, in_use) = (Device::cpu().clone(), Box::new(WordInUse(address)));
     // SAFETY: the buffer has no bytes; it is only the form in which work keeps things.
-    work.keep_buffer(&unsafe { Buffer::owned(address, 0, cpu, Place::Pinned, registration) })?;
+    work.keep_buffer(&unsafe { Buffer::owned(address, 0, cpu, Place::Pinned, in_use) })?;
     Ok((address, keeper))
 }
 

@@ -235,10 +235,9 @@ impl Doorbell {
     /// not report a bad index or count, because the host checks those too.
     fn copy_if(&self, work: &mut Enqueue, condition: usize, pairs: Vec<Pair>) -> Result<()> {
         let state = self.state.clone().expect("a call with copies has a state");
-        let status = state.address() + params::COPY_STATUS;
         let condition =
             View::new(state, condition, Layout::dense(&[], 4)?, DType::parse("uint32")?)?;
-        copy::queue_unchecked(work, &pairs, &condition, status)
+        copy::queue_unchecked(work, &pairs, &condition)
     }
 
     fn launch(&self, work: &Enqueue, phases: u32) -> Result<()> {

@@ -15,10 +15,9 @@ pub const GATED: u32 = 1 << 8;
 
 pub const STATE_BYTES: usize = 64;
 // The offsets of the fields of a call's state that the copy kernels use.
-pub const COPY_STATUS: usize = 40;
-pub const RUNS: usize = 52;
-pub const SUCCEEDED: usize = 56;
-pub const FAILED: usize = 60;
+pub const RUNS: usize = 44;
+pub const SUCCEEDED: usize = 48;
+pub const FAILED: usize = 52;
 
 const WARP: usize = 32;
 const MAX_THREADS: u32 = 1024;
