@@ -3,7 +3,6 @@
 import contextlib
 import ctypes
 import gc
-import textwrap
 import threading
 import time
 
@@ -17,21 +16,15 @@ PATIENCE = 60
 
 # Each blocks while it holds the GIL, until the stream has gone past its calls.
 BLOCKERS = {
-    "first launch": "unloaded.launch(stream, keep_gil=True)",
-    "full launch queue": "for _ in range(5000): cu.add(stream, x, 1, keep_gil=True)",
-    "synchronize": "stream.synchronize(keep_gil=True)",
+    "first launch": lambda stream, x, unloaded: unloaded.launch(stream, keep_gil=True),
+    "full launch queue": lambda stream, x, _: [
+        cu.add(stream, x, 1, keep_gil=True) for _ in range(5000)
+    ],
+    "synchronize": lambda stream, *_: stream.synchronize(keep_gil=True),
 }
 
-PRELUDE = """
-import ctypes, gc, os, sys, threading, time
-import numpy as np
-import cuda_driver as cu
-import hostline as hl
-from call_tools import *
-
-# Returns 0 whatever it is given.
+# It returns 0 whatever it is given.
 NATIVE = hl.Native(ctypes.CDLL(None).sched_yield)
-"""
 
 
 class Tensor(ctypes.Structure):
@@ -46,11 +39,6 @@ class Tensor(ctypes.Structure):
         ("strides", ctypes.POINTER(ctypes.c_int64)),
         ("byte_offset", ctypes.c_uint64),
     )
-
-
-def program(body):
-    """A script with the usual imports."""
-    return PRELUDE + textwrap.dedent(body)
 
 
 def put(values, device):

@@ -4,23 +4,30 @@ import os
 import subprocess
 import sys
 
-PEER = """
-import os, pickle, resource, sys
-import numpy as np
-import hostline as hl
+from support.programs import source_of
 
-def read(buffer):
-    return hl.asview(buffer).numpy().tobytes()
 
-while line := sys.stdin.readline():
-    try:
-        statements, _, last = line.rpartition(" then ")
-        exec(statements)
-        answer = eval(last)
-    except Exception as error:
-        answer = f"{type(error).__name__}: {error}"
-    print(repr(answer), flush=True)
-"""
+def serve():
+    """The peer's program. Its imports are there for the expressions."""
+    import os  # noqa: F401
+    import pickle  # noqa: F401
+    import resource  # noqa: F401
+
+    import numpy as np  # noqa: F401
+
+    import hostline as hl
+
+    def read(buffer):
+        return hl.asview(buffer).numpy().tobytes()
+
+    while line := sys.stdin.readline():
+        try:
+            statements, _, last = line.rpartition(" then ")
+            exec(statements)
+            answer = eval(last)
+        except Exception as error:
+            answer = f"{type(error).__name__}: {error}"
+        print(repr(answer), flush=True)
 
 
 class Peer:
@@ -28,7 +35,9 @@ class Peer:
 
     def __init__(self, **env):
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-        self.process = subprocess.Popen([sys.executable, "-c", PEER], env=os.environ | env, **pipes)
+        self.process = subprocess.Popen(
+            [sys.executable, "-c", source_of(serve)], env=os.environ | env, **pipes
+        )
 
     def tell(self, expression):
         print(expression, file=self.process.stdin, flush=True)

@@ -146,9 +146,13 @@ def test_strides_between_elements_need_a_copy():
 
 
 def test_exit_with_imports_exports_and_deleters_in_flight(run_script):
-    run_script("""
-        import ctypes as c, sys, threading, time, weakref, numpy as np, hostline as hl
-        from capsules import Legacy, take
+    def child():
+        import sys
+        import threading
+        import time
+        import weakref
+
+        from capsules import take
 
         def taken(view):
             tensor = take(view.__dlpack__(), Legacy)
@@ -165,9 +169,10 @@ def test_exit_with_imports_exports_and_deleters_in_flight(run_script):
         # This deleter runs after the interpreter has gone.
         getattr(libc, "__cxa_atexit")(*taken(hl.asview(np.ones(3))), None)
         imported, gpu = hl.asview(np.ones(3)), hl.zeros(3, "int8", "cuda")
-        exported, capsules = np.from_dlpack(imported), [imported.__dlpack__(), gpu.__dlpack__()]
+        _exported, _capsules = np.from_dlpack(imported), [imported.__dlpack__(), gpu.__dlpack__()]
 
-        def busy(big=np.ones((512, 512))):
+        def busy():
+            big = np.ones((512, 512))
             while True:
                 hl.transpose(big)
 
@@ -184,7 +189,8 @@ def test_exit_with_imports_exports_and_deleters_in_flight(run_script):
         # The threads above wake while this module is being torn down.
         sys.modules["late"] = Sleepy()
         time.sleep(0.02)
-    """)
+
+    run_script(child)
 
 
 @pytest.fixture

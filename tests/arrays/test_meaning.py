@@ -170,8 +170,9 @@ def test_a_jax_array_outlives_its_donation():
 
 
 def test_a_jax_result_keeps_its_device_and_its_width(run_script):
-    script = """
-        import jax, hostline as hl
+    def child():
+        import jax
+
         with jax.enable_x64(True):
             x = jax.device_put(jax.numpy.array([2**40 + 1]), jax.devices()[1])
         y = hl.contiguous(x)
@@ -181,8 +182,8 @@ def test_a_jax_result_keeps_its_device_and_its_width(run_script):
             hl.asview(jax.device_put(1.0, jax.NamedSharding(mesh, jax.P())))
         except BufferError as error:
             print(error)
-    """
-    result = run_script(script, env={"JAX_NUM_CPU_DEVICES": "2", "JAX_PLATFORMS": "cpu"})
+
+    result = run_script(child, env={"JAX_NUM_CPU_DEVICES": "2", "JAX_PLATFORMS": "cpu"})
     assert "replicated; pass one shard" in result.stdout
 
 

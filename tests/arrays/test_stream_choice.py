@@ -171,9 +171,10 @@ def test_a_stream_that_is_first_seen_in_its_capture_is_recognised(cuda):
 @pytest.mark.standin
 def test_host_work_does_not_start_the_driver(run_script):
     pytest.importorskip("cupy")
-    run_script("""
-        import numpy as np, cuda_driver as cu, hostline as hl, cupy
+
+    def child():
 
         hl.copy(hl.transpose(np.ones((2, 3))), hl.empty((3, 2), float, "cpu"))
         assert cu.standin.calls("cuInit") == 0
-    """)
+
+    run_script(child)

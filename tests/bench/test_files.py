@@ -146,20 +146,17 @@ def test_users_text_stays_text(run, tmp_path):
 
 
 def test_a_crash_loses_only_the_state_that_was_running(run_script, tmp_path):
-    script = """
-        import os, signal, sys
-        from hostline import bench
-
+    def child(folder):
         def crashes(state):
             if state.get_int64("N") == 40:
                 os.kill(os.getpid(), signal.SIGKILL)
             state.exec(id)
 
         bench.register(crashes).set_is_cpu_only(True).add_int64_axis("N", range(50))
-        os.chdir(sys.argv[1])
-        bench.run_all_benchmarks("--profile --jsonbin j --csv c --md m".split())
-    """
-    run_script(script, tmp_path, status=-signal.SIGKILL)
+        os.chdir(folder)
+        bench.run_all_benchmarks(["--profile", "--jsonbin", "j", "--csv", "c", "--md", "m"])
+
+    run_script(child, tmp_path, status=-signal.SIGKILL)
     assert (
         list(BenchmarkResult.from_json(tmp_path / "j")["crashes"].centers(len).values()) == [1] * 40
     )

@@ -199,12 +199,13 @@ def test_cpu_benchmarks_need_no_driver_and_a_failure_shows_in_the_status(run_scr
 
 
 def test_registered_functions_let_go_of_their_arrays_at_exit(run_script):
-    script = """
+    def child():
         import hostline.bench
+
         x = hostline.zeros(1, "int8")
         hostline.bench.register(lambda _: x)
-    """
-    assert run_script(script).stderr == ""
+
+    assert run_script(child).stderr == ""
 
 
 def test_a_terminal_shows_progress_and_the_time_left():

@@ -70,13 +70,11 @@ def test_other_outputs_go_on_and_a_new_file_keeps_what_fitted(run, tmp_path, cap
 
 
 def test_a_script_ends_with_one_line_and_status_2(run_script):
-    script = """
-        from hostline import bench
-
+    def child():
         bench.register(lambda state: state.exec(id)).set_is_cpu_only(True)
         bench.run_all_benchmarks(["-q", "--profile", "--json", "/dev/full"])
-    """
-    printed = run_script(script, status=2).stderr
+
+    printed = run_script(child, status=2).stderr
     assert printed == "hostline bench: cannot write /dev/full: No space left on device\n"
 
 

@@ -256,10 +256,7 @@ def test_a_launcher_that_loads_its_kernel_on_the_first_call_is_measured(measured
 
 
 def test_a_launcher_that_always_synchronises_fails_quickly_with_advice(run_script):
-    script = """
-        import cuda_driver as cu
-        from hostline import bench
-
+    def child():
         def waits(state):
             stream = cu.Stream(handle=state.get_stream().addressof())
             mode = state.get_string("Mode")
@@ -272,10 +269,10 @@ def test_a_launcher_that_always_synchronises_fails_quickly_with_advice(run_scrip
                 state.add_summary("Calls", len(calls))
 
         bench.register(waits).add_string_axis("Mode", ["default", "limited", "sync"])
-        bench.run_all_benchmarks("-d 0 --timeout 0 --json stdout".split())
-    """
+        bench.run_all_benchmarks(["-d", "0", "--timeout", "0", "--json", "stdout"])
+
     # Less than two of NVBench's waits.
-    result = run_script(script, status=1, timeout=55)
+    result = run_script(child, status=1, timeout=55)
     states = json.loads(result.stdout)["benchmarks"][0]["states"]
     assert ["sync=True" in state.get("skip_reason", "") for state in states] == [True, True, False]
     assert [state["summaries"][-1]["data"][0]["value"] for state in states] == ["3", "2", "2"]
@@ -283,21 +280,23 @@ def test_a_launcher_that_always_synchronises_fails_quickly_with_advice(run_scrip
 
 @pytest.mark.parametrize("where", ["launcher", "wait"])
 def test_ctrl_c_in_the_second_of_five_states(run_script, tmp_path, where):
-    script = """
-        import atexit, itertools, os, signal, sys
-        import cuda_driver as cu
-        from hostline import bench
+    def child(where, path):
+        import atexit
+        import os
+        import signal
 
         def kernel(state):
             stream, calls = cu.Stream(handle=state.get_stream().addressof()), itertools.count()
+
             def launcher(_):
                 if state.get_int64("N") == 2 and next(calls) == 3:
                     atexit.register(lambda: print("released", stream.synchronize()))
-                    if sys.argv[1] == "launcher":
+                    if where == "launcher":
                         os.kill(os.getpid(), signal.SIGINT)
                     atexit.register(cu.Latch(stream, limit=600).release)
                     signal.signal(signal.SIGALRM, signal.default_int_handler)
                     signal.setitimer(signal.ITIMER_REAL, 0.1)
+
             state.set_blocking_kernel_timeout(-1)
             state.exec(launcher, batched=False)
 
@@ -305,9 +304,9 @@ def test_ctrl_c_in_the_second_of_five_states(run_script, tmp_path, where):
         signal.signal(signal.SIGINT, signal.default_int_handler)
         bench.register(kernel).add_int64_axis("N", range(1, 6))
         flags = "-d 0 --stopping-criterion sample-count --target-samples 10 --json"
-        bench.run_all_benchmarks([*flags.split(), sys.argv[2]])
-    """
-    result = run_script(script, where, tmp_path / "out.json", status=130)
+        bench.run_all_benchmarks([*flags.split(), path])
+
+    result = run_script(child, where, tmp_path / "out.json", status=130)
     assert "released" in result.stdout
     assert "# Benchmark Results" in result.stdout
     assert result.stderr == "Interrupted after 1 of 5 states.\n"

@@ -257,28 +257,32 @@ def test_a_file_past_the_limit_of_size_is_refused_unread(command, tmp_path):
 def test_a_file_that_does_not_fit_in_memory_gets_one_line(run_script, tmp_path):
     with open(tmp_path / "large.json", "wb") as file:
         file.truncate(1 << 30)
-    script = """
-        import resource, sys
+
+    def child(path):
+        import resource
+        import sys
+
         from hostline import _cli
 
-        used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+        used = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
         resource.setrlimit(resource.RLIMIT_AS, (used + (64 << 20),) * 2)
-        sys.exit(_cli.main(["compare", sys.argv[1], sys.argv[1]]))
-    """
-    (line,) = run_script(script, tmp_path / "large.json", status=2).stderr.splitlines()
+        sys.exit(_cli.main(["compare", path, path]))
+
+    (line,) = run_script(child, tmp_path / "large.json", status=2).stderr.splitlines()
     assert "large.json does not fit in memory" in line
 
 
 def test_text_that_the_terminal_cannot_encode_is_escaped(run_script, tmp_path):
-    script = """
+    def child(path):
         import sys
-        from hostline import _cli, bench
+
+        from hostline import _cli
 
         benchmark = bench.register(lambda state: state.exec(id)).set_is_cpu_only(True)
         benchmark.add_string_axis("Word", ["日本"])
         bench.run_all_benchmarks(["--list"])
-        bench.run_all_benchmarks("--profile --md stdout --csv stdout --json".split() + sys.argv[1:])
-        sys.exit(_cli.main(["compare", sys.argv[1], sys.argv[1]]))
-    """
-    printed = run_script(script, tmp_path / "r.json", env={"PYTHONIOENCODING": "latin-1"}).stdout
+        bench.run_all_benchmarks(["--profile", "--md", "stdout", "--csv", "stdout", "--json", path])
+        sys.exit(_cli.main(["compare", path, path]))
+
+    printed = run_script(child, tmp_path / "r.json", env={"PYTHONIOENCODING": "latin-1"}).stdout
     assert printed.count(r"\u65e5\u672c") == 5

@@ -11,7 +11,7 @@ import pytest
 
 import cuda_driver as cu
 import hostline as hl
-from call_tools import PATIENCE, eventually, eventually_dead, explode, held, program, put
+from call_tools import PATIENCE, eventually, eventually_dead, explode, held, put
 
 
 def test_runs_take_their_places_in_the_stream(device, stream):
@@ -176,8 +176,7 @@ def test_the_streams_that_launches_see_are_reused_and_outlive_their_buffers(cuda
 
 @pytest.mark.standin
 def test_releasing_memory_meanwhile_does_not_hide_the_idle_streams_of_launches(run_script):
-    run_script(
-        program("""
+    def child():
         gpu, handles = hl.device("cuda"), set()
 
         def record():
@@ -195,8 +194,8 @@ def test_releasing_memory_meanwhile_does_not_hide_the_idle_streams_of_launches(r
             eventually(lambda: cu.standin.calls("cuEventRecord") > before + 4)
             record()
         assert len(handles) == 1
-        """)
-    )
+
+    run_script(child)
 
 
 async def awaited(_):
@@ -339,16 +338,15 @@ def test_work_that_names_no_stream_inside_a_launch_goes_to_its_stream(device, st
 
 
 def test_a_launch_without_a_framework_has_a_current_stream(cuda, run_script):
-    run_script(
-        program("""
+    def child():
         gpu = hl.device("cuda")
         commands, x = gpu.create_command_buffer(), put([0], gpu)
         commands.launch(lambda _: hl.call(np.add, x, 1, out=x))
         commands.end()
         gpu.stream.execute(commands), gpu.stream.execute(commands)
         assert x.numpy()[0] == 2
-        """)
-    )
+
+    run_script(child)
 
 
 @pytest.mark.parametrize("work", ["call", "copy"])

@@ -91,17 +91,15 @@ def test_failures_past_the_limit_are_counted():
 
 
 def test_a_failure_with_no_task_is_printed_at_a_limited_rate(device, run_script):
-    script = f"""
-        import hostline as hl
-        from call_tools import *
-        stream = hl.device("{device}").create_stream()
-        held_task = hl.call(lambda: 1 // 0, stream=stream)
+    def child(device):
+        stream = hl.device(device).create_stream()
+        _held_task = hl.call(lambda: 1 // 0, stream=stream)
         for _ in range(50):
             hl.call(explode, stream=stream)
         hl.call(int, stream=stream).result()
         assert len(take_failures()) == 51
-    """
-    printed = run_script(script).stderr
+
+    printed = run_script(child, device).stderr
     assert printed.count('raise ValueError("boom")') == 5
     assert printed.count("more calls are failing") == 1
     assert "ZeroDivisionError" not in printed

@@ -66,9 +66,9 @@ def test_cupy_stream_and_graph():
 
 
 def test_compiled_kernels_that_fill_the_queue_do_not_deadlock(run_script):
-    run_script(
-        """
-        import torch, hostline as hl
+    def child():
+        import torch
+
         x = torch.ones(1024, device="cuda")
         compiled = torch.compile(lambda t: t.sin() + 1)
         compiled(x)
@@ -82,6 +82,8 @@ def test_compiled_kernels_that_fill_the_queue_do_not_deadlock(run_script):
             assert "GIL" in str(error)
         else:
             assert (x == 2).all()
-        """,
+
+    run_script(
+        child,
         timeout=200,
     )

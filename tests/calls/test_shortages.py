@@ -1,38 +1,45 @@
 """Every failure is told and nothing hangs, also when threads, memory or a pipe run out."""
 
+import functools
 import gc
 import json
+import os
+import signal
 import subprocess
 import sys
+import threading
+import time
+import warnings
 
+import numpy as np
 import pytest
 
 import cuda_driver as cu
 import hostline as hl
-from call_tools import PATIENCE, eventually, explode, program
-
-ROOM = "from isolated_objects import room_for\nimport pytest\n"
+from call_tools import PATIENCE, eventually, explode
+from isolated_objects import room_for
+from support.programs import source_of
 
 
 def test_with_no_thread_to_be_had_waits_fail_and_the_work_goes_on_later(run_script):
-    script = program("""
+    def child():
         cpu, x = hl.device("cpu"), np.arange(4)
         stream, semaphore, out = cpu.create_stream(), cpu.create_semaphore(), np.zeros_like(x)
         with room_for(4 << 20):
             task = hl.call(lambda: 1, stream=stream)
             cpu.queue_call(np.negative, x, out=out, signal=[(semaphore, 1)])
-            signalled = lambda: semaphore.wait(1)
+            signalled = functools.partial(semaphore.wait, 1)
             for wait in (task.result, stream.synchronize, cpu.synchronize, signalled):
                 with pytest.raises(hl.Error, match="cannot start a thread"):
                     wait()
             assert (hl.transpose(np.ones((512, 512), "f4")) == 1).all()
         assert task.result(60) == 1 and semaphore.wait(1, 60) and (out == -x).all()
-    """)
-    run_script(ROOM + script)
+
+    run_script(child)
 
 
 def test_with_no_thread_to_be_had_an_await_fails(run_script):
-    script = program("""
+    def child():
         import asyncio
 
         async def main():
@@ -45,13 +52,13 @@ def test_with_no_thread_to_be_had_an_await_fails(run_script):
 
         cpu = hl.device("cpu")
         asyncio.run(main())
-    """)
-    run_script(ROOM + script)
+
+    run_script(child)
 
 
 @pytest.mark.standin
 def test_with_no_thread_to_be_had_a_gpu_refuses_calls_and_trims(run_script):
-    script = program("""
+    def child():
         gpu = hl.device("cuda")
         stream, x = gpu.create_stream(), hl.empty(4, "int8", gpu)
         with room_for(4 << 20):
@@ -60,12 +67,12 @@ def test_with_no_thread_to_be_had_a_gpu_refuses_calls_and_trims(run_script):
                     attempt()
         assert hl.call(len, x, stream=stream).result(60) == 4
         gpu.allocator.trim()
-    """)
-    run_script(ROOM + script)
+
+    run_script(child)
 
 
 def test_work_whose_temporary_cannot_be_had_says_so(run_script):
-    script = program("""
+    def child():
         cpu, x = hl.device("cpu"), np.zeros((16_384, 16_384), np.uint8)
         stream, semaphore = cpu.create_stream(), cpu.create_semaphore()
         hl.notify(int, stream=stream).result()
@@ -86,8 +93,8 @@ def test_work_whose_temporary_cannot_be_had_says_so(run_script):
             cpu.queue_copy(x.T, x, signal=[(semaphore, 1)])
             with pytest.raises(hl.SemaphoreError, match="allocate"):
                 semaphore.wait(1, 60)
-    """)
-    run_script(ROOM + script)
+
+    run_script(child)
 
 
 @pytest.mark.standin
@@ -105,8 +112,10 @@ def test_a_function_that_is_short_of_gpu_memory_does_not_wait_for_its_own_stream
 
 
 def test_a_trace_stays_whole_on_a_full_disk(run_script, tmp_path):
-    script = program("""
-        import json, pathlib, resource, sys
+    def child(path_name):
+        import pathlib
+        import resource
+
         sys.dont_write_bytecode = True  # It would be cut short too.
         import pytest
 
@@ -117,7 +126,7 @@ def test_a_trace_stays_whole_on_a_full_disk(run_script, tmp_path):
             for _ in range(count):
                 hl.copy(np.ones(4), np.empty(4))
 
-        cpu, path = hl.device("cpu"), pathlib.Path(sys.argv[1])
+        cpu, path = hl.device("cpu"), pathlib.Path(path_name)
         cpu.begin_profiling(path)
         trace(3)
         cpu.flush_profiling()
@@ -135,9 +144,9 @@ def test_a_trace_stays_whole_on_a_full_disk(run_script, tmp_path):
         with pytest.raises(ValueError, match=path.name):
             cpu.begin_profiling(path)
         assert path.read_bytes() == earlier
-    """)
+
     path = tmp_path / "trace.json"
-    run_script(script, path)
+    run_script(child, path)
     assert sum(event["ph"] == "X" for event in json.loads(path.read_text())["traceEvents"]) == 103
     with hl.device("cpu").profile(path):
         pass
@@ -145,7 +154,7 @@ def test_a_trace_stays_whole_on_a_full_disk(run_script, tmp_path):
 
 
 def test_a_full_stderr_stalls_neither_the_stream_nor_the_exit(device):
-    script = program(f"""
+    def child(uri):
         import contextlib
 
         os.set_blocking(2, False)
@@ -153,12 +162,13 @@ def test_a_full_stderr_stalls_neither_the_stream_nor_the_exit(device):
             while True:
                 os.write(2, bytes(4096))
         os.set_blocking(2, True)
-        stream = hl.device("{device}").create_stream()
+        stream = hl.device(uri).create_stream()
         for _ in range(20):
             hl.call(explode, stream=stream)
         assert hl.call(lambda: 1, stream=stream).result(30) == 1
         hl.notify(explode, stream=stream)
-    """)
+
+    script = source_of(child, device.uri)
     with subprocess.Popen([sys.executable, "-c", script], stderr=subprocess.PIPE) as process:
         try:
             assert process.wait(PATIENCE) == 0
@@ -181,8 +191,7 @@ def test_a_dropped_devices_failure_is_not_the_next_ones():
 
 
 def test_idle_threads_end_and_free_their_python_state(run_script):
-    run_script(
-        program("""
+    def child():
         import weakref
 
         class State:
@@ -204,32 +213,27 @@ def test_idle_threads_end_and_free_their_python_state(run_script):
         assert threads() >= 200 and len(states) == 200
         eventually(lambda: threads() <= before + 5 and len(states) <= 2)
         assert hl.call(lambda: 1).result() == 1
-    """)
-    )
+
+    run_script(child)
 
 
-BUSY = {
-    "allocating": 'hl.empty(4, "f4")',
-    "misusing": 'hl.empty(4, "no type")',
-    "raising": "hl.call(explode, stream=stream), stream.synchronize()",
-    "queuing": "cpu.queue_call(len, x), cpu.queue_copy(x, x), cpu.synchronize()",
-    "executing": "[cpu.queue_execute(commands) for _ in range(20)], cpu.synchronize()",
-}
-
-
-@pytest.mark.parametrize("busy", BUSY)
+@pytest.mark.parametrize("busy", ["allocating", "misusing", "raising", "queuing", "executing"])
 def test_a_child_that_is_forked_at_any_moment_works(run_script, busy):
-    script = f"""
-        import os, signal, threading, warnings
-        import numpy as np
-        import hostline as hl
-
-        def explode():
-            raise ValueError("boom")
+    def child(busy):
+        steps = {
+            "allocating": lambda: hl.empty(4, "f4"),
+            "misusing": lambda: hl.empty(4, "no type"),
+            "raising": lambda: (hl.call(explode, stream=stream), stream.synchronize()),
+            "queuing": lambda: (cpu.queue_call(len, x), cpu.queue_copy(x, x), cpu.synchronize()),
+            "executing": lambda: (
+                [cpu.queue_execute(commands) for _ in range(20)],
+                cpu.synchronize(),
+            ),
+        }
 
         def work():
             try:
-                {BUSY[busy]}
+                steps[busy]()
             except (hl.Error, TypeError, ValueError) as error:
                 assert any(word in str(error) for word in ("boom", "no type", "was forked")), error
 
@@ -250,40 +254,39 @@ def test_a_child_that_is_forked_at_any_moment_works(run_script, busy):
                 work()
                 os._exit(hl.call(lambda: 7).result())
             assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 7
-    """
+
     without_gpus = {"LD_LIBRARY_PATH": None, "HOSTLINE_STANDIN": None, "CUDA_VISIBLE_DEVICES": ""}
-    run_script(script, env={"RUST_BACKTRACE": "1"} | without_gpus)
+    run_script(child, busy, env={"RUST_BACKTRACE": "1"} | without_gpus)
 
 
 def test_a_fork_waits_for_a_workers_first_import(run_script):
-    run_script(
-        program("""
-        import importlib.machinery, signal
+    def child():
+        import importlib.machinery
+        import signal
 
         class SlowFinder:
             def find_spec(self, name, *_):
                 spec = importlib.machinery.PathFinder.find_spec(name, *_)
-                if name == "hostline._numbers" and not importing.is_set():
+                if name == "ml_dtypes" and not importing.is_set():
                     run = spec.loader.exec_module
                     spec.loader.exec_module = lambda it: (importing.set(), time.sleep(0.3), run(it))
                     return spec
 
-        importing, out = threading.Event(), np.zeros(2)
+        importing, out = threading.Event(), hl.zeros(2, "bfloat16", "cpu")
         sys.meta_path.insert(0, SlowFinder())
         hl.call(lambda: [1, 2], out=out, stream=hl.device("cpu").stream)
         assert importing.wait(60)
         if (child := os.fork()) == 0:
             signal.alarm(20)
             hl.call(lambda: [3, 4], out=out)
-            os._exit(int(out.sum()))
+            os._exit(int(out.numpy().sum()))
         assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 7
-    """)
-    )
+
+    run_script(child)
 
 
 def test_a_child_that_a_function_forks_is_inside_no_callback(run_script):
-    run_script(
-        program("""
+    def child():
         import multiprocessing
 
         def child():
@@ -297,15 +300,13 @@ def test_a_child_that_a_function_forks_is_inside_no_callback(run_script):
             return process.exitcode
 
         assert hl.call(fork).result() == 0
-    """)
-    )
+
+    run_script(child)
 
 
 def test_ctrl_c_ends_a_wait_for_streams_that_end_one_by_one(run_script):
-    run_script(
-        program("""
+    def child():
         import signal
-        import pytest
 
         def step(number):
             turns[number].wait(60)
@@ -322,5 +323,5 @@ def test_ctrl_c_ends_a_wait_for_streams_that_end_one_by_one(run_script):
             cpu.synchronize()
         assert not turns[-1].is_set()
         cpu.synchronize()
-    """)
-    )
+
+    run_script(child)

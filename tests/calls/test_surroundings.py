@@ -4,15 +4,17 @@ import contextvars
 import ctypes
 import decimal
 import mmap
+import os
 import platform
 import threading
+import time
 
 import numpy as np
 import pytest
 
 import cuda_driver as cu
 import hostline as hl
-from call_tools import PATIENCE, program
+from call_tools import PATIENCE, eventually
 
 LIBM = ctypes.CDLL("libm.so.6")
 UPWARD = {"x86_64": 0x800, "aarch64": 0x400000}[platform.machine()]
@@ -116,8 +118,7 @@ def test_a_run_leaves_no_current_stream_or_gpu_behind():
 
 
 def test_a_worker_has_the_main_threads_cpus_and_signals(run_script):
-    run_script(
-        program("""
+    def child():
         import signal
 
         def state():
@@ -139,8 +140,8 @@ def test_a_worker_has_the_main_threads_cpus_and_signals(run_script):
         hl.call(change)
         time.sleep(0.1)
         eventually(lambda: hl.call(state).result() == state())
-    """)
-    )
+
+    run_script(child)
 
 
 def fails(*_):
@@ -215,8 +216,7 @@ def test_a_slow_destructor_does_not_keep_the_other_arguments():
 
 
 def test_a_small_copy_does_not_wait_for_other_threads_calls(run_script):
-    run_script(
-        program("""
+    def child():
         began, go = threading.Event(), threading.Event()
         slow = threading.Thread(target=hl.call, args=[lambda: (began.set(), go.wait(20))])
         behind = [
@@ -233,5 +233,5 @@ def test_a_small_copy_does_not_wait_for_other_threads_calls(run_script):
         assert (hl.contiguous(np.broadcast_to(x, (4096, 4, 4))) == x).all()
         assert all(thread.is_alive() for thread in [slow, *behind])
         go.set()
-    """)
-    )
+
+    run_script(child)

@@ -171,17 +171,16 @@ def test_numpy_destinations_that_are_refused():
     assert not out.any()
 
 
-HELPERS = """
-    import os, pathlib, numpy as np, hostline as hl
-
-    def helpers_after_a_large_copy():
-        x = np.arange(1 << 21, dtype="int32").reshape(2048, 1024)
-        threads = len(os.listdir("/proc/self/task"))
-        assert (hl.transpose(x) == x.T).all()
-        return len(os.listdir("/proc/self/task")) - threads
-
+def helpers_after_a_large_copy():
     hl.transpose(np.ones((9, 9)))
-"""
+    x = np.arange(1 << 21, dtype="int32").reshape(2048, 1024)
+    threads = len(os.listdir("/proc/self/task"))
+    assert (hl.transpose(x) == x.T).all()
+    return len(os.listdir("/proc/self/task")) - threads
+
+
+def copy_on_one_thread():
+    assert helpers_after_a_large_copy() == 0
 
 
 @pytest.mark.parametrize(
@@ -189,27 +188,26 @@ HELPERS = """
     [("HOSTLINE_SIMD", "sse9", "portable"), ("HOSTLINE_THREADS", "0", "whole number from 1")],
 )
 def test_a_bad_setting_lists_the_valid_values(run_script, name, value, valid):
-    message = run_script(HELPERS, env={name: value}, status=1).stderr.splitlines()[-1]
+    message = run_script(copy_on_one_thread, env={name: value}, status=1).stderr.splitlines()[-1]
     assert message.startswith("ValueError") and f'{name}="{value}"' in message and valid in message
 
 
 def test_the_settings_cap_a_copy(run_script):
-    script = HELPERS + "    assert helpers_after_a_large_copy() == 0"
-    run_script(script, env={"HOSTLINE_THREADS": "1", "HOSTLINE_SIMD": "portable"})
+    run_script(copy_on_one_thread, env={"HOSTLINE_THREADS": "1", "HOSTLINE_SIMD": "portable"})
 
 
 def test_a_forked_child_has_helpers_of_its_own_within_its_affinity(run_script):
-    script = """
-    def in_a_child(cpus):
-        if not (child := os.fork()):
-            os.sched_setaffinity(0, cpus)
-            os._exit(helpers_after_a_large_copy())
-        return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    def child():
+        def in_a_child(cpus):
+            if not (child := os.fork()):
+                os.sched_setaffinity(0, cpus)
+                os._exit(helpers_after_a_large_copy())
+            return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
 
-    helpers, cpus = helpers_after_a_large_copy(), os.sched_getaffinity(0)
-    print(helpers, in_a_child(cpus), in_a_child({min(cpus)}), helpers_after_a_large_copy())
-    """
-    parent, child, confined, again = map(int, run_script(HELPERS + script).stdout.split())
+        helpers, cpus = helpers_after_a_large_copy(), os.sched_getaffinity(0)
+        print(helpers, in_a_child(cpus), in_a_child({min(cpus)}), helpers_after_a_large_copy())
+
+    parent, child, confined, again = map(int, run_script(child).stdout.split())
     assert parent < len(os.sched_getaffinity(0))
     assert (child, confined, again) == (parent, 0, 0)
 
@@ -224,8 +222,10 @@ def test_the_benchmark_runs(run_script, tmp_path):
 
 def test_new_memory_is_not_cleared_all_at_once_between_two_signals(run_script):
     """Each block writes to every huge page of the result."""
-    script = """
-        import mmap, signal, numpy as np, hostline as hl
+
+    def child():
+        import mmap
+        import signal
 
         def resident():
             with open("/proc/self/statm") as file:
@@ -237,5 +237,5 @@ def test_new_memory_is_not_cleared_all_at_once_between_two_signals(run_script):
         result = hl.transpose(x)
         signal.setitimer(signal.ITIMER_REAL, 0)
         assert max(np.diff([*sizes, resident()])) < 0.9 * result.nbytes
-    """
-    run_script(script, env={"HOSTLINE_THREADS": "1"})
+
+    run_script(child, env={"HOSTLINE_THREADS": "1"})

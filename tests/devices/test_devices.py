@@ -115,11 +115,13 @@ def test_a_bad_timeout_is_refused(device, timeout, error):
 
 
 def test_a_wait_yields_to_a_signal_handler(run_script):
-    run_script("""
-        import os, signal, threading, pytest, cuda_driver as cu, hostline as hl
+    def child():
+        import os
+        import signal
+        import threading
 
         stream = hl.device("cuda").create_stream()
-        with cu.Latch(stream) as latch:
+        with cu.Latch(stream) as _latch:
             with pytest.raises(KeyboardInterrupt):
                 threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGINT)).start()
                 stream.synchronize()
@@ -128,7 +130,8 @@ def test_a_wait_yields_to_a_signal_handler(run_script):
                 signal.setitimer(signal.ITIMER_REAL, 0.05)
                 stream.synchronize()
         stream.synchronize()
-    """)
+
+    run_script(child)
 
 
 @pytest.mark.standin
@@ -140,8 +143,8 @@ def test_a_wait_yields_to_a_signal_handler(run_script):
     ],
 )
 def test_without_cuda_the_cpu_works_and_the_reason_is_given(run_script, env, reason, code):
-    script = """
-        import hostline as hl, hostline._cli
+    def child():
+        import hostline._cli
 
         assert hl.device().kind == hl.zeros(3, "int8", pinned=True).device.kind == "cpu"
         try:
@@ -149,15 +152,15 @@ def test_without_cuda_the_cpu_works_and_the_reason_is_given(run_script, env, rea
         except hl.DeviceError as error:
             print(error.code, error)
         hostline._cli.main(["info"])
-    """
-    first, *_, last = run_script(script, env=env).stdout.splitlines()
+
+    first, *_, last = run_script(child, env=env).stdout.splitlines()
     assert first.startswith(f"{code} device: CUDA is unavailable") and reason in first
     assert last.startswith("cuda") and first.endswith(last.split(maxsplit=1)[1])
 
 
 def test_after_a_fork_the_cpu_works_and_cuda_raises(run_script):
-    run_script("""
-        import os, numpy as np, pytest, hostline as hl
+    def child():
+        import os
 
         gpu, stream = hl.zeros(4, "int32", "cuda"), hl.device("cpu").create_stream()
         source, result = np.arange(4, dtype=np.int32), np.zeros(4, np.int32)
@@ -173,4 +176,5 @@ def test_after_a_fork_the_cpu_works_and_cuda_raises(run_script):
             raise SystemExit(7)
         assert os.waitstatus_to_exitcode(os.wait()[1]) == 7
         assert gpu.numpy().tolist() == [0] * 4
-    """)
+
+    run_script(child)

@@ -1,17 +1,18 @@
 """hostline under the driver's own settings, and while the driver makes it wait."""
 
+import importlib
 import threading
 import time
 
+import numpy as np
 import pytest
 
 import cuda_driver as cu
 import hostline as hl
 from call_tools import PATIENCE
 
-EVERY_WAY_TO_CALL = """
-    import numpy as np, cuda_driver as cu, hostline as hl
 
+def every_way_to_call():
     gpu, stream = hl.device("cuda"), cu.Stream()
     limit = {"max_stall": 20, "stream": stream}
     for size in (4, 1 << 18):
@@ -27,7 +28,7 @@ EVERY_WAY_TO_CALL = """
             task.join()
         graph.replay(times=2)
         seen = []
-        hl.notify(lambda a: seen.append(a.max()), x, stream=stream)
+        hl.notify(lambda a, log: log.append(a.max()), x, seen, stream=stream)
         hl.as_stream(stream).synchronize(60)
         assert seen == [15] and (x.numpy() == 15).all()
 
@@ -38,12 +39,11 @@ EVERY_WAY_TO_CALL = """
     line.signal(1)
     assert line.wait(4, 60) and result.tolist() == [0, -1, -2]
     hl.check()
-"""
 
 
 @pytest.mark.parametrize("variable", ["CUDA_DEVICE_MAX_CONNECTIONS", "CUDA_LAUNCH_BLOCKING"])
 def test_calls_and_queues_work_with_one_operation_at_a_time(run_script, variable):
-    run_script(EVERY_WAY_TO_CALL, env={variable: "1"})
+    run_script(every_way_to_call, env={variable: "1"})
 
 
 @pytest.mark.parametrize(
@@ -60,15 +60,17 @@ def test_other_threads_run_while_the_first_use_opens_the_gpu(run_script, first_u
     modules = [name for name in ("torch", "cupy") if name in first_use]
     for name in modules:
         pytest.importorskip(name)
-    run_script(f"""
-        import {", ".join(["sys", "threading", *modules])}, cuda_driver as cu, hostline as hl
 
+    def child(first_use, modules):
+        names = {name: importlib.import_module(name) for name in modules}
         x, stream = cu.zeros(4), cu.Stream()
-        {"; ".join(f"{name}.asarray(x)" for name in modules)}
+        for module in names.values():
+            module.asarray(x)
         with cu.Latch(stream, limit=10) as latch:
             threading.Timer(0.2, latch.release).start()
-            {first_use}
-    """)
+            exec(first_use, names | {"hl": hl, "x": x, "stream": stream})
+
+    run_script(child, first_use, modules)
 
 
 @pytest.mark.parametrize("busy_with", ["a call", "an unjoined call", "a notification", "a replay"])
@@ -95,36 +97,34 @@ def test_synchronize_keeps_to_the_callers_deadline(cuda, busy_with):
 
 @pytest.mark.standin
 def test_nothing_calls_cuda_once_exit_has_begun(run_script):
-    script = """
-        import numpy as np, cuda_driver as cu, hostline as hl
+    def child():
+        import numpy as np
 
         x, stream = hl.zeros(4, "int32", "cuda"), hl.device("cuda").create_stream()
-        kept = hl.Buffer(8, "cuda", shareable=True), hl.zeros(4, "int32", "cpu", pinned=True)
+        _kept = hl.Buffer(8, "cuda", shareable=True), hl.zeros(4, "int32", "cpu", pinned=True)
         with cu.capture(foreign := cu.Stream()) as graph:
             hl.call(np.negative, x, out=x, stream=foreign)
         graph.replay()
         for _ in range(20):
             hl.call(np.negative, hl.zeros(4, "int32", "cuda"), out=x, stream=stream)
-    """
-    assert run_script(script, env={"STANDIN_LOG": "1"}).stderr == ""
+
+    assert run_script(child, env={"STANDIN_LOG": "1"}).stderr == ""
 
 
 @pytest.mark.standin
 @pytest.mark.parametrize("hardware_queues", [2, 8])
 def test_queues_make_no_more_streams_than_there_are_hardware_queues(run_script, hardware_queues):
-    script = f"""
-        import cuda_driver as cu, hostline as hl
-
+    def child(hardware_queues):
         gpu, outside = hl.device("cuda"), cu.Stream()
         source, lines = hl.zeros(4, "int32", gpu), [gpu.create_semaphore() for _ in range(40)]
         targets = [hl.empty(4, "int32", gpu) for _ in lines]
         before = cu.standin.calls("cuStreamCreate")
         with cu.Latch(outside):
-            for line, target in zip(lines, targets):
-                line.import_timepoint(1, (event := outside.record()).handle)
+            for line, target in zip(lines, targets, strict=True):
+                line.import_timepoint(1, (_event := outside.record()).handle)
                 gpu.queue_copy(source, target, wait=[(line, 1)], signal=[(line, 2)])
         assert all(line.wait(2, 60) for line in lines)
-        assert cu.standin.calls("cuStreamCreate") - before <= {hardware_queues}
+        assert cu.standin.calls("cuStreamCreate") - before <= hardware_queues
         assert not any(target.numpy().any() for target in targets)
-    """
-    run_script(script, env={"CUDA_DEVICE_MAX_CONNECTIONS": str(hardware_queues)})
+
+    run_script(child, hardware_queues, env={"CUDA_DEVICE_MAX_CONNECTIONS": str(hardware_queues)})

@@ -19,14 +19,13 @@ def test_a_driver_is_listed_and_cached(driver):
 
 
 def test_without_cuda_the_cpu_driver_remains(run_script):
-    script = """
-        import hostline as hl, pytest
+    def child():
         assert hl.drivers() == ["cpu"] and hl.is_nvls_supported() is False
         with pytest.raises(hl.DeviceError, match="CUDA is unavailable"):
             hl.driver("cuda")
         hl.Buffer(8, pinned=True, shareable=True).export()
-    """
-    run_script(script, env={"STANDIN_DEVICES": "0", "CUDA_VISIBLE_DEVICES": ""})
+
+    run_script(child, env={"STANDIN_DEVICES": "0", "CUDA_VISIBLE_DEVICES": ""})
 
 
 def test_every_listed_device_is_created_by_id_entry_and_path(driver):

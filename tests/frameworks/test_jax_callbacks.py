@@ -104,24 +104,36 @@ def test_unused_effects_stay_and_unused_pure_calls_go():
 
 
 def test_sharding_over_several_devices(run_script):
-    script = """
-        import jax, numpy as np, hostline.jax as ours
+    def child():
+        import jax
+
+        import hostline.jax as ours
+
         mesh = jax.sharding.Mesh(jax.devices(), "x")
         split = jax.sharding.PartitionSpec("x")
         x = jax.device_put(np.arange(4.0), jax.sharding.NamedSharding(mesh, split))
-        flip = lambda a: ours.pure_callback(np.flip, a, a)
+
+        def flip(a):
+            return ours.pure_callback(np.flip, a, a)
+
         assert jax.jit(flip)(x).tolist() == [3, 2, 1, 0]
-        ordered = lambda a: ours.io_callback(np.flip, a, a, ordered=True)
+
+        def ordered(a):
+            return ours.io_callback(np.flip, a, a, ordered=True)
+
         # In JAX 0.10.1, XLA refuses this with JAX's own io_callback too.
         assert jax.__version__ == "0.10.1" or jax.jit(ordered)(x).tolist() == [3, 2, 1, 0]
         each = jax.shard_map(flip, mesh=mesh, in_specs=split, out_specs=split, check_vma=False)
         assert jax.jit(each)(x).tolist() == [1, 0, 3, 2]
-        flip = lambda a: ours.io_callback(np.flip, a, a)
-        each = jax.shard_map(flip, mesh=mesh, in_specs=split, out_specs=split, check_vma=False)
+
+        def impure(a):
+            return ours.io_callback(np.flip, a, a)
+
+        each = jax.shard_map(impure, mesh=mesh, in_specs=split, out_specs=split, check_vma=False)
         assert "@hostline_callback" in jax.jit(each).lower(x).as_text()
         assert jax.jit(each)(x).tolist() == [1, 0, 3, 2]
-    """
-    run_script(script, env={"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2"})
+
+    run_script(child, env={"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2"})
 
 
 @pytest.mark.parametrize("name", ["int2", "int4", "uint2", "uint4", "float4_e2m1fn"])
@@ -182,16 +194,21 @@ def test_a_function_runs_in_a_fresh_copy_of_the_context_that_traced_it():
 
 
 def test_a_function_and_the_workers_it_starts_keep_subnormal_numbers(run_script):
-    script = """
-        import jax, numpy as np, hostline as hl, hostline.jax as ours
+    def child():
+        import jax
+
+        import hostline.jax as ours
+
         tiny, stream = np.float32([1e-40]), hl.device("cpu").create_stream()
+
         def log(a):
             tasks.append(hl.call(np.log, tiny, stream=stream))
             return np.log(a)
+
         tasks = []
         print(jax.jit(lambda x: ours.pure_callback(log, x, x))(tiny)[0], tasks[0].result()[0])
-    """
-    logarithms = map(float, run_script(script).stdout.split())
+
+    logarithms = map(float, run_script(child).stdout.split())
     assert list(logarithms) == [pytest.approx(-92.10341)] * 2
 
 
@@ -332,12 +349,15 @@ def test_results_under_shard_map_vary_as_the_arguments_do(run_script):
 
 
 def test_a_callback_is_let_go_at_the_exit_whichever_handler_runs_last(run_script):
-    script = """
-        import weakref
+    def child():
         weakref.finalize(weakref, int)
-        import jax, numpy as np, hostline as hl, hostline.jax
+        import jax
+        import numpy as np
 
-        stream = hl.device("cpu").create_stream()
+        import hostline as hl
+        import hostline.jax
+
+        _stream = hl.device("cpu").create_stream()
         jax.jit(lambda x: hostline.jax.pure_callback(lambda a: a, x, x))(np.float32(0))
-    """
-    assert "leaked" not in run_script(script).stderr
+
+    assert "leaked" not in run_script(child).stderr

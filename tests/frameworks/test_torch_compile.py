@@ -373,20 +373,24 @@ def test_threads_keep_their_own_values():
 
 def test_either_order_of_imports_and_a_shared_cache(run_script, tmp_path):
     """The second process finds the first one's graph, whose key now means another function."""
-    script = """
+
+    def child(arg0, arg1, arg2):
         import sys
+
         for name in sys.argv[2:]:
             __import__(name)
-        import hostline as hl, torch
+        import torch
         from torch._dynamo.utils import counters
 
+        import hostline as hl
+
         x = torch.zeros(1)
-        fn = eval(sys.argv[1])
+        fn = eval(arg0)
         torch.compile(lambda x: hl.call(fn, x, out=x), fullgraph=True)(x)
         print(x.item(), counters["inductor"]["fxgraph_cache_hit"])
-    """
+
     env = {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path), "TORCHINDUCTOR_VEC_ISA_OK": "0"}
-    first = run_script(script, "lambda a: a + 1", "hostline", "torch", env=env, timeout=280)
-    second = run_script(script, "lambda a: a - 1", "torch", "hostline", env=env, timeout=280)
+    first = run_script(child, "lambda a: a + 1", "hostline", "torch", env=env, timeout=280)
+    second = run_script(child, "lambda a: a - 1", "torch", "hostline", env=env, timeout=280)
     assert "leaked" not in first.stderr
     assert (first.stdout, second.stdout) == ("1.0 0\n", "-1.0 1\n")

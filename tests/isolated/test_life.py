@@ -1,11 +1,11 @@
 """How an isolated process starts and ends, and what it is safe from."""
 
 import contextlib
+import dataclasses
 import os
 import signal
 import subprocess
 import sys
-import textwrap
 import threading
 import time
 from functools import partial
@@ -18,17 +18,7 @@ import cuda_driver as cu
 import hostline as hl
 from call_tools import BLOCKERS, PATIENCE, eventually, held, put
 from isolated_objects import Worker
-
-PRELUDE = """
-import os, signal, sys, threading, time
-import numpy as np
-import hostline as hl
-from isolated_objects import Worker
-"""
-
-
-def program(body):
-    return PRELUDE + textwrap.dedent(body)
+from support.programs import source_of
 
 
 def has_ended(pid):
@@ -50,29 +40,23 @@ def shared_files():
 
 
 def test_blocking_with_the_gil_is_never_noticed(run_script):
-    blocked = "".join(
-        f"""
-        unloaded = cu.UnloadedKernel()
-        cu.spin(stream, 2e8)
-        tasks = [hl.call(worker.times, x, out=y, stream=stream) for _ in range(50)]
-        failing = hl.call(worker.fail_in_run, 0, stream=stream)
-        {blocker}
-        [task.result() for task in tasks]
-        try:
-            failing.result()
-            raise AssertionError
-        except hl.CallbackError as error:
-            assert type(error.__cause__) is KeyError, error
-        """
-        for blocker in BLOCKERS.values()
-    )
-    start = """
-        import cuda_driver as cu
+    def child():
         sys.setswitchinterval(100)
         worker, stream, x, y = hl.Isolated(Worker, 3), cu.Stream(), cu.zeros(4), cu.zeros(4)
         cu.add(stream, x, 1)
-        """
-    run_script(program(start + blocked + "assert hl.asview(y).numpy().all()"))
+        for block in BLOCKERS.values():
+            unloaded = cu.UnloadedKernel()
+            cu.spin(stream, 2e8)
+            tasks = [hl.call(worker.times, x, out=y, stream=stream) for _ in range(50)]
+            failing = hl.call(worker.fail_in_run, 0, stream=stream)
+            block(stream, x, unloaded)
+            [task.result() for task in tasks]
+            with pytest.raises(hl.CallbackError) as raised:
+                failing.result()
+            assert type(raised.value.__cause__) is KeyError
+        assert hl.asview(y).numpy().all()
+
+    run_script(child)
 
 
 def test_its_death_fails_its_calls(device):
@@ -179,7 +163,7 @@ def test_it_uses_no_cpu_when_idle():
 
 
 def test_it_dies_with_a_killed_parent_that_has_forked():
-    script = program("""
+    def child():
         worker = hl.Isolated(Worker)
         if os.fork() == 0:
             sys.stdin.read()
@@ -188,7 +172,8 @@ def test_it_dies_with_a_killed_parent_that_has_forked():
         worker.wait("started")
         print(worker.pid, flush=True)
         time.sleep(1000)
-    """)
+
+    script = source_of(child)
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", script], **pipes) as parent:
         try:
@@ -200,9 +185,8 @@ def test_it_dies_with_a_killed_parent_that_has_forked():
 
 
 def test_a_forked_process_can_neither_use_it_nor_harm_it(run_script):
-    run_script(
-        program("""
-        worker, go, out = hl.Isolated(Worker, 2), threading.Event(), np.zeros(2)
+    def child():
+        worker, _go, out = hl.Isolated(Worker, 2), threading.Event(), np.zeros(2)
         task = hl.call(worker.times, np.ones(2), out=out, join=False)
         task.result()
         if (child := os.fork()) == 0:
@@ -218,13 +202,12 @@ def test_a_forked_process_can_neither_use_it_nor_harm_it(run_script):
         assert os.waitpid(child, 0)[1] == 0
         task.join()
         assert out.tolist() == [2, 2] and worker.times(2) == 4
-    """)
-    )
+
+    run_script(child)
 
 
 def test_ctrl_c_ends_the_wait_and_not_the_process(run_script):
-    run_script(
-        program("""
+    def child():
         os.setpgid(0, 0)
         worker = hl.Isolated(Worker, 2)
         threading.Thread(target=lambda: worker.wait("go") and os.killpg(0, signal.SIGINT)).start()
@@ -233,34 +216,34 @@ def test_ctrl_c_ends_the_wait_and_not_the_process(run_script):
             raise AssertionError
         except KeyboardInterrupt:
             assert worker.times(2) == 4
-    """)
-    )
+
+    run_script(child)
 
 
-@pytest.mark.parametrize("wait", ["hl.call(worker.sleep, 30)", "worker.sleep(30)", "pass"])
+@pytest.mark.parametrize("wait", ["in a call", "in a direct call", "at the end"])
 def test_ctrl_c_leaves_a_with_block_without_draining(run_script, wait):
-    run_script(
-        program(f"""
-        from call_tools import eventually
+    def child(wait):
         signal.signal(signal.SIGALRM, signal.default_int_handler)
         try:
             with hl.Isolated(__import__, "time") as worker:
                 task = hl.call(worker.sleep, 30, stream=hl.device("cpu").create_stream())
                 signal.setitimer(signal.ITIMER_REAL, 0.1)
                 start = time.monotonic()
-                {wait}
+                if wait == "in a call":
+                    hl.call(worker.sleep, 30)
+                elif wait == "in a direct call":
+                    worker.sleep(30)
             raise AssertionError
         except KeyboardInterrupt:
             # Draining would take ten seconds.
             assert time.monotonic() - start < 5
-        eventually(lambda: task.done() and not os.path.exists(f"/proc/{{worker.pid}}"))
-    """)
-    )
+        eventually(lambda: task.done() and not os.path.exists(f"/proc/{worker.pid}"))
+
+    run_script(child, wait)
 
 
 def test_forks_at_any_moment(run_script):
-    run_script(
-        program("""
+    def child():
         worker, stream, stop = hl.Isolated(Worker), hl.device("cpu").create_stream(), False
 
         def churn():
@@ -283,62 +266,60 @@ def test_forks_at_any_moment(run_script):
         stop = True
         [thread.join() for thread in threads]
         assert worker.times(2) == 2
-    """)
-    )
+
+    run_script(child)
 
 
 def test_exit_drains_for_a_bounded_time(run_script):
-    script = program("""
+    def child():
         stream = hl.device("cpu").stream
         printer, worker = hl.Isolated(eval, "print"), hl.Isolated(Worker)
         print(printer.pid, worker.pid, flush=True)
         hl.call(time.sleep, 0.1, stream=stream)
         hl.call(printer, "drained", stream=stream)
         hl.call(worker.block, "for ever", stream=stream, max_stall=1000)
-    """)
-    result = run_script(script, timeout=PATIENCE)
+
+    result = run_script(child, timeout=PATIENCE)
     *pids, drained = result.stdout.split()
     assert drained == "drained" and "the process is exiting" in result.stderr
     assert all(has_ended(pid) for pid in pids)
 
 
-SCRIPT = """
-import dataclasses
-print("imported as", __name__, flush=True)
+def main_script():
+    print("imported as", __name__, flush=True)
 
-@dataclasses.dataclass
-class Point:
-    x: int
+    @dataclasses.dataclass
+    class Point:
+        x: int
 
-    def moved(self, by):
-        return Point(self.x + by.x)
+        def moved(self, by):
+            return Point(self.x + by.x)
 
-    def fail(self):
-        raise Lost
+        def fail(self):
+            raise Lost
 
-class Lost(Exception):
-    pass
+    class Lost(Exception):
+        pass
 
-if {guard}:
-    assert hl.Isolated(Worker, 2).times(2) == 4
-    point = hl.Isolated(Point, 1)
-    assert point.moved(Point(2)) == hl.call(point.moved, Point(2)).result() == Point(3)
-    try:
-        point.fail()
-    except Lost:
-        print("caught")
-"""
+    if __name__ == "__main__":
+        assert hl.Isolated(Worker, 2).times(2) == 4
+        point = hl.Isolated(Point, 1)
+        assert point.moved(Point(2)) == hl.call(point.moved, Point(2)).result() == Point(3)
+        try:
+            point.fail()
+        except Lost:
+            print("caught")
 
 
 @pytest.mark.parametrize("as_module", [False, True])
 def test_the_main_script_is_imported_only_for_what_it_defines(tmp_path, as_module):
-    (tmp_path / "script.py").write_text(program(SCRIPT.format(guard='__name__ == "__main__"')))
+    (tmp_path / "script.py").write_text(source_of(main_script))
     command = [sys.executable, *(["-m", "script"] if as_module else ["script.py"])]
     lines = subprocess.check_output(command, cwd=tmp_path, text=True, timeout=PATIENCE)
     assert lines.splitlines() == ["imported as __main__", "imported as __mp_main__", "caught"]
 
 
 def test_a_main_script_with_no_guard_is_refused(run_script, tmp_path):
-    unguarded = program(SCRIPT.format(guard=True))
+    unguarded = source_of(main_script).replace("__name__ == '__main__'", "True")
     (tmp_path / "script.py").write_text(unguarded)
     assert "put that under `if __name__" in run_script(tmp_path / "script.py", status=1).stderr

@@ -11,6 +11,7 @@ import pytest
 import hostline as hl
 from call_tools import PATIENCE, eventually
 from isolated_objects import Worker, room_for
+from support.programs import source_of
 
 
 @pytest.fixture(scope="module")
@@ -38,42 +39,41 @@ def test_closures_and_local_classes_travel(worker):
     assert all(vars(Point)[name] is method for name, method in methods.items())
 
 
-MAIN = """
-import hostline as hl
-print("imported as", __name__, flush=True)
-START = 5
+def main_script(by_name):
+    print("imported as", __name__, flush=True)
+    START = 5
 
-class Shared:
-    pass
+    class Shared:
+        pass
 
-if {guard}:
-    class Counter:
-        def __init__(self, kind):
-            self.count, self.kind = START, kind
+    if __name__ == "__main__":
 
-        def add(self, x):
-            self.count += x
-            return self
+        class Counter:
+            def __init__(self, kind):
+                self.count, self.kind = START, kind
 
-    with hl.Isolated(Counter, {kind}) as counter:
-        back = hl.call(counter.add, 2).result()
-        assert (type(back), back.count, back.kind) == (Counter, 7, Shared)
-        START = 9
-        assert Counter(None).count == 9
-"""
+            def add(self, x):
+                self.count += x
+                return self
+
+        with hl.Isolated(
+            *((Counter, Shared) if by_name else (lambda: Counter(Shared),))
+        ) as counter:
+            back = hl.call(counter.add, 2).result()
+            assert (type(back), back.count, back.kind) == (Counter, 7, Shared)
+            START = 9
+            assert Counter(None).count == 9
 
 
 def test_a_notebooks_classes_travel(run_script):
-    assert run_script(MAIN.format(guard=True, kind="Shared")).stdout == "imported as __main__\n"
+    assert run_script(main_script, True).stdout == "imported as __main__\n"
 
 
 @pytest.mark.parametrize("guarded", [True, False])
 def test_a_script_is_imported_only_where_that_gives_what_is_named(run_script, tmp_path, guarded):
-    script = MAIN.format(guard="__name__ == '__main__'", kind="Shared")
+    script = source_of(main_script, guarded)
     if not guarded:
-        script = MAIN.format(guard=True, kind="").replace(
-            "(Counter, )", "(lambda: Counter(Shared))"
-        )
+        script = script.replace("__name__ == '__main__'", "True")
     (tmp_path / "script.py").write_text(script)
     assert ("__mp_main__" in run_script(tmp_path / "script.py").stdout) == guarded
 
@@ -134,11 +134,8 @@ def test_a_want_of_threads_there_fails_only_the_overlapping_call():
 
 
 def test_a_want_of_resources_here_is_told(run_script):
-    run_script("""
-        import os, resource
-        import pytest
-        import hostline as hl
-        from isolated_objects import Worker, room_for
+    def child():
+        import resource
 
         worker = hl.Isolated(Worker)
         with room_for(4 << 20), pytest.raises(MemoryError):
@@ -151,4 +148,5 @@ def test_a_want_of_resources_here_is_told(run_script):
             hl.Isolated(Worker)
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
         assert worker.times(2) == 2
-    """)
+
+    run_script(child)

@@ -160,8 +160,7 @@ def test_multiprocessing_keeps_a_buffer_that_is_on_its_way(device):
 
 
 def test_after_a_fork(run_script):
-    run_script("""
-        import multiprocessing, os, hostline as hl, pytest
+    def child():
 
         def work(pipe):
             kept.map()[0] = 1
@@ -184,15 +183,16 @@ def test_after_a_fork(run_script):
         child.start()
         there.close()
         renamed, made = here.recv()
-        assert (bytes(kept), bytes(pinned), made.nbytes) == (b"\\1\\3", b"\\2", 7)
-        del dropped
+        assert (bytes(kept), bytes(pinned), made.nbytes) == (b"\1\3", b"\2", 7)
+        dropped = None
         with pytest.raises(ValueError, match="stale"):
             hl.Buffer.open(dropped_handle)
         assert hl.Buffer.open(renamed).nbytes == 5
         here.send(None)
         child.join()
         assert child.exitcode == 0
-    """)
+
+    run_script(child)
 
 
 @needs_root

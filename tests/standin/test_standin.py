@@ -4,6 +4,8 @@ import ctypes
 import re
 import signal
 import struct
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -212,40 +214,42 @@ def test_one_host_function_holds_up_the_others(stream):
 
 @only_standin
 def test_one_hardware_queue_makes_one_parked_stream_stop_all(run_script):
-    script = """
-        import cuda_driver as cu
+    def child():
         parked, other = cu.Stream(), cu.Stream()
         latch = cu.Latch(parked, limit=0.1)
         cu.spin(parked, 0)
         cu.spin(other, 0)
         other.synchronize()
         assert latch.expired
-    """
-    run_script(script, env={"CUDA_DEVICE_MAX_CONNECTIONS": "1"})
+
+    run_script(child, env={"CUDA_DEVICE_MAX_CONNECTIONS": "1"})
 
 
 def test_host_faults_on_device_memory(run_script):
-    script = """
-        import ctypes, resource, cuda_driver as cu
+    def child():
+        import resource
+
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         x = cu.zeros(4)
         print(x.numpy().sum(), flush=True)
         ctypes.string_at(x.address, 4)
-    """
-    assert run_script(script, status=-signal.SIGSEGV).stdout == "0.0\n"
+
+    assert run_script(child, status=-signal.SIGSEGV).stdout == "0.0\n"
 
 
 # These run apart, since hostline would take the context for dead in the tests that follow.
-BAD_ACCESS_SCRIPT = """
-    import struct, numpy as np, cuda_driver as cu
-
+def access_badly():
     stream = cu.Stream()
     pageable, other_device, own = np.zeros(8, np.int32), cu.empty(8, device=1), cu.empty(7, "i1")
     with cu.context():
         freed = cu.create("cuMemAllocAsync", 16, stream.handle)
         cu.call("cuMemFreeAsync", freed, stream.handle)
     for address in (
-        pageable.ctypes.data, other_device.address, freed, own.address + 4, own.address + 2
+        pageable.ctypes.data,
+        other_device.address,
+        freed,
+        own.address + 4,
+        own.address + 2,
     ):
         cu.launch(stream, "test_add_int32", struct.pack("QQQd", address, address, 1, 1))
         for later_call in (stream.synchronize, cu.Event):
@@ -256,12 +260,11 @@ BAD_ACCESS_SCRIPT = """
         cu.zeros(1, device=1)
         print(*cu.standin.violations())
         cu.standin.revive_context()
-"""
 
 
 @only_standin
 def test_bad_access_is_a_sticky_error_of_its_context(run_script):
-    lines = run_script(BAD_ACCESS_SCRIPT).stdout.splitlines()
+    lines = run_script(access_badly).stdout.splitlines()
     causes = ["pageable", "no peer access", "freed", "past the end", "misaligned"]
     for line, cause in zip(lines, causes, strict=True):
         assert line.startswith("716 716" if cause == "misaligned" else "700 700")
@@ -291,23 +294,21 @@ def test_freed_memory_is_refused_and_reported(stream):
 
 @only_standin
 def test_host_functions_never_run_in_a_dead_context(run_script):
-    script = """
-        import cuda_driver as cu
+    def child():
         stream = cu.Stream()
         cu.Latch(stream).wait_until_reached()
         stream.launch_host_func(lambda: print("ran"))
         cu.standin.kill_context(error="LAUNCH_FAILED")
         cu.standin.settle()
         stream.synchronize()
-    """
-    result = run_script(script, status=1)
+
+    result = run_script(child, status=1)
     assert not result.stdout and "CUDA_ERROR_LAUNCH_FAILED" in result.stderr
 
 
 @only_standin
 def test_injected_errors_and_counts(run_script):
-    script = """
-        import cuda_driver as cu
+    def child():
         cu.standin.fail("cuEventCreate", nth=2, error="OUT_OF_MEMORY")
         events = []
         for _ in range(3):
@@ -316,8 +317,8 @@ def test_injected_errors_and_counts(run_script):
             except cu.CudaError as error:
                 print(len(events), error)
         print(cu.standin.live()["events"], cu.standin.calls("cuEventCreate"))
-    """
-    assert run_script(script).stdout == "1 cuEventCreate: CUDA_ERROR_OUT_OF_MEMORY\n2 3\n"
+
+    assert run_script(child).stdout == "1 cuEventCreate: CUDA_ERROR_OUT_OF_MEMORY\n2 3\n"
 
 
 @only_standin
@@ -362,10 +363,7 @@ def test_graph_allocates_in_each_launch(stream):
     assert list(x.numpy()) == [3] * 4
 
 
-SHARING_SCRIPT = """
-    import struct, subprocess, sys
-    import cuda_driver as cu
-
+def share_with_a_child():
     SIZE, ON_DEVICE_0 = 2 << 20, struct.pack("ii", 1, 0)
     cu.set_device(0)
     if is_child := len(sys.argv) > 1:
@@ -385,19 +383,19 @@ SHARING_SCRIPT = """
         print(hex(cu.create("cuMemcpyDtoH_v2", address, 8)))
     cu.call("cuMemUnmap", address, SIZE)
     cu.call("cuMemAddressFree", address, SIZE)
-"""
 
 
 def test_virtual_memory_is_shared_between_processes(run_script):
-    assert run_script(SHARING_SCRIPT).stdout == "0x707070707070707\n"
+    assert run_script(share_with_a_child).stdout == "0x707070707070707\n"
 
 
 def test_forked_child_cannot_use_cuda(run_script):
-    script = """
-        import os, cuda_driver as cu
+    def child():
+        import os
+
         stream = cu.Stream()
         if os.fork() == 0:
             stream.query()
         os.wait()
-    """
-    assert "CUDA_ERROR_NOT_INITIALIZED" in run_script(script).stderr
+
+    assert "CUDA_ERROR_NOT_INITIALIZED" in run_script(child).stderr

@@ -2,9 +2,12 @@
 
 import asyncio
 import contextvars
+import gc
 import os
 import queue
+import sys
 import threading
+from pathlib import Path
 
 import pytest
 
@@ -121,16 +124,15 @@ def test_a_capture_has_no_end_to_wait_for(cuda):
 
 @pytest.mark.standin
 def test_a_dead_context_ends_an_awaited_stream(run_script):
-    run_script("""
-        import asyncio, cuda_driver as cu, hostline as hl, pytest
-
+    def child():
         stream = hl.device("cuda").create_stream()
         with cu.Latch(stream):
             wait = stream.synchronize_async(60)
             cu.standin.kill_context()
             with pytest.raises(hl.DeviceError, match="ILLEGAL_ADDRESS"):
                 asyncio.run(wait)
-    """)
+
+    run_script(child)
 
 
 def test_done_callbacks_run_in_order_and_in_their_context(stream, capfd):
@@ -170,10 +172,7 @@ def test_a_slow_done_callback_holds_up_no_stream_and_no_loop(stream):
     "wait", ["line.wait_async(1)", "shared.wait_async(1, 99)", "fence.wait_async()", "task"]
 )
 def test_cancelled_waits_do_not_pile_up(run_script, wait):
-    run_script(f"""
-        import asyncio, gc, os, sys, threading
-        import hostline as hl
-
+    def child(awaited):
         cpu = hl.device("cpu")
         line, shared = cpu.create_semaphore(), cpu.create_semaphore(shareable=True)
         fence = hl.Fence.join([(line, 1), (shared, 1)])
@@ -182,7 +181,7 @@ def test_cancelled_waits_do_not_pile_up(run_script, wait):
         task = hl.call(go.wait, stream=cpu.create_stream(), max_stall=99)
 
         async def wait():
-            await {wait}
+            await eval(awaited, {"line": line, "shared": shared, "fence": fence, "task": task})
 
         async def cancel(count):
             for _ in range(count // 100):
@@ -191,14 +190,17 @@ def test_cancelled_waits_do_not_pile_up(run_script, wait):
                 assert all(wait.cancel() for wait in waits)
                 await asyncio.wait(waits)
             gc.collect()
-            resident = int(open("/proc/self/statm").read().split()[1]) * os.sysconf("SC_PAGESIZE")
+            resident = int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf(
+                "SC_PAGESIZE"
+            )
             return sys.getallocatedblocks(), resident, len(os.listdir("/proc/self/task"))
 
         async def main():
             before, after = await cancel(2000), await cancel(45_000)
-            blocks, resident, threads = (new - old for old, new in zip(before, after))
+            blocks, resident, threads = (new - old for old, new in zip(before, after, strict=True))
             assert blocks < 2000 and resident < 1 << 20 and threads < 3, (before, after)
 
         asyncio.run(main())
         go.set()
-    """)
+
+    run_script(child, wait)

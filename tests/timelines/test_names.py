@@ -131,15 +131,15 @@ def test_a_span_breaks_no_compiled_graph():
 def test_nvtx_is_told_of_spans_calls_and_copies(device, run_script, tmp_path):
     tool, source = tmp_path / "tool.so", Path(__file__).with_name("nvtx_tool.c")
     subprocess.run(["cc", "-shared", "-fPIC", "-o", tool, source], check=True)
-    script = """
-        import sys, hostline as hl
-        x, stream = hl.empty(4, "int8", sys.argv[1]), hl.device(sys.argv[1]).create_stream()
-        with hl.span("step\\0"):
+
+    def child(kind):
+        x, stream = hl.empty(4, "int8", kind), hl.device(kind).create_stream()
+        with hl.span("step\0"):
             hl.call(len, x, stream=stream, name="mask")
             hl.copy(x[:2], x[2:], stream=stream, name="offload")
         stream.synchronize()
-    """
-    printed = run_script(script, device.kind, env={"NVTX_INJECTION64_PATH": str(tool)}).stdout
+
+    printed = run_script(child, device.kind, env={"NVTX_INJECTION64_PATH": str(tool)}).stdout
     threads = collections.defaultdict(list)
     for _, thread, *event in map(str.split, printed.splitlines()):
         threads[thread].append(event[-1])

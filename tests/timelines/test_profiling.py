@@ -134,15 +134,12 @@ def test_misuse_is_refused_and_loses_nothing(device, path, tmp_path):
 
 
 def test_a_failed_write_is_made_up_for_and_exit_flushes(path, run_script):
-    run_script(
-        """
-        import resource, sys
-        import pytest
-        import hostline as hl
+    def child(path):
+        import resource
 
         cpu = hl.device("cpu")
         line = cpu.create_semaphore()
-        cpu.begin_profiling(sys.argv[1])
+        cpu.begin_profiling(path)
         for value in range(1, 101):
             line.signal(value)
         limits = resource.getrlimit(resource.RLIMIT_FSIZE)
@@ -151,7 +148,9 @@ def test_a_failed_write_is_made_up_for_and_exit_flushes(path, run_script):
             cpu.end_profiling()
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
         line.signal(101)
-        """,
+
+    run_script(
+        child,
         path,
     )
     assert len(Trace(path).spans) == 101

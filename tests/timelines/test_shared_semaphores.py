@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import pickle
 import signal
+import sys
 import threading
 import time
 from pathlib import Path
@@ -15,6 +16,7 @@ import pytest
 import cuda_driver as cu
 import hostline as hl
 from call_tools import PATIENCE, eventually, explode, put
+from support.programs import source_of
 
 TOP = 2**64 - 1
 
@@ -180,38 +182,36 @@ def test_only_an_abnormal_end_fails_it(line, run_script, ending, failure):
         assert line.query() == 1
 
 
-WORKERS = """
-import multiprocessing, os, sys, threading, time
-import hostline as hl
+def three_workers(method):
+    def signal_late(line):
+        threading.Timer(
+            0.05, line.device.queue_call, [time.sleep, 0.05], {"signal": (line, 1)}
+        ).start()
 
-def signal_late(line):
-    threading.Timer(0.05, line.device.queue_call, [time.sleep, 0.05], {"signal": (line, 1)}).start()
+    def leave(line):
+        line.signal(1)
+        sys.exit(2)
 
-def leave(line):
-    line.signal(1)
-    sys.exit(2)
+    def die(line):
+        line.signal(1)
+        os.kill(os.getpid(), 9)
 
-def die(line):
-    line.signal(1)
-    os.kill(os.getpid(), 9)
-
-if __name__ == "__main__":
-    for work in signal_late, leave, die:
-        line = hl.device("cpu").create_semaphore(shareable=True)
-        worker = multiprocessing.get_context(sys.argv[1]).Process(target=work, args=(line,))
-        worker.start()
-        worker.join()
-        try:
-            print(line.query())
-        except hl.SemaphoreError as error:
-            print(f"process {worker.pid} " in str(error))
-"""
+    if __name__ == "__main__":
+        for work in signal_late, leave, die:
+            line = hl.device("cpu").create_semaphore(shareable=True)
+            worker = multiprocessing.get_context(method).Process(target=work, args=(line,))
+            worker.start()
+            worker.join()
+            try:
+                print(line.query())
+            except hl.SemaphoreError as error:
+                print(f"process {worker.pid} " in str(error))
 
 
 @pytest.mark.parametrize("method", ["fork", "forkserver", "spawn"])
 def test_workers_of_multiprocessing_end_normally(run_script, tmp_path, method):
-    (script := tmp_path / "workers.py").write_text(WORKERS, "utf-8")
-    result = run_script(script, method)
+    (script := tmp_path / "workers.py").write_text(source_of(three_workers, method), "utf-8")
+    result = run_script(script)
     assert (result.stdout.split(), result.stderr) == (["1", "1", "True"], "")
 
 
