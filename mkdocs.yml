@@ -46,6 +46,7 @@ nav:
   - Recipes:
       - recipes/guided-decoding.md
       - recipes/continuous-batching.md
+      - recipes/finish-later.md
       - recipes/kv-offload.md
       - recipes/scipy-layer.md
       - recipes/video-pipeline.md

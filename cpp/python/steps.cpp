@@ -19,22 +19,29 @@ HOSTLINE_TOPIC(steps, module) {
           [](const Object& self, const py::StreamLike& stream, const nb::kwargs& values) {
             task_feed(self, stream, values);
           },
-          nb::kw_only(), "stream"_a = nb::none(), "values"_a,
-          "Has the replays queued after it call `fn(*args, **values)`, until the next feed.\n\n"
-          "It is for a captured or recorded call, and takes its place in `stream`, which must be\n"
-          "the one that replays the call; `None` is `current_stream`. It never waits for a\n"
-          "replay, and no skip, failure or timeout puts values and replays out of step. Each feed\n"
-          "replaces all values of the last, which are let go once the stream has reached it and\n"
-          "the runs that had them have ended.\n\n"
-          "A task has one set of values at a time, so let one stream's replays end before another\n"
-          "stream's feed. "
-          "A queue is no stream: order `Device.queue_execute` after a feed with "
-          "`Stream.signal`.\n\n"
-          "Values pass by reference, arrays too, so leave them unchanged until their replays have\n"
-          "run. An `Isolated` method gets them pickled, as they are now. Values that refer to the\n"
-          "call's own graph or command buffer keep it alive until `close`.\n\n"
-          "Raises `TypeError` for a name that `fn` lacks and for a `Native`, and `ValueError`\n"
-          "under capture and for a task that is closed or runs only once. Any thread may call it.");
+          nb::kw_only(), "stream"_a = nb::none(), "values"_a, R"doc(
+Makes the replays that you queue after this call `fn(*args, **values)`, until the next feed.
+
+It is for a captured or recorded call, and never waits for a replay. Each feed replaces all
+values of the last one. A skip, a failure or a timeout cannot put values and replays out of
+step.
+
+- **A command buffer on streams.** A feed with no `stream` goes to later replays on every
+  stream. A feed with a `stream` is that stream's own, so two streams can each have their own
+  values. A stream that has none of its own gets the latest feed.
+- **A framework's CUDA graph.** hostline cannot see its replays, so the feed takes its place in
+  `stream`, by default the current one. That must be the stream that replays the graph. The
+  graph has one set of values at a time, so to replay on two streams at once, capture it twice.
+- **A device's queue.** Its replay gets the latest feed that a stream has reached. Order
+  `Device.queue_execute` after the feed with `Stream.signal`.
+
+Values pass by reference, arrays too, so leave them unchanged until their replays have run. An
+`Isolated` method gets them pickled, as they are now. They are let go once later feeds have
+replaced them and their replays have ended.
+
+Raises `TypeError` for a name that `fn` lacks and for a `Native`. Raises `ValueError` under
+capture, and for a task that is closed or runs only once. Any thread may call it.
+)doc");
 
   nb::borrow<Class<PyStream>>(module.attr("Stream"))
       .def(

@@ -38,7 +38,7 @@ from hostline._core import __version__ as __version__
 from hostline._entry import call, notify
 from hostline._errors import CallbackError, CallbackTimeout, DeviceError, Error, SemaphoreError
 from hostline._flags import BufferUsage, MemoryType
-from hostline._hostfunc import free_hostfunc_user_data, launch_hostfunc
+from hostline._hostfunc import free_hostfunc_user_data, hostfunc, launch_hostfunc
 from hostline._isolated import Isolated, restart
 from hostline._native import Native
 from hostline._selection import Selection, select
@@ -62,6 +62,7 @@ __all__ = [
     "check",
     "current_run",
     "free_hostfunc_user_data",
+    "hostfunc",
     "launch_hostfunc",
     "notify",
     "restart",

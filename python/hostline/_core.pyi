@@ -101,23 +101,27 @@ class Task:
 
     def feed(self, *, stream: StreamLike | None = None, **values: Any) -> None:
         """
-        Has the replays queued after it call `fn(*args, **values)`, until the next feed.
+        Makes the replays that you queue after this call `fn(*args, **values)`, until the next feed.
 
-        It is for a captured or recorded call, and takes its place in `stream`, which must be
-        the one that replays the call; `None` is `current_stream`. It never waits for a
-        replay, and no skip, failure or timeout puts values and replays out of step. Each feed
-        replaces all values of the last, which are let go once the stream has reached it and
-        the runs that had them have ended.
+        It is for a captured or recorded call, and never waits for a replay. Each feed replaces all
+        values of the last one. A skip, a failure or a timeout cannot put values and replays out of
+        step.
 
-        A task has one set of values at a time, so let one stream's replays end before another
-        stream's feed. A queue is no stream: order `Device.queue_execute` after a feed with `Stream.signal`.
+        - **A command buffer on streams.** A feed with no `stream` goes to later replays on every
+          stream. A feed with a `stream` is that stream's own, so two streams can each have their own
+          values. A stream that has none of its own gets the latest feed.
+        - **A framework's CUDA graph.** hostline cannot see its replays, so the feed takes its place in
+          `stream`, by default the current one. That must be the stream that replays the graph. The
+          graph has one set of values at a time, so to replay on two streams at once, capture it twice.
+        - **A device's queue.** Its replay gets the latest feed that a stream has reached. Order
+          `Device.queue_execute` after the feed with `Stream.signal`.
 
-        Values pass by reference, arrays too, so leave them unchanged until their replays have
-        run. An `Isolated` method gets them pickled, as they are now. Values that refer to the
-        call's own graph or command buffer keep it alive until `close`.
+        Values pass by reference, arrays too, so leave them unchanged until their replays have run. An
+        `Isolated` method gets them pickled, as they are now. They are let go once later feeds have
+        replaced them and their replays have ended.
 
-        Raises `TypeError` for a name that `fn` lacks and for a `Native`, and `ValueError`
-        under capture and for a task that is closed or runs only once. Any thread may call it.
+        Raises `TypeError` for a name that `fn` lacks and for a `Native`. Raises `ValueError` under
+        capture, and for a task that is closed or runs only once. Any thread may call it.
         """
 
     def _is_ready(self) -> bool: ...
@@ -158,9 +162,12 @@ def check() -> None:
     """
     Raises the oldest failure that nobody has seen. Never waits.
 
-    A failure is seen once `Task.result`, a `synchronize` or this has raised it. Up to 1,024 are
-    kept, and the rest are counted in the newest one's message. A failure whose task nobody
-    holds is also printed to stderr at once, five times in ten seconds at most.
+    A failure is seen once it has been raised: by this, `Task.result`, a `synchronize`, a wait for
+    a semaphore that it has failed, or the next call. For a call with no `on_error`, the exception
+    also counts the other such failures of its stream, which are then seen too.
+
+    A failure that nobody has seen is printed to stderr within a second, five times in ten seconds
+    at most. Up to 1,024 are kept, and the rest are counted in the newest one's message.
     """
 
 def copy(src: Operands, dst: Operands, *, stream: StreamLike | None = None, name: str | None = None) -> None:

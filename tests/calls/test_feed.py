@@ -258,3 +258,66 @@ def test_a_call_that_runs_once_cannot_be_fed(stream):
     with held(stream), pytest.raises(ValueError, match="neither captured nor recorded"):
         hl.call(lambda k=0: k, stream=stream).feed(stream=stream, k=1)
     stream.synchronize()
+
+
+def recording(device, form, seen, **keywords):
+    commands = device.create_command_buffer()
+    task = getattr(commands, form)(lambda k=None: seen.append((hl.current_run(), k)), **keywords)
+    commands.end()
+    return commands, task
+
+
+@pytest.mark.parametrize("form", ["call", "notify"])
+def test_a_feed_with_no_stream_goes_to_the_later_replays_of_any_stream(device, stream, form):
+    commands, task = recording(device, form, seen := [])
+    task.feed(stream=(other := device.create_stream()), k="replaced")
+    with held(stream):
+        for k in range(20):
+            task.feed(k=k)
+            (other if k % 2 else stream).execute(commands)
+    device.synchronize()
+    assert sorted(seen) == [(k, k) for k in range(20)]
+
+
+def test_a_feed_does_not_reach_the_replays_that_were_queued_before_it(device, stream):
+    commands, task = recording(device, "call", seen := [])
+    with held(stream):
+        stream.execute(commands)
+        task.feed(k=1)
+        hl.current_stream(device).synchronize()
+    stream.synchronize()
+    assert seen == [(0, None)]
+
+
+def test_each_stream_keeps_its_own_values_and_others_get_the_latest(device):
+    commands, task = recording(device, "call", seen := [])
+    first, second, unfed = (device.create_stream() for _ in range(3))
+    task.feed(stream=first, k="first")
+    task.feed(stream=second, k="second")
+    for stream in (first, second, unfed, first):
+        stream.execute(commands)
+    device.synchronize()
+    assert [k for _, k in sorted(seen)] == ["first", "second", "second", "first"]
+
+
+def test_a_foreign_stream_keeps_its_values_while_nothing_wraps_it(cuda):
+    commands, task = recording(cuda, "call", seen := [])
+    task.feed(stream=(raw := cu.Stream()), k="raw")
+    for _ in range(20):
+        task.feed(stream=cuda.create_stream(), k="other")
+    cuda.synchronize()
+    hl.as_stream(raw).execute(commands)
+    cuda.synchronize()
+    assert seen == [(0, "raw")]
+
+
+def test_the_values_of_skipped_replays_and_dropped_streams_are_let_go(device, stream):
+    commands, task = recording(device, "notify", [], when=put([False], device))
+    alive = weakref.WeakSet()
+    for _ in range(50):
+        for each in (stream, device.create_stream()):
+            alive.add(value := Value())
+            task.feed(stream=each, k=value)
+            each.execute(commands)
+            each.synchronize()
+    eventually(lambda: len(alive) < 20)

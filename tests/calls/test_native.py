@@ -1,18 +1,35 @@
 """C functions in place of Python ones."""
 
+import copy
 import ctypes
 import gc
+import pickle
+import subprocess
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import hostline as hl
-from call_tools import Tensor, held, put
+from call_tools import Tensor, eventually, held, put
+from step_tools import Step, cases
+
+INCLUDE = Path(__file__).parents[2] / "cpp/include"
 
 Tensors = ctypes.POINTER(Tensor)
 Entry = ctypes.CFUNCTYPE(
     ctypes.c_int, ctypes.c_void_p, Tensors, ctypes.c_int32, Tensors, ctypes.c_int32
 )
+
+
+@pytest.fixture(scope="module")
+def library(tmp_path_factory):
+    path = tmp_path_factory.mktemp("native") / "functions.so"
+    source = Path(__file__).with_name("native_functions.cpp")
+    subprocess.run(
+        ["c++", "-shared", "-fPIC", "-pthread", f"-I{INCLUDE}", source, "-o", path], check=True
+    )
+    return ctypes.CDLL(str(path))
 
 
 def floats(tensor):
@@ -81,3 +98,74 @@ def test_bad_addresses(arguments, error, message):
 def test_only_arrays_can_be_passed():
     with pytest.raises(TypeError, match="argument 0 must be an array or None"):
         hl.call(hl.Native(Entry(lambda *_: 0)), 3)
+
+
+def test_the_header_is_plain_c():
+    command = ["cc", "-xc", "-std=c99", "-pedantic-errors", "-fsyntax-only", f"-I{INCLUDE}"]
+    subprocess.run([*command, INCLUDE / "hostline/native.h"], check=True)
+
+
+@pytest.mark.parametrize("deferred", [False, True])
+@pytest.mark.parametrize(
+    ("name", "message"), [("throw_error", "grammar is stuck"), ("throw_number", "not a std::")]
+)
+def test_an_exception_fails_the_call(library, stream, name, message, deferred):
+    out = put([1.0], stream.device)
+    task = hl.call(hl.Native(library[name], deferred=deferred), out=out, stream=stream)
+    with pytest.raises(hl.CallbackError, match=message):
+        task.result()
+    assert np.isnan(out.numpy()[0])
+
+
+@pytest.mark.parametrize("name", ["add_one_on_a_thread", "add_one_at_once"])
+@cases(forms=["call", "unjoined"])
+def test_a_deferred_function_finishes_from_any_thread(library, where, way, form, name):
+    x = put(np.float32([1, 2]), hl.device(where))
+    step = Step(where, way, form, hl.Native(library[name], deferred=True), x, out=x)
+    assert step.run() + step.run() == []
+    assert x.numpy().tolist() == [3, 4]
+
+
+def test_a_deferred_function_that_returns_a_status_fails_at_once(library, stream):
+    with pytest.raises(hl.CallbackError, match="returned 3"):
+        hl.call(hl.Native(library.refuse, deferred=True), stream=stream).result()
+
+
+@pytest.mark.parametrize("end", ["success", "error", "too late"])
+def test_a_deferred_call_keeps_its_tensors_until_it_is_finished(library, device, stream, end):
+    is_waiting, out = ctypes.c_int(), put(np.float32([0, 0]), device)
+    native = hl.Native(library.leave_waiting, is_waiting, deferred=True)
+    max_stall = 0.5 if end == "too late" else None
+    task = hl.call(
+        native, np.float32([1, 2]), out=out, on_error=-1, max_stall=max_stall, stream=stream
+    )
+    eventually(lambda: is_waiting.value)
+    if end == "too late":
+        with pytest.raises(hl.CallbackTimeout, match="completion had not finished"):
+            task.result()
+    else:
+        assert not task.done()
+    library.finish_waiting(b"the disk is gone" if end == "error" else None)
+    if end == "error":
+        with pytest.raises(hl.CallbackError, match="the disk is gone"):
+            task.result()
+    stream.synchronize()
+    assert out.numpy().tolist() == ([2, 3] if end == "success" else [-1, -1])
+
+
+def test_capsules_give_the_function_and_its_data(stream):
+    new = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p)
+    capsule, name, seen = new(("PyCapsule_New", ctypes.pythonapi)), b"function", []
+    entry = Entry(lambda user_data, *_: seen.append(user_data) or 0)
+    native = hl.Native(capsule(entry, name, None), capsule(4096, None, None))
+    hl.call(native, stream=stream).result()
+    assert seen == [4096]
+
+
+def test_it_can_be_copied_but_not_pickled():
+    native = hl.Native(ctypes.CDLL(None).sched_yield, ctypes.c_int())
+    for other in (copy.copy(native), copy.deepcopy({"hook": native})["hook"]):
+        assert (other.address, other.user_data) == (native.address, native.user_data)
+        hl.call(other, np.ones(1))
+    with pytest.raises(TypeError, match=r"hostline\.Native cannot be pickled"):
+        pickle.dumps(native)

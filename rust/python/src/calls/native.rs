@@ -88,9 +88,7 @@ impl Native {
         Ok(Native {
             address,
             user_data: native.getattr(name!(c"user_data"))?.to_int("user_data")?,
-            is_deferred: native
-                .find_attr(name!(c"deferred"))?
-                .map_or(Ok(false), |it| it.is_true())?,
+            is_deferred: native.getattr(name!(c"deferred"))?.is_true()?,
             name: format!("the native function at {address:#x}").into(),
             owner: Arc::new(Held::new(native.clone())),
         })

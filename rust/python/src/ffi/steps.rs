@@ -29,10 +29,11 @@ fn task_feed(task: &Object, stream: &Object, values: &Object) -> Result<(), Rais
         let task = task_of(task)?;
         let values = values_for(&*task.function_to_feed()?, task.name(), values)?;
         let device = task.stream().device();
+        let feed = if stream.is_none() { Task::feed_every_stream } else { Task::feed };
         let stream = match stream.optional() {
             Some(stream) => streams::stream_of(stream, device.context().map(|_| device))?,
             None => streams::current(gil, device)?,
         };
-        queue_on(gil, device, || task.feed(values, &stream))
+        queue_on(gil, device, || feed(task, values, &stream))
     })
 }

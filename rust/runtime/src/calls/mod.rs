@@ -7,6 +7,7 @@
 
 mod arrays;
 mod call;
+mod feeds;
 mod function;
 mod on_cpu;
 mod on_gpu;

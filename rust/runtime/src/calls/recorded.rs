@@ -45,6 +45,16 @@ impl Recorded {
         Arc::ptr_eq(&self.task, &task.state)
     }
 
+    /// Call it before the run `index` is queued on `stream`, to give that run the stream's feed.
+    pub(crate) fn promise_values(&self, index: u64, stream: &Stream) {
+        self.task.promise_values(index, stream.state());
+    }
+
+    /// Call it once a GPU has ended the run `index`.
+    pub(crate) fn forget_values_if_skipped(&self, index: u64) {
+        self.task.forget_values_if_skipped(index);
+    }
+
     fn site(&self) -> Result<Arc<Site>> {
         let Recorded { signature, task, closer, device, site } = self;
         require!(

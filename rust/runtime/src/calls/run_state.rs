@@ -122,7 +122,7 @@ impl RunState {
     /// Reads the flag, the arrays and the fed values. Returns `None` if that ends the run.
     pub(super) fn begin(&self) -> Option<Run> {
         let (site, mut args) = (&self.site, Args::default());
-        let values = site.task.values();
+        let values = site.task.take_values(self.index, site.on_gpu);
         let runs = site.is_skipped().and_then(|is_skipped| {
             if !is_skipped {
                 let (outputs, outcome) = Outputs::read(site);

@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 use anyhow::Result;
 
+use super::feeds::Feeds;
 use super::reason::Reason;
 use super::run_state::Outcome;
 use super::{Function, Options, Values};
@@ -25,6 +26,7 @@ pub(super) struct TaskState {
     pub is_captured: bool,
     pub needs_gil: bool,
     pub is_internal: bool,
+    pub is_remote: bool,
     /// What an eager call's function returned.
     pub value: OnceLock<Owner>,
     /// The ends of an eager call, indexed by [`End`]. Its task is ready when all are reached.
@@ -33,6 +35,8 @@ pub(super) struct TaskState {
     runs: AtomicU64,
     /// Lets a run skip the lock if the task has never been fed.
     is_fed: AtomicBool,
+    /// Runs below this index were queued on streams before the first feed, and get no values.
+    unfed_runs: AtomicU64,
     inner: Mutex<Inner>,
 }
 
@@ -50,7 +54,7 @@ pub(super) enum End {
 #[derive(Default)]
 struct Inner {
     function: Option<Arc<dyn Function>>,
-    values: Option<Values>,
+    feeds: Option<Box<Feeds>>,
     /// The mailbox of a call in a graph, which counts the runs that the host never hears of.
     mailbox: Option<Mailbox>,
     /// The failure of an eager call.
@@ -95,7 +99,7 @@ impl TaskState {
             (false, true) => Severity::Unplanned,
             (false, false) => Severity::of_call(),
         };
-        let (value, ends, runs, is_fed) = Default::default();
+        let (value, ends, runs, is_fed, unfed_runs) = Default::default();
         Arc::new(TaskState {
             name: options.name.clone().unwrap_or_else(|| function.name()),
             span: options.span.clone(),
@@ -103,12 +107,14 @@ impl TaskState {
             is_captured,
             needs_gil: function.needs_gil(),
             is_internal: function.is_internal(),
+            is_remote: function.is_remote(),
             generation: generation(),
             inner: Mutex::new(Inner { function: Some(function), ..Inner::default() }),
             value,
             ends,
             runs,
             is_fed,
+            unfed_runs,
         })
     }
 
@@ -140,15 +146,42 @@ impl TaskState {
         lock(&self.inner).function.clone()
     }
 
-    pub fn values(&self) -> Option<Values> {
-        self.is_fed.load(Ordering::Acquire).then(|| lock(&self.inner).values.clone()).flatten()
+    /// The fed values of the run `index`, which is beginning. A GPU's runs begin `in_order`.
+    pub fn take_values(&self, index: u64, in_order: bool) -> Option<Values> {
+        let mut inner = self.is_fed.load(Ordering::Acquire).then(|| lock(&self.inner))?;
+        let feeds = inner.feeds.as_mut()?;
+        let is_unfed = index < self.unfed_runs.load(Ordering::Relaxed);
+        feeds.take(index, in_order).or_else(|| feeds.reached.clone().filter(|_| !is_unfed))
     }
 
-    pub fn set_values(&self, values: Values) {
+    /// Changes the feeds, unless the task is closed.
+    pub fn feed(&self, change: impl FnOnce(&mut Feeds)) {
         let mut inner = lock(&self.inner);
-        let _former = inner.function.is_some().then(|| inner.values.replace(values));
-        self.is_fed.store(true, Ordering::Release);
-        drop(inner);
+        if inner.function.is_some() {
+            change(inner.feeds.get_or_insert_default());
+            self.is_fed.store(true, Ordering::Release);
+        }
+    }
+
+    /// Decides the values of a recorded call's run `index`, which is being queued on `stream`.
+    pub fn promise_values(&self, index: u64, stream: &StreamState) {
+        match self.is_fed.load(Ordering::Acquire) {
+            true => self.feed(|feeds| feeds.promise(index, stream)),
+            false => self.unfed_runs.store(index + 1, Ordering::Relaxed),
+        }
+    }
+
+    /// Lets go of the values of a replay that a GPU has ended, if it skipped the call. If that run
+    /// or a later one has rung, taking the ring lets go of them.
+    pub fn forget_values_if_skipped(&self, index: u64) {
+        if self.is_fed.load(Ordering::Acquire) {
+            let inner = &mut *lock(&self.inner);
+            if let (Some(feeds), Some(mailbox)) = (&mut inner.feeds, &inner.mailbox)
+                && mailbox.last_rung().is_none_or(|rung| rung < index)
+            {
+                feeds.take(index, false);
+            }
+        }
     }
 
     /// A forked child must not touch the locks of its parent's calls.
@@ -165,7 +198,7 @@ impl TaskState {
     /// Lets go of the function and its values, outside the lock.
     pub fn close(&self) {
         let mut inner = lock(&self.inner);
-        let _held = (inner.function.take(), inner.values.take());
+        let _held = (inner.function.take(), inner.feeds.take());
         drop(inner);
     }
 

@@ -47,6 +47,7 @@ pub struct Task {
     joining: Mutex<Joining>,
     stream: Stream,
     done_on_return: bool,
+    is_recorded: bool,
     /// The outputs of a call with `join=False`, whose readers wait once the join is queued.
     pub(crate) writes_at_join: HostWrites,
 }
@@ -101,6 +102,7 @@ impl Task {
             joining: Mutex::new(joining),
             stream,
             done_on_return: false,
+            is_recorded: false,
             writes_at_join: HostWrites::default(),
         }
     }
@@ -110,7 +112,8 @@ impl Task {
         self
     }
 
-    pub(super) fn recorded(self) -> Task {
+    pub(super) fn recorded(mut self) -> Task {
+        self.is_recorded = true;
         *lock(&self.joining) =
             Joining::Impossible("a recorded call is joined by commands.join(task)");
         self
@@ -235,24 +238,37 @@ impl Task {
         Ok(function)
     }
 
-    /// Gives `values` to the replays that `stream` is given from now on, until the next feed. It
-    /// waits for no replay, but can block as queuing does. The values are kept until a later feed
-    /// has replaced them in the stream's order, and the runs that had them have ended.
+    /// Gives `values` to the replays that are queued on `stream` from now on, until its next feed.
+    /// `feeds.rs` says what other replays get. It waits for no replay, but can block as queuing does.
+    /// The values are kept until later feeds have replaced them and their runs have ended.
     pub fn feed(&self, values: Values, stream: &Stream) -> Result<()> {
+        self.feed_for(values, stream, Some(stream))
+    }
+
+    /// As [`Task::feed`], for a caller that names no stream. A command buffer's replays then get the
+    /// values on any stream, and other replays once `current` has reached the feed.
+    pub fn feed_every_stream(&self, values: Values, current: &Stream) -> Result<()> {
+        self.feed_for(values, current, None)
+    }
+
+    fn feed_for(&self, values: Values, stream: &Stream, named: Option<&Stream>) -> Result<()> {
         self.function_to_feed()?;
         self.check_stream("feed", stream)?;
-        let state = self.state.clone();
-        let Some(stream) = stream.gpu() else {
-            return on_cpu::in_order(stream, move || state.set_values(values));
-        };
-        let mut work = stream.enqueue()?;
-        require!(
-            !work.is_captured(),
-            Value,
-            "feed: the stream is being captured, and values belong to one step; feed between replays"
-        );
-        let values = Mutex::new(Some(values));
-        work.tell_host(move || lock(&values).take().into_iter().for_each(|it| state.set_values(it)))
+        let (state, reached) = (self.state.clone(), Mutex::new(Some(values.clone())));
+        let reach = move || state.feed(|feeds| feeds.reached = lock(&reached).take());
+        match stream.gpu().map(|stream| stream.enqueue()).transpose()? {
+            None => on_cpu::in_order(stream, reach)?,
+            Some(work) if work.is_captured() => fail!(
+                Value,
+                "feed: the stream is being captured, and values belong to one step; feed between \
+                 replays"
+            ),
+            Some(mut work) => work.tell_host(reach)?,
+        }
+        if self.is_recorded {
+            self.state.feed(|feeds| feeds.add(values, named));
+        }
+        Ok(())
     }
 
     /// Has a stream of the same device, by default the call's own, wait for a deferred call and

@@ -168,6 +168,11 @@ impl GpuStream {
         self.0.context
     }
 
+    /// Whether hostline did not create the stream, and so cannot tell when it is destroyed.
+    pub(crate) fn is_foreign(&self) -> bool {
+        !self.0._owner.as_ref().is_some_and(|owner| owner.is::<DestroyOnDrop>())
+    }
+
     pub fn handle(&self) -> usize {
         self.0.handle.get()
     }

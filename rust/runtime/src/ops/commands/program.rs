@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 use anyhow::Result;
 
 use crate::backend::gpu::{GpuStream, Graph};
-use crate::calls::Mode;
+use crate::calls::{Mode, Recorded};
 use crate::failure::Divert;
 use crate::memory::HostWrites;
 use crate::ops::Op;
@@ -182,6 +182,20 @@ impl Program {
         Arc::strong_count(self) > 1 || self.commands.iter().any(is_held)
     }
 
+    fn calls(&self) -> impl Iterator<Item = &Recorded> {
+        self.commands
+            .iter()
+            .filter_map(|it| if let Op::Recorded(it) = it { Some(it) } else { None })
+    }
+
+    /// Launches the graph, or on the CPU device queues each command.
+    fn queue_run(&self, stream: &Stream, index: u64, divert: Option<&Divert>) -> Result<()> {
+        match self.graph.as_ref().zip(stream.gpu()) {
+            Some(((graph, _), stream)) => graph.launch(stream),
+            None => queue(&self.commands, stream, index, divert),
+        }
+    }
+
     /// Counts a run, and gives its index to the function that queues it.
     fn start(&self, queue: impl FnOnce(u64) -> Result<()>) -> Result<()> {
         let mut runs = lock(self.runs.get());
@@ -192,13 +206,18 @@ impl Program {
     pub(in crate::ops) fn execute(self: Arc<Self>, stream: &Stream) -> Result<()> {
         let (_range, nbytes) = (Range::begin("execute"), self.nbytes);
         let queue_run = || {
-            let Some(stream) = stream.gpu() else {
-                return self.start(|index| queue(&self.commands, stream, index, None));
-            };
-            let mut work = stream.enqueue()?;
-            self.launch(stream)?;
+            let mut run = 0;
+            let work = stream.gpu().map(GpuStream::enqueue).transpose()?;
+            self.start(|index| {
+                run = index;
+                self.calls().for_each(|call| call.promise_values(index, stream));
+                self.queue_run(stream, index, None)
+            })?;
+            let Some(mut work) = work else { return Ok(()) };
             self.on_gpu.iter().try_for_each(|buffer| work.keep_buffer(buffer))?;
-            work.on_completion(move |_| drop(self));
+            work.on_completion(move |_| {
+                self.calls().for_each(|call| call.forget_values_if_skipped(run));
+            });
             Ok(())
         };
         stream.traced(|| Label::new("queue", "execute").moving(nbytes), queue_run)
@@ -219,10 +238,7 @@ impl Program {
         self.check_buffers("queue_execute")?;
         self.start(|index| {
             self.awaited.add(index, first);
-            match self.graph.as_ref().zip(stream.gpu()) {
-                Some(((graph, _), stream)) => graph.launch(stream),
-                None => queue(&self.commands, stream, index, Some(&first.divert())),
-            }
+            self.queue_run(stream, index, Some(&first.divert()))
         })
     }
 }

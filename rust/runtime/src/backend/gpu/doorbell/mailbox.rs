@@ -109,6 +109,11 @@ impl Mailbox {
         self.read(REPLY) % 4 == Status::NeverJoined as u64
     }
 
+    /// The last run that has rung, whether or not the host has taken that ring yet.
+    pub fn last_rung(&self) -> Option<u64> {
+        self.read(REQUEST).checked_sub(1)
+    }
+
     /// Returns the run that a ring stands for. A ring has room for only 16 bits of its number.
     pub(super) fn run_of(&self, low_bits: u16) -> u64 {
         let latest = self.read(REQUEST);
