@@ -11,9 +11,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from wheel_tools import COMPILERS, FOLDER, ROOT, compiler, python_folder, rust_and_nvcc
-
 from build import ProjectBuilder
+from wheel_tools import COMPILERS, FOLDER, ROOT, compiler, python_folder, rust_and_nvcc
 
 DIST = ROOT / "dist"
 # All wheels are built from this one folder, so that cargo compiles the runtime once for a machine.

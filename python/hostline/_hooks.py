@@ -4,6 +4,8 @@ The extension imports nothing from this package. rust/python/src/interpreter/hoo
 names, and importing hostline fails if the two lists differ.
 """
 
+import importlib
+
 from hostline import (
     _arrays,
     _calls,
@@ -48,6 +50,7 @@ _core._set_hooks(
         "ON_RUNNING_LOOP": _calls.on_running_loop,
         "WARN_OF_KEPT_ARGUMENT": _calls.warn_of_kept_argument,
         "RESET_TORCH_GPUS": _calls.reset_torch_gpus,
+        "IMPORT_TORCH_QUEUING": lambda: importlib.import_module("hostline._torch.queuing"),
         "FEED_NAMES": _feed.Names,
         "PARAMETERS_OF": _feed.parameters_of,
         "CURRENT_SPAN": _span.current_path,

@@ -48,9 +48,20 @@ def hostfunc(
 
     @functools.wraps(fn)
     def queue(*args: Any, **kwargs: Any) -> None:
-        call(functools.partial(fn, *args, **kwargs), max_stall=max_stall, name=name, spin=spin)
+        bound = functools.partial(fn, *args, **kwargs)
+        _queue(bound, stream=None, max_stall=max_stall, name=name, spin=spin)
 
     return queue
+
+
+def _queue(bound: functools.partial[object], **options: Any) -> None:
+    if not is_traced():
+        call(bound, **options)
+        return
+    from hostline._torch import traced
+
+    untouched = (*bound.args, *bound.keywords.values())
+    traced.call(call, bound, (), join=True, untouched=untouched, **options)
 
 
 def _check_callable(operation: str, fn: object) -> None:
@@ -79,7 +90,7 @@ def launch_hostfunc(
         function, args = args[0], args[1:]
     _check_callable("launch_hostfunc", function)
     bound = functools.partial(function, *args, **kwargs)
-    call(bound, stream=stream, name=None if is_traced() else name_of(function))
+    _queue(bound, stream=stream, name=None if is_traced() else name_of(function))
     if free_user_data:
         return None
     handle = next(_handles)

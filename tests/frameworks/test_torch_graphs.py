@@ -193,3 +193,25 @@ def test_an_isolated_method_gets_a_changed_argument():
         for amounts[0] in (1, 10, 100, 1000):
             step(x, amounts)
         assert x.item() == 1111
+
+
+@pytest.mark.parametrize("is_pure", [False, True])
+def test_the_next_step_raises_a_failure_that_has_no_plan(is_pure):
+    def host(a):
+        return a + (not failing or explode())
+
+    @graphed
+    def step(x):
+        if is_pure:
+            return pure_callback(host, x, x * 1) + 1
+        hl.call(host, x * 1, out=(y := torch.empty_like(x)))
+        return y + 1
+
+    pure_callback = pytest.importorskip("hostline.torch").pure_callback
+    x = torch.ones(1, device="cuda")
+    # The failing steps are the warm-up and a replay.
+    for failing in (True, False, False, True, False):
+        assert step(x).nan_to_num(-1).item() == (-1 if failing else 3)
+        if failing:
+            with pytest.raises(hl.CallbackError, match="boom"):
+                step(x)

@@ -8,7 +8,7 @@ import torch
 
 from hostline._entry import call
 from hostline._isolated import Isolated
-from hostline._torch import operators, weights
+from hostline._torch import operators, queuing, weights
 from hostline._torch.host_module import HostModule, put_tensors, take_tensors
 from hostline._torch.private import eager
 
@@ -112,6 +112,7 @@ class OnHost(eager.ConvertibleModule):
         else:
             results = take_tensors(tensors[0] if tensors else None, likes)
         if not likes:
+            queuing.refuse_tracers()  # The arguments may be proxies of torch.fx.
             raise TypeError(
                 "OnHost: it cannot tell the results' shapes and dtypes; pass like=, a function "
                 "that gives tensors like the results"

@@ -96,6 +96,8 @@ def apply_eagerly(fn: Any, args: Sequence[Any], vjp: Any, *results: Any) -> Any:
     request = _request(None, staged, tensors, *results)
     if eager.can_skip_dispatcher(tensors):
         return _Direct.apply(request, *tensors)
+    if torch.jit.is_tracing():
+        raise TypeError("pure_callback: torch.jit.trace cannot record it; use torch.compile")
     if torch.compiler.is_exporting():
         raise TypeError(
             "pure_callback: torch.export cannot hold a host function; use torch.compile"

@@ -1,18 +1,19 @@
 """What must happen before hostline queues any work in a process that uses torch.
 
-The runtime asks `PROBES` each time, which takes well under a microsecond. It calls `refuse_tracers`
-only if one of them says yes.
+rust/python/src/streams/frameworks.rs calls these functions by name. For each operation it asks the
+two quick questions below, and calls `refuse_tracers` only if either answer is yes.
 """
 
 import sys
 
 import torch
+from torch.autograd.function import FunctionCtx
 
-from hostline._torch.private import eager
+from hostline._torch.private import eager, launcher
 
-PROBES = eager.tracer_probes()
+is_jit_tracing, may_be_fx_tracing = eager.tracer_probes()
 
-_REMEDY = "use torch.compile or hostline.torch.pure_callback, or wrap it in a torch custom_op"
+_REMEDY = "use torch.compile, or wrap the work in a torch custom_op"
 
 
 def refuse_tracers() -> None:
@@ -21,26 +22,25 @@ def refuse_tracers() -> None:
     Tracers record only torch's operators. Work inside an operator is safe, as the graph runs that
     operator again. So what counts is whether a tracer or an operator is nearer on the stack.
     """
-    is_jit_tracing, frame = torch.jit.is_tracing(), sys._getframe()
+    in_jit, frame = is_jit_tracing(), sys._getframe()
     while frame := frame.f_back:  # type: ignore[assignment]
         code = frame.f_code
         if code.co_name == "__torch_dispatch__":
             return
-        if is_jit_tracing and code is torch.autograd.Function.apply.__code__:
+        if in_jit and any(isinstance(it, FunctionCtx) for it in frame.f_locals.values()):
             return  # torch.jit.trace records an autograd.Function whole.
-        if code is torch.fx.Tracer.trace.__code__:
+        if code.co_name == "trace" and isinstance(frame.f_locals.get("self"), torch.fx.Tracer):
             raise TypeError(
                 "torch.fx (make_fx, symbolic_trace or torch.export) is tracing this code, and its "
                 f"graph would leave this work out; {_REMEDY}"
             )
-    if is_jit_tracing:
+    if in_jit:
         raise TypeError(
             f"torch.jit.trace is tracing this code, and would leave this work out; {_REMEDY}"
         )
 
 
-def prepare_for_gpu() -> None:
-    """Called once, before the first work that a GPU's stream may have to wait for Python for."""
-    from hostline._torch.private import launcher
-
-    launcher.release_gil_in_launches()
+def prepare_for_gpu_waits() -> None:
+    """Called once, before the first work that can make a GPU's stream wait for Python."""
+    if torch.version.cuda is not None:
+        launcher.release_gil_in_launches()

@@ -9,9 +9,11 @@ on how Inductor runs the graph:
 - When that graph is replayed, no operator runs. `stage` feeds the values to the captured call.
 """
 
+import asyncio
 import contextvars
 import dataclasses
 import functools
+import inspect
 import itertools
 import operator
 import threading
@@ -22,8 +24,16 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from hostline._calls import name_of
-from hostline._core import Stream, Task, as_stream, current_stream, device
+from hostline._calls import name_of, on_running_loop
+from hostline._core import (
+    Stream,
+    Task,
+    _has_unhandled,
+    _raise_unhandled,
+    as_stream,
+    current_stream,
+    device,
+)
 from hostline._isolated import Remote
 from hostline._native import Native
 from hostline._selection import Selection
@@ -160,6 +170,9 @@ class Site:
         if self._gpu is not None:
             replays = self._replays
             replays.stream = current_stream(self._gpu)
+            # A replay runs no operator, so nothing later in the step would raise an old failure.
+            if _has_unhandled():
+                _raise_unhandled(replays.stream)
             replays.can_feed = can_feed and not is_capturing()
             if replays.can_feed:
                 replays.feed(staged)
@@ -201,15 +214,23 @@ def _fed_function(fn: Any, first: Staged, rebuild: Callable[[Sequence[Any]], Any
     """The function to capture in place of `fn`. Its keywords are what `_Replays` feeds."""
 
     def replay(
-        *arrays: Any,
-        values: Sequence[Any] = first.values,
-        context: contextvars.Context = first.context,
-        **out: Any,
+        *arrays: Any, values: Any = first.values, context: Any = first.context, **out: Any
     ) -> Any:
-        return context.copy().run(rebuild(values), *arrays, **out)
+        result = context.copy().run(rebuild(values), *arrays, **out)
+        if inspect.iscoroutine(result):
+            result.close()
+            raise TypeError("an async def function cannot replace the plain one that was captured")
+        return result
 
-    replay.__qualname__ = name_of(fn)
-    return replay
+    async def replay_on_loop(
+        *arrays: Any, values: Any = first.values, context: Any = first.context, **out: Any
+    ) -> Any:
+        # A task runs in a copy of the context that creates it.
+        return await context.copy().run(asyncio.create_task, rebuild(values)(*arrays, **out))
+
+    captured = replay if on_running_loop(fn) is fn else replay_on_loop
+    captured.__qualname__ = name_of(fn)
+    return captured
 
 
 def _with_python_arguments(plan: Plan, sizes: Sequence[int]) -> Callable[[Sequence[Any]], Any]:
@@ -256,6 +277,8 @@ def queue_call(staged: Staged, parts: Parts) -> Queued:
     if stream is not None:
         refuse_side_stream(stream)
         on_host |= as_stream(stream).device.kind == "cpu"
+        if on_host and "join" in keywords and (bound := on_running_loop(fn)) is not fn:
+            bound.refuse_to_block("compiled code on the host waits for it, so call it eagerly")  # type: ignore[attr-defined]
     # Compiled code reuses the memory of a host tensor as soon as the operator returns. So the call
     # gets copies if it reads its arrays after that, or if its function could keep them.
     reads_later = on_host and not is_joined and stream is not None

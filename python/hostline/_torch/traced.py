@@ -58,9 +58,13 @@ class CompiledTask:
 
 @eager.never_trace
 def call(entry: Callable[..., Task], fn: Any, args: Any, **keywords: Any) -> Task:
-    """`entry` is `hostline.call` or `hostline.notify`."""
+    """`entry` is `hostline.call` or `hostline.notify`, and `keywords` are all of its own.
+
+    A `hostfunc` adds the keyword `untouched`: the arguments that it has bound into `fn`.
+    """
     if IS_TESTED and (task := _add_call(entry, fn, args, keywords)) is not None:
         return cast(Task, None if keywords.get("join", True) else task)
+    keywords.pop("untouched", None)
     return cast(Task, run_eagerly(entry, fn, *args, **keywords))
 
 

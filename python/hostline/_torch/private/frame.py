@@ -44,6 +44,7 @@ class Frame:
         self.outs: list[Variable] = []
         self.tokens: list[Variable] = []
         self.step: Variable | None = None
+        self._operands: dict[int, Recipe] = {}
         self._being_read: set[int] = set()
         self._is_capturable = True
 
@@ -51,7 +52,9 @@ class Frame:
         """Reads a `call` or a `notify`. Each keyword but `out` is read as an argument is."""
         self.refuse_misplaced_call()
         given = self._tracer.locals
-        args, named = given["args"].items, given["keywords"].keys_as_python_constant()
+        args, named = given["args"].items, dict(given["keywords"].keys_as_python_constant())
+        if "untouched" in named:
+            self._order_host_tensors(named.pop("untouched").items)
         keywords = _dictionary(
             {
                 name: self._out(value) if name == "out" else self._argument(value)
@@ -159,6 +162,13 @@ class Frame:
             return self._selection(variable, self._argument)
         return self._python_argument(variable)
 
+    def _order_host_tensors(self, arguments: list[Variable]) -> None:
+        """A `hostfunc` may read and write the host tensors that are bound into its function."""
+        for variable in arguments:
+            is_tensor = issubclass(type_of(variable), torch.Tensor) and _is_tensor(variable)
+            if is_tensor and not is_gpu(dynamo.device_of(variable)):
+                self._operands[id(variable.realize())] = self._out(variable)
+
     def _selection(self, variable: Variable, read_array: Callable[[Variable], Recipe]) -> Recipe:
         """A selection's tensors become operands, so that the call is ordered with their writers."""
         dynamo.guard_type(variable)
@@ -185,6 +195,8 @@ class Frame:
 
     def read(self, variable: Variable) -> Recipe:
         """The recipe for a Python value. One that exists before the graph runs is staged whole."""
+        if not is_lazy(variable) and (recipe := self._operands.get(id(variable.realize()))):
+            return recipe
         if (source := source_of(variable)) is not None:
             return self._value(source)
         if is_lazy(variable) and self._tracer.can_rebuild(variable):

@@ -14,6 +14,8 @@ pub struct ChosenStream {
     pub stream: Stream,
     /// No stream was named, and the caller must wait for the work.
     pub done_on_return: bool,
+    /// Some of the arrays are torch's.
+    pub has_tensors: bool,
 }
 
 /// The thread's current stream on the GPU that is in use, if there is one.
@@ -26,10 +28,8 @@ pub fn resolve(stream: &Object, arrays: &[&Array]) -> Result<ChosenStream> {
     let gil = stream.gil();
     let on_gpus = || arrays.iter().copied().filter(|array| !array.view.is_host());
     let gpu = on_gpus().next().map(|array| array.view.device());
-    let target = match (stream.optional(), gpu) {
-        (Some(stream), _) => {
-            ChosenStream { stream: stream_of(stream, gpu)?, done_on_return: false }
-        }
+    let (chosen, done_on_return) = match (stream.optional(), gpu) {
+        (Some(stream), _) => (stream_of(stream, gpu)?, false),
         (None, None) => for_host_arrays(gil, arrays)?,
         (None, Some(gpu)) => {
             if let Some(other) = on_gpus().find(|array| !array.view.device().same_hardware(gpu)) {
@@ -44,12 +44,12 @@ pub fn resolve(stream: &Object, arrays: &[&Array]) -> Result<ChosenStream> {
                 Some(stream) => stream.clone(),
                 None => current(gil, gpu)?,
             };
-            let done_on_return = count_pageable(gil, arrays) > 0;
-            ChosenStream { stream, done_on_return }
+            (stream, count_pageable(gil, arrays) > 0)
         }
     };
-    on_gpus().try_for_each(|array| array.make_ready(stream.gil(), &target.stream))?;
-    Ok(target)
+    on_gpus().try_for_each(|array| array.make_ready(gil, &chosen))?;
+    let has_tensors = arrays.iter().any(|array| array.origin == Origin::Torch);
+    Ok(ChosenStream { stream: chosen, done_on_return, has_tensors })
 }
 
 fn count_pageable(gil: Gil, arrays: &[&Array]) -> usize {
@@ -59,7 +59,8 @@ fn count_pageable(gil: Gil, arrays: &[&Array]) -> usize {
     if on_host.iter().any(|buffer| buffer.is_foreign()) { without_gil(gil, count) } else { count() }
 }
 
-fn for_host_arrays(gil: Gil, arrays: &[&Array]) -> Result<ChosenStream> {
+/// The stream for work with no array on a GPU, and whether that work is done on return.
+fn for_host_arrays(gil: Gil, arrays: &[&Array]) -> Result<(Stream, bool)> {
     // A callback's arguments are pinned, but work queued on a GPU would wait for the callback.
     let in_callback = hostline_runtime::calls::current_run().is_some();
     // Only a started driver can tell whether a framework's host array is pinned.
@@ -68,12 +69,11 @@ fn for_host_arrays(gil: Gil, arrays: &[&Array]) -> Result<ChosenStream> {
         if (pageable < arrays.len() || arrays.is_empty())
             && let Some(gpu) = gpu_in_use(gil)?
         {
-            let stream = current(gil, &gpu)?;
-            return Ok(ChosenStream { stream, done_on_return: pageable > 0 });
+            return Ok((current(gil, &gpu)?, pageable > 0));
         }
     }
     let mut devices = arrays.iter().map(|array| array.view.device());
     let device = devices.find(|&device| device != Device::cpu()).unwrap_or(Device::cpu());
     let stream = if in_callback { device.current_stream() } else { device.stream() };
-    Ok(ChosenStream { stream, done_on_return: true })
+    Ok((stream, true))
 }

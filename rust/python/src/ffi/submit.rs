@@ -11,7 +11,7 @@ use crate::array::operands::Imports;
 use crate::array::target::{self, ChosenStream};
 use crate::array::{self, Lease, Writes};
 use crate::calls::refuse_to_block_loop;
-use crate::streams::device_of;
+use crate::streams::{device_of, frameworks};
 use crate::{Gil, Raised, guard, without_gil};
 
 #[cxx::bridge(namespace = "hostline::python")]
@@ -106,6 +106,10 @@ pub fn submit_to_stream(gil: Gil, op: Op, chosen: &ChosenStream) -> Result<Optio
 /// Runs a transfer at once, keeping the GIL, if it is done on return and takes only microseconds.
 #[inline]
 pub fn ran_briefly(gil: Gil, transfer: &Transfer, chosen: &ChosenStream) -> Result<bool> {
+    // Asking would add a tenth to a tiny copy of NumPy arrays, which no tracer could record anyway.
+    if chosen.has_tensors {
+        frameworks::refuse_tracers(gil)?;
+    }
     if !(chosen.done_on_return && chosen.stream.transfer_if_brief(transfer)?) {
         return Ok(false);
     }
@@ -114,6 +118,10 @@ pub fn ran_briefly(gil: Gil, transfer: &Transfer, chosen: &ChosenStream) -> Resu
 
 /// Submits work that will run once, and tells torch which tensors it writes.
 fn submit(gil: Gil, op: Op, target: runtime::Target) -> Result<Option<PyTask>> {
+    frameworks::refuse_tracers(gil)?;
+    if may_block(target.device()) && !matches!(op, Op::Transfer(_)) {
+        frameworks::prepare_torch_for_gpu_waits(gil)?;
+    }
     let mut writes = Writes::default();
     op.destinations().for_each(|view| writes.add(gil, view));
     let writes_at_join = matches!(&op, Op::Call(it) if it.signature.options.mode == Mode::Deferred);

@@ -78,6 +78,8 @@ hooks! {
     WARN_OF_KEPT_ARGUMENT,
     /// `(has_context)`
     RESET_TORCH_GPUS,
+    /// `() -> module`: imports `hostline._torch.queuing`, which needs torch.
+    IMPORT_TORCH_QUEUING,
     /// The class that checks the names which are fed to a call.
     FEED_NAMES,
     /// `(function) -> str`

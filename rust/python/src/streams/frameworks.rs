@@ -8,6 +8,7 @@ use hostline_runtime::{Device, fail, gpu};
 
 use super::dlpack_api::DlpackApi;
 use crate::interpreter::cached::{Cached, Key, Name};
+use crate::interpreter::hooks;
 use crate::{Gil, Object, imported, name, without_gil};
 
 /// The library that an array came from.
@@ -57,6 +58,8 @@ impl Origin {
                 "this is a JAX tracer, inside jit, grad or vmap, and has no memory; use \
                  hostline.jax.pure_callback or io_callback there"
             )
+        } else if is(loaded!(gil, c"torch.fx", c"Proxy")?) {
+            fail!(Type, "this is a proxy of torch.fx, and has no memory; use torch.compile")
         } else {
             Origin::Other
         })
@@ -84,6 +87,36 @@ pub fn reset_worker(gil: Gil) -> Result<()> {
         HAS_USED_GPU.store(true, Relaxed);
         let has_context = gil.bool(gpu::has_context());
         imported!(gil, c"hostline._calls", c"reset_torch_gpus")?.call(&[&has_context])?;
+    }
+    Ok(())
+}
+
+/// hostline's Python glue for queuing work under torch, once the program has imported torch.
+fn torch_queuing(gil: Gil) -> Result<Option<&'static Object>> {
+    static MODULE: Cached = Cached::new();
+    let import = || MODULE.get_or_make(gil, || hooks::IMPORT_TORCH_QUEUING.get(gil)?.call(&[]));
+    loaded!(gil, c"torch", c"Tensor")?.map(|_| import()).transpose()
+}
+
+/// Fails if one of torch's tracers is making a graph on this thread, and would leave the work out.
+#[inline]
+pub fn refuse_tracers(gil: Gil) -> Result<()> {
+    let Some(queuing) = torch_queuing(gil)? else { return Ok(()) };
+    let ask = |name: &Name| queuing.call_method(name, &[])?.is_true();
+    if ask(name!(c"is_jit_tracing"))? || ask(name!(c"may_be_fx_tracing"))? {
+        queuing.call_method(name!(c"refuse_tracers"), &[])?;
+    }
+    Ok(())
+}
+
+/// Keeps torch from holding the GIL while it waits for a GPU that may be waiting for Python.
+pub fn prepare_torch_for_gpu_waits(gil: Gil) -> Result<()> {
+    static IS_PREPARED: AtomicBool = AtomicBool::new(false);
+    if !IS_PREPARED.load(Relaxed)
+        && let Some(queuing) = torch_queuing(gil)?
+    {
+        queuing.call_method(name!(c"prepare_for_gpu_waits"), &[])?;
+        IS_PREPARED.store(true, Relaxed);
     }
     Ok(())
 }

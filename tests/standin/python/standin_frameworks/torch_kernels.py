@@ -20,6 +20,7 @@ from torch._C._dynamo import eval_frame
 from . import library
 
 driver = library("libcuda.so.1")
+driver_with_gil = ctypes.PyDLL(driver._name)
 
 # These launch no kernel.
 UNTOUCHED = {"_local_scalar_dense", "_efficientzerotensor", "is_set_to", "record_stream", "set_"}
@@ -98,7 +99,7 @@ def _run(key):
     return True
 
 
-def launch(name, op, device, arguments, results=None):
+def launch(name, op, device, arguments, results=None, keeps_gil=False):
     """Queues a call of `op` on CPU tensors, with `arguments` as a pair of a tuple and a dict.
 
     `results` says, by their places among the tensors that it returns, where to copy those.
@@ -115,7 +116,8 @@ def launch(name, op, device, arguments, results=None):
         size = ctypes.c_size_t
         torch.cuda.set_device(device)  # A new thread has no context yet.
         name = name.encode()
-        error = driver.standin_launch_python(name, _run, size(key), words, size(len(used)), stream)
+        queue = (driver_with_gil if keeps_gil else driver).standin_launch_python
+        error = queue(name, _run, size(key), words, size(len(used)), stream)
     torch.cuda.check_error(error)
 
 

@@ -54,11 +54,11 @@ def _interpret(source, grid, *args, **constants):
 
 @contextlib.contextmanager
 def _uncounted_skips():
-    torch_kernels.driver.standin_count_skips(False)
+    torch_kernels.driver_with_gil.standin_count_skips(False)
     try:
         yield
     finally:
-        torch_kernels.driver.standin_count_skips(True)
+        torch_kernels.driver_with_gil.standin_count_skips(True)
 
 
 def install():
@@ -73,7 +73,9 @@ def install():
             args, grid = kernel._interpret_args_grid(args, chosen)
             work = functools.partial(_interpret, kernel.fn.src, grid)
             device = torch.device("cuda", kernel.device_props.index)
-            torch_kernels.launch(kernel.fn.__name__, work, device, (tuple(args), chosen.kwargs))
+            # Only the real launcher may release the GIL, or a test could not tell if it does.
+            arguments = (tuple(args), chosen.kwargs)
+            torch_kernels.launch(kernel.fn.__name__, work, device, arguments, keeps_gil=True)
         return result
 
     def make_ir_alone(*args, **kwargs):
