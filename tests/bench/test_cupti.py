@@ -2,6 +2,7 @@
 
 import ctypes.util
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -34,12 +35,18 @@ bench.run_all_benchmarks("-d 0 --json stdout --md stderr".split())
 
 
 @pytest.fixture(scope="module")
-def cupti(mock_library):
+def headers():
     folders = [Path(entry, "nvidia/cu13/include") for entry in sys.path]
     headers = [folder for folder in folders if (folder / "cupti_range_profiler.h").exists()]
     if not headers:
         pytest.skip("needs CUPTI's headers, from nvidia-cuda-cupti")
-    return mock_library("mock_cupti.cpp", "libcupti.so.13", f"-I{headers[0]}")
+    return headers[0]
+
+
+@pytest.fixture(scope="module")
+def cupti(mock_library, headers):
+    major = int(os.environ.get("STANDIN_DRIVER_VERSION", "13000")) // 1000
+    return mock_library("mock_cupti.cpp", f"libcupti.so.{major}", f"-I{headers}")
 
 
 def summaries_of(result):
@@ -60,6 +67,15 @@ def test_five_metrics_are_collected_over_as_many_passes_as_they_need(run_script,
         assert summaries["nv/cupti/sample_size"] == ("Samples", "3")
         for column, metric in metrics.items():
             assert summaries[f"nv/cupti/{metric}"] == (column, str(len(metric) / 100))
+
+
+def test_pypis_cupti_for_cuda_12_is_found(run_script, mock_library, headers, tmp_path):
+    built = mock_library("mock_cupti.cpp", "libcupti.so.12", f"-I{headers}")
+    (tmp_path / "nvidia/cuda_cupti").mkdir(parents=True)
+    (tmp_path / "nvidia/cuda_cupti/lib").symlink_to(built["LD_LIBRARY_PATH"].split(":")[0])
+    env = {"PYTHONPATH": f"{tmp_path}:{os.environ['PYTHONPATH']}"}
+    for summaries in summaries_of(run_script(SCRIPT, "hide", env=env)):
+        assert summaries["nv/cupti/sample_size"] == ("Samples", "3")
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Two GPUs in one process."""
 
+import itertools
 import threading
 import time
 
@@ -108,6 +109,60 @@ def test_without_peer_access_a_buffer_stays_on_its_gpu(run_script):
         assert hl.asview(buffer).numpy().tolist() == [0] * 4
     """
     run_script(script, env={"STANDIN_PEER_ACCESS": "0"})
+
+
+@pytest.mark.standin
+@pytest.mark.parametrize("peer_access", ["0", "1"])
+def test_copies_cross_gpus_eagerly_and_captured_with_any_memory(run_script, peer_access):
+    def program():
+        def new(kind, gpu, shape):
+            if kind == "another library's":
+                return hl.asview(cu.zeros(shape, np.int32, gpu))
+            nbytes = 4 * shape[0] * shape[1]
+            return hl.Buffer(nbytes, f"cuda:{gpu}", shareable=kind == "mapped").view(shape, "int32")
+
+        stream = cu.Stream(0)
+        # The last is larger than the piece that goes through pinned memory at once.
+        cases = [("pool", 5), ("mapped", 5), ("another library's", 5), ("pool", 2_200_000)]
+        for (kind, rows), (source, target) in itertools.product(cases, [(0, 1), (1, 0)]):
+            src, dst = new(kind, source, (rows, 4)), new(kind, target, (rows, 4))
+            for step in (1, 2) if rows == 5 else (1,):
+                values = np.arange(rows * 4, dtype=np.int32).reshape(rows, 4)
+                hl.copy(values, src)
+                hl.copy(src[::step], dst[::step], stream=stream)
+                stream.synchronize()
+                assert np.array_equal(dst.numpy()[::step], values[::step])
+                with cu.capture(stream) as graph:
+                    hl.copy(src[::step], dst[::step], stream=stream)
+                hl.copy(-values, src)
+                graph.replay()
+                stream.synchronize()
+                assert np.array_equal(dst.numpy()[::step], -values[::step])
+        assert not cu.standin.violations()
+
+    run_script(program, env={"STANDIN_PEER_ACCESS": peer_access})
+
+
+@pytest.mark.standin
+def test_a_pool_is_opened_to_another_gpu_only_when_that_needs_it(run_script):
+    def program():
+        first = hl.zeros(4, "int32", "cuda:0")
+        first.__dlpack__()
+        second, stream = hl.zeros(4, "int32", "cuda:1"), cu.Stream(1)
+        assert cu.standin.calls("cuMemPoolSetAccess") == 0
+        for _ in range(2):
+            hl.copy(second, first, stream=first.device.stream)
+        assert cu.standin.calls("cuMemPoolSetAccess") == 1
+        # Another library's kernel on the second GPU can use what the first one exports.
+        first.device.synchronize()
+        ones = cu.upload(np.ones(4, np.int32), 1)
+        address = first.__cuda_array_interface__["data"][0]
+        with cu.context(1):
+            cu.call("cuMemcpyAsync", address, ones.address, 16, stream.handle)
+        stream.synchronize()
+        assert first.numpy().tolist() == [1] * 4
+
+    run_script(program)
 
 
 def test_the_cache_keeps_pinned_memory_that_the_other_gpu_uses(gpus):

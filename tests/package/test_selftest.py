@@ -64,6 +64,12 @@ def test_a_driver_that_breaks_an_assumption_is_found(selftest):
     assert "CUDA_DEVICE_MAX_CONNECTIONS=1" in printed
 
 
+@pytest.mark.standin
+def test_a_driver_whose_free_does_not_wait_is_found(selftest):
+    _, checks = selftest("driver.free_waits", env={"STANDIN_DEVICE_FREE_WAITS": "0"}, status=1)
+    assert "cuMemFree returned while another stream was busy" in checks["driver.free_waits"]["note"]
+
+
 def test_a_device_that_does_not_open_is_a_failure(selftest):
     printed, checks = selftest("--device=cuda:99", status=1)
     assert list(checks) == ["device.open"]

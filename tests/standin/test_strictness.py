@@ -1,5 +1,6 @@
 """Where CUDA leaves the driver a choice, the stand-in makes the hard one, or either on request."""
 
+import ctypes
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -96,3 +97,18 @@ def test_a_call_that_is_not_modelled_is_a_violation():
     with cu.context(), pytest.raises(cu.CudaError, match="NOT_SUPPORTED"):
         create("cuTexRefCreate")
     assert standin.violations() == ["cuTexRefCreate: the stand-in does not model this call"]
+
+
+@pytest.mark.parametrize(("version", "is_new"), [("12000", False), ("13000", True)])
+def test_an_older_driver_lacks_newer_calls_and_refuses_newer_ptx(run_script, version, is_new):
+    def program(is_new):
+        library = ctypes.CDLL("libcuda.so.1")
+        assert hasattr(library, "cuEventElapsedTime") and hasattr(library, "cuModuleGetFunction")
+        for newer in "cuEventElapsedTime_v2", "cuFuncLoad", "cuMulticastGetGranularity":
+            assert hasattr(library, newer) == is_new
+        with cu.context():
+            create("cuModuleLoadData", cu.PTX)
+            newer_ptx = cu.PTX.replace(b".version 8.0", b".version 8.8")
+            assert (library.cuModuleLoadData((ctypes.c_void_p * 1)(), newer_ptx) == 0) == is_new
+
+    run_script(program, is_new, env={"STANDIN_DRIVER_VERSION": version})

@@ -18,7 +18,8 @@ from ._returned import Inspector
 from ._trial import Trial
 from .results import BenchmarkResultSummary
 
-_CUPTI = "libcupti.so.13"
+# Where PyPI's packages put CUPTI, by the major version of CUDA, newest first.
+_CUPTI_FOLDERS = {13: "nvidia/cu13/lib", 12: "nvidia/cuda_cupti/lib"}
 
 
 def gpus() -> list[dict[str, Any]]:
@@ -111,8 +112,16 @@ def parse_summaries(rows: Iterable[Any]) -> dict[str, BenchmarkResultSummary]:
 
 @functools.cache
 def _load_cupti() -> None:
-    """The loader knows PyPI's CUPTI by its name only once it has been opened by its path."""
-    for path in (_CUPTI, *(Path(entry, "nvidia/cu13/lib", _CUPTI) for entry in sys.path)):
-        with contextlib.suppress(OSError):
-            ctypes.CDLL(str(path))
-            return
+    """Loads the newest CUPTI that the driver can run.
+
+    The dynamic loader finds PyPI's CUPTI by its name only once it has been opened by its path.
+    """
+    driver_version, _ = _core._describe_cuda()
+    for major, folder in _CUPTI_FOLDERS.items():
+        if major > driver_version // 1000:
+            continue
+        name = f"libcupti.so.{major}"
+        for path in (name, *(Path(entry, folder, name) for entry in sys.path)):
+            with contextlib.suppress(OSError):
+                ctypes.CDLL(str(path))
+                return

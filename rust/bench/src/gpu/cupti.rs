@@ -60,7 +60,8 @@ macro_rules! cupti {
     }};
 }
 
-const INSTALL: &str = "Get it with: pip install 'hostline[cupti]'";
+const INSTALL: &str = "Get it with: pip install 'hostline[cupti]', or with a driver for CUDA 12: \
+                       pip install 'nvidia-cuda-cupti-cu12>=12.6'";
 
 fn check(code: CUptiResult, function: &str) -> Result<()> {
     match code {
