@@ -109,7 +109,7 @@ void* View::map(DType as, std::size_t alignment, bool for_writing) const {
 }
 
 void View::read_into(void* elements, DType as) const {
-  checked([&] { raw().check_elements(to_bridge(as)); });
+  checked([&] { raw().prepare_to_read(to_bridge(as)); });
   copy(*this, wrap(elements, shape(), dtype(), Device::cpu()));
 }
 

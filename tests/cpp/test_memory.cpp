@@ -1,4 +1,6 @@
+#include <functional>
 #include <numeric>
+#include <thread>
 
 #include "driver.hpp"
 
@@ -209,6 +211,21 @@ TEST(dlpack_goes_both_ways) {
   CHECK(download(hl::View::from_dlpack(plain)) == Ints{0, 3, 1, 4, 2, 5});
   auto legacy = hl::View::from_dlpack(tensor.release()).to_dlpack<DLManagedTensor>();
   CHECK(download(hl::View::from_dlpack(legacy.release()).select(0, 2)) == Ints{2, 5});
+}
+
+TEST(reading_host_memory_waits_for_queued_writes) {
+  const std::function<int(const hl::View&)> reads[] = {
+      [](auto& view) { return *view.template data<int>(); },
+      [](auto& view) { return view.template span<int>()[0]; },
+      [](auto& view) { return view.template to_vector<int>()[0]; },
+      [](auto& view) { return *static_cast<int*>(view.to_dlpack()->dl_tensor.data); }};
+  for (auto& read : reads) {
+    hl::View out = upload({0}, hl::Device::cpu());
+    hl::call(stream, {}, {},
+             [](const hl::Run&) { std::this_thread::sleep_for(std::chrono::milliseconds(50)); });
+    hl::fill(out, 7, stream);
+    CHECK(read(out) == 7);
+  }
 }
 
 TEST_ON("cpu", a_refused_tensor_is_deleted) {

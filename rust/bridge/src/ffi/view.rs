@@ -59,7 +59,7 @@ mod bridge {
         fn is_host(self: &View) -> bool;
         fn describe(self: &View) -> String;
         /// Throws unless the elements may be treated as a `dtype`.
-        fn check_elements(self: &View, dtype: DType) -> Result<()>;
+        fn prepare_to_read(self: &View, dtype: DType) -> Result<()>;
         /// Of the first element, which the caller will treat as a `dtype`.
         fn address(self: &View, dtype: DType, for_writing: bool) -> Result<usize>;
         /// As `address`, but the view must be a plain array in host memory.
@@ -195,6 +195,7 @@ impl View {
     fn export_tensor(&self, versioned: bool) -> Result<usize, Failure> {
         let view = &self.0;
         guard("View.to_dlpack", || {
+            self.wait_for_writes()?;
             if versioned {
                 return Ok(view.to_dlpack::<DLManagedTensorVersioned>(false)?.into_raw() as usize);
             }
@@ -244,8 +245,14 @@ impl View {
         self.0.to_string()
     }
 
-    fn check_elements(&self, dtype: DType) -> Result<(), Failure> {
-        guard_brief("View.to_vector", || dtype.check_matches(&self.0))
+    fn prepare_to_read(&self, dtype: DType) -> Result<(), Failure> {
+        guard("View.to_vector", || {
+            dtype.check_matches(&self.0).and_then(|()| self.wait_for_writes())
+        })
+    }
+
+    fn wait_for_writes(&self) -> Result<()> {
+        self.0.pending_writes().map_or(Ok(()), |writes| writes.wait())
     }
 
     fn lend(&self, dtype: DType, for_writing: bool) -> Result<usize> {
@@ -256,6 +263,7 @@ impl View {
             Value,
             "{view} is read-only; ask for const elements"
         );
+        self.wait_for_writes()?;
         Ok(view.lend()?.address())
     }
 
