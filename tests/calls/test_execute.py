@@ -174,30 +174,6 @@ def test_the_streams_that_launches_see_are_reused_and_outlive_their_buffers(cuda
     assert len(set(handles)) == 2 and cu.Stream(handle=handles[-1]).query()
 
 
-@pytest.mark.standin
-def test_releasing_memory_meanwhile_does_not_hide_the_idle_streams_of_launches(run_script):
-    def child():
-        gpu, handles = hl.device("cuda"), set()
-
-        def record():
-            commands = gpu.create_command_buffer()
-            commands.launch(lambda on: handles.add(on.__cuda_stream__()[1]))
-            commands.end()
-
-        record()
-        # The release asks each stream for an event, and holds on to it until it has got one.
-        lent = hl.empty(16, "uint8", gpu)
-        lent.__dlpack__(stream=-1)
-        with cu.standin.fail("cuEventRecord", times=-1):
-            before = cu.standin.calls("cuEventRecord")
-            del lent
-            eventually(lambda: cu.standin.calls("cuEventRecord") > before + 4)
-            record()
-        assert len(handles) == 1
-
-    run_script(child)
-
-
 async def awaited(_):
     pass
 

@@ -12,9 +12,10 @@ use anyhow::Result;
 use super::signal::hold_back_later_signals;
 use crate::backend::gpu::GpuStream;
 use crate::calls::{Call, Function, Options, Run};
+use crate::failure::Failure;
 use crate::profile::Label;
 use crate::timeline::SignalEvent;
-use crate::{Semaphore, Stream, failure};
+use crate::{Fault, Kind, Semaphore, Stream};
 
 /// Has later work wait for `value`.
 pub(super) fn queue(
@@ -52,7 +53,11 @@ fn wait_for_event(
     let (submission, holds_synchronize) = (stream.submission(), stream.state().on_gpu.issue());
     let holds_signals = signal.verdict.is_some().then(|| hold_back_later_signals(stream));
     let report = move |outcome: Result<()>| {
-        outcome.unwrap_or_else(|error| failure::report(&name_of(value), submission, error));
+        if let Err(error) = outcome {
+            // The error may be another stream's failure, and this stream needs one of its own.
+            let heading = Fault { kind: Kind::Semaphore, message: name_of(value) + " failed" };
+            Failure::new(heading, error, false, None, submission).tell(None);
+        }
         drop((holds_signals, holds_synchronize));
     };
     semaphore.subscribe(value, report).detach();
