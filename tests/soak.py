@@ -1,7 +1,9 @@
-"""Mixes streams, threads, failures, timeouts, graphs, fed steps, killed workers and driver errors.
+"""Mixes streams, threads, failures, timeouts, futures, signals, graphs, fed steps, killed workers
+and driver errors.
 
-It checks every result, and that live objects and bytes return to where they began. The seed fixes
-what each thread does, though not how they interleave.
+It checks every result, that no signal succeeds over data that was not written, and that live
+objects and bytes return to where they began. The seed fixes what each thread does, though not how
+they interleave.
 """
 
 import argparse
@@ -16,7 +18,7 @@ import signal
 import threading
 import time
 import weakref
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 
@@ -26,23 +28,62 @@ from call_tools import PATIENCE, eventually, put, take_failures
 
 FAILED = -1
 functions = weakref.WeakSet()
+pool = ThreadPoolExecutor(2)
+
+# What can become of a function, each with its weight and the error that its call must raise.
+FATES = {
+    "succeeds": (70, None),
+    "succeeds later": (18, None),
+    "raises": (4, hl.CallbackError),
+    "raises later": (2, hl.CallbackError),
+    "is cancelled": (1, hl.CallbackError),
+    "has the wrong shape later": (1, hl.CallbackError),
+    "stalls": (2, hl.CallbackTimeout),
+    "is never completed": (1, hl.CallbackTimeout),
+    "is completed too late": (1, hl.CallbackTimeout),
+}
 
 
 class Add:
-    """Adds `k`, unless its fate is to raise, or to wait until it is told to go."""
+    """Adds `k`, unless it has another fate. `go` lets one that has timed out finish."""
 
     def __init__(self, k=1, fate="succeeds"):
-        self.k, self.fate, self.go = k, fate, threading.Event()
-        self.started = threading.Event()
+        self.k, self.fate, self.released = k, fate, threading.Event()
+        self.started, self.finish_late = threading.Event(), None
         functions.add(self)
 
     def __call__(self, a, out=None):
-        if self.fate == "raises":
+        future = Future()
+        if self.fate.endswith("later"):
+            return pool.submit(self.compute, a, out)
+        if self.fate == "is cancelled":
+            future.cancel()
+        elif self.fate == "is completed too late":
+            self.finish_late = lambda: future.set_result(self.compute(a, out))
+        elif self.fate != "is never completed":
+            return self.compute(a, out)
+        self.started.set()
+        return future
+
+    def compute(self, a, out):
+        if self.fate.startswith("raises"):
             raise ValueError(self.k)
+        if self.fate.startswith("has the wrong shape"):
+            return np.zeros((2, 2, 2), a.dtype)
         if self.fate == "stalls":
             self.started.set()
-            self.go.wait(PATIENCE)
+            self.released.wait(PATIENCE)
         return np.add(a, self.k, out=out)
+
+    async def in_a_loop(self, a):
+        await asyncio.sleep(0)
+        return self.compute(a, None)
+
+    def go(self):
+        self.released.set()
+        finish, self.finish_late = self.finish_late, None
+        if finish:
+            finish()
 
     def add(self, a, times=1):
         return a + self.k * times
@@ -58,6 +99,21 @@ def error_of(task):
     except hl.CallbackError as error:
         return type(error)
     return None
+
+
+def is_signalled(semaphore):
+    """Waits for the value 1, and returns False if the semaphore fails instead."""
+    try:
+        assert semaphore.wait(1, PATIENCE)
+    except hl.SemaphoreError:
+        return False
+    return True
+
+
+def take_failures_of(stream):
+    while True:
+        with contextlib.suppress(hl.CallbackError, hl.SemaphoreError):
+            return stream.synchronize(PATIENCE)
 
 
 class User:
@@ -77,35 +133,43 @@ class User:
         assert (array == self.value).all(), (array, self.value)
 
     def add(self, fn, **keywords):
-        return hl.call(fn, self.x, out=self.x, stream=self.stream, on_error=FAILED, **keywords)
+        keywords |= {"on_error": FAILED, "spin": self.random.random() < 0.7}
+        return hl.call(fn, self.x, out=self.x, stream=self.stream, **keywords)
+
+    def draw_fate(self, may_time_out=True):
+        fates = [it for it in FATES if may_time_out or FATES[it][1] is not hl.CallbackTimeout]
+        fate = self.random.choices(fates, [FATES[it][0] for it in fates])[0]
+        self.counts[fate] += 1
+        return fate, FATES[fate][1]
 
     def eager(self):
         self.begin(self.random.choice(["cpu", "cuda"]))
         expected, seen, values = [], [], []
         for _ in range(self.random.randrange(1, 30)):
             form = self.random.choice(["call", "in_place", "deferred", "notify"])
-            fate = self.random.choices(["succeeds", "raises", "stalls"], [90, 8, 2])[0]
+            fate, error = self.draw_fate()
             # So short a stall counts only once the function runs. If it ran out for want of the
             # GIL, the calls behind it would fail too.
-            form = "deferred" if fate == "stalls" else form
+            times_out = error is hl.CallbackTimeout
+            in_place = form == "in_place"
+            form = "deferred" if times_out else form
             self.counts[form] += 1
             if form == "notify":
                 task = hl.notify(lambda a: seen.append(a[-1]), self.x, stream=self.stream)
                 values.append(self.value)
                 expected.append((task, None, None))
                 continue
-            fn, max_stall = Add(self.random.randrange(9), fate), 0.02 if fate == "stalls" else 60
+            fn, max_stall = Add(self.random.randrange(9), fate), 0.02 if times_out else PATIENCE
             join = form != "deferred"
-            task = self.add(fn, in_place=form == "in_place", join=join, max_stall=max_stall)
-            assert fate != "stalls" or fn.started.wait(PATIENCE)
+            task = self.add(fn, in_place=in_place, join=join, max_stall=max_stall)
+            assert not times_out or fn.started.wait(PATIENCE)
             if not join:
                 task.join()
-            self.value = self.value + fn.k if fate == "succeeds" else FAILED
-            error = {"raises": hl.CallbackError, "stalls": hl.CallbackTimeout}.get(fate)
+            self.value = FAILED if error else self.value + fn.k
             expected.append((task, error, fn))
         for task, error, fn in expected:
             self.expect(task, error)
-            fn and fn.go.set()
+            fn and fn.go()
         assert seen == values
         self.read()
 
@@ -113,6 +177,89 @@ class User:
         found = error_of(task)
         self.counts[found.__name__ if found else "successes"] += 1
         assert found is error, (task, found, error)
+
+    def coroutines(self):
+        async def main():
+            expected = []
+            for _ in range(self.random.randrange(1, 8)):
+                fn = Add(
+                    self.random.randrange(9), self.random.choice(["succeeds"] * 4 + ["raises"])
+                )
+                self.value = self.value + fn.k if fn.fate == "succeeds" else FAILED
+                expected.append((self.add(fn.in_a_loop), FATES[fn.fate][1]))
+            await asyncio.gather(*(task for task, _ in expected), return_exceptions=True)
+            return expected
+
+        self.begin(self.random.choice(["cpu", "cuda"]))
+        for task, error in asyncio.run(main()):
+            self.expect(task, error)
+        self.read()
+        self.counts["event loops"] += 1
+
+    def frames(self):
+        """A producer with no plan for failure signals each frame, and two consumers copy it."""
+        draw, kind = self.random, self.random.choice(["cpu", "cuda"])
+        self.begin(kind)
+        device, producer, count = self.stream.device, self.stream, draw.randrange(1, 8)
+        consumer, shape = device.create_stream(), (count, draw.choice([1, 9000]))
+        ones, frames, by_stream, by_queue = (
+            put(np.full(shape, it), kind) for it in (1.0, 0.0, 0.0, 0.0)
+        )
+        indices, shareable = put([0, count], kind), draw.random() < 0.1
+        made, streamed, queued = (
+            [device.create_semaphore(shareable=shareable) for _ in range(count)] for _ in range(3)
+        )
+        tasks, good = [], count
+        for i in range(count):
+            device.queue_copy(frames[i], by_queue[i], wait=(made[i], 1), signal=(queued[i], 1))
+            how = draw.choices(["call", "copy", "bad index", "silent wait"], [30, 10, 1, 1])[0]
+            fails = how in ("bad index", "silent wait")
+            if how == "call":
+                fate, fails = self.draw_fate(may_time_out=False)
+                join, spin = draw.random() < 0.7, draw.random() < 0.7
+                keywords = {"out": frames[i], "stream": producer, "join": join, "spin": spin}
+                tasks.append(hl.call(Add(0, fate), ones[i], **keywords))
+                join or tasks[-1].join()
+            elif how == "silent wait":
+                producer.wait(device.create_semaphore(), 1, max_stall=0.001)
+            else:
+                index = indices[1:] if fails else indices[:1]
+                hl.copy(hl.select(ones, index), frames[i : i + 1], stream=producer)
+            producer.signal(made[i], 1)
+            good = min(good, i) if fails else good
+        # A wait for a semaphore that has already failed raises at once.
+        consumed = 0
+        with contextlib.suppress(hl.SemaphoreError):
+            for i in range(count):
+                consumer.wait(made[i], 1, max_stall=PATIENCE)
+                hl.copy(frames[i], by_stream[i], stream=consumer)
+                consumer.signal(streamed[i], 1)
+                consumed += 1
+        assert consumed >= good
+        for signals, data in [(made, frames), (streamed[:consumed], by_stream), (queued, by_queue)]:
+            for i, semaphore in enumerate(signals):
+                assert is_signalled(semaphore) == (i < good), (semaphore, i, good)
+                assert i >= good or (data[i].numpy() == 1).all(), "a signal came before its data"
+        take_failures_of(producer), take_failures_of(consumer)
+        assert not by_queue[good:].numpy().any(), "work behind a failed signal was not skipped"
+        self.counts.update({"good signals": good, "failed signals": count - good})
+
+    def unhandled(self):
+        """A failure with no plan and no task leaves NaN, and the next call raises it once."""
+        kind = self.random.choice(["cpu", "cuda"])
+        self.begin(kind)
+        out, passed = put([1.0], kind), self.stream.device.create_semaphore()
+        hl.call(Add(fate="raises"), out, out=out, stream=self.stream)
+        self.stream.signal(passed, 1)
+        eventually(self.stream.query)
+        try:
+            self.add(Add())
+        except hl.CallbackError:
+            self.counts["unhandled failures"] += 1
+        else:
+            raise AssertionError("a call was queued behind an unhandled failure")
+        assert np.isnan(out.numpy()).all() and not is_signalled(passed)
+        self.read()
 
     def graphs(self):
         self.begin("cuda")
@@ -230,8 +377,9 @@ class User:
     def work(self, seconds):
         end = time.monotonic() + seconds
         while time.monotonic() < end:
-            kinds = [self.eager, self.graphs, self.steps, self.killed_worker]
-            self.random.choices(kinds, [200, 60, 60, 1])[0]()
+            kinds = {self.eager: 200, self.frames: 100, self.graphs: 60, self.steps: 60}
+            kinds |= {self.coroutines: 20, self.unhandled: 10, self.killed_worker: 1}
+            self.random.choices(list(kinds), list(kinds.values()))[0]()
 
     def work_alone(self):
         self.is_alone = True
@@ -250,6 +398,17 @@ def open_streams_for_launches(count):
     for commands in buffers:
         commands.launch(id)
         commands.end()
+
+
+def open_streams_for_queues():
+    """A GPU's queue keeps the streams that it has needed, which are at most its hardware's."""
+    cuda = hl.device("cuda")
+    stream, x, parked = cuda.create_stream(), put([0] * 16, cuda), cuda.create_semaphore()
+    with cu.Latch(stream):
+        stream.signal(parked, 1)
+        for index in range(8):
+            cuda.queue_copy(x[index], x[index + 8], wait=(parked, 1))
+    cuda.synchronize(PATIENCE)
 
 
 def live():
@@ -278,6 +437,7 @@ def main():
     # The first of each starts what lasts for the whole process.
     users[0].killed_worker()
     users[0].graphs()
+    open_streams_for_queues()
     open_streams_for_launches(16 * len(users))
     users[0].work_alone()
     users[0].end()

@@ -15,7 +15,7 @@ def test_quickstart(run_script, env):
 
 def test_soak(run_script):
     counts = run_script(ROOT / "tests/soak.py", "--seconds", 5, timeout=250).stdout
-    assert re.search(r"'successes': [1-9]", counts)
+    assert re.search(r"'successes': [1-9]", counts) and re.search(r"'good signals': [1-9]", counts)
 
 
 def test_cpu_benchmark(run_script):

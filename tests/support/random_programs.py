@@ -52,6 +52,7 @@ class OnStream:
         for name in ("copy", "convert", "fill", "call", "notify"):
             setattr(self, name, functools.partial(getattr(hl, name), stream=stream))
         self.join = lambda task: task.join(stream)
+        self.launch = lambda fn: fn(stream)
 
 
 class InQueue:
@@ -183,9 +184,13 @@ class Program:
         fn = self.function("raises" if self.draw.random() < self.trouble else "succeeds")
         return lambda target: self.tasks.append(target.notify(fn, src, when=when))
 
+    def launch(self):
+        steps = self.steps([self.copy, self.convert, self.fill])
+        return lambda target: target.launch(lambda on: [step(OnStream(on)) for step in steps])
+
     def steps(self, kinds=None):
-        kinds = kinds or [self.copy, self.copy_list, self.convert, self.fill, self.notify]
-        kinds = [*kinds, self.call, self.call] if self.fill in kinds else kinds
+        transfers = [self.copy, self.copy_list, self.convert, self.fill]
+        kinds = kinds or [*transfers, self.launch, self.notify, self.call, self.call, self.call]
         return [self.draw.choice(kinds)() for _ in range(self.draw.randint(1, 5))]
 
     def take(self, target, steps):
