@@ -13,28 +13,30 @@ HOSTLINE_TOPIC(copy, module) {
       R"doc(
 Copies between arrays of equal shape and dtype, in any strides, on any devices.
 
-The copy is bit-exact: nothing is converted or broadcast. It is queued, can be captured, and
-keeps its arrays alive; with an ordinary host array and no `stream` it is done on return,
-and Ctrl-C may leave it written in part. Either side may be a `select`. `name` shows in
-traces and errors.
+The copy is bit-exact: nothing is converted or broadcast. Either side may be a `select`.
+`name` shows in traces and errors.
 
-Two lists, of up to 1,048,576 items, are copied pair by pair as one piece of work. All pairs
-are checked before any is written. None may write what another reads or writes: dense arrays
-are checked for that, and selections and interleaved arrays are yours to keep apart.
+**When it runs.** It is queued on the stream, can be captured, and keeps its arrays alive.
+With an ordinary host array and no `stream` it is done on return instead, and Ctrl-C may
+leave the destination partly written.
 
-Arrays that share bytes give the result of copying through a temporary of their size. Those
-that only interleave, as two columns do, need none. Only the destination's elements are
-written. The gaps between the source's may be read, but nothing before its first or after
-its last.
+**Overlap.** If `src` and `dst` share bytes, the result is that of copying through a
+temporary. Only the destination's elements are written. The gaps between the source's
+elements may be read, but nothing before its first element or after its last.
 
-Unequal dtypes raise `TypeError`. Unequal shapes, strides whose span overflows 63 bits, and
-a destination that is read-only or overlaps itself raise `ValueError`. The search for such
-an overlap gives up, and refuses, after about a million steps; slices and transposes take a
-few.
+**Lists.** Two lists of up to 1,048,576 items are copied pair by pair, as one piece of
+work. All pairs are checked before any is written. No pair may write what another reads or
+writes, its index and count included. That raises `ValueError` for dense arrays. You must
+keep apart the slices that selections take, and arrays that interleave.
 
-On a GPU, pinned host memory is the faster choice: the host's part of a copy needs no GIL,
-but the stream waits for it. One thread's copies on one stream share this staging, and a
-graph keeps its own:
+**Errors.** Unequal dtypes raise `TypeError`. `ValueError` is raised for unequal shapes,
+for strides whose span overflows 63 bits, and for a destination that is read-only or
+overlaps itself. It is also raised if the search for such an overlap takes about a million
+steps; slices and transposes take a few.
+
+**On a GPU**, pinned host memory is the faster choice. With pageable memory the stream has
+to wait for the host's part of the copy, though that needs no GIL. One thread's copies on
+one stream share the staging below, and a graph keeps its own.
 
 | The other array | Staging |
 |---|---|
@@ -91,9 +93,10 @@ too few raise `ValueError`.
   module.def("contiguous", typed<py::Array(py::Array, py::StreamLike)>(&contiguous), "x"_a.none(),
              nb::kw_only(), "stream"_a = nb::none(),
              R"doc(
-A dense copy of the same kind as `x`: `transpose` with no reordering.
+Returns a dense copy of `x`, as `transpose` does with no reordering.
 
-It is a new array even where `x` is dense already.
+It is a new array even if `x` is dense already. As with `Tensor.contiguous`, the copy of a
+pinned torch tensor is not pinned. Call `copy` with a pinned destination for that.
 )doc");
 }
 

@@ -23,13 +23,14 @@ HOSTLINE_TOPIC(queue, module) {
   Class<PyCommandBuffer>(module, "CommandBuffer", collected<PyCommandBuffer>(),
                          nb::is_weak_referenceable(), nb::is_final(),
                          R"doc(
-Work that is recorded once, and run by `Stream.execute` or `Device.queue_execute`.
+Work that is recorded once and run any number of times.
 
-Record the commands in order, call `end`, and run it any number of times. On a GPU it is a
-CUDA graph. Each run reads its arrays, flags, indices and counts afresh. It keeps alive all
-that it records, and any thread may use it.
+Record the commands in order, and call `end`. Then run the buffer with `Stream.execute` or
+`Device.queue_execute`. On a GPU it is a CUDA graph. Each run reads the arrays, flags,
+indices and counts as they are at that time.
 
-Its functions may refer back to it: the cycle is collected once no run is queued.
+The buffer keeps alive all that it records, and any thread may use it. A function may refer
+back to its buffer: Python collects that cycle once no run is queued.
 )doc")
       .def_prop_ro("device", typed<py::Device()>(&commands_device), "The device that runs it.")
       .def(
@@ -37,8 +38,11 @@ Its functions may refer back to it: the cycle is collected once no run is queued
           [](const Object& self, const py::Operands& src, const py::Operands& dst,
              const py::Str& name) { copy(src, dst, name, recorded_in(self)); },
           "src"_a.none(), "dst"_a.none(), nb::kw_only(), "name"_a = nb::none(),
-          "Records a copy of arrays or buffers, as `Device.queue_copy` takes them.\n\n"
-          "A selection's bad index or count fails as a recorded call does.")
+          R"doc(
+Records a copy. It takes the same arrays and buffers as `Device.queue_copy`.
+
+If a selection has a bad index or count, that run of the copy fails as a call does.
+)doc")
       .def(
           "convert",
           [](const Object& self, const py::Operands& src, const py::Operands& dst,
@@ -53,8 +57,7 @@ Its functions may refer back to it: the cycle is collected once no run is queued
             fill(dst, value, name, recorded_in(self));
           },
           "dst"_a.none(), "value"_a.none(), nb::kw_only(), "name"_a = nb::none(),
-          "Records writing a number to every element of an array.\n\n"
-          "A `Buffer` is filled with bytes, or with elements of the type of a NumPy scalar.")
+          "Records what `hostline.fill` does.")
       .def(
           "call",
           [](const Object& self, const py::Function& fn, const nb::args& args, const py::Array& out,
@@ -66,10 +69,16 @@ Its functions may refer back to it: the cycle is collected once no run is queued
                      recorded_in(self)));
           },
           CALL_ARGUMENTS, "join"_a = true,
-          "Records what `hostline.call` does. The task stands for all runs, and can be fed.\n\n"
-          "With `join=False`, record `join(task)` later. If the call fails, the rest of the "
-          "buffer\n"
-          "still runs. Under `Device.queue_execute` the signals then fail, and nothing else tells.")
+          R"doc(
+Records what `hostline.call` does, and returns one task for all its runs.
+
+Use `Task.feed` to give each run its own values. With `join=False`, record `join(task)`
+later in the buffer.
+
+If the call fails, the rest of the buffer still runs. Under `Stream.execute` the failure is
+raised as any call's is. Under `Device.queue_execute` it fails the operation's signals, and
+the task does not raise it.
+)doc")
       .def(
           "notify",
           [](const Object& self, const py::Function& fn, const nb::args& args,
@@ -77,19 +86,20 @@ Its functions may refer back to it: the cycle is collected once no run is queued
             return named<py::Task>(notify(fn, args, {when, name}, recorded_in(self)));
           },
           "fn"_a.none(), "args"_a, "when"_a = nb::none(), "name"_a = nb::none(),
-          "Records what `hostline.notify` does. The task stands for all runs, and can be fed.")
+          "Records what `hostline.notify` does, and returns one task for all its runs.")
       .def(
           "trace",
           [](const Object& self, const py::Str& key, const nb::args& arrays) {
             trace(self.attr("device"), key, arrays, recorded_in(self));
           },
           "key"_a.none(), "arrays"_a,
-          "Records giving snapshots of arrays to the device's `debug_sink`.")
+          "Records what `Device.trace` does.")
       .def("end", &commands_end, R"doc(
-Ends the recording, after which the buffer can be executed.
+Ends the recording, so that the buffer can be executed.
 
-Recording afterwards, or executing before, raises `ValueError`. On a GPU, the queued
-allocations that it uses get their memory now, and it holds that for as long as it lives.
+Recording after this, or executing before it, raises `ValueError`. On a GPU it builds the
+graph. Any buffer from `queue_alloca` that the commands use gets its memory now, and the
+graph holds that memory for as long as it lives.
 )doc")
       .def("__repr__", &commands_repr);
 
@@ -101,10 +111,19 @@ allocations that it uses get their memory now, and it holds that for as long as 
             copy(src, dst, nb::none(), in_queue(self, wait, signal));
           },
           "src"_a.none(), "dst"_a.none(), ORDER_ARGUMENTS,
-          "Copies once `wait` is reached, then gives `signal`. Nothing else orders it.\n\n"
-          "It takes arrays as `hostline.copy` does, or two buffers: all of `src` goes to the\n"
-          "start of `dst`. It never blocks, and keeps both alive. If a wait fails, the work is\n"
-          "skipped and the signals fail; so they do for a selection's bad index or count.")
+          R"doc(
+Copies when `wait` is reached, and then gives `signal`. Nothing else orders the copy.
+
+`wait` and `signal` are each a `Fence`, a `(semaphore, value)` pair or a list of pairs. You
+may queue a wait before the signal that ends it. Queuing never blocks, and a waiting
+operation holds no thread.
+
+`src` and `dst` are arrays, as for `hostline.copy`, and are kept alive. If both are
+buffers, `dst` may be the larger, and `src` is copied to its start.
+
+If a wait fails, the copy is skipped and the signals fail. They also fail if a selection
+has a bad index or count. With no signals, `hostline.check` raises that failure.
+)doc")
       .def(
           "queue_convert",
           [](const Object& self, const py::Operands& src, const py::Operands& dst,
@@ -114,7 +133,7 @@ allocations that it uses get their memory now, and it holds that for as long as 
           },
           "src"_a.none(), "dst"_a.none(), nb::kw_only(), "scale"_a = nb::none(),
           "bias"_a = nb::none(), ORDER_ARGUMENTS,
-          "Does what `hostline.convert` does, ordered as `queue_copy` is.")
+          "Does what `hostline.convert` does. `wait` and `signal` are as for `queue_copy`.")
       .def(
           "queue_call",
           [](const Object& self, const py::Function& fn, const nb::args& args, const py::Array& out,
@@ -125,8 +144,12 @@ allocations that it uses get their memory now, and it holds that for as long as 
                  in_queue(self, wait, signal));
           },
           CALL_ARGUMENTS, ORDER_ARGUMENTS,
-          "Does what `hostline.call` does, ordered as `queue_copy` is.\n\n"
-          "If it fails, so do its signals; with none, `hostline.check` raises the failure.")
+          R"doc(
+Does what `hostline.call` does. `wait` and `signal` are as for `queue_copy`.
+
+If the call fails, its signals fail, even with an `on_error`. With no signals,
+`hostline.check` raises the failure.
+)doc")
       .def(
           "queue_execute",
           [](const Object& self,
@@ -135,13 +158,16 @@ allocations that it uses get their memory now, and it holds that for as long as 
              const py::Timepoints& signal) { execute(commands, in_queue(self, wait, signal)); },
           "commands"_a.none(), ORDER_ARGUMENTS,
           R"doc(
-Runs ended command buffers one after another, ordered as `queue_copy` is.
+Runs command buffers one after another. `wait` and `signal` are as for `queue_copy`.
 
-An empty list only passes `wait` on to `signal`.
+The signals come after the buffers' notifications and traces too. An empty list does
+nothing but pass `wait` on to `signal`.
 
-If a function fails, the rest of its buffer runs, later buffers are skipped, and the signals
-fail. The signals wait for the buffers' traces. Nothing orders `Task.feed` with it, so run a
-buffer that is fed with `Stream.execute`.
+If a command fails, the rest of its buffer still runs. Later buffers are skipped, and the
+signals fail.
+
+`Task.feed` goes through a stream. To feed a run in a queue, call `Stream.signal` after the
+feed, and have the run wait for that signal.
 )doc")
       .def(
           "queue_alloca",
@@ -150,8 +176,12 @@ buffer that is fed with `Stream.execute`.
             return named<py::Buffer>(queue_alloca(nbytes, in_queue(self, wait, signal)));
           },
           "nbytes"_a.none(), ORDER_ARGUMENTS,
-          "A buffer of unspecified contents that gets its memory when `wait` is reached.\n\n"
-          "Queued work can name it at once. It can be mapped between `signal` and its release.")
+          R"doc(
+Returns a buffer that gets its memory when `wait` is reached. Its contents are unspecified.
+
+You can queue work on the buffer at once. Mapping or exporting it raises `BufferError`
+before `signal`, and after its release.
+)doc")
       .def(
           "queue_dealloca",
           [](const Object& self, const py::Buffer& buffer, const py::Timepoints& wait,
@@ -160,19 +190,20 @@ buffer that is fed with `Stream.execute`.
           },
           "buffer"_a.none(), ORDER_ARGUMENTS,
           R"doc(
-Releases a buffer from `queue_alloca` when `wait` is reached. Later uses fail.
+Releases a buffer from `queue_alloca` when `wait` is reached.
 
-Work that names it after the release is refused, and work that was already waiting fails.
+After the release, queuing work on the buffer raises `ValueError`. Work that was queued
+earlier and has not started fails, so make `wait` cover the buffer's last use.
 )doc")
       .def("create_command_buffer", &create_command_buffer, "Starts recording a command buffer.")
       .def_prop_rw("debug_sink", typed<py::Optional<DebugSink>()>(&debug_sink),
                    typed<void(py::Optional<DebugSink>)>(&set_debug_sink),
                    nb::for_setter(nb::arg().none()),
                    R"doc(
-`fn(key, arrays)`, which gets every trace. `None` prints them to stderr.
+The function that receives every trace, as `fn(key, arrays)`. `None` prints them to stderr.
 
-`arrays` is a list of NumPy arrays, which it may keep. A trace goes to the sink that is set
-when it arrives.
+`arrays` is a list of NumPy arrays, which the function may keep. A trace goes to the sink
+that is set when the trace arrives.
 )doc")
       .def(
           "trace",

@@ -1,4 +1,4 @@
-// What a step that is recorded once is made of, and run and fed by.
+// Running and feeding recorded steps, and the commands that only a command buffer has.
 #include "hostline/python/call.rs.h"
 #include "hostline/python/commands.rs.h"
 #include "hostline/python/device.rs.h"
@@ -50,26 +50,39 @@ capture, and for a task that is closed or runs only once. Any thread may call it
             execute(commands, on_stream(self));
           },
           "commands"_a.none(),
-          "Queues one run of an ended command buffer: a replay, on either device.\n\n"
-          "The buffer is kept until the run has ended. Its commands fail as they would if they\n"
-          "were queued one by one. Raises `ValueError` while the stream is being captured.");
+          R"doc(
+Queues one run of a command buffer that has ended.
+
+The buffer is kept alive until the run is over. Its commands fail as they would if you had
+queued them one by one. Raises `ValueError` while the stream is being captured.
+)doc");
 
   nb::borrow<Class<PyCommandBuffer>>(module.attr("CommandBuffer"))
       .def("join", typed<void(py::Task)>(&commands_join), "task"_a.none(),
-           "Records the wait for a `join=False` call of this buffer, and the filling of its "
-           "`out`.\n\nEach such call is joined once, before `end`.")
+           R"doc(
+Records the wait for one of this buffer's `join=False` calls, which then fills its `out`.
+
+Join each such call once, before `end`.
+)doc")
       .def("launch", typed<void(Launcher)>(&commands_launch), "fn"_a.none(),
-           "Records whatever `fn(stream)` queues on that stream, such as a framework's kernels.\n\n"
-           "Inside `fn`, that is the stream which `stream=None` means. Calls and copies that `fn`\n"
-           "queues there fail as the buffer's own commands do.\n\n"
-           "On a GPU `fn` is called once, by `end`, which raises what it raises. The stream is\n"
-           "then being captured, and is torch's and CuPy's current one; what they allocate comes\n"
-           "from a pool that the buffer holds. As for any CUDA graph, run the code once before,\n"
-           "and never wait for the GPU in it. The buffer keeps `fn`, and so the arrays that `fn`\n"
-           "refers to. torch draws random numbers only in its own graphs.\n\n"
-           "On the CPU device `fn` is called in every run, on a worker thread, which has none\n"
-           "of the caller's torch modes. What it queues is done before the next command. If it\n"
-           "raises, it fails as a recorded call does.");
+           R"doc(
+Records whatever `fn(stream)` queues on that stream, such as a framework's kernels.
+
+Inside `fn`, `stream=None` means that stream. Calls and copies that `fn` queues there fail
+as the buffer's own commands do.
+
+**On a GPU**, `end` calls `fn` once, and raises whatever it raises.
+
+- The stream is being captured, and is torch's and CuPy's current stream. What they
+  allocate comes from a pool that the buffer holds.
+- As for any CUDA graph, run the code once beforehand, and never wait for the GPU in it.
+- The buffer keeps `fn` alive, and with it the arrays that `fn` refers to.
+- torch draws random numbers only in its own graphs.
+
+**On the CPU device**, a worker thread calls `fn` in every run, without the caller's torch
+modes. What `fn` queues is done before the next command. If it raises, it fails as a
+recorded call does.
+)doc");
 }
 
 }  // namespace hostline::python

@@ -43,21 +43,27 @@ class Selection:
 def select(
     array: Array, index: Array | None = None, *, count: Array | int | None = None, axis: int = 0
 ) -> Selection:
-    """The slices of `array` along `axis` that `index` names; of those, the first `count`.
+    """Chooses some slices of `array` along `axis`, without copying them.
 
-    `index` has one axis of int32 or int64, or is a list of integers; without it, the slices are
-    taken in order. `count` is an integer array of one element, or an int. Nothing is read now:
-    arrays are read each time that the work runs, at that point in the stream, wherever they are.
+    `index` names the slices. It is a one-dimensional array of int32 or int64, or a list of
+    integers. Without it, the slices are taken in order. `count` says how many of them to take. It
+    is an int, or an integer array of one element.
 
-    A selection is either side of `copy` and `convert`, the destination of `fill`, or an argument
-    or output of a call. Its shape has its limit along `axis`: an int `count`, else the index's
-    length. Other slices are not moved and not written, and a slice that a destination names twice
-    gets unspecified contents. In a copy, a side with no count follows the other, and unequal
-    counts fail the work with a `ValueError`.
+    Nothing is read now. The arrays are read each time that the work runs, at that point in the
+    stream, so a graph can take other slices in each replay.
 
-    An index below 0 or past the end, or a count past the limit, touches nothing out of bounds and
-    fails the work with an `IndexError`, though the destination's slices may have been written.
-    Work that is done on return raises it. Queued work reports it as a call's failure, whose
-    `__cause__` it is.
+    A selection can be either side of `copy` and `convert`, the destination of `fill`, or an
+    argument or output of a call. Along `axis`, its shape has its *limit*: an int `count`, or else
+    the length of `index`.
+
+    - Other slices are neither read nor written.
+    - A slice that a destination names twice gets unspecified contents.
+    - In a copy, a side with no count follows the other side's. Unequal counts fail the work with a
+      `ValueError`.
+
+    An index below 0 or past the end fails the work with an `IndexError`, and so does a count past
+    the limit. Nothing out of bounds is touched. With a bad index, a copy still moves the other
+    slices, and a slice whose source is missing has unspecified contents. Work that is done on
+    return raises the error. Queued work fails as a call does, with the error as its `__cause__`.
     """
     return Selection(array, index, count, axis)
