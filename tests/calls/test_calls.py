@@ -258,7 +258,7 @@ def test_launch_hostfunc_passes_its_arguments_untouched(device, stream):
         ({"out": np.zeros(1, np.uint8), "on_error": -1}, ValueError, "does not fit uint8"),
         ({"out": np.zeros(1, int), "on_error": np.nan}, ValueError, "does not fit int64"),
         ({"out": np.zeros(1), "on_error": "1"}, TypeError, 'a number or "keep"'),
-        ({"out": np.zeros(1), "on_error": None}, TypeError, "cannot be written as float64"),
+        ({"out": np.zeros(1), "on_error": [None]}, TypeError, "cannot be written as float64"),
         ({"out": np.zeros(1), "on_error": (1, 2)}, ValueError, "2 values for 1 outputs"),
         ({"stream": "default"}, TypeError, "stream must be"),
     ],

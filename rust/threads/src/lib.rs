@@ -8,6 +8,7 @@
 //! | [`pool`] | The worker threads |
 //! | [`counter`], [`timeline`] | How anything knows that work is done |
 //! | [`queue`], [`streams`], [`done_callbacks`] | Work that runs in order, and holds no thread while it waits |
+//! | [`kept_gil`] | Keeping Python's GIL from one step of a queue to the next |
 //! | [`watchdog`] | Time limits |
 //! | [`reaper`] | Destructors that may block |
 //! | [`callback`] | Whether this thread is inside a host function |
@@ -37,6 +38,7 @@ mod counter_tests;
 pub mod done_callbacks;
 mod fifo;
 mod inherited;
+pub mod kept_gil;
 pub mod pool;
 pub mod process;
 pub mod queue;

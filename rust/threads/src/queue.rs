@@ -18,12 +18,15 @@ use crate::fifo::Fifo;
 use crate::pool;
 use crate::process::PerProcess;
 use crate::timeline::{Ticket, Timeline, Timepoint};
-use crate::wait;
+use crate::{kept_gil, wait};
 
 /// The most steps that may wait in a stream of the CPU device.
 const MAX_BACKLOG: u64 = 1 << 22;
 
-type Step = Box<dyn FnOnce(Turn) + Send>;
+struct Step {
+    run: Box<dyn FnOnce(Turn) + Send>,
+    runs_python: bool,
+}
 
 pub struct Queue {
     /// Each step has its number on the timeline.
@@ -83,7 +86,7 @@ impl Queue {
 
     /// Runs `step` on a worker after all earlier steps. Any thread may call it, and it never blocks.
     pub fn push(self: &Arc<Self>, step: impl FnOnce(Turn) + Send + 'static) {
-        self.add(false, Box::new(step));
+        self.add(false, Step { run: Box::new(step), runs_python: false });
     }
 
     /// As [`Queue::push`], and gives the step's timepoint.
@@ -95,7 +98,18 @@ impl Queue {
         is_attended: bool,
         step: impl FnOnce(Turn) + Send + 'static,
     ) -> Timepoint {
-        self.timeline.at(self.add(is_attended, Box::new(step)))
+        self.submit_call(is_attended, false, step)
+    }
+
+    /// As [`Queue::submit`]. A step that `runs_python` may start with the GIL held, and may leave it
+    /// held; see [`kept_gil`]. All that it does outside Python must therefore be brief.
+    pub fn submit_call(
+        self: &Arc<Self>,
+        is_attended: bool,
+        runs_python: bool,
+        step: impl FnOnce(Turn) + Send + 'static,
+    ) -> Timepoint {
+        self.timeline.at(self.add(is_attended, Step { run: Box::new(step), runs_python }))
     }
 
     /// Returns the step's number.
@@ -141,6 +155,7 @@ impl Queue {
             let (runners, count) = (RUNNERS.get(), u64::from(self.is_programs));
             runners.fetch_add(count, Ordering::Relaxed);
             self.run();
+            kept_gil::release();
             runners.fetch_sub(count, Ordering::Relaxed);
         });
     }
@@ -151,7 +166,8 @@ impl Queue {
             RUNNING.set(Running::Step(Arc::as_ptr(&self), number));
             let turn = Turn { queue: self.clone(), number };
             // The panic is printed, and unwinding drops the turn, so the queue goes on.
-            _ = catch_unwind(AssertUnwindSafe(|| step(turn)));
+            let run = || _ = catch_unwind(AssertUnwindSafe(|| (step.run)(turn)));
+            kept_gil::around_step(step.runs_python, self.timeline.issued() > number, run);
             match RUNNING.replace(Running::Nothing) {
                 Running::TurnDropped => self.timeline.finish(number),
                 Running::TurnMadeTicket => {}

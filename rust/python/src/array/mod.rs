@@ -7,6 +7,7 @@ pub mod dtype;
 mod exchange;
 pub mod index;
 pub mod lender;
+pub mod lent;
 pub mod numbers;
 pub mod numpy;
 pub mod objects;

@@ -6,7 +6,7 @@ use std::sync::OnceLock;
 use std::{mem, ptr, slice};
 
 use anyhow::Result;
-use hostline_runtime::{Buffer, Device, Layout, Owner, Place, View, require};
+use hostline_runtime::{Device, Layout, Owner, Place, View, require};
 use pyo3_ffi::*;
 
 use super::lender::{Anchor, Lease, Lender};
@@ -18,18 +18,19 @@ use crate::{Gil, Object, imported, name};
 
 /// The start of `PyArrayObject`, which is the same in NumPy 1 and 2.
 #[repr(C)]
-struct ArrayFields {
+pub(super) struct ArrayFields {
     head: PyObject,
-    data: *mut u8,
-    rank: c_int,
-    shape: *const usize,
-    strides: *const isize,
-    base: *mut PyObject,
-    descriptor: *mut PyObject,
-    flags: c_int,
+    pub data: *mut u8,
+    pub rank: c_int,
+    pub shape: *const usize,
+    pub strides: *const isize,
+    pub base: *mut PyObject,
+    pub descriptor: *mut PyObject,
+    pub flags: c_int,
+    pub weak_references: *mut PyObject,
 }
 
-const WRITEABLE: c_int = 0x400;
+pub(super) const WRITEABLE: c_int = 0x400;
 
 type NewFromDescr = unsafe extern "C" fn(
     class: *mut PyObject,
@@ -65,6 +66,13 @@ fn api(gil: Gil) -> Result<&'static (NewFromDescr, SetBaseObject)> {
 #[inline]
 pub fn is_array(object: &Object) -> Result<bool> {
     Ok(object.is_instance(imported!(object.gil(), c"numpy", c"ndarray")?))
+}
+
+/// The address of a NumPy array's first element; `None` for any other object.
+#[inline]
+pub fn address_of(object: &Object) -> Result<Option<usize>> {
+    // SAFETY: an `ndarray` has this field.
+    Ok(is_array(object)?.then(|| unsafe { (*object.as_ptr().cast::<ArrayFields>()).data.addr() }))
 }
 
 /// A view that keeps a NumPy array alive; `None` for any other object.
@@ -153,20 +161,43 @@ pub fn refuse_mask_or_unit(array: &Object) -> Result<()> {
 /// An array over a host view's memory, which it keeps alive. If it is not `writable`, or the view
 /// is read-only, it cannot be made writable later.
 pub fn from_view(gil: Gil, view: &View, writable: bool) -> Result<Object> {
-    unsafe extern "C" fn release(capsule: *mut PyObject) {
+    let base = capsule_of(gil, PythonOwned::new(gil, view.buffer().clone()))?;
+    // SAFETY: `base` holds the view's buffer.
+    unsafe { over(gil, view, writable, base) }
+}
+
+/// A capsule with no name that owns `value`, and drops it with the GIL held.
+pub fn capsule_of<T>(_: Gil, value: T) -> Result<Object> {
+    unsafe extern "C" fn release<T>(capsule: *mut PyObject) {
         // SAFETY: the capsule holds the box made below, and is destroyed once.
-        let buffer = unsafe { Box::from_raw(PyCapsule_GetPointer(capsule, ptr::null()).cast()) };
-        drop::<Box<PythonOwned<Buffer>>>(buffer);
+        drop(unsafe { Box::from_raw(PyCapsule_GetPointer(capsule, ptr::null()).cast::<T>()) });
     }
+    let value = Box::into_raw(Box::new(value));
+    // SAFETY: the thread holds the GIL. The capsule owns the box, unless making it fails.
+    unsafe {
+        Object::steal(PyCapsule_New(value.cast(), ptr::null(), Some(release::<T>)))
+            .inspect_err(|_| drop(Box::from_raw(value)))
+    }
+}
+
+/// Where an array over `view` starts. Given null, as an empty view may have, NumPy would allocate
+/// and ignore the flags.
+pub(super) fn data_of(view: &View) -> *mut u8 {
     assert!(view.is_host());
+    (if view.address() == 0 { 64 } else { view.address() }) as *mut u8
+}
+
+/// As [`from_view`], with `base` as the array's base.
+///
+/// # Safety
+/// The view's memory stays valid for as long as any code can reach the array.
+pub(super) unsafe fn over(gil: Gil, view: &View, writable: bool, base: Object) -> Result<Object> {
     view.buffer().mark_lent();
     let (class, (new, set_base)) = (imported!(gil, c"numpy", c"ndarray")?, api(gil)?);
     let (descriptor, layout) = (dtype::to_numpy(gil, view.dtype())?, view.layout());
     let flags = if writable && !view.is_readonly() { WRITEABLE } else { 0 };
-    // Given null, as an empty array may have, NumPy would allocate and ignore the flags.
-    let data = if view.address() == 0 { 64 } else { view.address() } as *mut c_void;
-    // SAFETY: the layout lies in the buffer, which the array's base keeps alive. NumPy takes the
-    // references to the descriptor and the base, even where it fails.
+    // SAFETY: the layout lies in the memory that the caller vouches for. NumPy takes the references
+    // to the descriptor and the base, even where it fails.
     unsafe {
         let array = Object::steal(new(
             class.as_ptr(),
@@ -174,13 +205,10 @@ pub fn from_view(gil: Gil, view: &View, writable: bool) -> Result<Object> {
             layout.rank() as c_int,
             layout.shape().as_ptr(),
             layout.strides().as_ptr(),
-            data,
+            data_of(view).cast(),
             flags,
             ptr::null_mut(),
         ))?;
-        let buffer = Box::into_raw(Box::new(PythonOwned::new(gil, view.buffer().clone())));
-        let base = Object::steal(PyCapsule_New(buffer.cast(), ptr::null(), Some(release)))
-            .inspect_err(|_| drop(Box::from_raw(buffer)))?;
         status(gil, set_base(array.as_ptr(), base.into_ptr()))?;
         Ok(array)
     }

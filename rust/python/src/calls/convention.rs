@@ -6,6 +6,7 @@ use pyo3_ffi::{PyComplex_CheckExact, PyFloat_CheckExact, PyLong_Check};
 use smallvec::SmallVec;
 
 use super::is_sequence;
+use crate::array::lent::LentArray;
 use crate::array::{self, Array, Lease, numbers, numpy};
 use crate::{Gil, Held, Object, cached, imported, name};
 
@@ -35,10 +36,10 @@ pub struct Target<'a> {
 }
 
 /// A function that has returned.
-pub struct Invocation {
+pub struct Invocation<'a> {
     pub returned: Object,
-    /// The arrays that the function was given, in the order of their views.
-    pub arrays: SmallVec<[Object; 4]>,
+    /// The arrays that the function was given: its arguments, then any outputs in place.
+    pub arrays: SmallVec<[LentArray<'a>; 4]>,
 }
 
 /// A function's results as views: one for each output, or none in place.
@@ -68,31 +69,50 @@ impl Convention {
     }
 
     /// Calls a function with host views as arrays.
-    pub fn invoke(&self, target: Target, args: &[View], outs: &[View]) -> Result<Invocation> {
+    pub fn invoke<'a>(
+        &self,
+        target: Target,
+        args: &'a [View],
+        outs: &'a [View],
+    ) -> Result<Invocation<'a>> {
         let (Target { function, context, values }, gil) = (&target, target.function.gil());
-        let arrays = args.iter().map(|view| numpy::from_view(gil, view, false));
-        let arrays: SmallVec<[Object; 4]> = arrays.collect::<Result<_>>()?;
-        let keywords =
-            self.in_place.then(|| gil.dict([("out", self.writable(gil, outs)?)])).transpose()?;
-        keywords
-            .as_ref()
-            .zip(*values)
-            .map(|(all, more)| all.call_method(name!(c"update"), &[more]))
-            .transpose()?;
-        let mut next_array = arrays.iter();
-        let slots = self.args.iter().map(|slot| slot.as_ref().map(|held| held.get(gil)));
-        let positional = slots.filter_map(|slot| slot.or_else(|| next_array.next()));
-        let (callee, first) = match context {
-            Some(context) => (
-                cached!(gil, imported!(gil, c"contextvars", c"Context")?.getattr(name!(c"run")))?,
-                &[*context, *function][..],
-            ),
-            None => (*function, &[][..]),
-        };
-        let positional = first.iter().copied().chain(positional);
-        let returned = match keywords.as_ref().or(*values) {
-            None => callee.call(&positional.collect::<SmallVec<[_; 8]>>())?,
-            keywords => callee.call_with(&gil.tuple(positional.cloned().map(Ok))?, keywords)?,
+        let mut arrays = SmallVec::<[LentArray; 4]>::new();
+        for view in args {
+            arrays.push(LentArray::new(gil, view, false)?);
+        }
+        for view in outs.iter().filter(|_| self.in_place) {
+            arrays.push(LentArray::new(gil, view, true)?);
+        }
+        let returned = {
+            let mut lent = arrays.iter().map(LentArray::array);
+            let mut stack = SmallVec::<[&Object; 8]>::new();
+            let callee = match context {
+                Some(context) => {
+                    stack.extend_from_slice(&[context, function]);
+                    let class = || imported!(gil, c"contextvars", c"Context");
+                    cached!(gil, class()?.getattr(name!(c"run")))?
+                }
+                None => function,
+            };
+            for slot in &self.args {
+                stack.extend(slot.as_ref().map(|held| held.get(gil)).or_else(|| lent.next()));
+            }
+            let out = self.in_place.then(|| self.out_keyword(gil, lent)).transpose()?;
+            match (values, out) {
+                (None, None) => callee.call(&stack)?,
+                (None, Some(out)) => {
+                    let mut stack = SmallVec::<[&Object; 8]>::from_slice(&stack);
+                    stack.push(&out);
+                    let names = cached!(gil, gil.tuple([gil.interned(c"out")]))?;
+                    callee.call_named(&stack, names)?
+                }
+                (Some(values), out) => {
+                    let keywords = gil.dict(out.map(|out| ("out", out)))?;
+                    keywords.call_method(name!(c"update"), &[values])?;
+                    let positional = gil.tuple(stack.into_iter().cloned().map(Ok))?;
+                    callee.call_with(&positional, Some(&keywords))?
+                }
+            }
         };
         if returned.type_ptr().cast() == imported!(gil, c"types", c"CoroutineType")?.as_ptr() {
             returned.call_method(name!(c"close"), &[])?;
@@ -111,15 +131,22 @@ impl Convention {
         if self.in_place {
             return check_in_place(returned, outs).map(|()| results);
         }
+        if let (Outs::One, [out]) = (&self.outs, outs) {
+            return results.add(returned, out.dtype()).context("result 0").map(|()| results);
+        }
         for (index, (result, out)) in self.split(returned)?.iter().zip(outs).enumerate() {
             results.add(result, out.dtype()).with_context(|| format!("result {index}"))?;
         }
         Ok(results)
     }
 
-    fn writable(&self, gil: Gil, outs: &[View]) -> Result<Object> {
-        let mut arrays = outs.iter().map(|view| numpy::from_view(gil, view, true));
-        let mut next = || arrays.next().expect("a view for each array of out=");
+    /// What a function in place gets as `out`: its arrays, in the form that the call was given.
+    fn out_keyword<'a>(
+        &self,
+        gil: Gil,
+        mut arrays: impl Iterator<Item = &'a Object>,
+    ) -> Result<Object> {
+        let mut next = || Ok(arrays.next().expect("each array of out= has a view").clone());
         match &self.outs {
             Outs::Tuple(is_array) => {
                 gil.tuple(is_array.iter().map(|&is| if is { next() } else { Ok(gil.none()) }))
@@ -166,12 +193,17 @@ impl Convention {
 /// array in the outputs' own memory is fine, since `np.add(a, b, out=out)` returns `out`.
 fn check_in_place(returned: &Object, outs: &[View]) -> Result<()> {
     let check = |value: &Object| {
+        let is_in_outs = |address: usize| {
+            outs.iter().any(|out| address.wrapping_sub(out.address()) < out.nbytes())
+        };
+        if numpy::address_of(value)?.is_some_and(is_in_outs) {
+            return Ok(());
+        }
         let Some(Array { view, .. }) = array::import_for(value, Lease::UntilReturn)? else {
             return Ok(());
         };
-        let holds_it = |out: &View| view.address().wrapping_sub(out.address()) < out.nbytes();
         require!(
-            view.nbytes() == 0 || view.is_host() && outs.iter().any(holds_it),
+            view.nbytes() == 0 || view.is_host() && is_in_outs(view.address()),
             Value,
             "it has in_place=True, but returned an array that is not its out; write the result \
              with out[...] = result, or leave out in_place"

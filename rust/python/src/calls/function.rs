@@ -8,15 +8,17 @@ use anyhow::Result;
 use hostline_runtime::calls::{Function, Report, Run};
 use hostline_runtime::threads::pool;
 use hostline_runtime::{Kind, Owner, View};
-use pyo3_ffi::{Py_REFCNT, Py_TPFLAGS_HEAPTYPE, PyErr_WriteUnraisable, PyType_GetFlags};
+use pyo3_ffi::{Py_TPFLAGS_HEAPTYPE, PyErr_WriteUnraisable, PyType_GetFlags};
 
 use super::feed::Names;
 use super::{Convention, Invocation, Target, later};
+use crate::array::lent::LentArray;
 use crate::interpreter::collector::Shown;
 use crate::interpreter::error::{self, Exception};
+use crate::interpreter::gil::with_gil_for_step;
 use crate::interpreter::hooks;
 use crate::streams::frameworks;
-use crate::{Gil, Held, Object, imported, name, with_gil, without_gil};
+use crate::{Gil, Held, Object, imported, name, without_gil};
 
 /// Results above this size are copied without the GIL.
 const BRIEF_COPY_BYTES: usize = 256 << 10;
@@ -28,6 +30,7 @@ pub struct PythonFunction {
     pub(super) names: Names,
     /// The `contextvars` of the line that made the call. Each replay runs in a copy of them.
     context: Held,
+    runs_again: AtomicBool,
     name: Arc<str>,
     convention: Convention,
     has_warned: AtomicBool,
@@ -51,13 +54,17 @@ impl PythonFunction {
             ),
             names: Names::new(&convention),
             convention,
+            runs_again: AtomicBool::new(false),
             has_warned: AtomicBool::new(false),
             shown: OnceLock::new(),
         })
     }
 
     fn run_with_gil(&self, gil: Gil, run: &Run) -> Result<()> {
-        let context = self.context.get(gil).call_method(name!(c"copy"), &[])?;
+        let context = match (self.context.get(gil), self.runs_again.load(Ordering::Relaxed)) {
+            (context, true) => context.call_method(name!(c"copy"), &[])?,
+            (context, false) => context.clone(),
+        };
         let values = run.values().and_then(|values| values.downcast_ref::<Held>());
         let target = Target {
             function: self.callable.get(gil),
@@ -78,11 +85,9 @@ impl PythonFunction {
         Ok(())
     }
 
-    fn warn_of_kept_argument(&self, gil: Gil, run: &Run, arrays: &[Object]) {
-        // SAFETY: the array is alive.
-        let is_kept = |array: &Object| unsafe { Py_REFCNT(array.as_ptr()) } > 1;
-        let mut arrays = arrays.iter().enumerate();
-        if arrays.any(|(index, array)| run.is_arg_reused(index) && is_kept(array))
+    fn warn_of_kept_argument(&self, gil: Gil, run: &Run, arrays: &[LentArray]) {
+        let mut arrays = arrays[..run.args().len()].iter().enumerate();
+        if arrays.any(|(index, array)| run.is_arg_reused(index) && array.is_kept())
             && !self.has_warned.swap(true, Ordering::Relaxed)
             && let Err(failure) = hooks::WARN_OF_KEPT_ARGUMENT
                 .get(gil)
@@ -101,7 +106,7 @@ impl Function for PythonFunction {
     }
 
     fn run(&self, run: &Run) -> Result<()> {
-        let outcome = with_gil(|gil| match run.got_gil() {
+        let outcome = with_gil_for_step(|gil| match run.got_gil() {
             true => {
                 let outcome = self.run_with_gil(gil, run).map_err(|error| report(gil, error));
                 // XLA may run it on the user's own thread.
@@ -115,6 +120,10 @@ impl Function for PythonFunction {
 
     fn needs_gil(&self) -> bool {
         true
+    }
+
+    fn note_capture(&self) {
+        self.runs_again.store(true, Ordering::Relaxed);
     }
 }
 
@@ -138,13 +147,21 @@ fn may_be_async(callable: &Object) -> Result<bool> {
 pub(super) fn answer(run: &Run, convention: &Convention, returned: &Object) -> Result<bool> {
     let results = convention.results(returned, run.outs())?;
     let views = &results.views[..];
-    if convention.in_place || !convention.has_outs() {
-        let value = returned.optional().filter(|_| !convention.in_place && !run.is_replay());
-        run.finish(value.map(|value| Box::new(Held::new(value.clone())) as Owner));
-    } else if views.iter().map(View::nbytes).sum::<usize>() <= BRIEF_COPY_BYTES {
-        run.deliver(views)?;
+    let value = returned.optional().filter(|_| !convention.has_outs() && !run.is_replay());
+    let value = value.map(|value| Box::new(Held::new(value.clone())) as Owner);
+    let is_delivered = convention.has_outs() && !convention.in_place;
+    let write = move || {
+        if is_delivered {
+            return run.deliver(views);
+        }
+        run.finish(value);
+        Ok(())
+    };
+    let is_brief = run.outs().iter().map(View::nbytes).sum::<usize>() <= BRIEF_COPY_BYTES;
+    if is_brief {
+        write()?
     } else {
-        without_gil(returned.gil(), || run.deliver(views))?;
+        without_gil(returned.gil(), write)?
     }
     Ok(results.are_borrowed())
 }

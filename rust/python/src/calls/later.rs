@@ -11,8 +11,9 @@ use pyo3_ffi::*;
 
 use super::function::{answer, report};
 use super::{Convention, wake};
+use crate::array::numpy;
 use crate::interpreter::cached::Key;
-use crate::{Held, Object, guard, imported, name};
+use crate::{Gil, Held, Object, guard, imported, name};
 
 /// What the future's done callback owns, until the callback runs.
 type Waiting = Mutex<Option<(Pending, Convention)>>;
@@ -40,7 +41,7 @@ pub fn finish_with(
 ) -> Result<()> {
     let cancel = || wake::PROMPT.waker(&future.getattr(name!(c"cancel"))?);
     let cancel = stands_for_coroutine.then(cancel).transpose()?;
-    let callback = done_callback(Box::new(Mutex::new(Some((run.defer()?, convention)))))?;
+    let callback = done_callback(future.gil(), Mutex::new(Some((run.defer()?, convention))))?;
     // The run keeps the future, so that one which nobody else holds still ends in a timeout.
     let kept = Held::new(future.clone());
     run.on_end(move |is_abandoned| {
@@ -51,13 +52,7 @@ pub fn finish_with(
 }
 
 /// A Python function of a future, which answers the run that is `waiting`.
-fn done_callback(waiting: Box<Waiting>) -> Result<Object> {
-    unsafe extern "C" fn release(capsule: *mut PyObject) {
-        // SAFETY: the capsule holds the box from below, and is destroyed once.
-        drop(unsafe {
-            Box::from_raw(PyCapsule_GetPointer(capsule, ptr::null()).cast::<Waiting>())
-        });
-    }
+fn done_callback(gil: Gil, waiting: Waiting) -> Result<Object> {
     struct Definition(PyMethodDef);
     // SAFETY: it points only to constants, and Python never writes to it.
     unsafe impl Sync for Definition {}
@@ -67,14 +62,9 @@ fn done_callback(waiting: Box<Waiting>) -> Result<Object> {
         ml_flags: METH_O,
         ml_doc: ptr::null(),
     });
-    let waiting = Box::into_raw(waiting);
-    // SAFETY: the caller holds the GIL. The capsule owns the box unless making it fails, and the
-    // definition lives for ever.
-    unsafe {
-        let capsule = Object::steal(PyCapsule_New(waiting.cast(), ptr::null(), Some(release)))
-            .inspect_err(|_| drop(Box::from_raw(waiting)))?;
-        Object::steal(PyCFunction_New(ptr::from_ref(&DEFINITION.0).cast_mut(), capsule.as_ptr()))
-    }
+    let (definition, capsule) = (ptr::from_ref(&DEFINITION.0), numpy::capsule_of(gil, waiting)?);
+    // SAFETY: the definition lives for ever, and the result is a new reference.
+    unsafe { Object::steal(PyCFunction_New(definition.cast_mut(), capsule.as_ptr())) }
 }
 
 unsafe extern "C" fn on_done(capsule: *mut PyObject, future: *mut PyObject) -> *mut PyObject {

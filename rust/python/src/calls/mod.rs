@@ -62,7 +62,7 @@ pub fn prepare(function: &Object, args: &[Object], keywords: Keywords) -> Result
     options.has_plan = on_error.is_some();
     options.when = when.map(|flag| imports.flag(flag).map(Arc::new)).transpose()?;
     let convention = Convention { args: slots, outs: form, in_place: options.in_place };
-    let function = function_of(function, convention)?;
+    let function = function_for_one_call(function, convention)?;
     // Any other function writes its results straight into the call's staging.
     options.in_place |= !function.needs_gil();
     Ok(Prepared {
@@ -71,7 +71,12 @@ pub fn prepare(function: &Object, args: &[Object], keywords: Keywords) -> Result
     })
 }
 
+/// A function that any number of calls may share.
 pub fn function_of(function: &Object, convention: Convention) -> Result<Arc<dyn Function>> {
+    function_for_one_call(function, convention).inspect(|function| function.note_capture())
+}
+
+fn function_for_one_call(function: &Object, convention: Convention) -> Result<Arc<dyn Function>> {
     if native::is_native(function)? {
         return Ok(native::Native::new(function, &convention)?.into_function());
     }

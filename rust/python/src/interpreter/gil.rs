@@ -9,8 +9,8 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
 use std::time::{Duration, Instant};
 
-use hostline_runtime::threads::pool;
 use hostline_runtime::threads::reaper::FOREIGN_OBJECTS;
+use hostline_runtime::threads::{kept_gil, pool};
 use pyo3_ffi::*;
 
 use super::error::{restore, take_raised};
@@ -106,41 +106,75 @@ pub(crate) fn take_interruption(gil: Gil) -> Option<Object> {
 static CLOSED: AtomicBool = AtomicBool::new(false);
 static ATTACHED: AtomicUsize = AtomicUsize::new(0);
 
+/// Holds the GIL on any thread, and keeps the interpreter from shutting down meanwhile.
+struct Attachment(PyGILState_STATE, *mut PyThreadState);
+
+impl Attachment {
+    /// `None` once the interpreter has begun to shut down.
+    fn new() -> Option<Attachment> {
+        ATTACHED.fetch_add(1, SeqCst);
+        if CLOSED.load(SeqCst) {
+            Attachment::uncount();
+            return None;
+        }
+        // SAFETY: `close` keeps the interpreter up while this thread is counted.
+        let attachment = Attachment(unsafe { PyGILState_Ensure() }, SAVED.replace(ptr::null_mut()));
+        if (pool::on_worker() || IS_LONG_LIVED.get()) && !KEEPS_STATE.replace(true) {
+            // SAFETY: the thread has the GIL. With no release to match, its state is made only once.
+            unsafe { PyGILState_Ensure() };
+        }
+        Some(attachment)
+    }
+
+    fn uncount() {
+        // The count is already 0 in a child that was forked meanwhile.
+        _ = ATTACHED.fetch_update(SeqCst, SeqCst, |count| count.checked_sub(1));
+    }
+
+    fn run<T>(&self, body: impl FnOnce(Gil) -> T) -> T {
+        // SAFETY: the GIL is held until `self` is dropped.
+        let gil = unsafe { Gil::assume() };
+        entered(gil, || {
+            crate::interpreter::gil_holder::name_threads(gil);
+            body(gil)
+        })
+    }
+}
+
+impl Drop for Attachment {
+    fn drop(&mut self) {
+        SAVED.set(self.1);
+        // SAFETY: this pairs with the `PyGILState_Ensure` that made the value.
+        unsafe { PyGILState_Release(self.0) };
+        Attachment::uncount();
+    }
+}
+
 /// Runs `body` with the GIL, on any thread. `None` once the interpreter has begun to shut down,
 /// when asking for the GIL would end or hang the thread.
 pub fn with_gil<T>(body: impl FnOnce(Gil) -> T) -> Option<T> {
-    struct Counted;
-    impl Drop for Counted {
-        fn drop(&mut self) {
-            // Already 0 in a child that `body` forked.
-            let _ = ATTACHED.fetch_update(SeqCst, SeqCst, |count| count.checked_sub(1));
-        }
+    Some(Attachment::new()?.run(body))
+}
+
+/// As [`with_gil`], for a call's function. If the next step of the worker's queue is waiting, the GIL
+/// stays held for it, up to a limit.
+pub fn with_gil_for_step<T>(body: impl FnOnce(Gil) -> T) -> Option<T> {
+    /// Python code yields the GIL when another thread asks, but a function in C does not.
+    const LONGEST_KEPT: Duration = Duration::from_millis(1);
+    // The queue always releases it, so the thread's end need not.
+    thread_local!(static KEPT: Cell<Option<ManuallyDrop<(Attachment, Instant)>>> = const { Cell::new(None) });
+    let take = || KEPT.take().map(ManuallyDrop::into_inner);
+    let (may_keep, kept) = (kept_gil::take_permission(), take().filter(|_| !CLOSED.load(SeqCst)));
+    if !may_keep {
+        return Some(kept.map(|kept| kept.0).or_else(Attachment::new)?.run(body));
     }
-    struct Attached(PyGILState_STATE, *mut PyThreadState);
-    impl Drop for Attached {
-        fn drop(&mut self) {
-            SAVED.set(self.1);
-            // SAFETY: pairs with the `PyGILState_Ensure` that made this value.
-            unsafe { PyGILState_Release(self.0) }
-        }
+    let kept = kept.or_else(|| Some((Attachment::new()?, Instant::now())))?;
+    let value = kept.0.run(body);
+    if kept.1.elapsed() < LONGEST_KEPT {
+        KEPT.set(Some(ManuallyDrop::new(kept)));
+        kept_gil::keep(|| drop(KEPT.take().map(ManuallyDrop::into_inner)));
     }
-    ATTACHED.fetch_add(1, SeqCst);
-    let _counted = Counted;
-    if CLOSED.load(SeqCst) {
-        return None;
-    }
-    // SAFETY: `close` keeps the interpreter up while this thread is counted.
-    let _attached = Attached(unsafe { PyGILState_Ensure() }, SAVED.replace(ptr::null_mut()));
-    if (pool::on_worker() || IS_LONG_LIVED.get()) && !KEEPS_STATE.replace(true) {
-        // SAFETY: the thread has the GIL. With no release to match, its state is made only once.
-        unsafe { PyGILState_Ensure() };
-    }
-    // SAFETY: it is held until `_attached` is dropped.
-    let gil = unsafe { Gil::assume() };
-    Some(entered(gil, || {
-        crate::interpreter::gil_holder::name_threads(gil);
-        body(gil)
-    }))
+    Some(value)
 }
 
 /// For a worker that is about to end.

@@ -209,6 +209,16 @@ impl Object {
         checked!(PyObject_Vectorcall(self.as_ptr(), args.as_ptr(), args.len(), ptr::null_mut()))
     }
 
+    /// As [`Object::call`], but the last of `args` are keywords. `names` is a tuple of their names.
+    #[inline]
+    pub fn call_named(&self, args: &[&Object], names: &Object) -> Result<Object> {
+        let args: SmallVec<[_; 8]> = args.iter().map(|arg| arg.as_ptr()).collect();
+        // SAFETY: `names` is a live object.
+        let named = unsafe { PyTuple_Size(names.as_ptr()) } as usize;
+        let positional = args.len().checked_sub(named).expect("each name has its argument");
+        checked!(PyObject_Vectorcall(self.as_ptr(), args.as_ptr(), positional, names.as_ptr()))
+    }
+
     /// `args` is a tuple, and `keywords` a dictionary.
     pub fn call_with(&self, args: &Object, keywords: Option<&Object>) -> Result<Object> {
         let keywords = keywords.map_or(std::ptr::null_mut(), Object::as_ptr);

@@ -8,11 +8,14 @@ use hostline_layout::{cpu, may_share_bytes};
 use smallvec::SmallVec;
 
 use super::site::{Site, Source};
-use super::{Mode, Output};
+use super::{Mode, Output, scratch};
 use crate::backend::cpu::{copy_on_host, run_pairs};
 use crate::threads::lock;
 use crate::transfer::{Pair, side};
-use crate::{Backed, Buffer, Device, Fault, Kind, Layout, Operand, Transfer, Tuple, View, require};
+use crate::{Backed, DType, Fault, Kind, Layout, Operand, Transfer, Tuple, View, require};
+
+/// A dense copy up to this size is one `memmove`.
+const UNPLANNED_BYTES: usize = 64 << 10;
 
 /// The arrays of one side of a call.
 pub type Views = SmallVec<[View; 2]>;
@@ -35,7 +38,8 @@ pub(super) struct Outputs {
 }
 
 struct Target {
-    /// Where the result goes, unless that is its entry in `views`. Its index cannot change.
+    /// The slices that the result goes to, whose index cannot change. Without them it goes to its
+    /// entry in `views`, or if that is a buffer, from there to the call's whole output.
     operand: Option<Box<Operand>>,
     /// Whether the result waits in `views` until the run has succeeded.
     is_buffered: bool,
@@ -124,9 +128,14 @@ impl Outputs {
     fn add_out(&mut self, site: &Site, out: &Output, source: Source) -> Result<Target> {
         let in_place = site.options.in_place;
         let waits = source == Source::Itself && (in_place || site.options.mode == Mode::Deferred);
-        if is_plain(&out.operand) && !waits {
-            self.views.push(out.operand.view.clone());
-            return Ok(Target { operand: None, is_buffered: false });
+        if is_plain(&out.operand) {
+            let view = &out.operand.view;
+            self.views.push(if waits {
+                buffer(site, view.shape(), view.dtype())?
+            } else {
+                view.clone()
+            });
+            return Ok(Target { operand: None, is_buffered: waits });
         }
         let slices = read_selection(&out.operand, source)?;
         let is_buffered = waits || in_place && !slices.view.layout().is_dense();
@@ -134,14 +143,10 @@ impl Outputs {
             self.views.push(slices.view);
             return Ok(Target { operand: None, is_buffered });
         }
-        let layout = Layout::dense(&slices.shape(), slices.dtype().size())?;
         self.views.push(if is_buffered {
-            let own =
-                site.task.function().and_then(|function| function.staging(layout.nbytes(), None));
-            let memory = own
-                .unwrap_or_else(|| Buffer::allocate(Device::cpu(), layout.nbytes(), false, false));
-            View::new(memory?, 0, layout, slices.dtype())?
+            buffer(site, &slices.shape(), slices.dtype())?
         } else {
+            let layout = Layout::dense(&slices.shape(), slices.dtype().size())?;
             slices.view.with_layout(0, layout.to_broadcast())?.with_readonly(true)
         });
         Ok(Target { operand: Some(Box::new(slices)), is_buffered })
@@ -167,7 +172,7 @@ impl Outputs {
             let result = saved.get(index).and_then(Option::as_ref).unwrap_or(result);
             match direct(index) {
                 Some(operand) => copy(result.clone().into(), operand.clone(), threads)?,
-                None => copy_on_host(result, &self.views[index], threads)?,
+                None => copy_view(result, &self.views[index], threads)?,
             }
         }
         Ok(())
@@ -183,20 +188,21 @@ impl Outputs {
     ) -> Result<()> {
         let outs = site.outs.iter().enumerate().filter(|it| staged != (it.1.1 == Source::Itself));
         for (index, (out, _)) in outs {
-            let operand = || match this.map(|arrays| (&arrays.targets[index], &arrays.views)) {
-                Some((Some(Target { operand: Some(operand), .. }), _)) => Some((**operand).clone()),
-                Some((Some(_), outs)) => Some(outs[index].clone().into()),
+            let (target, view) = this.map(|it| (&it.targets[index], &it.views[index])).unzip();
+            let target = target.and_then(Option::as_ref);
+            let operand = || match target.zip(view) {
+                Some((Target { operand: Some(slices), .. }, _)) => Some((**slices).clone()),
+                Some((Target { is_buffered: false, .. }, view)) => Some(view.clone().into()),
                 // A selection that was never read stays as it is.
                 _ => out.operand.controls().next().is_none().then(|| out.operand.clone()),
             };
-            let is_buffered =
-                |it: &&Outputs| it.targets[index].as_ref().is_some_and(|it| it.is_buffered);
-            if succeeded && let Some(arrays) = this.filter(is_buffered) {
-                copy(
-                    arrays.views[index].clone().into(),
-                    operand().expect("it has one"),
-                    site.threads,
-                )?;
+            if succeeded
+                && let Some((Target { operand, is_buffered: true }, view)) = target.zip(view)
+            {
+                match operand {
+                    Some(slices) => copy(view.clone().into(), (**slices).clone(), site.threads)?,
+                    None => copy_view(view, &out.operand.view, site.threads)?,
+                }
             } else if !succeeded
                 && !staged
                 && let Some((dst, element)) = operand().zip(out.error_element())
@@ -242,14 +248,41 @@ fn copy(src: Operand, dst: Operand, threads: Option<usize>) -> Result<()> {
     run_pairs(&[Pair { src, dst, convert: None }], None, threads, false)
 }
 
+/// Copies between host arrays of one shape and dtype. Planning would cost more than a small copy.
+fn copy_view(src: &View, dst: &View, threads: Option<usize>) -> Result<()> {
+    let is_dense = |view: &View| view.is_host() && view.layout().is_dense();
+    let nbytes = dst.nbytes();
+    if !(nbytes == src.nbytes() && nbytes <= UNPLANNED_BYTES && is_dense(src) && is_dense(dst)) {
+        return copy_on_host(src, dst, threads);
+    }
+    // SAFETY: both views are that many bytes of live host memory. They may overlap.
+    unsafe { std::ptr::copy(src.address() as *const u8, dst.address() as *mut u8, nbytes) };
+    Ok(())
+}
+
+/// Memory in which a result waits until its run has succeeded.
+fn buffer(site: &Site, shape: &[usize], dtype: DType) -> Result<View> {
+    if let Some(function) = site.task.is_remote.then(|| site.task.function()).flatten() {
+        let layout = Layout::dense(shape, dtype.size())?;
+        if let Some(memory) = function.staging(layout.nbytes(), None) {
+            return View::new(memory?, 0, layout, dtype);
+        }
+    }
+    scratch::array(shape, dtype)
+}
+
 fn gather(slices: Operand, threads: Option<usize>) -> Result<View> {
-    let dense = View::allocate(Device::cpu(), &slices.shape(), slices.dtype(), false, false)?;
+    if slices.selection.is_none() {
+        return duplicate(&slices.view, threads);
+    }
+    let dense = scratch::array(&slices.shape(), slices.dtype())?;
     copy(slices, dense.clone().into(), threads).map(|()| dense)
 }
 
 /// A dense copy of a host view.
 pub fn duplicate(view: &View, threads: Option<usize>) -> Result<View> {
-    gather(view.clone().into(), threads)
+    let dense = scratch::array(view.shape(), view.dtype())?;
+    copy_view(view, &dense, threads).map(|()| dense)
 }
 
 /// Arrays in the order of their addresses, each with its position and the furthest end so far.

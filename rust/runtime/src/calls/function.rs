@@ -39,6 +39,7 @@ pub trait Function: Any + Send + Sync {
     }
 
     /// Whether the work is done in another process, so that this thread's CPU time says nothing.
+    /// Only such a function is asked for [`Function::staging`] on the host.
     fn is_remote(&self) -> bool {
         false
     }
@@ -53,6 +54,6 @@ pub trait Function: Any + Send + Sync {
         None
     }
 
-    /// The call is being captured or recorded, so it may run any number of times, or never.
+    /// Tells the function that it may run any number of times, or never, as when its call is captured.
     fn note_capture(&self) {}
 }

@@ -19,6 +19,7 @@ mod reason;
 mod recorded;
 mod run;
 mod run_state;
+mod scratch;
 mod site;
 mod starvation;
 mod state;

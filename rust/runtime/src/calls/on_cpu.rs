@@ -28,13 +28,14 @@ pub(super) fn queue(
     let (step, join) = match site.options.mode {
         // The run holds the stream's turn until it ends, so the step's end is the run's too.
         Mode::Blocking => {
+            let may_keep_gil = site.may_keep_gil;
             let step = move |turn| {
                 let run = RunState::new(site, stream, index, None, Some(turn)).start_blocking();
                 if let Some(run) = run {
                     run.execute();
                 }
             };
-            (queue.submit(is_attended, step), None)
+            (queue.submit_call(is_attended, may_keep_gil, step), None)
         }
         Mode::Notify => {
             let ticket = site.task.ticket(End::Run);

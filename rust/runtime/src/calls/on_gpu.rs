@@ -207,7 +207,7 @@ pub(super) fn queue(
     let options =
         Options { when: None, max_stall: max_stall.as_secs_f64(), ..signature.options.clone() };
     let handler = Box::new(Responder {
-        site: Arc::new(Site::new(task.clone(), closer, options, args, outs)),
+        site: Arc::new(Site::new(task.clone(), closer, options, args.into(), outs.into())),
         stream: stream.state().clone(),
         mailbox: mailbox.clone(),
         is_awaited: wait == Wait::Answer || task.is_captured,

@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
 use anyhow::Result;
+use smallvec::SmallVec;
 
 use super::run_state::RunState;
 use super::state::{Closer, TaskState};
@@ -13,18 +14,26 @@ use crate::backend::cpu::is_zero;
 use crate::threads::lock;
 use crate::{Device, Operand};
 
+/// The arguments or the outputs of a call. Most calls have one of each.
+pub(super) type Sourced<T> = SmallVec<[(T, Source); 1]>;
+
+/// The runtime's work around a function with arrays this small takes only microseconds.
+const BRIEF_BYTES: usize = 256 << 10;
+
 pub(super) struct Site {
     pub task: Arc<TaskState>,
     /// On a GPU `when` is `None` here, since the kernel reads that flag.
     pub options: Options,
     pub on_gpu: bool,
     /// An eager call's run empties this, so that the arguments are released when that run ends.
-    pub args: Mutex<Vec<(Operand, Source)>>,
-    pub outs: Vec<(Output, Source)>,
+    pub args: Mutex<Sourced<Operand>>,
+    pub outs: Sourced<Output>,
     /// The runs that were abandoned while their function still ran.
     late: Mutex<Vec<Weak<RunState>>>,
     has_late: AtomicBool,
     pub threads: Option<usize>,
+    /// Whether a worker of the CPU device may come to a run with the GIL still held.
+    pub may_keep_gil: bool,
     _closer: Option<Arc<Closer>>,
 }
 
@@ -45,12 +54,23 @@ impl Site {
         task: Arc<TaskState>,
         closer: Option<Arc<Closer>>,
         options: Options,
-        args: Vec<(Operand, Source)>,
-        outs: Vec<(Output, Source)>,
+        args: Sourced<Operand>,
+        outs: Sourced<Output>,
     ) -> Site {
-        let (args, _closer, (late, has_late, threads)) =
+        let (args, _closer, (late, has_late, threads, may_keep_gil)) =
             (Mutex::new(args), closer, Default::default());
-        Site { task, options, on_gpu: true, args, outs, late, has_late, threads, _closer }
+        Site {
+            task,
+            options,
+            on_gpu: true,
+            args,
+            outs,
+            late,
+            has_late,
+            threads,
+            may_keep_gil,
+            _closer,
+        }
     }
 
     pub fn on_cpu(
@@ -60,10 +80,13 @@ impl Site {
         device: &Device,
     ) -> Arc<Site> {
         let Signature { args, outs, options } = signature;
+        let operands = args.iter().chain(outs.iter().map(|out| &out.operand));
+        let nbytes = operands.map(Operand::nbytes).fold(0, usize::saturating_add);
+        let may_keep_gil = task.needs_gil && nbytes <= BRIEF_BYTES;
         let args = args.into_iter().map(|arg| (arg, Source::Itself)).collect();
         let outs = outs.into_iter().map(|out| (out, Source::Itself)).collect();
         let site = Site::new(task, closer, options, args, outs);
-        Arc::new(Site { on_gpu: false, threads: device.host_threads(), ..site })
+        Arc::new(Site { on_gpu: false, threads: device.host_threads(), may_keep_gil, ..site })
     }
 
     pub fn max_stall(&self) -> Duration {
