@@ -51,6 +51,7 @@ nav:
       - recipes/scipy-layer.md
       - recipes/video-pipeline.md
       - recipes/two-processes.md
+      - recipes/cpp-extension.md
       - recipes/benchmark-gate.md
       - recipes/from-hostfunc.md
       - recipes/from-jax.md

@@ -16,14 +16,14 @@ set(rust_system_libraries pthread ${CMAKE_DL_LIBS} rt m)
 function(hostline_add_crate crate)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "TOPICS;FEATURES;ENVIRONMENT")
   string(REGEX REPLACE "^dev$" debug profile_dir "${HOSTLINE_CARGO_PROFILE}")
-  set(options --profile ${HOSTLINE_CARGO_PROFILE} --target-dir "${HOSTLINE_CARGO_TARGET_DIR}")
+  set(options --profile ${HOSTLINE_CARGO_PROFILE})
   set(results "${HOSTLINE_CARGO_TARGET_DIR}")
   if(HOSTLINE_CARGO_TARGET)
     list(APPEND options --target ${HOSTLINE_CARGO_TARGET})
     cmake_path(APPEND results ${HOSTLINE_CARGO_TARGET})
   endif()
   set(archive "${results}/${profile_dir}/libhostline_${crate}.a")
-  set(from "${results}/cxxbridge")
+  set(from "${HOSTLINE_CARGO_TARGET_DIR}/cxxbridge")
   set(to "${PROJECT_BINARY_DIR}/include")
 
   # A copy keeps its time stamp unless it changes, so an edit of Rust alone recompiles no C++.
@@ -46,9 +46,11 @@ function(hostline_add_crate crate)
   endforeach()
 
   list(TRANSFORM arg_FEATURES PREPEND --features=)
-  # Always runs, as only cargo knows what is out of date.
+  # This always runs, because only cargo knows what is out of date. The target folder is given in
+  # the environment, because cxx reads it there to place its headers.
   add_custom_target(hostline_${crate}_cargo
     COMMAND "${CMAKE_COMMAND}" -E env "CMAKE=${CMAKE_COMMAND}" ${arg_ENVIRONMENT}
+      "CARGO_TARGET_DIR=${HOSTLINE_CARGO_TARGET_DIR}"
       "${HOSTLINE_CARGO}" rustc --package hostline-${crate} --lib --crate-type staticlib
       ${options} ${arg_FEATURES}
     ${copies}

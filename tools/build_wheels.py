@@ -1,4 +1,4 @@
-"""Builds an sdist in dist/, and from it an audited manylinux_2_28 wheel for each Python and machine.
+"""Builds an sdist in dist/, and from it a manylinux_2_28 wheel for each Python and machine.
 
 `make wheels` runs this. wheel_tools.py installs the compilers and the Pythons.
 """

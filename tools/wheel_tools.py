@@ -62,7 +62,7 @@ def compiler(machine: str, program: str) -> Path:
 
 
 def python_folder(version: str, machine: str = "x86_64") -> Path:
-    """Returns the folder of a Python. `version` is such as "3.12", or "3.14t" for one with no GIL."""
+    """Returns the folder of a Python. `version` is such as "3.12", or "3.14t" for no GIL."""
     package = "python-freethreading" if version.endswith("t") else "python"
     packages = [f"{package}={version.removesuffix('t')}"]
     return environment(f"python{version}-{machine}", packages, machine)

@@ -29,6 +29,7 @@ def step() -> hl.Task:
 
 
 device = hl.device(scores.device)
+stream = hl.current_stream(device)
 with device.profile(sys.argv[1] if len(sys.argv) > 1 else "decode.json"):
     step()
     if scores.is_cuda:
@@ -40,9 +41,9 @@ with device.profile(sys.argv[1] if len(sys.argv) > 1 else "decode.json"):
     else:
         step()
         step()
+    stream.synchronize()
 print(text)  # [1, 3, 0] on a GPU, and [1, 3, 4] on the CPU
 
 # The script may end with work pending: the exit lets both languages' work finish.
-stream = hl.current_stream(device)
 sampler.pick_token(scores, token, stream)
 hl.notify(lambda token: print("at exit:", token.item()), token, stream=stream)

@@ -5,6 +5,7 @@ PYTEST_DONT_REWRITE: pytest takes this package for part of its plugin, and would
 
 # These add methods to the extension's classes, and give it its hooks.
 from hostline import _asyncio, _done_callbacks, _exit, _hooks  # noqa: F401
+from hostline._cmake import get_cmake_dir
 from hostline._core import (
     Allocator,
     Buffer,
@@ -90,6 +91,8 @@ __all__ = [
     "Event",
     "Fence",
     "Semaphore",
+    # C++ extensions
+    "get_cmake_dir",
     # Errors
     "CallbackError",
     "CallbackTimeout",

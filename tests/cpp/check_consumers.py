@@ -21,6 +21,15 @@ ON_CUDA = {} if HAS_GPU else ON_STANDIN
 WITHOUT_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 SHARED_CARGO = {"HOSTLINE_CARGO_PROFILE": "dev", "HOSTLINE_CARGO_TARGET_DIR": ROOT / "target"}
 
+# What some of the C++ tests need in their environment, and what some must print.
+VARIABLES = {"max_stall_defaults_to_the_environments": {"HOSTLINE_MAX_STALL": "0.25"}}
+PRINTED = {
+    "the_exit_names_the_done_callbacks_that_need_the_driver": "drops 1 done callback",
+    "done_callbacks_see_the_outcome": "this is only printed",
+    "the_exit_gives_a_function_that_never_returns_its_max_stall": "max_stall",
+    "the_exit_gives_up_on_a_wait_that_nobody_ends": "test_exit.cpp",
+}
+
 pytestmark = pytest.mark.timeout(1800)
 
 
@@ -90,7 +99,9 @@ def test_under_sanitizers(sanitized, name, device, monkeypatch, tmp_path):
     drivers = {"cpu": WITHOUT_GPU, "cuda": ON_CUDA, "standin": ON_STANDIN}
     # A real driver maps memory where AddressSanitizer keeps a gap.
     env = drivers[device] | {"ASAN_OPTIONS": "protect_shadow_gap=0:allocator_may_return_null=1"}
-    run(sanitized, name, device.replace("standin", "cuda"), env=env, timeout=180)
+    env |= VARIABLES.get(name, {})
+    output = run(sanitized, name, device.replace("standin", "cuda"), env=env, timeout=180)
+    assert PRINTED.get(name, "") in output
 
 
 def test_every_test_is_run(sanitized):

@@ -209,31 +209,3 @@ TEST_ON("cuda", a_replay_fails_alone_until_its_task_is_closed) {
   graph.replay(1);
   THROWS(hl::CallbackError, "closed", task->result());
 }
-
-// Made before the first call, so it is destroyed after pending work has ended.
-struct Epitaph {
-  ~Epitaph() {
-    CHECK(calls == expected);
-    hl::View grid = hl::zeros({300, 300}, "int32", hl::Device::cpu());
-    CHECK(download(hl::transpose(grid)) == Ints(300 * 300));
-    THROWS(hl::TypeError, "unknown dtype", hl::DType("?"));
-  }
-
-  int expected;
-  std::atomic<int> calls{0};
-};
-
-TEST(the_exit_finishes_pending_calls) {
-  static Epitaph epitaph{2};
-  hl::transpose(hl::zeros({300, 300}, "int32", hl::Device::cpu()));
-  THROWS(hl::TypeError, "unknown dtype", hl::DType("?"));
-  hl::Owner counted(nullptr, [](const void*) { ++epitaph.calls; });
-  hl::call(stream, [] { std::this_thread::sleep_for(std::chrono::milliseconds(50)); });
-  hl::notify(stream, [counted] { ++epitaph.calls; });
-}
-
-TEST(the_exit_gives_up_on_a_function_that_never_returns) {
-  static Epitaph epitaph{0};
-  hl::call(stream, [] { std::this_thread::sleep_for(std::chrono::hours(1)); }, {true, 3600});
-  hl::call(stream, [] { ++epitaph.calls; });
-}

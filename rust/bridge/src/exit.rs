@@ -1,12 +1,18 @@
 //! Ends pending work when a C++ program exits.
 
+use std::io::Write;
 use std::sync::Once;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 
 use hostline_runtime::exit::{self, Ending};
 use hostline_runtime::threads::pool;
 use hostline_runtime::{Deadline, gpu};
 
 use crate::foreign::retire_reaper;
+
+/// How many callbacks of `Task::on_done` have not started yet.
+pub static WAITING_CALLBACKS: AtomicUsize = AtomicUsize::new(0);
 
 /// Call it whenever work is left pending. Exit handlers run newest first, so this one runs before the
 /// destructors of the statics that the first work may use, and before CUDA's own handlers.
@@ -31,7 +37,19 @@ extern "C" fn end() {
             // A function that has called `exit` can never finish, nor can the work behind it.
             _ = exit::finish_work(if pool::on_worker() { Ending::Abrupt } else { Ending::Normal });
             exit::shut_down();
+            name_dropped_callbacks();
             retire_reaper(exit::STEP);
         });
     });
+}
+
+/// Without the driver, nothing shows that a GPU has written a call's outputs, so its task stays open.
+fn name_dropped_callbacks() {
+    if let count @ 1.. = WAITING_CALLBACKS.load(Relaxed) {
+        _ = writeln!(
+            std::io::stderr(),
+            "hostline: the exit drops {count} done callback(s) whose tasks are not known to be done; \
+             synchronize a GPU's streams before main returns"
+        );
+    }
 }

@@ -3,10 +3,10 @@
 //! This crate is linked into the static library for C++ programs, and into the Python module for
 //! extensions. All that it knows of Python is in [`interpreter`].
 
+mod error;
 mod exit;
-mod failure;
 pub mod ffi;
 pub mod foreign;
 pub mod interpreter;
 
-pub use failure::{Failure, catch_panic, in_operation};
+pub use error::{CxxError, catch_panic, in_operation};

@@ -6,7 +6,7 @@ use hostline_bench::Options;
 
 use super::cause::guard;
 use super::device::Stream;
-use crate::Failure;
+use crate::CxxError;
 use crate::foreign::Closure;
 
 use bridge::{MeasureOptions, Measurement};
@@ -60,7 +60,7 @@ unsafe fn measure(
     work: &Closure,
     stream: *const Stream,
     options: MeasureOptions,
-) -> Result<Measurement, Failure> {
+) -> Result<Measurement, CxxError> {
     let MeasureOptions { min_time, max_time, precision, cold, has_graph, graph } = options;
     let graph = has_graph.then_some(graph);
     let options = Options { min_time, max_time, precision, cold, graph, or_host: false };

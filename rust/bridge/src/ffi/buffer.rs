@@ -7,7 +7,7 @@ use super::cause::{guard, make};
 use super::device::Device;
 use super::dtype::DType;
 use super::view::{View, alignment_of, layout_of};
-use crate::Failure;
+use crate::CxxError;
 use crate::foreign::share;
 
 #[cxx::bridge(namespace = "hostline::bridge")]
@@ -65,18 +65,18 @@ fn allocate_buffer(
     device: &Device,
     pinned: bool,
     shareable: bool,
-) -> Result<Box<Buffer>, Failure> {
+) -> Result<Box<Buffer>, CxxError> {
     make("Buffer", || {
         let request = Request::new(&device.0, nbytes, pinned)?.zeroed(true).shareable(shareable);
         device.0.allocator().allocate(&request).map(Buffer::from)
     })
 }
 
-fn open_buffer(handle: &[u8]) -> Result<Box<Buffer>, Failure> {
+fn open_buffer(handle: &[u8]) -> Result<Box<Buffer>, CxxError> {
     make("Buffer.open", || runtime::Buffer::open(handle, None).map(Buffer::from))
 }
 
-fn open_buffer_for(handle: &[u8], device: &Device) -> Result<Box<Buffer>, Failure> {
+fn open_buffer_for(handle: &[u8], device: &Device) -> Result<Box<Buffer>, CxxError> {
     make("Buffer.open", || runtime::Buffer::open(handle, Some(&device.0)).map(Buffer::from))
 }
 
@@ -85,7 +85,7 @@ fn buffer_of(view: &View) -> Box<Buffer> {
 }
 
 impl Buffer {
-    fn export_handle(&self) -> Result<Vec<u8>, Failure> {
+    fn export_handle(&self) -> Result<Vec<u8>, CxxError> {
         guard("Buffer.export_handle", || self.memory.export(false))
     }
 
@@ -107,7 +107,7 @@ impl Buffer {
         dtype: DType,
         strides: &[i64],
         offset: usize,
-    ) -> Result<Box<View>, Failure> {
+    ) -> Result<Box<View>, CxxError> {
         make("Buffer.view", || {
             let dtype = dtype.resolve()?;
             let layout = layout_of(shape, strides, dtype)?;

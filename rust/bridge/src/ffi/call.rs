@@ -2,6 +2,7 @@
 
 use std::ptr;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::Context;
 use hostline_runtime::calls::{self, Mode, OnError, Options, Output};
@@ -14,7 +15,8 @@ use super::device::{Stream, deadline};
 use super::dtype::Scalar;
 use super::run::Function;
 use super::view::View;
-use crate::Failure;
+use crate::CxxError;
+use crate::exit::WAITING_CALLBACKS;
 use crate::foreign::{Closure, Owned, share};
 
 use bridge::{CallMode, CallSettings};
@@ -112,7 +114,7 @@ impl Call {
         Operand(out): &Operand,
         on_error: *const Scalar,
         keep: bool,
-    ) -> Result<(), Failure> {
+    ) -> Result<(), CxxError> {
         // SAFETY: the caller passes null or a valid pointer.
         let value = unsafe { on_error.as_ref() };
         self.0.signature.options.has_plan |= keep || value.is_some();
@@ -134,7 +136,7 @@ fn default_max_stall() -> f64 {
     calls::default_max_stall()
 }
 
-fn check() -> Result<(), Failure> {
+fn check() -> Result<(), CxxError> {
     guard("check", calls::check)
 }
 
@@ -143,7 +145,7 @@ pub struct Task(pub Arc<calls::Task>);
 share!(Opaque Task = "hostline::bridge::Task");
 
 impl Task {
-    fn result(&self, timeout: f64) -> Result<(), Failure> {
+    fn result(&self, timeout: f64) -> Result<(), CxxError> {
         guard("Task.result", || self.0.result(deadline(timeout)?))
     }
 
@@ -155,7 +157,7 @@ impl Task {
         self.0.runs()
     }
 
-    unsafe fn on_done(&self, callback: Closure) -> Result<(), Failure> {
+    unsafe fn on_done(&self, callback: Closure) -> Result<(), CxxError> {
         submit("Task.on_done", || {
             require!(
                 !self.0.is_captured(),
@@ -164,8 +166,12 @@ impl Task {
                  notification instead",
                 self.0.name()
             );
-            // SAFETY: the caller gave a closure that ignores its argument. It prints what it throws.
-            let run = done_callbacks::prepare(move || _ = unsafe { callback.call(ptr::null()) })?;
+            let run = done_callbacks::prepare(move || {
+                WAITING_CALLBACKS.fetch_sub(1, Relaxed);
+                // SAFETY: the closure ignores its argument. It prints what it throws.
+                _ = unsafe { callback.call(ptr::null()) };
+            })?;
+            WAITING_CALLBACKS.fetch_add(1, Relaxed);
             self.0.when_ready(run).detach();
             Ok(())
         })
@@ -175,11 +181,11 @@ impl Task {
         Box::new(Stream(self.0.stream().clone()))
     }
 
-    fn join(&self, stream: &Stream) -> Result<(), Failure> {
+    fn join(&self, stream: &Stream) -> Result<(), CxxError> {
         guard("Task.join", || self.0.join(Some(&stream.0)))
     }
 
-    fn feed(&self, values: Owned, stream: &Stream) -> Result<(), Failure> {
+    fn feed(&self, values: Owned, stream: &Stream) -> Result<(), CxxError> {
         submit("Task.feed", || self.0.feed(Arc::new(values), &stream.0))
     }
 

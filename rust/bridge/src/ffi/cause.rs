@@ -7,7 +7,7 @@ use anyhow::Result;
 use hostline_runtime::calls;
 
 use crate::foreign::{Exception, share};
-use crate::{Failure, catch_panic, exit, in_operation, interpreter};
+use crate::{CxxError, catch_panic, exit, in_operation, interpreter};
 
 #[cxx::bridge(namespace = "hostline::bridge")]
 mod bridge {
@@ -60,11 +60,11 @@ fn take_cause() -> Box<Cause> {
 pub fn guard_brief<T>(
     operation: &'static str,
     body: impl FnOnce() -> Result<T>,
-) -> Result<T, Failure> {
+) -> Result<T, CxxError> {
     catch_panic(body).map_err(|error| {
         let error = in_operation(operation, error);
         error.downcast_ref::<calls::Failure>().inspect(|failure| failure.mark_seen());
-        let text = Failure::describing(&error);
+        let text = CxxError::describing(&error);
         _ = LAST.try_with(|last| last.set(Cause(Some(error))));
         text
     })
@@ -72,7 +72,7 @@ pub fn guard_brief<T>(
 
 /// Wraps the body of any other bridged function that can fail. In a Python extension, it also
 /// releases the GIL.
-pub fn guard<T>(operation: &'static str, body: impl FnOnce() -> Result<T>) -> Result<T, Failure> {
+pub fn guard<T>(operation: &'static str, body: impl FnOnce() -> Result<T>) -> Result<T, CxxError> {
     interpreter::without_gil(|| guard_brief(operation, body))
 }
 
@@ -80,12 +80,12 @@ pub fn guard<T>(operation: &'static str, body: impl FnOnce() -> Result<T>) -> Re
 pub fn make<T>(
     operation: &'static str,
     body: impl FnOnce() -> Result<T>,
-) -> Result<Box<T>, Failure> {
+) -> Result<Box<T>, CxxError> {
     guard(operation, body).map(Box::new)
 }
 
 /// Does what [`guard`] does, for a `body` that leaves work pending.
-pub fn submit<T>(operation: &'static str, body: impl FnOnce() -> Result<T>) -> Result<T, Failure> {
+pub fn submit<T>(operation: &'static str, body: impl FnOnce() -> Result<T>) -> Result<T, CxxError> {
     exit::prepare();
     guard(operation, body)
 }

@@ -8,7 +8,7 @@ use super::cause::make;
 use super::device::Stream;
 use super::dtype::Scalar;
 use super::view::View;
-use crate::Failure;
+use crate::CxxError;
 use crate::foreign::share;
 
 #[cxx::bridge(namespace = "hostline::bridge")]
@@ -79,7 +79,7 @@ unsafe fn take(
     count: *const View,
     fixed_count: *const i64,
     axis: i64,
-) -> Result<Box<Operand>, Failure> {
+) -> Result<Box<Operand>, CxxError> {
     // SAFETY: the caller's condition.
     let (index, count, fixed) = unsafe { (index.as_ref(), count.as_ref(), fixed_count.as_ref()) };
     let count = count.map(|it| Count::Read(it.0.clone())).or(fixed.copied().map(Count::Fixed));
@@ -105,7 +105,7 @@ fn operands(list: &[Box<Operand>]) -> Vec<runtime::Operand> {
     list.iter().map(|operand| operand.0.clone()).collect()
 }
 
-fn copy(src: &[Box<Operand>], dst: &[Box<Operand>]) -> Result<Box<Transfer>, Failure> {
+fn copy(src: &[Box<Operand>], dst: &[Box<Operand>]) -> Result<Box<Transfer>, CxxError> {
     make("copy", || runtime::Transfer::copy_all(operands(src), operands(dst)).map(Transfer))
 }
 
@@ -114,7 +114,7 @@ unsafe fn convert(
     dst: &[Box<Operand>],
     scale: bridge::Factor,
     bias: bridge::Factor,
-) -> Result<Box<Transfer>, Failure> {
+) -> Result<Box<Transfer>, CxxError> {
     // SAFETY: the caller's condition.
     let factors = [scale, bias].map(|factor| match unsafe { factor.array.as_ref() } {
         Some(array) => Some(runtime::Factor::Array(array.0.clone())),
@@ -125,7 +125,7 @@ unsafe fn convert(
     })
 }
 
-fn fill(Operand(dst): &Operand, value: &Scalar) -> Result<Box<Transfer>, Failure> {
+fn fill(Operand(dst): &Operand, value: &Scalar) -> Result<Box<Transfer>, CxxError> {
     make("fill", || {
         runtime::Transfer::fill(dst.clone(), &value.element_of(&dst.view)?).map(Transfer)
     })
@@ -143,7 +143,7 @@ impl Transfer {
     }
 }
 
-fn empty_like(View(view): &View) -> Result<Box<View>, Failure> {
+fn empty_like(View(view): &View) -> Result<Box<View>, CxxError> {
     let pinned = view.buffer().place() == Place::Pinned;
     make("empty_like", || {
         runtime::View::allocate(view.device(), view.shape(), view.dtype(), pinned, false).map(View)

@@ -8,7 +8,7 @@ use hostline_runtime as runtime;
 use hostline_runtime::{Deadline, DeviceKind, Kind, ProfileMode};
 
 use super::cause::{guard, make};
-use crate::Failure;
+use crate::CxxError;
 use crate::foreign::share;
 
 #[cxx::bridge(namespace = "hostline::bridge")]
@@ -72,7 +72,7 @@ pub fn deadline(timeout: f64) -> anyhow::Result<Deadline> {
     Deadline::from_timeout(Some(timeout))
 }
 
-fn default_device() -> Result<Box<Device>, Failure> {
+fn default_device() -> Result<Box<Device>, CxxError> {
     make("Device", || {
         let (device, warning) = runtime::Device::default_with_warning()?;
         warning.inspect(|text| _ = writeln!(std::io::stderr(), "warning: {text}"));
@@ -80,7 +80,7 @@ fn default_device() -> Result<Box<Device>, Failure> {
     })
 }
 
-fn open_device(uri: &str) -> Result<Box<Device>, Failure> {
+fn open_device(uri: &str) -> Result<Box<Device>, CxxError> {
     make("Device", || runtime::Device::open(Some(uri)).map(Device))
 }
 
@@ -113,15 +113,15 @@ impl Device {
         Box::new(Stream(self.0.stream()))
     }
 
-    fn create_stream(&self) -> Result<Box<Stream>, Failure> {
+    fn create_stream(&self) -> Result<Box<Stream>, CxxError> {
         make("Device.create_stream", || self.0.create_stream().map(Stream))
     }
 
-    fn synchronize(&self, timeout: f64) -> Result<(), Failure> {
+    fn synchronize(&self, timeout: f64) -> Result<(), CxxError> {
         guard("Device.synchronize", || self.0.synchronize(deadline(timeout)?))
     }
 
-    fn trim(&self) -> Result<(), Failure> {
+    fn trim(&self) -> Result<(), CxxError> {
         guard("Device.trim", || self.0.allocator().trim())
     }
 
@@ -135,29 +135,29 @@ impl Device {
         bridge::Statistics { host, device }
     }
 
-    fn begin_profiling(&self, path: &[u8], device_times: bool) -> Result<(), Failure> {
+    fn begin_profiling(&self, path: &[u8], device_times: bool) -> Result<(), CxxError> {
         let mode = if device_times { ProfileMode::Device } else { ProfileMode::Queue };
         // The exit writes a trace that is still open.
         crate::exit::prepare();
         guard("Profile", || self.0.begin_profiling(OsStr::from_bytes(path).as_ref(), mode))
     }
 
-    fn flush_profiling(&self) -> Result<(), Failure> {
+    fn flush_profiling(&self) -> Result<(), CxxError> {
         guard("Profile.flush", || self.0.flush_profiling())
     }
 
-    fn end_profiling(&self, timeout: f64) -> Result<(), Failure> {
+    fn end_profiling(&self, timeout: f64) -> Result<(), CxxError> {
         guard("Profile.end", || self.0.end_profiling(deadline(timeout)?))
     }
 }
 
-unsafe fn wrap_stream(handle: usize) -> Result<Box<Stream>, Failure> {
+unsafe fn wrap_stream(handle: usize) -> Result<Box<Stream>, CxxError> {
     // SAFETY: the caller vouches for the handle.
     make("Stream", || unsafe { runtime::Stream::from_handle(handle, None, None) }.map(Stream))
 }
 
 impl Stream {
-    fn handle(&self) -> Result<usize, Failure> {
+    fn handle(&self) -> Result<usize, CxxError> {
         let refusal = "a stream of the CPU device has no cudaStream_t; use a stream of a GPU";
         let handle = self.0.gpu().map(|stream| stream.handle());
         guard("Stream.handle", || handle.ok_or_else(|| Kind::Value.error(refusal)))
@@ -171,15 +171,15 @@ impl Stream {
         self.0.id()
     }
 
-    fn synchronize(&self, timeout: f64) -> Result<(), Failure> {
+    fn synchronize(&self, timeout: f64) -> Result<(), CxxError> {
         guard("Stream.synchronize", || self.0.synchronize(deadline(timeout)?))
     }
 
-    fn query(&self) -> Result<bool, Failure> {
+    fn query(&self) -> Result<bool, CxxError> {
         guard("Stream.query", || self.0.query())
     }
 
-    fn is_capturing(&self) -> Result<bool, Failure> {
+    fn is_capturing(&self) -> Result<bool, CxxError> {
         guard("Stream.is_capturing", || self.0.is_capturing())
     }
 }

@@ -8,7 +8,7 @@ use hostline_runtime as runtime;
 use hostline_runtime::{View, fail, require};
 
 use super::cause::guard_brief;
-use crate::Failure;
+use crate::CxxError;
 
 pub use bridge::{DType, Scalar};
 
@@ -80,10 +80,10 @@ impl Scalar {
     }
 }
 
-fn parse_dtype(name: &str) -> Result<DType, Failure> {
+fn parse_dtype(name: &str) -> Result<DType, CxxError> {
     guard_brief("DType", || runtime::DType::parse(name).map(DType::from))
 }
 
-fn dtype_name(dtype: DType) -> Result<String, Failure> {
+fn dtype_name(dtype: DType) -> Result<String, CxxError> {
     guard_brief("DType.name", || Ok(dtype.resolve()?.to_string()))
 }

@@ -2,7 +2,7 @@
 
 use hostline_layout::error::Kind;
 
-use crate::Failure;
+use crate::CxxError;
 
 pub use bridge::{ErrorInfo, ErrorKind};
 
@@ -38,7 +38,7 @@ mod bridge {
 }
 
 pub fn describe_error(what: &str) -> ErrorInfo {
-    let (kind, code, message) = Failure::parse(what).unwrap_or((ErrorKind::Runtime, 0, what));
+    let (kind, code, message) = CxxError::parse(what).unwrap_or((ErrorKind::Runtime, 0, what));
     ErrorInfo { kind, code, message: message.to_owned() }
 }
 

@@ -9,7 +9,7 @@ use hostline_runtime::{self as runtime, Kind, calls, require};
 
 use super::cause::{guard, guard_brief};
 use super::view::View;
-use crate::Failure;
+use crate::CxxError;
 use crate::foreign::{Closure, Owned, Thrown, share};
 
 #[cxx::bridge(namespace = "hostline::bridge")]
@@ -112,7 +112,7 @@ impl Run {
         &self,
         operation: &'static str,
         body: impl FnOnce(&calls::Run, &calls::Views) -> Result<T>,
-    ) -> Result<T, Failure> {
+    ) -> Result<T, CxxError> {
         guard_brief(operation, || {
             let open = lock(&self.open);
             let (source, args) = open.as_ref().ok_or_else(has_ended)?;
@@ -132,27 +132,27 @@ impl Run {
         self.out_count
     }
 
-    fn arg(&self, index: usize) -> Result<Box<View>, Failure> {
+    fn arg(&self, index: usize) -> Result<Box<View>, CxxError> {
         self.while_open("Run.arg", |_, args| nth(args, index))
     }
 
-    fn out(&self, index: usize) -> Result<Box<View>, Failure> {
+    fn out(&self, index: usize) -> Result<Box<View>, CxxError> {
         self.while_open("Run.out", |run, _| nth(run.outs(), index))
     }
 
-    fn values(&self) -> Result<usize, Failure> {
+    fn values(&self) -> Result<usize, CxxError> {
         self.while_open("Run.values", |run, _| {
             Ok(run.values().and_then(|values| values.downcast_ref()).map_or(0, Owned::address))
         })
     }
 
-    fn defer(&self) -> Result<Box<Run>, Failure> {
+    fn defer(&self) -> Result<Box<Run>, CxxError> {
         self.while_open("Run.defer", |run, args| {
             Ok(Box::new(Run::new(Source::Deferred(run.defer()?), args.clone())))
         })
     }
 
-    fn end(&self, thrown: Thrown) -> Result<(), Failure> {
+    fn end(&self, thrown: Thrown) -> Result<(), CxxError> {
         guard("Pending", || {
             let (source, args) = lock(&self.open).take().ok_or_else(has_ended)?;
             drop(args);

@@ -15,7 +15,7 @@ use super::copy::Transfer;
 use super::device::{Device, Stream};
 use super::timeline::{Fence, Semaphore};
 use crate::foreign::Closure;
-use crate::{Failure, exit};
+use crate::{CxxError, exit};
 
 #[cxx::bridge(namespace = "hostline::bridge")]
 mod bridge {
@@ -99,11 +99,11 @@ unsafe fn launch_op(closure: Closure, name: String) -> Box<Op> {
     boxed(runtime::Op::Launch(Arc::new(Launch { closure, name: name.into() })))
 }
 
-fn execute_op(commands: &[Box<CommandBuffer>]) -> Result<Box<Op>, Failure> {
+fn execute_op(commands: &[Box<CommandBuffer>]) -> Result<Box<Op>, CxxError> {
     make("execute", || runtime::Op::execute(commands.iter().map(|buffer| &buffer.0)).map(Op))
 }
 
-fn deferred_buffer(device: &Device, nbytes: usize) -> Result<Box<Buffer>, Failure> {
+fn deferred_buffer(device: &Device, nbytes: usize) -> Result<Box<Buffer>, CxxError> {
     make("queue_alloca", || runtime::Buffer::deferred(&device.0, nbytes).map(Buffer::from))
 }
 
@@ -117,7 +117,7 @@ fn release_op(buffer: &Buffer) -> Box<Op> {
 
 /// # Safety
 /// Each of the target's pointers is null or valid.
-unsafe fn submit(op: Box<Op>, target: &bridge::Target) -> Result<*mut Task, Failure> {
+unsafe fn submit(op: Box<Op>, target: &bridge::Target) -> Result<*mut Task, CxxError> {
     let bridge::Target { stream, done_on_return, device, wait, signal, commands } = *target;
     // SAFETY: the caller's condition.
     let (stream, commands, device, fences) = unsafe {
@@ -166,11 +166,11 @@ impl CommandBuffer {
         Box::new(CommandBuffer(self.0.clone()))
     }
 
-    fn join(&self, task: &Task) -> Result<(), Failure> {
+    fn join(&self, task: &Task) -> Result<(), CxxError> {
         guard("CommandBuffer.join", || self.0.join(&task.0))
     }
 
-    fn end(&self) -> Result<(), Failure> {
+    fn end(&self) -> Result<(), CxxError> {
         guard("CommandBuffer.end", || self.0.end())
     }
 }

@@ -7,7 +7,7 @@ use hostline_runtime::gpu;
 
 use super::cause::{guard, make, submit};
 use super::device::{Device, deadline};
-use crate::Failure;
+use crate::CxxError;
 use crate::foreign::share;
 
 #[cxx::bridge(namespace = "hostline::bridge")]
@@ -64,45 +64,45 @@ fn create_semaphore(device: &Device, initial_value: u64) -> Box<Semaphore> {
     Box::new(Semaphore(device.0.create_semaphore(initial_value)))
 }
 
-fn create_shareable_semaphore(device: &Device, value: u64) -> Result<Box<Semaphore>, Failure> {
+fn create_shareable_semaphore(device: &Device, value: u64) -> Result<Box<Semaphore>, CxxError> {
     make("Semaphore.shareable", || device.0.create_shareable_semaphore(value).map(Semaphore))
 }
 
-fn open_semaphore(handle: &[u8]) -> Result<Box<Semaphore>, Failure> {
+fn open_semaphore(handle: &[u8]) -> Result<Box<Semaphore>, CxxError> {
     make("Semaphore.open", || runtime::Semaphore::open(handle, None).map(Semaphore))
 }
 
-fn open_semaphore_for(handle: &[u8], device: &Device) -> Result<Box<Semaphore>, Failure> {
+fn open_semaphore_for(handle: &[u8], device: &Device) -> Result<Box<Semaphore>, CxxError> {
     make("Semaphore.open", || runtime::Semaphore::open(handle, Some(&device.0)).map(Semaphore))
 }
 
 impl Semaphore {
-    fn export_handle(&self) -> Result<Vec<u8>, Failure> {
+    fn export_handle(&self) -> Result<Vec<u8>, CxxError> {
         guard("Semaphore.export_handle", || self.0.export(false))
     }
 
-    fn query(&self) -> Result<u64, Failure> {
+    fn query(&self) -> Result<u64, CxxError> {
         guard("Semaphore.query", || self.0.query())
     }
 
-    fn signal(&self, value: u64) -> Result<(), Failure> {
+    fn signal(&self, value: u64) -> Result<(), CxxError> {
         guard("Semaphore.signal", || self.0.signal(value))
     }
 
-    fn wait(&self, value: u64, timeout: f64) -> Result<bool, Failure> {
+    fn wait(&self, value: u64, timeout: f64) -> Result<bool, CxxError> {
         guard("Semaphore.wait", || self.0.wait(value, deadline(timeout)?))
     }
 
-    fn fail(&self, message: &str) -> Result<(), Failure> {
+    fn fail(&self, message: &str) -> Result<(), CxxError> {
         guard("Semaphore.fail", || self.0.fail(message))
     }
 
-    unsafe fn import_timepoint(&self, value: u64, event: usize) -> Result<(), Failure> {
+    unsafe fn import_timepoint(&self, value: u64, event: usize) -> Result<(), CxxError> {
         // SAFETY: the caller vouches for the event.
         submit("Semaphore.import_timepoint", || unsafe { self.0.import_timepoint(value, event) })
     }
 
-    fn export_timepoint(&self, value: u64) -> Result<Box<Event>, Failure> {
+    fn export_timepoint(&self, value: u64) -> Result<Box<Event>, CxxError> {
         make("Semaphore.export_timepoint", || self.0.export_timepoint(value).map(Event))
     }
 }
@@ -139,15 +139,15 @@ impl Fence {
         self.0.timepoints().len()
     }
 
-    fn signal(&self) -> Result<(), Failure> {
+    fn signal(&self) -> Result<(), CxxError> {
         guard("Fence.signal", || self.0.signal())
     }
 
-    fn wait(&self, timeout: f64) -> Result<bool, Failure> {
+    fn wait(&self, timeout: f64) -> Result<bool, CxxError> {
         guard("Fence.wait", || self.0.wait(deadline(timeout)?))
     }
 
-    fn fail(&self, message: &str) -> Result<(), Failure> {
+    fn fail(&self, message: &str) -> Result<(), CxxError> {
         guard("Fence.fail", || self.0.fail(message))
     }
 }

@@ -10,7 +10,7 @@ use hostline_runtime::{DeviceKind, Layout, Place, Tuple, fail, gpu, require};
 use super::cause::{guard, guard_brief, make};
 use super::device::Device;
 use super::dtype::DType;
-use crate::Failure;
+use crate::CxxError;
 use crate::foreign::{Owned, share};
 
 #[cxx::bridge(namespace = "hostline::bridge")]
@@ -127,7 +127,7 @@ fn allocate_view(
     device: &Device,
     pinned: bool,
     zeroed: bool,
-) -> Result<Box<View>, Failure> {
+) -> Result<Box<View>, CxxError> {
     make(if zeroed { "zeros" } else { "empty" }, || {
         let (shape, dtype) = (shape_of(shape)?, dtype.resolve()?);
         runtime::View::allocate(&device.0, &shape, dtype, pinned, zeroed).map(View)
@@ -141,7 +141,7 @@ unsafe fn wrap_memory(
     dtype: DType,
     device: &Device,
     owner: Owned,
-) -> Result<Box<View>, Failure> {
+) -> Result<Box<View>, CxxError> {
     make("View.wrap", || {
         let dtype = dtype.resolve()?;
         let layout = layout_of(shape, strides, dtype)?;
@@ -164,14 +164,14 @@ unsafe fn wrap_memory(
     })
 }
 
-unsafe fn import_tensor(tensor: usize, owner: Owned) -> Result<Box<View>, Failure> {
+unsafe fn import_tensor(tensor: usize, owner: Owned) -> Result<Box<View>, CxxError> {
     // SAFETY: the caller vouches for the tensor and its memory.
     make("View.from_dlpack", || unsafe {
         runtime::View::from_dlpack(tensor_at::<DLTensor>(tensor)?, || Box::new(owner)).map(View)
     })
 }
 
-unsafe fn import_versioned_tensor(tensor: usize, owner: Owned) -> Result<Box<View>, Failure> {
+unsafe fn import_versioned_tensor(tensor: usize, owner: Owned) -> Result<Box<View>, CxxError> {
     // SAFETY: as above. The version is checked before the other fields are read.
     make("View.from_dlpack", || unsafe {
         let major = *tensor_at::<u32>(tensor)?;
@@ -192,7 +192,7 @@ unsafe fn tensor_at<'a, T>(address: usize) -> Result<&'a T> {
 }
 
 impl View {
-    fn export_tensor(&self, versioned: bool) -> Result<usize, Failure> {
+    fn export_tensor(&self, versioned: bool) -> Result<usize, CxxError> {
         let view = &self.0;
         guard("View.to_dlpack", || {
             self.wait_for_writes()?;
@@ -245,7 +245,7 @@ impl View {
         self.0.to_string()
     }
 
-    fn prepare_to_read(&self, dtype: DType) -> Result<(), Failure> {
+    fn prepare_to_read(&self, dtype: DType) -> Result<(), CxxError> {
         guard("View.to_vector", || {
             dtype.check_matches(&self.0).and_then(|()| self.wait_for_writes())
         })
@@ -267,11 +267,11 @@ impl View {
         Ok(view.lend()?.address())
     }
 
-    fn address(&self, dtype: DType, for_writing: bool) -> Result<usize, Failure> {
+    fn address(&self, dtype: DType, for_writing: bool) -> Result<usize, CxxError> {
         guard("View.data", || self.lend(dtype, for_writing))
     }
 
-    fn map(&self, dtype: DType, alignment: usize, for_writing: bool) -> Result<usize, Failure> {
+    fn map(&self, dtype: DType, alignment: usize, for_writing: bool) -> Result<usize, CxxError> {
         let view = &self.0;
         guard("View.span", || {
             require!(view.is_host(), Buffer, "the host cannot touch {view}; copy it to the host");
@@ -291,25 +291,25 @@ impl View {
         Box::new(View(self.0.clone().with_readonly(true)))
     }
 
-    fn transposed(&self, axes: &[i64]) -> Result<Box<View>, Failure> {
+    fn transposed(&self, axes: &[i64]) -> Result<Box<View>, CxxError> {
         let axes = (!axes.is_empty()).then(|| signed(axes));
         guard_brief("transpose", || self.0.transposed(axes.as_deref()).map(View)).map(Box::new)
     }
 
-    fn reshaped(&self, shape: &[i64]) -> Result<Box<View>, Failure> {
+    fn reshaped(&self, shape: &[i64]) -> Result<Box<View>, CxxError> {
         self.part("View.reshaped", |layout| Ok((0, layout.reshaped(&signed(shape))?)))
     }
 
-    fn reinterpreted(&self, dtype: DType) -> Result<Box<View>, Failure> {
+    fn reinterpreted(&self, dtype: DType) -> Result<Box<View>, CxxError> {
         guard_brief("View.view", || self.0.reinterpreted(dtype.resolve()?).map(View)).map(Box::new)
     }
 
-    fn slice(&self, axis: i64, start: i64, stop: i64, step: i64) -> Result<Box<View>, Failure> {
+    fn slice(&self, axis: i64, start: i64, stop: i64, step: i64) -> Result<Box<View>, CxxError> {
         let range = start as isize..stop as isize;
         self.part("View.slice", |layout| layout.slice(axis as isize, range, step as isize))
     }
 
-    fn select(&self, axis: i64, index: i64) -> Result<Box<View>, Failure> {
+    fn select(&self, axis: i64, index: i64) -> Result<Box<View>, CxxError> {
         self.part("View.select", |layout| layout.select(axis as isize, index as isize))
     }
 
@@ -317,7 +317,7 @@ impl View {
         &self,
         operation: &'static str,
         of: impl FnOnce(&Layout) -> Result<Part>,
-    ) -> Result<Box<View>, Failure> {
+    ) -> Result<Box<View>, CxxError> {
         guard_brief(operation, || {
             let (shift, layout) = of(self.0.layout())?;
             self.0.with_layout(shift, layout).map(View).map(Box::new)

@@ -9,7 +9,7 @@
 use std::sync::Arc;
 
 use anyhow::Result;
-use hostline_bridge::Failure;
+use hostline_bridge::CxxError;
 use hostline_bridge::ffi::call::Task;
 use hostline_bridge::ffi::cause::{Cause, guard_brief};
 use hostline_bridge::ffi::device::{Device, Stream};
@@ -94,7 +94,7 @@ fn current_span() -> Option<Arc<str>> {
 }
 
 /// Wraps the body of each function here.
-fn guard<T>(operation: &'static str, body: impl FnOnce(Gil) -> Result<T>) -> Result<T, Failure> {
+fn guard<T>(operation: &'static str, body: impl FnOnce(Gil) -> Result<T>) -> Result<T, CxxError> {
     let needs_gil =
         || Err(Kind::Runtime.error("this thread does not hold the GIL; acquire it first"));
     guard_brief(operation, || if_gil_is_held(body).unwrap_or_else(needs_gil))
@@ -108,7 +108,7 @@ unsafe fn convert<T>(
     operation: &'static str,
     object: usize,
     body: impl FnOnce(&Object) -> Result<T>,
-) -> Result<Box<T>, Failure> {
+) -> Result<Box<T>, CxxError> {
     guard(operation, |_| {
         hostline_runtime::require!(object != 0, Value, "the PyObject* is null; pass an object");
         // SAFETY: the object is alive, and the thread holds the GIL.
@@ -116,11 +116,11 @@ unsafe fn convert<T>(
     })
 }
 
-fn new_reference(make: impl FnOnce(Gil) -> Result<Object>) -> Result<usize, Failure> {
+fn new_reference(make: impl FnOnce(Gil) -> Result<Object>) -> Result<usize, CxxError> {
     guard("to_python", |gil| Ok(make(gil)?.into_ptr() as usize))
 }
 
-unsafe fn view_of(array: usize, stream: *const Stream) -> Result<Box<View>, Failure> {
+unsafe fn view_of(array: usize, stream: *const Stream) -> Result<Box<View>, CxxError> {
     // SAFETY: the caller passes null or a valid pointer.
     let stream = unsafe { stream.as_ref() };
     let import = |object: &Object| {
@@ -136,7 +136,7 @@ unsafe fn view_of(array: usize, stream: *const Stream) -> Result<Box<View>, Fail
     unsafe { convert("to_view", array, import) }
 }
 
-unsafe fn stream_of(stream: usize, device: *const Device) -> Result<Box<Stream>, Failure> {
+unsafe fn stream_of(stream: usize, device: *const Device) -> Result<Box<Stream>, CxxError> {
     // SAFETY: the caller passes null or a valid pointer.
     let device = unsafe { device.as_ref() }.map(|device| &device.0);
     let import = |object: &Object| match (object.optional(), device) {
@@ -148,30 +148,30 @@ unsafe fn stream_of(stream: usize, device: *const Device) -> Result<Box<Stream>,
     unsafe { convert("to_stream", stream, |object| import(object).map(Stream)) }
 }
 
-unsafe fn device_of(device: usize) -> Result<Box<Device>, Failure> {
+unsafe fn device_of(device: usize) -> Result<Box<Device>, CxxError> {
     // SAFETY: the caller passes a live object.
     unsafe { convert("to_device", device, |object| streams::device_of(object).map(Device)) }
 }
 
-unsafe fn semaphore_of(semaphore: usize) -> Result<Box<Semaphore>, Failure> {
+unsafe fn semaphore_of(semaphore: usize) -> Result<Box<Semaphore>, CxxError> {
     let import = |object: &Object| super::timeline::semaphore_of(object).cloned().map(Semaphore);
     // SAFETY: the caller passes a live object.
     unsafe { convert("to_semaphore", semaphore, import) }
 }
 
-fn view_object(view: &View) -> Result<usize, Failure> {
+fn view_object(view: &View) -> Result<usize, CxxError> {
     new_reference(|gil| array::objects::wrap_view(gil, view.0.clone()))
 }
 
-fn stream_object(stream: &Stream) -> Result<usize, Failure> {
+fn stream_object(stream: &Stream) -> Result<usize, CxxError> {
     new_reference(|gil| streams::objects::wrap_stream(gil, stream.0.clone()))
 }
 
-fn task_object(task: &Task) -> Result<usize, Failure> {
+fn task_object(task: &Task) -> Result<usize, CxxError> {
     new_reference(|gil| super::call::wrap_cpp_task(gil, task.0.clone()))
 }
 
-unsafe fn function_object(function: Box<Function>, read_feed: Closure) -> Result<usize, Failure> {
+unsafe fn function_object(function: Box<Function>, read_feed: Closure) -> Result<usize, CxxError> {
     // SAFETY: the caller passes a closure of that kind.
     let function = unsafe { calls::cpp::CppFunction::new(*function, read_feed) };
     new_reference(|gil| function.into_native(gil))

@@ -10,22 +10,22 @@ use crate::ffi::error::ErrorKind;
 /// An error as text that starts with its kind. C++ catches it as `rust::Error`, and
 /// `describe_error` takes the text apart again.
 #[derive(Debug)]
-pub struct Failure(String);
+pub struct CxxError(String);
 
-impl fmt::Display for Failure {
+impl fmt::Display for CxxError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.0)
     }
 }
 
-impl Failure {
-    pub(crate) fn describing(error: &anyhow::Error) -> Failure {
+impl CxxError {
+    pub(crate) fn describing(error: &anyhow::Error) -> CxxError {
         let kind = Kind::of(error);
         let code = if let Kind::Device(code) = kind { code } else { 0 };
-        Failure(format!("[{} {code}] {error:#}", ErrorKind::from(kind).repr))
+        CxxError(format!("[{} {code}] {error:#}", ErrorKind::from(kind).repr))
     }
 
-    /// The kind, the driver's code and the message in the text of a `Failure`.
+    /// The kind, the driver's code and the message in the text of a `CxxError`.
     pub(crate) fn parse(text: &str) -> Option<(ErrorKind, i32, &str)> {
         let (tag, message) = text.strip_prefix('[')?.split_once("] ")?;
         let (kind, code) = tag.split_once(' ')?;
@@ -60,7 +60,7 @@ mod tests {
     fn kind_and_code_survive_as_text() {
         let failure = guard::<()>("copy", || Err(Kind::Device(700).error("[1 2] bad address")));
         assert_eq!(
-            Failure::parse(&failure.unwrap_err().to_string()),
+            CxxError::parse(&failure.unwrap_err().to_string()),
             Some((ErrorKind::Device, 700, "copy: [1 2] bad address"))
         );
     }
@@ -69,6 +69,6 @@ mod tests {
     fn a_panic_becomes_an_error() {
         let text = guard::<()>("copy", || panic!("{} is odd", 3)).unwrap_err().to_string();
         let message = "copy: internal error (3 is odd); please report it";
-        assert_eq!(Failure::parse(&text), Some((ErrorKind::Runtime, 0, message)));
+        assert_eq!(CxxError::parse(&text), Some((ErrorKind::Runtime, 0, message)));
     }
 }
