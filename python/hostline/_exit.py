@@ -45,7 +45,8 @@ def _is_forked_worker() -> bool:
 
 def _shut_down_threads() -> None:
     # In a worker, the caller is `Process._bootstrap`, which is about to return this status.
-    status = sys._getframe(1).f_locals.get("exitcode") if is_worker() else None
+    caller = sys._getframe().f_back
+    status = caller.f_locals.get("exitcode") if caller and is_worker() else None
     try:
         _core._finish_work(is_abrupt=status == 1 or fatal_exception() is not None)
     finally:

@@ -83,8 +83,9 @@ def test_exit_with_pending_calls_and_live_graphs(run_script, stuck):
             hl.call(exec, stuck, {"time": time}, stream=queue, max_stall=1000)
             hl.notify(print, "never", stream=queue)
         graph.replay(times=50)
+        raise KeyError("an uncaught exception leaves the work two seconds")
 
-    result = run_script(child, stuck, timeout=60)
+    result = run_script(child, stuck, timeout=60, status=1)
     assert result.stdout.count("drained") == 2
     assert "never" not in result.stdout
     assert "the process is exiting" in result.stderr
@@ -253,7 +254,7 @@ def test_a_scripts_globals_are_finalised_at_exit(run_script, tmp_path):
         _unseen = hl.call(lambda: 1 // 0, stream=stream)
         _value = hl.call(lambda: globals(), stream=stream)
 
-    printed = run_script(child, tmp_path / "log").stderr
+    printed = run_script(child, tmp_path / "log", status=1).stderr
     assert (tmp_path / "log").read_text() == "kept"
     assert "ZeroDivisionError" in printed
     assert "leaked" not in printed

@@ -62,7 +62,8 @@ def test_even_an_exit_or_a_coroutine_is_a_failure(stream):
 
 def test_an_unseen_failure_is_raised_once_by_its_own_stream_or_by_check(device):
     first, second = device.create_stream(), device.create_stream()
-    tasks = [hl.call(lambda k: 1 // 0 if k else explode(), k, stream=first) for k in range(3)]
+    functions = [explode, lambda: 1 // 0, lambda: 1 // 0]
+    tasks = [hl.call(function, stream=first, on_error=0) for function in functions]
     eventually(tasks[-1].done)
     second.synchronize()
     with pytest.raises(hl.CallbackError, match="boom"):
@@ -83,7 +84,7 @@ def test_work_done_on_return_raises_at_once(device):
 
 def test_failures_past_the_limit_are_counted():
     stream = hl.device("cpu").create_stream()
-    tasks = [hl.call(explode, stream=stream) for _ in range(1030)]
+    tasks = [hl.call(explode, stream=stream, on_error=0) for _ in range(1030)]
     eventually(tasks[-1].done)
     failures = take_failures()
     assert len(failures) == 1024
@@ -93,16 +94,14 @@ def test_failures_past_the_limit_are_counted():
 def test_a_failure_with_no_task_is_printed_at_a_limited_rate(device, run_script):
     def child(device):
         stream = hl.device(device).create_stream()
-        _held_task = hl.call(lambda: 1 // 0, stream=stream)
         for _ in range(50):
-            hl.call(explode, stream=stream)
+            hl.call(explode, stream=stream, on_error=0)
         hl.call(int, stream=stream).result()
-        assert len(take_failures()) == 51
+        assert len(take_failures()) == 50
 
     printed = run_script(child, device).stderr
     assert printed.count('raise ValueError("boom")') == 5
     assert printed.count("more calls are failing") == 1
-    assert "ZeroDivisionError" not in printed
 
 
 @pytest.mark.parametrize("in_place", [False, True])

@@ -237,7 +237,8 @@ def test_a_capture_that_ends_without_the_join(stream):
         task.result()
     graph.replay(times=3)
     assert hl.call(lambda: 1, stream=stream).result(PATIENCE) == 1
-    assert ["ended without" in str(failure) for failure in take_failures()] == [True] * 3
+    with pytest.raises(hl.CallbackError, match=r"ended without.*2 other calls"):
+        hl.check()
 
 
 def test_a_join_does_not_draw_its_stream_into_a_later_capture(stream):

@@ -164,14 +164,14 @@ def test_a_full_stderr_stalls_neither_the_stream_nor_the_exit(device):
         os.set_blocking(2, True)
         stream = hl.device(uri).create_stream()
         for _ in range(20):
-            hl.call(explode, stream=stream)
+            hl.call(explode, stream=stream, on_error=0)
         assert hl.call(lambda: 1, stream=stream).result(30) == 1
         hl.notify(explode, stream=stream)
 
     script = source_of(child, device.uri)
     with subprocess.Popen([sys.executable, "-c", script], stderr=subprocess.PIPE) as process:
         try:
-            assert process.wait(PATIENCE) == 0
+            assert process.wait(PATIENCE) == 1
         finally:
             process.kill()
 
@@ -223,7 +223,7 @@ def test_a_child_that_is_forked_at_any_moment_works(run_script, busy):
         steps = {
             "allocating": lambda: hl.empty(4, "f4"),
             "misusing": lambda: hl.empty(4, "no type"),
-            "raising": lambda: (hl.call(explode, stream=stream), stream.synchronize()),
+            "raising": lambda: (hl.call(explode, stream=stream, on_error=0), stream.synchronize()),
             "queuing": lambda: (cpu.queue_call(len, x), cpu.queue_copy(x, x), cpu.synchronize()),
             "executing": lambda: (
                 [cpu.queue_execute(commands) for _ in range(20)],

@@ -78,6 +78,8 @@ def test_runs_at_the_same_time_each_get_their_own_failure(device):
         device.queue_execute(commands, signal=[(semaphore, 1)])
     device.synchronize()
     assert sum("failed" in repr(it) for it in signals) == 5
+    with pytest.raises(hl.SemaphoreError):
+        hl.Fence.join([(it, 1) for it in signals]).wait()
 
 
 def test_queued_commands_keep_what_they_recorded(device):

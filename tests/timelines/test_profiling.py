@@ -32,6 +32,19 @@ def test_each_stream_has_a_track(device, path, mode):
     assert (trace.about["mode"], trace.about["device"]) == (mode, device.uri)
 
 
+def test_ctrl_c_ends_a_profile_without_waiting_for_its_work(device, stream, path):
+    x, released = put([1, 2], device), threading.Event()
+    with pytest.raises(KeyboardInterrupt), device.profile(path):
+        hl.call(len, x, stream=stream, name="finished").result()
+        slow = hl.call(released.wait, PATIENCE, stream=stream, max_stall=PATIENCE)
+        raise KeyboardInterrupt
+    assert not slow.done()
+    released.set()
+    assert "finished" in {span["name"] for span in Trace(path).spans}
+    device.begin_profiling(path)
+    device.end_profiling()
+
+
 def test_arrows_follow_dependencies(stream, path):
     device = stream.device
     line, x, y = device.create_semaphore(), put([1], device), put([0], device)

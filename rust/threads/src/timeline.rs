@@ -242,3 +242,34 @@ impl TimelineSet {
         unfinished
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::sync::mpsc::channel;
+
+    use super::*;
+
+    #[test]
+    fn a_timepoint_waits_for_all_earlier_work_and_calls_back_once() {
+        let (timeline, (tell, told)) = (Timeline::new(), channel());
+        let (first, second) = (timeline.issue(), timeline.issue());
+        let (end, cancelled) = (second.timepoint(), tell.clone());
+        end.then(move || tell.send("kept").unwrap());
+        drop(end.subscribe(move || cancelled.send("cancelled").unwrap()));
+        drop(second);
+        assert!(!end.is_reached() && told.try_recv().is_err());
+        drop(first);
+        assert!(end.is_reached());
+        assert_eq!(Vec::from_iter(told), ["kept"]);
+    }
+
+    #[test]
+    fn a_set_forgets_the_timelines_that_have_gone() {
+        let (set, timelines) = (TimelineSet::new(), [(); 100].map(|()| Timeline::new()));
+        timelines.iter().for_each(|timeline| set.insert(timeline));
+        let _ticket = timelines[7].issue();
+        drop(timelines);
+        assert_eq!(set.unfinished().len(), 1);
+        assert_eq!(lock(set.0.get()).len(), 1);
+    }
+}
