@@ -60,6 +60,7 @@ demo: install
 	$(INSTALL) --python $(VENV) --group demo
 	$(VENV)/bin/python examples/in_a_graph.py
 	$(VENV)/bin/python examples/guided_decoding.py --repeats 1 $(DEMO_FLAGS)
+	$(VENV)/bin/python examples/disk_embeddings.py --repeats 1 $(DEMO_FLAGS)
 
 # With no number after it, -j starts no job server, so cargo and ninja each use every core.
 test:

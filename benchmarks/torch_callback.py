@@ -77,8 +77,8 @@ def check(y: torch.Tensor, gradient: torch.Tensor) -> None:
 def on_cpu(seconds: float) -> None:
     print(f"{'forward and backward':24}{'custom_op':>12}{'pure_callback':>16}  ratio (95%)")
     for name, prepare in {
-        "compiled (target: 1)": functools.partial(torch.compile, fullgraph=True),
-        "eager": lambda layer: layer,
+        "compiled (target: 1.2)": functools.partial(torch.compile, fullgraph=True),
+        "eager (target: 1.5)": lambda layer: layer,
     }.items():
         layers = map(prepare, (with_custom_op, with_hostline))
         ref, new = (functools.partial(step, layer, *operands("cpu")) for layer in layers)

@@ -31,6 +31,14 @@ def test_torch_benchmark(run_script, device):
     assert "custom_op" in printed
 
 
+@pytest.mark.parametrize(("device", "lines"), [("cpu", 7), ("cuda", 1)])
+def test_host_layers_benchmark(run_script, tmp_path, device, lines):
+    pytest.importorskip("torch"), pytest.importorskip("transformers", minversion="5")
+    options = ["--quick", "--device", device, "--folder", tmp_path]
+    printed = run_script(ROOT / "benchmarks/host_layers.py", *options, timeout=280).stdout
+    assert printed.count("checked") == lines
+
+
 def test_steps_benchmark(run_script, device):
     printed = run_script(ROOT / "benchmarks/steps.py", "--quick", "--device", device).stdout
     assert all(name in printed for name in ("a skipped call", "live rows", "feed"))

@@ -154,6 +154,7 @@ class OnHost(eager.ConvertibleModule):
         return owner.state_dict(*args, **kwargs)
 
     def extra_repr(self) -> str:
+        """Shows the module on the host when the model is printed."""
         return repr(self.module) + ", isolated=True" * self._is_isolated
 
     def __getstate__(self) -> dict[str, Any]:

@@ -38,6 +38,8 @@ class Plan:
     """The call's GPU, if a CUDA graph may hold the call."""
     is_fixed: bool = False
     """Whether guards keep the function and its Python arguments the same in every run."""
+    uses_cuda_graphs: bool = False
+    """Whether Inductor records CUDA graphs of the step, with this call in them or between them."""
 
 
 def is_gpu(device: Any) -> bool:

@@ -9,7 +9,6 @@ on how Inductor runs the graph:
 - When that graph is replayed, no operator runs. `stage` feeds the values to the captured call.
 """
 
-import asyncio
 import contextvars
 import dataclasses
 import functools
@@ -44,6 +43,12 @@ from hostline._torch.private import eager
 # An operator names its site by a key, which means something only in this process. A graph from
 # Inductor's cache on disk was looked up with the key in it, so it names the right site too.
 _keys = itertools.count()
+
+_NO_COROUTINE_IN_GRAPHS = (
+    "Inductor waits for the GPU whenever it records a CUDA graph, so it cannot hold an async def "
+    "function; run the steps on another thread than the loop's, with a plain function that returns "
+    "asyncio.run_coroutine_threadsafe(coroutine, loop)"
+)
 
 
 class Staged(NamedTuple):
@@ -219,18 +224,11 @@ def _fed_function(fn: Any, first: Staged, rebuild: Callable[[Sequence[Any]], Any
         result = context.copy().run(rebuild(values), *arrays, **out)
         if inspect.iscoroutine(result):
             result.close()
-            raise TypeError("an async def function cannot replace the plain one that was captured")
+            raise TypeError(_NO_COROUTINE_IN_GRAPHS)
         return result
 
-    async def replay_on_loop(
-        *arrays: Any, values: Any = first.values, context: Any = first.context, **out: Any
-    ) -> Any:
-        # A task runs in a copy of the context that creates it.
-        return await context.copy().run(asyncio.create_task, rebuild(values)(*arrays, **out))
-
-    captured = replay if on_running_loop(fn) is fn else replay_on_loop
-    captured.__qualname__ = name_of(fn)
-    return captured
+    replay.__qualname__ = name_of(fn)
+    return replay
 
 
 def _with_python_arguments(plan: Plan, sizes: Sequence[int]) -> Callable[[Sequence[Any]], Any]:
@@ -277,8 +275,10 @@ def queue_call(staged: Staged, parts: Parts) -> Queued:
     if stream is not None:
         refuse_side_stream(stream)
         on_host |= as_stream(stream).device.kind == "cpu"
-        if on_host and "join" in keywords and (bound := on_running_loop(fn)) is not fn:
-            bound.refuse_to_block("compiled code on the host waits for it, so call it eagerly")  # type: ignore[attr-defined]
+        if on_host and "join" in keywords:
+            _refuse_coroutine(fn, "compiled code on the host waits for it, so call it eagerly")
+    if plan.uses_cuda_graphs and not on_host:
+        _refuse_coroutine(fn, _NO_COROUTINE_IN_GRAPHS)
     # Compiled code reuses the memory of a host tensor as soon as the operator returns. So the call
     # gets copies if it reads its arrays after that, or if its function could keep them.
     reads_later = on_host and not is_joined and stream is not None
@@ -295,6 +295,12 @@ def queue_call(staged: Staged, parts: Parts) -> Queued:
     if is_joined or not (reads_later or "join" in keywords):
         queued.wait_if_on_host()
     return queued
+
+
+def _refuse_coroutine(fn: Any, remedy: str) -> None:
+    """Raises for an `async def` function, whose event loop this thread is about to block."""
+    if callable(fn) and (on_loop := on_running_loop(fn)) is not fn:
+        on_loop.refuse_to_block(remedy)  # type: ignore[attr-defined]
 
 
 def is_python(fn: object) -> bool:

@@ -68,7 +68,8 @@ class Frame:
         function_end = len(self.values)
         arguments = [arrays.get(index) or self._argument(arg) for index, arg in enumerate(args)]
         self.device = self._device_of_call()
-        uncaptured = Plan(fn, arguments, is_array, keywords)
+        uses_graphs = self._tracer.uses_cuda_graphs()
+        uncaptured = Plan(fn, arguments, is_array, keywords, uses_cuda_graphs=uses_graphs)
         if not self.take_tokens(self.device) or type_of(named["stream"]) is not types.NoneType:
             return uncaptured
         # A CUDA graph keeps the call's options as they were captured, so guards must keep them so.
@@ -82,7 +83,7 @@ class Frame:
             self.values[: function_end if is_fixed else options_end], only_constants=False
         ):
             return uncaptured
-        return Plan(fn, arguments, is_array, keywords, self.device, is_fixed)
+        return Plan(fn, arguments, is_array, keywords, self.device, is_fixed, uses_graphs)
 
     def plan_pure_callback(self) -> Plan:
         """Reads a `pure_callback`.
