@@ -1,8 +1,8 @@
-//! The parent's blocks of shared memory, which a GPU reaches too if they are pinned.
+//! The parent's allocator for the shared file. A GPU can reach the blocks that are pinned.
 
 use std::os::fd::OwnedFd;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
 
 use anyhow::Result;
 use rustix::fs::{self, FallocateFlags, MemfdFlags};
@@ -10,17 +10,20 @@ use rustix::io::retry_on_intr;
 use rustix::param::page_size;
 
 use super::pages::{Extent, Pages, shortage};
+use super::space::Space;
 use super::wire::Array;
 use crate::memory::slabs::{Class, Piece, Slabs};
 use crate::memory::{Block, Supplier, check_shareable};
+use crate::threads::lock;
 use crate::threads::process::generation;
 use crate::{Buffer, Device, Place, View, gpu};
 
 pub(super) struct Arena {
     pub file: OwnedFd,
-    end: AtomicUsize,
+    space: Arc<Mutex<Space>>,
     slabs: Slabs<Slab>,
     is_closed: AtomicBool,
+    /// The generation of the process that made it. See [`generation`].
     born: u32,
 }
 
@@ -29,7 +32,8 @@ struct Slab {
     block: Block,
 }
 
-struct Lease {
+/// The owner of a buffer in the arena. Dropping it returns the memory for reuse.
+struct ArenaBlock {
     arena: Arc<Arena>,
     piece: Piece<Slab>,
     _share: Option<gpu::Quota>,
@@ -39,25 +43,34 @@ impl Arena {
     pub fn new() -> Result<Arc<Arena>> {
         let file = fs::memfd_create("hostline-isolated", MemfdFlags::CLOEXEC)?;
         let (slabs, is_closed) = Default::default();
-        Ok(Arc::new(Arena { file, end: page_size().into(), slabs, is_closed, born: generation() }))
+        let space = Arc::new(Mutex::new(Space::starting_at(page_size())));
+        Ok(Arc::new(Arena { file, space, slabs, is_closed, born: generation() }))
     }
 
-    /// Maps a range of the file that has never been used. Only its last `backed` bytes take memory
-    /// before they are touched.
-    pub fn extend(&self, nbytes: usize, backed: usize) -> Result<(Extent, Pages)> {
-        let extent = Extent { start: self.end.fetch_add(nbytes, Ordering::Relaxed), nbytes };
-        let pages = Pages::map(&self.file, extent)?.discarded_on_drop();
+    /// Maps the range that `take` picks. Its last `backed` bytes get their memory now, so that a
+    /// shortage is an error here and not a SIGBUS later.
+    pub fn map(
+        &self,
+        take: impl FnOnce(&mut Space) -> Extent,
+        backed: usize,
+    ) -> Result<(Extent, Pages)> {
+        let extent @ Extent { nbytes, .. } = take(&mut lock(&self.space));
+        let mapped = Pages::map(&self.file, extent);
+        let pages = mapped.inspect_err(|_| lock(&self.space).put_back(extent))?;
+        let pages = pages.returned_on_drop(self.space.clone());
         let (start, flags) = ((extent.start + nbytes - backed) as u64, FallocateFlags::empty());
         retry_on_intr(|| fs::fallocate(&self.file, flags, start, backed as u64))
             .map_err(shortage(nbytes))?;
         Ok((extent, pages))
     }
 
+    /// Whether this process is a fork of the one that made the arena, and so must not use it.
     pub fn is_inherited(&self) -> bool {
         self.born != generation()
     }
 
-    /// Memory of unspecified contents. Without a `context` it makes no CUDA call.
+    /// Allocates memory of unspecified contents. With a `context` the memory is pinned, and without
+    /// one this makes no CUDA call.
     pub fn allocate(
         self: &Arc<Self>,
         nbytes: usize,
@@ -68,12 +81,12 @@ impl Arena {
         let piece = self.slabs.take(class, |nbytes| self.grow(nbytes, context))?;
         let address = piece.slab.block.address + piece.offset;
         let place = if class.pinned { Place::Pinned } else { Place::Host };
-        let lease = Box::new(Lease { arena: self.clone(), piece, _share: share });
-        // SAFETY: the lease holds a block of at least `nbytes` there.
-        Ok(unsafe { Buffer::owned(address, nbytes, Device::cpu().clone(), place, lease) })
+        let block = Box::new(ArenaBlock { arena: self.clone(), piece, _share: share });
+        // SAFETY: the block keeps at least `nbytes` bytes mapped at that address.
+        Ok(unsafe { Buffer::owned(address, nbytes, Device::cpu().clone(), place, block) })
     }
 
-    /// Whether so much pinned memory is idle.
+    /// Whether a pinned block of this size can be had without pinning more memory.
     pub fn has_pinned(&self, nbytes: usize) -> bool {
         self.slabs.has_idle(Class::of(nbytes, true))
     }
@@ -81,7 +94,7 @@ impl Arena {
     fn grow(&self, nbytes: usize, context: Option<&'static gpu::Context>) -> Result<Slab> {
         let nbytes = nbytes.next_multiple_of(page_size());
         check_shareable(nbytes)?;
-        let (extent, pages) = self.extend(nbytes, nbytes)?;
+        let (extent, pages) = self.map(|space| space.take(nbytes), nbytes)?;
         let mut block = Block { address: pages.address, capacity: nbytes, _owner: Box::new(pages) };
         if let Some(context) = context {
             block = context.pin(block)?;
@@ -91,7 +104,7 @@ impl Arena {
 
     /// Where the child finds a dense view, if it lies in this arena.
     pub fn locate(self: &Arc<Self>, view: &View) -> Option<Array> {
-        let Lease { arena, piece, .. } = view.buffer().owner().downcast_ref::<Lease>()?;
+        let ArenaBlock { arena, piece, .. } = view.buffer().owner().downcast_ref::<ArenaBlock>()?;
         Arc::ptr_eq(arena, self).then(|| Array {
             extent: piece.slab.extent,
             offset: piece.offset + view.offset(),
@@ -104,14 +117,14 @@ impl Arena {
         self.is_closed.store(false, Ordering::SeqCst);
     }
 
-    /// From now on a block that comes back is freed.
+    /// Frees the idle blocks, and until `reopen` also each block that is dropped.
     pub fn close(&self) {
         self.is_closed.store(true, Ordering::SeqCst);
         self.slabs.clear();
     }
 }
 
-impl Drop for Lease {
+impl Drop for ArenaBlock {
     fn drop(&mut self) {
         let arena = &self.arena;
         if !arena.is_inherited() {

@@ -16,12 +16,14 @@ use super::pages::{Extent, Pages, shortage};
 use crate::settings;
 use crate::threads::wait::{self, INTERRUPT_PERIOD};
 
-/// As many as there can be workers.
+/// Each worker of the parent can be in one call, and this is the most workers there can be.
 pub(super) const MAX_CHANNELS: usize = 1024;
 const CHANNEL_BYTES: usize = 1 << 16;
 const CAPACITY: usize = CHANNEL_BYTES - 16;
 
+// The bits of a channel's `turn`.
 const CHILDS_TURN: u32 = 1;
+/// The side that waits for its turn is asleep, and must be woken.
 const ASLEEP: u32 = 1 << 1;
 /// The child will not answer on this channel again.
 const ABANDONED: u32 = 1 << 2;
@@ -29,7 +31,7 @@ const CLOSED: u32 = 1 << 30;
 
 /// Only the first channel spins for long, so that many streams do not mean many spinning threads.
 const BRIEF_SPIN: Duration = Duration::from_micros(50);
-/// Being woken costs little beside a function that takes this long.
+/// How long the parent spins for an answer. After that, the delay of a wake-up no longer matters.
 const ANSWER_SPIN: Duration = Duration::from_millis(2);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -41,26 +43,28 @@ pub(super) enum Side {
 #[repr(C)]
 struct Channel {
     turn: AtomicU32,
-    /// How much of the message is left, from the start of `bytes` on.
+    /// How many bytes of the message are still to be received, including those in `bytes`.
     remaining: UnsafeCell<usize>,
     bytes: UnsafeCell<[u8; CAPACITY]>,
 }
 
 const _: () = assert!(size_of::<Channel>() == CHANNEL_BYTES);
 
-/// The channels, then how many are in use. A page takes memory only once it is touched.
+/// One child's channels, followed by the count of those that are open. A page takes memory only once
+/// it is touched.
 pub(super) struct Channels(Pages);
 
 impl Channels {
     const NBYTES: usize = (MAX_CHANNELS + 1) * CHANNEL_BYTES;
 
-    /// New channels, for the next child to find.
+    /// In the parent: makes new channels, and writes their place where the next child will look.
     pub fn create(arena: &Arena) -> Result<Channels> {
-        let (extent, pages) = arena.extend(Channels::NBYTES, 1)?;
+        let (extent, pages) = arena.map(|space| space.take_zeroed(Channels::NBYTES), 1)?;
         pwrite(&arena.file, &extent.start.to_ne_bytes(), 0).map_err(shortage(extent.nbytes))?;
         Ok(Channels(pages))
     }
 
+    /// In the child: maps the channels that the parent made for it.
     pub fn find(file: &OwnedFd) -> Result<Channels> {
         let mut start = [0; size_of::<usize>()];
         pread(file, &mut start, 0)?;
@@ -124,9 +128,9 @@ pub(super) struct End {
     pub index: usize,
     side: Side,
     spin: Duration,
-    /// The message to send, which the one that is received replaces.
+    /// The message that is being sent. Once it has gone, this collects the one that is received.
     message: Vec<u8>,
-    /// The size of a message that is being received with no memory to keep it in.
+    /// The size of the incoming message, if there was no memory for it. Its pieces are then dropped.
     lost: Option<usize>,
     /// How much of the message has gone, or `None` while receiving.
     sent: Option<usize>,
@@ -160,7 +164,7 @@ impl End {
         self.lost.map_or(Ok(&self.message), |nbytes| Err(shortage(nbytes)("out of memory")))
     }
 
-    /// Sends what was composed, which fits one turn, as the last message on this channel.
+    /// Sends the composed message as the last one on this channel. It must fit in one turn.
     pub fn abandon(mut self, channels: &Channels) {
         let channel = channels.get(self.index);
         channel.turn.fetch_or(ABANDONED, Release);
@@ -169,7 +173,7 @@ impl End {
 
     /// Sends what was composed, if anything, and receives the other side's message. Returns false
     /// if the channel is closed. After an interruption, calling it again goes on from there.
-    pub fn exchange(&mut self, channels: &Channels) -> Result<bool> {
+    pub fn round_trip(&mut self, channels: &Channels) -> Result<bool> {
         let channel = channels.get(self.index);
         while self.wait_for_turn(&channel.turn)? {
             if self.take_turn(channel) {
@@ -179,9 +183,10 @@ impl End {
         Ok(false)
     }
 
-    /// Moves one piece. Returns true, and keeps the turn, if that ends the other side's message.
+    /// Sends or receives one piece, and passes the turn. If the piece completes the other side's
+    /// message, this keeps the turn and returns true.
     fn take_turn(&mut self, channel: &Channel) -> bool {
-        // SAFETY: it is this side's turn, so the other leaves the two alone until `pass`.
+        // SAFETY: it is this side's turn, so the other leaves both fields alone until `pass`.
         let (remaining, bytes) =
             unsafe { (&mut *channel.remaining.get(), &mut *channel.bytes.get()) };
         if let Some(sent) = self.sent {

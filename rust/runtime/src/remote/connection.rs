@@ -17,7 +17,7 @@ use crate::threads::process::PerProcess;
 use crate::threads::{lock, pool, push_weak, wait};
 use crate::{Deadline, Kind};
 
-/// How long a child that was told to end may take over it.
+/// How long a child has to exit by itself before it is killed.
 pub(super) const EXIT_GRACE: Duration = Duration::from_secs(2);
 pub(super) const CLOSED: &str = "was closed";
 
@@ -30,31 +30,33 @@ pub(super) struct Connection {
     pending: AtomicUsize,
     channels: Channels,
     ends: Mutex<Ends>,
-    /// Why nothing more is sent. It is set under the lock of `ends`.
+    /// How the connection ended, as in "was closed". It is set with `ends` locked.
     ending: OnceLock<String>,
-    /// `None` once it is reaped, when its id may be another's.
+    /// It is `None` once the child is reaped, since another process may then have its id.
     child: Mutex<Option<Child>>,
-    /// It holds a descriptor of the file, and closing any of those lets go of the file's lock.
+    /// The command holds a descriptor of the file. Closing any such descriptor releases the file's
+    /// lock, and the child would take that for the parent's death.
     _command: Arc<Mutex<Command>>,
 }
 
 struct Ends {
-    /// The lowest comes last, so that calls which do not overlap all run on one thread.
+    /// The idle channels, by falling index. Calls take the last, so those that do not overlap all
+    /// run on the child's main thread.
     free: Vec<End>,
     in_use: usize,
 }
 
 /// Counts a call as pending until it is dropped.
-pub(super) struct Pending(pub Arc<Connection>);
+pub(super) struct PendingCall(pub Arc<Connection>);
 
-impl Pending {
-    pub fn new(connection: Arc<Connection>) -> Pending {
+impl PendingCall {
+    pub fn new(connection: Arc<Connection>) -> PendingCall {
         connection.pending.fetch_add(1, Ordering::SeqCst);
-        Pending(connection)
+        PendingCall(connection)
     }
 }
 
-impl Drop for Pending {
+impl Drop for PendingCall {
     fn drop(&mut self) {
         self.0.pending.fetch_sub(1, Ordering::SeqCst);
     }
@@ -69,7 +71,7 @@ pub fn close_all() {
 }
 
 impl Connection {
-    /// It does not wait for the child to be ready. No other child may be using the arena.
+    /// Starts a child, and does not wait for it to be ready. No other child may be using the arena.
     pub fn start(
         arena: &Arc<Arena>,
         command: &Arc<Mutex<Command>>,
@@ -113,7 +115,7 @@ impl Connection {
         };
     }
 
-    /// How it ended, as in "was closed"; `None` while it takes calls.
+    /// How the connection ended, as in "was closed". It is `None` while the child takes calls.
     pub fn ending(&self) -> Option<&str> {
         self.ending.get().map(String::as_str)
     }
@@ -122,7 +124,7 @@ impl Connection {
         self.pending.load(Ordering::SeqCst) == 0 || self.ending().is_some()
     }
 
-    /// Ends all exchanges, and tells the child to exit. Returns false if one was cut short.
+    /// Closes the channels, which tells the child to exit. Returns false if a call was running.
     pub fn end(&self, ending: &str) -> bool {
         let ends = lock(&self.ends);
         if self.ending.set(ending.into()).is_err() {
@@ -135,7 +137,8 @@ impl Connection {
         was_idle
     }
 
-    /// Ends the child without waiting: at once if it is busy, else after its time to exit.
+    /// Ends the child without waiting. A busy child is killed now, and an idle one has
+    /// [`EXIT_GRACE`] to exit.
     pub fn abort(self: &Arc<Self>) {
         if !self.end(CLOSED) {
             self.kill();
@@ -149,7 +152,7 @@ impl Connection {
         _ = lock(&self.child).as_mut().map(Child::kill);
     }
 
-    /// Waits for the child's exit, and kills it after `grace`. Says whether it has gone.
+    /// Waits for the child's exit, and kills it after `grace`. Returns whether it has ended.
     pub fn reap(&self, grace: Duration) -> Result<bool> {
         let wait = |time| wait::poll(Deadline::after(time), || Ok(lock(&self.child).is_none()));
         let exited = wait(grace);
@@ -187,18 +190,18 @@ impl Connection {
         }
     }
 
-    /// It returns only once the child is done with the request's arrays or is ending, unless it is
-    /// interrupted, which a worker never is.
-    pub fn exchange(self: &Arc<Self>, request: &Request) -> Result<Reply> {
-        let (_pending, mut end) = (Pending::new(self.clone()), self.take_end()?);
-        let reply = match request.write(end.compose()).map(|()| end.exchange(&self.channels)) {
+    /// Sends a request and waits for its reply. On return the child no longer uses the request's
+    /// arrays, unless it is ending or Ctrl-C interrupted the wait. Workers are never interrupted.
+    pub fn round_trip(self: &Arc<Self>, request: &Request) -> Result<Reply> {
+        let (_pending, mut end) = (PendingCall::new(self.clone()), self.take_end()?);
+        let reply = match request.write(end.compose()).map(|()| end.round_trip(&self.channels)) {
             Err(too_large) => Err(too_large),
             Ok(Ok(true)) => end.received().and_then(read_reply),
             Ok(Ok(false)) => return Err(self.loss()),
             Ok(Err(interruption)) => {
                 let connection = self.clone();
                 pool::spawn(move || {
-                    if end.exchange(&connection.channels).is_ok_and(|answered| answered) {
+                    if end.round_trip(&connection.channels).is_ok_and(|answered| answered) {
                         connection.put_back(end);
                     }
                 });

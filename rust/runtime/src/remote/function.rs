@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use anyhow::Result;
 use smallvec::SmallVec;
 
-use super::connection::{Connection, Pending};
+use super::connection::{Connection, PendingCall};
 use super::process::Process;
 use super::wire::{Request, Thrown};
 use crate::backend::cpu::copy_on_host;
@@ -13,18 +13,20 @@ use crate::calls::{Function, Run};
 use crate::threads::lock;
 use crate::{Buffer, Owner, View, gpu};
 
-/// Staging that takes a few microseconds to copy.
+/// An eager GPU call of up to this size is copied into the arena, which takes a few microseconds.
 const COPIED_BYTES: usize = 64 << 10;
 
+/// A function that runs in the child.
+///
 /// Its call must be in place, so that all results are staged. The child then writes only staging,
-/// which the run holds until the child has answered, however late.
+/// which the run keeps until the child has answered, even after a timeout.
 pub struct RemoteFunction {
     process: Arc<Process>,
     name: Arc<str>,
     recipe: Vec<u8>,
-    /// An eager call belongs to the child that it was queued for. A captured one, which may never
-    /// run, has none, and goes to the child of the moment.
-    pending: Mutex<Option<Pending>>,
+    /// The child that an eager call was queued for. This is `None` for a captured call, whose
+    /// replays go to whichever child is running then.
+    pending: Mutex<Option<PendingCall>>,
 }
 
 /// The value of a task whose handler answered with bytes.
@@ -33,14 +35,14 @@ pub struct Returned(pub Vec<u8>);
 /// What the task of a remote function is fed. Each run gives `bytes` to the child's handler.
 pub struct Fed {
     pub bytes: Vec<u8>,
-    /// What the bytes name, and the child opens.
+    /// Keeps alive the shareable objects that `bytes` names, until the child has opened them.
     pub _owner: Option<Owner>,
 }
 
 impl RemoteFunction {
     /// Each run gives `recipe` to the child's [`super::Handler`].
     pub fn new(process: Arc<Process>, name: Arc<str>, recipe: Vec<u8>) -> Result<RemoteFunction> {
-        let pending = Mutex::new(Some(Pending::new(process.open_connection()?)));
+        let pending = Mutex::new(Some(PendingCall::new(process.open_connection()?)));
         Ok(RemoteFunction { process, name, recipe, pending })
     }
 
@@ -65,7 +67,7 @@ impl RemoteFunction {
         let values = fed.map_or(&[][..], |fed| &fed.bytes);
         let request =
             Request { recipe, values, run: Some(run.index()), is_replay, arg_count, arrays };
-        let value = child.exchange(&request)?.map_err(Thrown::into_report)?;
+        let value = child.round_trip(&request)?.map_err(Thrown::into_report)?;
         for (copy, out) in &copies {
             out.map_or(Ok(()), |out| copy_on_host(copy, out, None))?;
         }
@@ -84,7 +86,7 @@ impl Function for RemoteFunction {
             return self.process.check_open();
         }
         let pending = lock(&self.pending).take();
-        let current = || self.process.connection().map(Pending::new);
+        let current = || self.process.connection().map(PendingCall::new);
         self.relay(run, &pending.or_else(current).expect("a child has come up").0)
     }
 
@@ -94,8 +96,9 @@ impl Function for RemoteFunction {
         context: Option<&'static gpu::Context>,
     ) -> Option<Result<Buffer>> {
         let arena = &self.process.arena;
-        // Pinning shared memory may wait for every stream, and so for this very thread. An eager
-        // call takes ordinary staging instead, and pays for a copy, unless that would be a long one.
+        // Pinning more of the arena may wait for every stream, and a stream may be waiting for this
+        // thread. So an eager call uses ordinary staging and is copied, if it is small or if pinning
+        // could deadlock now.
         let is_eager = || lock(&self.pending).is_some();
         let copies = |context: &gpu::Context| {
             is_eager()

@@ -1,9 +1,14 @@
-//! Functions that live in a child process, and are reached through memory shared with it.
+//! Functions that run in a child process, which Python knows as `Isolated`.
 //!
-//! One anonymous file holds all that the two share. Most of it is the *arena*, where calls stage
-//! their arrays. Each child also gets a range for its *channels*, each of which carries one request
-//! at a time to one of its threads; the file's first word says where. No step in the parent needs an
-//! interpreter.
+//! Parent and child share one anonymous file, which has three kinds of content:
+//!
+//! - Its first word says where the current child's channels start.
+//! - A *channel* carries one request at a time to one thread of the child, and carries its reply
+//!   back. Each child has a range of the file for its channels.
+//! - The *arena* is the rest. Calls put their arrays there, so that both processes reach them.
+//!
+//! A call goes from `function` through `connection` and `channel` to the child's `server`. No step
+//! in the parent needs an interpreter, so the parent's GIL cannot delay a call.
 
 mod arena;
 mod channel;
@@ -12,6 +17,8 @@ mod function;
 mod pages;
 mod process;
 mod server;
+mod signals;
+mod space;
 mod wire;
 
 pub use connection::close_all;

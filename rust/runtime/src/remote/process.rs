@@ -19,27 +19,29 @@ use crate::{Deadline, require};
 
 const CANNOT_START: &str = "cannot start the isolated process (`ulimit -a` shows the limits)";
 
-/// Its child runs [`super::serve`], and is told to end when this is dropped. Any thread may use it.
+/// A child process that runs [`super::serve`] and can be restarted. Dropping this ends the child.
+/// Any thread may use it.
 pub struct Process {
-    /// It outlasts each child, since captured calls have their staging in it.
+    /// The arena survives a restart, since captured calls have their staging in it.
     pub(super) arena: Arc<Arena>,
     command: Arc<Mutex<Command>>,
-    /// The last child that came up.
+    /// The latest child that started successfully.
     connection: Mutex<Option<Arc<Connection>>>,
-    /// That child's, where a forked process can read it without the lock.
+    /// That child's id. It is kept outside the lock so that a forked process can read it.
     pid: AtomicU32,
     starting: Mutex<()>,
     is_closed: AtomicBool,
 }
 
 impl Process {
-    /// Each child will run `command` with the shared file as its standard input, out of reach of a
-    /// terminal's Ctrl-C.
+    /// Each child will run `command` with the shared file as its standard input. It gets a process
+    /// group of its own, so that a terminal's Ctrl-C does not reach it.
     pub fn new(mut command: Command) -> Result<Process> {
         let arena = Arena::new().context(CANNOT_START)?;
         let file = arena.file.try_clone().context(CANNOT_START)?;
-        // A child ends when it gets this lock. Unlike a pipe, the lock does not pass to a forked
-        // process; unlike a parent-death signal, it belongs to the process and not to a thread.
+        // The child waits for this lock, and learns of the parent's death by getting it. A pipe
+        // would be kept open by forked processes, and a parent-death signal would be sent when the
+        // spawning thread ends.
         fs::fcntl_lock(&file, FlockOperation::NonBlockingLockExclusive)?;
         command.stdin(file).process_group(0);
         let (connection, pid, starting, is_closed) = Default::default();
@@ -54,7 +56,7 @@ impl Process {
     }
 
     /// Kills the child if there is one, starts another through `spawn`, and returns its answer to
-    /// `recipe`, as [`Process::ask`] does. Until it has answered well, calls fail.
+    /// `recipe`, as [`Process::ask`] does. Calls fail until that answer is a success.
     pub fn start(
         &self,
         recipe: &[u8],
@@ -68,7 +70,7 @@ impl Process {
         })?;
         if let Some(former) = self.connection() {
             former.end("was killed by a restart");
-            // It must not write to the arena once the next child uses it.
+            // The old child must have stopped writing to the arena before the new one uses it.
             require!(
                 former.reap(Duration::ZERO)?,
                 Timeout,
@@ -84,7 +86,7 @@ impl Process {
             *connection = Some(child.clone());
             Ok(answer)
         };
-        let answer = child.exchange(&Request { recipe, ..Request::default() });
+        let answer = child.round_trip(&Request { recipe, ..Request::default() });
         answer.and_then(|reply| adopt(reply?)).inspect_err(|_| child.abort())
     }
 
@@ -102,7 +104,7 @@ impl Process {
         self.pid.load(SeqCst)
     }
 
-    /// As in "is running" or "was closed".
+    /// The end of a sentence about the process, such as "is running" or "was closed".
     pub fn state(&self) -> String {
         self.connection()
             .map_or("is the parent's".into(), |it| it.ending().unwrap_or("is running").into())
@@ -129,7 +131,7 @@ impl Process {
     /// Has the child handle `recipe` now, outside any stream, and waits for the answer. An error of
     /// the child's downcasts to [`super::Thrown`]. If the wait is interrupted, the child goes on.
     pub fn ask(&self, recipe: &[u8]) -> Result<Vec<u8>> {
-        Ok(self.open_connection()?.exchange(&Request { recipe, ..Request::default() })??)
+        Ok(self.open_connection()?.round_trip(&Request { recipe, ..Request::default() })??)
     }
 
     /// Refuses new calls, gives pending ones until `deadline`, fails the rest and ends the child.
@@ -154,7 +156,7 @@ impl Process {
 impl Drop for Process {
     fn drop(&mut self) {
         if self.arena.is_inherited() {
-            // Its locks may be held for ever.
+            // A thread that the fork left behind may have been holding the connection's locks.
             std::mem::forget(std::mem::take(&mut self.connection));
         }
         self.abort();

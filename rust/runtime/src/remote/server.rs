@@ -20,23 +20,27 @@ use crate::threads::callback::as_run;
 use crate::threads::pool;
 use crate::{Buffer, Device, Kind, Layout, Place, View};
 
-/// An argument up to this size is copied, which costs less than unsharing it if it is kept.
+/// The handler gets a private copy of an argument up to this size. A larger one is used in place,
+/// and made private afterwards if the handler has kept it.
 const MAX_COPIED_BYTES: usize = 32 << 10;
-/// The parent does not say which slabs it has freed, so a thread forgets them all at this count.
-/// The kernel allows a process some 65,000 mappings, so only the main thread keeps many.
+/// The parent does not say which slabs it has freed, so a thread unmaps all its unused ones when it
+/// has this many. The kernel allows a process about 65,000 mappings, so only the main thread keeps
+/// many.
 const MAX_MAPPINGS: usize = 1024;
 const MAX_MAPPINGS_OF_OTHERS: usize = 32;
 
+/// One request, as the handler sees it.
 pub struct Job<'a> {
+    /// What to do. Only the handler and its counterpart in the parent know the format.
     pub recipe: &'a [u8],
     /// The bytes of the last [`super::Fed`], or none.
     pub values: &'a [u8],
     /// False for [`super::Process::ask`].
     pub is_run: bool,
     pub is_replay: bool,
-    /// Read-only. A clone keeps its contents for ever.
+    /// The arguments are read-only. If the handler keeps one, its contents never change.
     pub args: &'a [View],
-    /// Writing a clone after the job changes nothing in the parent.
+    /// If the handler keeps an output and writes it later, the parent is not affected.
     pub outs: &'a [View],
 }
 
@@ -53,7 +57,7 @@ pub trait Handler: Send + Sync + 'static {
     /// threads here.
     fn handle(&self, job: &Job) -> Result<Vec<u8>, Thrown>;
 
-    /// What the parent is told of an error that came about around a job.
+    /// Describes for the parent an error that happened before or after `handle`.
     fn explain(&self, error: &anyhow::Error) -> Thrown;
 }
 
@@ -66,6 +70,7 @@ struct Server {
 /// Serves the parent until it closes this process. Jobs that overlap no other run on this thread.
 /// If the parent ends, the process is killed.
 pub fn serve(file: OwnedFd, handler: impl Handler) -> Result<()> {
+    super::signals::follow_parent();
     let channels = Channels::find(&file)?;
     let server = Arc::new(Server { file, channels, handler: Box::new(handler) });
     let (watcher, opener) = (server.clone(), server.clone());
@@ -87,7 +92,7 @@ impl Server {
     fn open_channels(self: Arc<Self>) {
         for index in (1..).take_while(|&index| self.channels.wait_until_open(index)) {
             let server = self.clone();
-            // A channel that nobody serves would hang its caller, whom a death tells.
+            // A channel that nobody serves would hang its caller. Dying makes the call fail instead.
             let serve = move || server.serve_channel(index).unwrap_or_else(|_| die());
             if pool::start_thread("hostline-channel", serve).is_err() {
                 self.refuse(index).unwrap_or_else(|_| die());
@@ -98,7 +103,7 @@ impl Server {
     /// Fails the one request that a new channel was opened for.
     fn refuse(&self, index: usize) -> Result<()> {
         let mut end = End::new(index, Side::Child)?;
-        if end.exchange(&self.channels)? {
+        if end.round_trip(&self.channels)? {
             let error = Kind::Runtime.error(
                 "the isolated process cannot start a thread for a call that overlaps another; \
                  raise its limit, or make fewer calls at once",
@@ -114,10 +119,10 @@ impl Server {
         let limit = if index == 0 { MAX_MAPPINGS } else { MAX_MAPPINGS_OF_OTHERS };
         let mut mappings = Mappings { file: &self.file, limit, buffers: HashMap::new() };
         let pid = getpid();
-        while end.exchange(&self.channels)? {
+        while end.round_trip(&self.channels)? {
             let reply = end.received().and_then(|message| self.answer(message, &mut mappings));
             if getpid() != pid {
-                // The handler forked, and one answer is enough.
+                // The handler has forked and this is the new process. Only the original may answer.
                 break;
             }
             if let Err(error) = reply.and_then(|reply| write_reply(&reply, end.compose())) {

@@ -35,9 +35,9 @@ pub(super) struct Request<'a> {
 #[derive(Debug, PartialEq)]
 pub struct Thrown {
     pub summary: String,
-    /// More to print: a traceback, say.
+    /// Further text to print, such as a traceback.
     pub details: String,
-    /// What the handler's counterpart in the parent makes an exception of.
+    /// The exception in the handler's own format, from which the parent rebuilds it.
     pub payload: Vec<u8>,
 }
 
@@ -64,14 +64,14 @@ fn put(message: &mut Vec<u8>, numbers: &[usize]) {
     message.extend(numbers.iter().flat_map(|number| number.to_ne_bytes()));
 }
 
-/// Adds bytes whose size is up to the user, so that a want of memory is an error and not an abort.
+/// Appends bytes whose size the user chooses. Running out of memory is an error, not an abort.
 pub fn append(message: &mut Vec<u8>, bytes: &[u8]) -> Result<()> {
     message.try_reserve(bytes.len()).map_err(shortage(bytes.len()))?;
     message.extend_from_slice(bytes);
     Ok(())
 }
 
-/// As [`append`], to nothing.
+/// Copies bytes whose size the user chooses, with the same care as [`append`].
 pub fn to_vec(bytes: &[u8]) -> Result<Vec<u8>> {
     let mut copy = Vec::new();
     append(&mut copy, bytes).map(|()| copy)
@@ -114,7 +114,7 @@ impl<'a> Request<'a> {
             put_bytes(message, &name)?;
         }
         put_bytes(message, self.values)?;
-        // It comes last, so that nothing makes the vector grow past it.
+        // The recipe may be huge. It comes last, so that no later append reallocates it.
         append(message, self.recipe)
     }
 

@@ -6,7 +6,7 @@ use crate::memory::BufferUsage;
 use crate::{fail, require};
 
 const MAGIC_BYTES: usize = 7;
-/// Covers the description too.
+/// The version of the format of both a handle and a description.
 const VERSION: u8 = 1;
 const HANDLE_BYTES: usize = MAGIC_BYTES + 1 + 2 * size_of::<Name>();
 
@@ -37,9 +37,9 @@ impl Exported {
 pub(super) type Name = u128;
 
 pub(super) struct Handle {
-    /// Answered by every holder of the buffer.
+    /// The socket that every holder of the buffer answers.
     pub name: Name,
-    /// Answered once by the exporter, even if it has dropped the buffer.
+    /// A socket that the exporter answers once, even if it has dropped the buffer.
     pub courier: Option<Name>,
 }
 

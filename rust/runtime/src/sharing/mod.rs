@@ -1,7 +1,13 @@
 //! Buffers that other processes of the same user open without a copy.
 //!
-//! The memory is a file descriptor, and a handle names a socket on which any holder passes it on.
-//! The kernel counts the references to both, so nothing outlives the last holder, however it ends.
+//! The memory is a file descriptor. A process that has exported or opened a buffer is one of its
+//! *holders*. All holders listen on one socket, and the buffer's *handle* is that socket's name.
+//! Whoever connects is sent both descriptors, and so becomes a holder too. The kernel frees memory
+//! and socket when the last holder closes them, even if it crashes.
+//!
+//! A sender may drop its buffer before the receiver has opened the handle. So a handle *in transit*
+//! also names a *courier*: a second socket of the sender's, which keeps the memory until it has been
+//! asked once.
 
 mod handle;
 mod server;
@@ -20,31 +26,33 @@ use crate::{Buffer, flag_names};
 use crate::{Device, DeviceKind, fail, gpu, require};
 pub(crate) use handle::Exported;
 use handle::{Description, Handle, Name};
-use server::Registration;
+use server::Publication;
+pub use server::wait_for_couriers;
 use socket::Parcel;
 
-/// The mappings of each name here. A second one would hide from a copy that its arrays overlap.
+/// The buffers that this process has mapped, by name. Opening one again reuses its mapping, because
+/// a copy between two mappings of one buffer could not tell that its arrays overlap.
 static MAPPED: PerProcess<Mutex<HashMap<Name, Vec<WeakBuffer>>>> = PerProcess::new();
 
 /// The owner of a shareable buffer.
 struct Share {
     file: Arc<OwnedFd>,
     /// A forked child that exports the buffer gives it a name of its own.
-    registration: PerProcess<Mutex<Option<Registration>>>,
+    publication: PerProcess<Mutex<Option<Publication>>>,
     _mapping: Mapping,
     _tally: Option<Tally>,
 }
 
 impl Drop for Share {
     fn drop(&mut self) {
-        let Some(registration) = self.registration.existing().and_then(|it| lock(it).take()) else {
+        let Some(publication) = self.publication.existing().and_then(|it| lock(it).take()) else {
             return;
         };
         let mut mapped = lock(MAPPED.get());
-        let others = mapped.entry(registration.name).or_default();
+        let others = mapped.entry(publication.name).or_default();
         others.retain(WeakBuffer::is_live);
         if others.is_empty() {
-            mapped.remove(&registration.name);
+            mapped.remove(&publication.name);
         }
     }
 }
@@ -65,7 +73,7 @@ impl Drop for Mapping {
     }
 }
 
-/// Zeroed memory for a request.
+/// Makes zeroed, shareable memory for a request.
 pub(crate) fn create(
     supplier: &'static dyn Supplier,
     request: &Request,
@@ -76,7 +84,7 @@ pub(crate) fn create(
     Ok((Arc::new(file), Mapping { block: Some(block), loan: Loan::new(request.place, supplier) }))
 }
 
-/// `mapping` maps `file`, and holds the request.
+/// Makes a buffer of `mapping`, which must map `file` and be large enough for the request.
 pub(crate) fn adopt(
     device: Device,
     request: &Request,
@@ -86,7 +94,7 @@ pub(crate) fn adopt(
 ) -> Buffer {
     let &Block { address, capacity, .. } = mapping.block.as_ref().expect("only `drop` takes it");
     let loan = mapping.loan.clone();
-    let share = Share { file, registration: PerProcess::new(), _mapping: mapping, _tally: tally };
+    let share = Share { file, publication: PerProcess::new(), _mapping: mapping, _tally: tally };
     // SAFETY: the share keeps the block.
     unsafe { Buffer::granted(address, capacity, device, request, loan, Box::new(share)) }
 }
@@ -118,19 +126,19 @@ impl Buffer {
             true => None,
             false => Some(gpu::gpus()?[self.device().index()].uuid.clone()),
         };
-        let mut slot = lock(share.registration.get());
-        let registration = match &mut *slot {
-            Some(registration) => registration,
+        let mut slot = lock(share.publication.get());
+        let publication = match &mut *slot {
+            Some(publication) => publication,
             None => {
                 let (nbytes, capacity, usage) = (self.nbytes(), self.capacity(), self.usage());
                 let description = Description { nbytes, capacity, usage, gpu }.to_bytes();
                 let (name, listener) = socket::listen()?;
                 let parcel = Parcel { memory: share.file.clone(), listener, description };
-                slot.insert(self.register(name, parcel)?)
+                slot.insert(self.publish(name, parcel)?)
             }
         };
-        let courier = in_transit.then(|| registration.send_courier()).transpose()?;
-        Ok(Handle { name: registration.name, courier }.to_bytes(kind))
+        let courier = in_transit.then(|| publication.send_courier()).transpose()?;
+        Ok(Handle { name: publication.name, courier }.to_bytes(kind))
     }
 
     /// Maps an exported buffer. It waits for one of its holders, but for no GPU.
@@ -162,14 +170,14 @@ impl Buffer {
         };
         let buffer = map(&parcel, device)?;
         let share = buffer.owner().downcast_ref::<Share>().expect("it was just adopted");
-        *lock(share.registration.get()) = Some(buffer.register(handle.name, parcel)?);
+        *lock(share.publication.get()) = Some(buffer.publish(handle.name, parcel)?);
         Ok(buffer)
     }
 
-    fn register(&self, name: Name, parcel: Parcel) -> Result<Registration> {
-        let registration = Registration::new(name, parcel)?;
+    fn publish(&self, name: Name, parcel: Parcel) -> Result<Publication> {
+        let publication = Publication::new(name, parcel)?;
         lock(MAPPED.get()).entry(name).or_default().push(self.downgrade());
-        Ok(registration)
+        Ok(publication)
     }
 }
 

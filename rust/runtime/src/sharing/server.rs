@@ -14,11 +14,12 @@ use rustix::event::epoll;
 
 use super::handle::Name;
 use super::socket::{self, Parcel};
+use crate::Deadline;
 use crate::memory::os_error;
 use crate::threads::process::at_least_once;
-use crate::threads::{lock, pool};
+use crate::threads::{lock, pool, wait};
 
-/// The pause after a failure, such as a want of descriptors, that leaves the caller waiting.
+/// How long to pause after failing to accept a caller, as when no file descriptor is free.
 const RETRY: Duration = Duration::from_millis(10);
 
 struct Server {
@@ -27,28 +28,30 @@ struct Server {
     last_key: u64,
 }
 
+/// A socket that this process answers, and what it sends to callers.
 struct Offer {
     listener: Arc<UnixListener>,
     parcel: Parcel,
+    /// Whether it is a courier, which answers only once.
     once: bool,
 }
 
 static SERVER: Mutex<Server> =
     Mutex::new(Server { poller: None, offers: BTreeMap::new(), last_key: 0 });
 
-/// Keeps this process answering for a name.
-pub(super) struct Registration {
+/// While this lives, the process answers the socket of a buffer's name.
+pub(super) struct Publication {
     pub name: Name,
     key: u64,
 }
 
-impl Registration {
-    pub fn new(name: Name, parcel: Parcel) -> Result<Registration> {
+impl Publication {
+    pub fn new(name: Name, parcel: Parcel) -> Result<Publication> {
         let offer = Offer { listener: parcel.listener.clone(), parcel, once: false };
-        Ok(Registration { name, key: server().add(offer)? })
+        Ok(Publication { name, key: server().add(offer)? })
     }
 
-    /// A new name that keeps the memory until it has been asked once, or the process ends.
+    /// Starts a courier for this buffer, and returns its name.
     pub fn send_courier(&self) -> Result<Name> {
         let mut server = server();
         let (name, listener) = socket::listen()?;
@@ -57,14 +60,22 @@ impl Registration {
     }
 }
 
-impl Drop for Registration {
+impl Drop for Publication {
     fn drop(&mut self) {
         server().remove(self.key);
     }
 }
 
-/// A forked child has no thread to answer with, so it closes its sockets. If it kept them, a name
-/// would outlive the holders that answer it.
+/// Waits until every handle that this process has in transit has been opened, or until `deadline`.
+/// Call it before exiting, since couriers end with their process.
+pub fn wait_for_couriers(deadline: Deadline) -> Result<()> {
+    wait::poll(deadline, || Ok(!server().offers.values().any(|offer| offer.once))).map(drop)
+}
+
+/// Locks the server.
+///
+/// A forked child has no thread to answer with, so it closes the sockets that it inherits. If it
+/// kept them, callers could connect to a socket that nobody answers.
 fn server() -> MutexGuard<'static, Server> {
     thread_local!(static HELD: RefCell<Option<MutexGuard<'static, Server>>> = const { RefCell::new(None) });
     extern "C" fn before_fork() {
@@ -108,7 +119,7 @@ impl Server {
         }
     }
 
-    /// Says whether the socket needs a pause before it is tried again.
+    /// Answers one caller. Returns true if that failed, so that the next try should wait.
     fn answer(&mut self, key: u64) -> bool {
         let Some(offer) = self.offers.get(&key) else { return false };
         let outcome = socket::answer(&offer.listener, &offer.parcel);

@@ -19,11 +19,12 @@ use crate::memory::os_error;
 use crate::threads::wait;
 use crate::{Deadline, fail, require};
 
-/// Holders answer from a thread that needs no lock of theirs, so only a stopped one takes this long.
+/// How long to wait for a holder. Its answering thread needs no GIL, so only a holder that is
+/// stopped takes this long.
 const PATIENCE: Duration = Duration::from_secs(20);
 const CONTROL_BYTES: usize = rustix::cmsg_space!(ScmRights(2));
 
-/// What makes a process a holder of a buffer.
+/// What a holder sends to a process that opens its buffer.
 #[derive(Clone)]
 pub(super) struct Parcel {
     pub memory: Arc<OwnedFd>,
