@@ -4,18 +4,8 @@
 
 namespace hostline::python {
 
-// A traceback or a result often leads back to its task.
-static int traverse_task(PyObject* self, visitproc visit, void* arg) {
-  Py_VISIT(Py_TYPE(self));
-  if (!nb::inst_ready(self)) return 0;
-  const size_t referent = task_referent(*nb::inst_ptr<Instance<PyTask>>(self)->value);
-  Py_VISIT(reinterpret_cast<PyObject*>(referent));
-  return 0;
-}
-
 HOSTLINE_TOPIC(call, module) {
-  static const PyType_Slot slots[] = {{Py_tp_traverse, reinterpret_cast<void*>(traverse_task)}, {}};
-  Class<PyTask>(module, "Task", nb::type_slots(slots), nb::is_weak_referenceable(), nb::is_final(),
+  Class<PyTask>(module, "Task", collected<PyTask>(), nb::is_weak_referenceable(), nb::is_final(),
                 R"doc(
 A queued call, or all replays of a captured one. Dropping it cancels nothing.
 

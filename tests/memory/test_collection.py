@@ -1,5 +1,6 @@
 """The cycle collector sees through whatever holds a Python object, and frees nothing in use."""
 
+import contextlib
 import gc
 import weakref
 
@@ -16,6 +17,9 @@ class Engine:
 
     def log(self, *args):
         self.seen.append(args)
+
+    def fail(self):
+        raise KeyError("boom")
 
 
 class Values(np.ndarray):
@@ -59,6 +63,23 @@ def with_result(engine, device):
     engine.task.result()
 
 
+def with_failed_semaphores(engine, device):
+    first, second, downstream = engine.lines = [device.create_semaphore() for _ in range(3)]
+    device.queue_execute([], wait=(first, 1), signal=(downstream, 1))
+    device.queue_call(engine.fail, signal=[(first, 1), (second, 1)])
+    with contextlib.suppress(hl.SemaphoreError):
+        downstream.wait(1, PATIENCE)
+
+
+def with_failed_task(engine, device):
+    stream, engine.line = device.create_stream(), device.create_semaphore()
+    engine.task = hl.call(engine.fail, stream=stream)
+    stream.signal(engine.line, 1)
+    for wait in lambda: engine.line.wait(1, PATIENCE), engine.task.result, stream.synchronize:
+        with contextlib.suppress(hl.Error):
+            wait()
+
+
 def recorded(engine, device):
     commands = device.create_command_buffer()
     commands.call(engine.log, "step", engine)
@@ -85,6 +106,8 @@ CYCLES = {
     "buffer": with_views(lambda: Bytes(3)),
     "tensor": with_views(lambda: pytest.importorskip("torch").zeros(3)),
     "result": with_result,
+    "failed semaphores": with_failed_semaphores,
+    "failed task": with_failed_task,
 }
 
 
@@ -97,6 +120,19 @@ def test_a_cycle_is_collected(device, cycle):
     assert reference() is watched and isinstance(engine.seen, list)
     del engine, watched
     eventually(lambda: gc.collect() is None or reference() is None)
+
+
+@pytest.mark.parametrize("holder", [lambda line: line, lambda line: hl.Fence.at(line, 1)])
+def test_an_exception_stays_whole_while_anything_can_raise_it(device, holder):
+    engine = Engine()
+    with_failed_task(engine, device)
+    kept = holder(engine.line)
+    del engine
+    gc.collect()
+    with pytest.raises(hl.SemaphoreError) as raised:
+        kept.wait(1)
+    cause = raised.value.__cause__
+    assert cause.args == ("boom",) and cause.__traceback__.tb_frame.f_locals["self"].seen == []
 
 
 def test_a_sink_lives_while_anything_leads_to_its_device(device):

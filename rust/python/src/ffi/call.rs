@@ -12,10 +12,11 @@ use std::time::Duration;
 use crate::array::Writes;
 use crate::array::operands::name_of;
 use crate::calls::{Keywords, Prepared, isolated, prepare, refuse_to_block_loop};
+use crate::interpreter::collector::Traverse;
 use crate::interpreter::convert;
-use crate::interpreter::error::Exception;
 use crate::interpreter::gil::PythonOwned;
-use crate::{Gil, Held, Object, Raised, guard, streams, without_gil};
+use crate::interpreter::kept_failure::{Keeper, KeptFailure};
+use crate::{Gil, Held, Object, Raised, collected, guard, streams, without_gil};
 
 #[cxx::bridge(namespace = "hostline::python")]
 mod bridge {
@@ -75,15 +76,33 @@ mod bridge {
         fn task_close(task: &PyTask) -> Result<()>;
         fn task_repr(task: &PyTask) -> String;
         fn task_print_failures(task: &PyTask);
-        /// The address of the value or exception that the task owns, for the cycle collector.
-        fn task_referent(task: &PyTask) -> usize;
+        #[cxx_name = "traverse"]
+        unsafe fn traverse_task(value: &PyTask, visit: usize, argument: usize) -> i32;
     }
 }
 
 use bridge::{CallKeywords, NotifyKeywords, Target};
 
 /// The second field is what a join writes.
-pub struct PyTask(pub TaskRef, Mutex<Writes>);
+pub struct PyTask(pub TaskRef, Mutex<Writes>, KeptFailure);
+collected!(traverse_task, PyTask);
+
+/// A result or a traceback often leads back to its task.
+impl Traverse for PyTask {
+    fn traverse(&self, gil: Gil, visit: &mut dyn FnMut(&Object)) {
+        let value = self.0.value().and_then(|value| value.downcast_ref::<Held>());
+        value.map(|value| value.get(gil)).into_iter().for_each(&mut *visit);
+        // SAFETY: the instance keeps `self` in a box.
+        unsafe { self.2.traverse(self, gil, visit) }
+    }
+}
+
+impl Keeper for PyTask {
+    fn failure(&self) -> Option<(Failure, f64)> {
+        let TaskRef::Own(task) = &self.0 else { return None };
+        task.seen_failure().map(|failure| (failure, 1.0))
+    }
+}
 
 /// Python's own tasks are held directly, which saves each call an allocation.
 pub enum TaskRef {
@@ -105,12 +124,16 @@ impl Deref for TaskRef {
 /// Returns a `hostline.Task` for a task that a C++ extension has made.
 pub fn wrap_cpp_task(gil: Gil, task: Arc<Task>) -> Result<Object> {
     let task = TaskRef::SharedWithCpp(PythonOwned::new(gil, task));
-    Ok(bridge::wrap_task(Box::new(PyTask(task, Mutex::default())))?)
+    Ok(bridge::wrap_task(Box::new(PyTask(task, Mutex::default(), KeptFailure::default())))?)
 }
 
 impl PyTask {
     pub fn new(gil: Gil, task: Task, at_join: Writes) -> PyTask {
-        PyTask(TaskRef::Own(PythonOwned::new(gil, task)), Mutex::new(at_join))
+        PyTask(
+            TaskRef::Own(PythonOwned::new(gil, task)),
+            Mutex::new(at_join),
+            KeptFailure::default(),
+        )
     }
 }
 
@@ -212,16 +235,6 @@ fn task_result(task: &PyTask, timeout: &Object) -> Result<Object, Raised> {
         let value = task.value().and_then(|value| value.downcast_ref::<Held>());
         Ok(value.map_or_else(|| gil.none(), |value| value.get(gil).clone()))
     })
-}
-
-fn task_referent(task: &PyTask) -> usize {
-    // SAFETY: the collector calls this.
-    let gil = unsafe { Gil::assume() };
-    let value =
-        task.0.value().and_then(|value| value.downcast_ref::<Held>()).map(|held| held.get(gil));
-    let failure = task.0.seen_failure();
-    let exception = failure.as_ref().and_then(|failure| Exception::find(failure.cause()?));
-    value.or(exception.map(|found| found.value(gil))).map_or(0, |object| object.as_ptr() as usize)
 }
 
 fn task_done(task: &PyTask) -> bool {

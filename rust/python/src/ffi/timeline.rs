@@ -3,6 +3,7 @@
 use std::sync::{Arc, Mutex};
 
 use anyhow::Result;
+use hostline_runtime::calls::Failure;
 use hostline_runtime::calls::default_max_stall;
 use hostline_runtime::gpu::Event;
 use hostline_runtime::threads::lock;
@@ -10,8 +11,10 @@ use hostline_runtime::{Device, Fence, Op, Semaphore, fail, require};
 use pyo3_ffi::{PyBool_Check, PyFloat_Check, PyList_Check, PyTuple_Check};
 
 use super::sharing;
+use crate::interpreter::collector::Traverse;
 use crate::interpreter::convert;
 use crate::interpreter::gil::PythonOwned;
+use crate::interpreter::kept_failure::{Keeper, KeptFailure};
 use crate::streams;
 use crate::streams::objects::{OnDevice, wrap_device};
 use crate::{Gil, Object, Raised, collected, guard, imported, name, without_gil};
@@ -89,8 +92,23 @@ mod bridge {
 
 use bridge::Target;
 
-pub struct PySemaphore(OnDevice<Semaphore>);
-collected!(traverse_semaphore, PySemaphore => .0);
+pub struct PySemaphore(OnDevice<Semaphore>, KeptFailure);
+collected!(traverse_semaphore, PySemaphore);
+
+impl Traverse for PySemaphore {
+    fn traverse(&self, gil: Gil, visit: &mut dyn FnMut(&Object)) {
+        self.0.traverse(gil, visit);
+        // SAFETY: the instance keeps `self` in a box.
+        unsafe { self.1.traverse(self, gil, visit) }
+    }
+}
+
+impl Keeper for PySemaphore {
+    fn failure(&self) -> Option<(Failure, f64)> {
+        self.0.cause_if_unshared().map(|(failure, sharers)| (failure, 1.0 / sharers as f64))
+    }
+}
+
 /// Its lock is never held while Python code runs or the GIL is let go.
 pub struct PyFence(PythonOwned<Mutex<Fence>>);
 pub struct PyEvent(Arc<Event>);
@@ -152,7 +170,10 @@ fn wrap_semaphore(gil: Gil, semaphore: Semaphore) -> Result<Box<PySemaphore>> {
     if semaphore.is_shareable() {
         opener(gil)?;
     }
-    Ok(Box::new(PySemaphore(OnDevice::new(gil, semaphore, Semaphore::device))))
+    Ok(Box::new(PySemaphore(
+        OnDevice::new(gil, semaphore, Semaphore::device),
+        KeptFailure::default(),
+    )))
 }
 
 /// Teaches multiprocessing about semaphores, and returns the function that unpickles one.

@@ -13,6 +13,7 @@ pub mod fork;
 pub mod gil;
 pub mod gil_holder;
 pub mod hooks;
+pub mod kept_failure;
 pub mod object;
 
 pub use error::{Raised, guard};

@@ -171,10 +171,14 @@ impl Failure {
 
     /// The error that a failed call is raised from. A timeout has none.
     pub fn cause(&self) -> Option<&anyhow::Error> {
-        let Record { error, is_cause, .. } = &*self.0;
-        let cause = || error.downcast_ref::<Report>().map_or(error, |report| &report.error);
         // A stream's wait fails because of the work that has failed its semaphore.
-        is_cause.then(cause).or_else(|| error.downcast_ref::<Failure>()?.cause())
+        self.own_cause().or_else(|| self.0.error.downcast_ref::<Failure>()?.cause())
+    }
+
+    /// As [`Failure::cause`], but not a cause that belongs to another failure.
+    pub fn own_cause(&self) -> Option<&anyhow::Error> {
+        let Record { error, is_cause, .. } = &*self.0;
+        is_cause.then(|| error.downcast_ref::<Report>().map_or(error, |report| &report.error))
     }
 
     /// Whether a call's function has raised it.
@@ -191,7 +195,12 @@ impl Failure {
         anyhow::Error::new(self.clone()).context(self.0.heading.clone())
     }
 
-    fn is(&self, other: &Failure) -> bool {
+    /// How many handles of this failure there are.
+    pub fn holders(&self) -> usize {
+        Arc::strong_count(&self.0)
+    }
+
+    pub fn is(&self, other: &Failure) -> bool {
         Arc::ptr_eq(&self.0, &other.0)
     }
 }

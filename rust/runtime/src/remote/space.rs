@@ -59,8 +59,9 @@ mod tests {
         let (mut space, mut taken) = (Space::starting_at(1), Vec::<Extent>::new());
         for step in 0..10_000 {
             let new = space.take(1 + step * 7919 % 100);
-            let is_apart =
-                |it: &Extent| it.start + it.nbytes <= new.start || new.start + new.nbytes <= it.start;
+            let is_apart = |it: &Extent| {
+                it.start + it.nbytes <= new.start || new.start + new.nbytes <= it.start
+            };
             assert!(new.start >= 1 && taken.iter().all(is_apart));
             taken.push(new);
             if taken.len() > 5 {

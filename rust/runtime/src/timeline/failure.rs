@@ -39,6 +39,12 @@ impl SemaphoreFailure {
         failure
     }
 
+    /// The failed work that is behind it, and how many handles of this value there are.
+    pub fn cause(&self) -> Option<(Failure, usize)> {
+        let cause = self.0.cause.try_lock().ok()?.as_ref()?.1.clone();
+        Some((cause, Arc::strong_count(&self.0)))
+    }
+
     pub fn message(&self) -> &str {
         &self.0.message
     }

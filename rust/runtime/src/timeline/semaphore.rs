@@ -12,6 +12,7 @@ use super::failure::SemaphoreFailure;
 use super::fence::wait_for_all;
 use super::propagation::{Outcome, Propagation, Waiter, Woken, outcome_of};
 use super::shared::Share;
+use crate::calls::Failure;
 use crate::profile::{self, Label, Track};
 use crate::threads::process::{LetGo, PerProcess, generation, let_go_at_exit};
 use crate::{Deadline, Device, fail, require};
@@ -80,6 +81,13 @@ impl Semaphore {
     /// A number that no other semaphore of this process has.
     pub fn id(&self) -> u64 {
         self.0.id
+    }
+
+    /// For a cycle collector, if this is the semaphore's only handle: the failed work that has failed
+    /// it, and how many semaphores share its one reference to that. It never blocks.
+    pub fn cause_if_unshared(&self) -> Option<(Failure, usize)> {
+        let counter = self.0.counter.existing().filter(|_| Arc::strong_count(&self.0) == 1)?;
+        counter.failure()?.cause()
     }
 
     /// The current value, or the failure.

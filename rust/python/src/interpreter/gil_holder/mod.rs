@@ -40,7 +40,8 @@ pub(crate) fn start(gil: Gil) {
 
 /// Any thread may call it, and it never waits for the GIL.
 fn find() -> Option<GilHolder> {
-    let holder = Arc::new(Holder { ident: STATES.get()?.gil_holder()?, description: OnceLock::new() });
+    let holder =
+        Arc::new(Holder { ident: STATES.get()?.gil_holder()?, description: OnceLock::new() });
     let mut new = lock(NEW.get());
     new.push(holder.clone());
     HAS_NEW.store(true, Ordering::Relaxed);
