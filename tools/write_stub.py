@@ -29,6 +29,8 @@ __version__: str
 
 # Python shows the buffer slots as methods only from 3.12 on, and without types.
 PATTERNS = {
+    # Only the modules `copy` and `pickle` call these.
+    r"\.__(copy|deepcopy|reduce)__$": [],
     r"\.__(release_)?buffer__$": [],
     r"\.Buffer(View)?\.__suffix__$": [
         "def __buffer__(self, flags: int, /) -> memoryview: ...",

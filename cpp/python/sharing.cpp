@@ -7,37 +7,38 @@
 namespace hostline::python {
 
 HOSTLINE_TOPIC(sharing, module) {
-  using Reduced = py::Tuple<py::Any, py::Any>;
-  const auto deep_copy = typed<py::NoReturn(py::Any)>(&refuse_deep_copy);
-
   nb::borrow<Class<PyBuffer>>(module.attr("Buffer"))
       .def("export", typed<py::Bytes()>(&export_buffer),
            R"doc(
-The 40-byte handle of a shareable buffer. It waits for no work on the buffer.
+Returns the 40-byte handle with which another process opens this shareable buffer.
 
-A process that has exported or opened a buffer holds it until it drops it. Memory and handle
-stay valid while there is any holder, the exporter or not, and the kernel frees both with
-the last, so a crash leaves nothing behind. A forked child can use the host buffers that it
-inherits, and holds them by exporting them again.
+It does not wait for work on the buffer.
 
-A handle or a pickle keeps nothing alive, so hold the buffer until it has been opened. The
-queues, pipes and pools of `multiprocessing` do that until the message is received or the
-sender exits.
+A process *holds* a buffer from when it exports or opens it until it drops it. The memory and
+the handle stay valid while any process holds the buffer. The kernel frees both with the last
+holder, so a crash leaves nothing behind. A forked child can use the host buffers that it
+inherits, but holds one only after exporting it again.
 
-Host memory is an anonymous file, in whole pages, that takes no room in `/dev/shm`. A GPU's
-comes from CUDA's virtual memory API, is mapped for every peer, and is rounded to the GPU's
-granularity, or to the multicast one where `is_nvls_supported`.
+A handle or a pickle keeps nothing alive, so keep the buffer until it has been opened. The
+queues, pipes and pools of `multiprocessing` do that for you. A worker that is about to exit
+waits up to two seconds for its buffers to be received. One that is received after its last
+holder has gone raises `ValueError` when it is used.
+
+Host memory is an anonymous file of whole pages, and takes no room in `/dev/shm`. GPU memory
+comes from CUDA's virtual memory API. Its size is rounded up to the GPU's granularity, or to
+the multicast granularity where `is_nvls_supported`.
 )doc")
       .def_static("open", typed<py::Buffer(py::Bytes, py::DeviceLike)>(&open_buffer), "handle"_a,
                   "device"_a = nb::none(),
                   R"doc(
 Maps a buffer that a process of the same user has exported, without a copy.
 
-Given a GPU as `device`, host memory is pinned, and a peer's memory becomes that GPU's.
+If this process has the buffer already, it gets the same `Buffer` back. Nothing orders the
+work of different processes on a buffer: use a shareable semaphore for that.
 
-That needs peer access, and makes no context on the peer; unpickling, or no `device`, opens
-the peer. A process that has the buffer already gets that one back. Nothing orders the work
-of different processes: use a shareable semaphore.
+With a GPU as `device`, host memory is pinned for that GPU. Another GPU's memory is mapped
+for it, which needs peer access and makes no context on the other GPU. With no `device`, and
+when unpickling, the GPU that has the memory is opened.
 
 - Holders answer on an abstract Unix socket, without the GIL, so both processes must be on
   one host and in one network namespace. Otherwise, or if the opener cannot see the GPU,
@@ -47,15 +48,12 @@ of different processes: use a shareable semaphore.
 - A buffer takes two file descriptors in each holder, and one for each message on its way.
   After a `MemoryError` for those, raise `ulimit -n`.
 )doc")
-      .def("_reduce", typed<Reduced(bool)>(&reduce_buffer), "in_transit"_a)
-      .def("__reduce__",
-           [](const Object& self) { return named<Reduced>(reduce_buffer(self, false)); })
-      .def("__deepcopy__", deep_copy);
+      .def("_pickled_handle", typed<py::Bytes(bool)>(&buffer_pickled_handle), "in_transit"_a);
 
   nb::borrow<Class<PyView>>(module.attr("BufferView"))
-      .def("__reduce__", typed<Reduced()>(&reduce_view))
-      .def("__deepcopy__", deep_copy);
+      .def_prop_ro("_offset", typed<size_t()>(&view_offset));
 
+  module.def("_wait_for_couriers", typed<void(py::Float)>(&wait_for_couriers), "timeout"_a);
   module.def("is_nvls_supported", &is_nvls_supported,
              "Whether there are GPUs, and all of them can multicast over NVLink.");
 }

@@ -7,8 +7,6 @@ namespace hostline::python {
 namespace {
 
 HOSTLINE_PYTHON_NAME(Event, "Event");
-using Reduced = py::Tuple<py::Any, py::Any>;
-
 }  // namespace
 
 HOSTLINE_TOPIC(timeline, module) {
@@ -68,9 +66,7 @@ GPU's signal once the signaller's host has, and cannot export that value as an e
 earlier. Nothing runs while nothing waits; a process that waits looks for lost holders every
 40 ms.
 )doc")
-      .def("_reduce", typed<Reduced(bool)>(&semaphore_reduce), "in_transit"_a)
-      .def("__reduce__",
-           [](const PySemaphore& self) { return named<Reduced>(semaphore_reduce(self, false)); })
+      .def("_pickled_handle", typed<py::Bytes(bool)>(&semaphore_pickled_handle), "in_transit"_a)
       .def_prop_ro("device", typed<py::Device()>(&semaphore_device), "The device that made it.")
       .def("query", &semaphore_query, "The current value. Raises `SemaphoreError` after a failure.")
       .def("signal", typed<void(py::Int)>(&semaphore_signal), "value"_a.none(),

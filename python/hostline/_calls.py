@@ -1,10 +1,13 @@
 """The rare steps of a call, which are simpler in Python than through the C API."""
 
 import sys
+import threading
 import traceback
 import warnings
 from collections.abc import Callable
 from typing import Any
+
+_LIBRARY_MARKS = ("-packages/", "/lib/python3", "<frozen ")
 
 
 def name_of(function: object) -> str:
@@ -28,21 +31,6 @@ def format_traceback(error: BaseException) -> str:
     return text.encode(errors="backslashreplace").decode()
 
 
-def reset_torch_gpus(has_context: bool) -> None:
-    """Gives this thread the current streams and GPU of a new one.
-
-    Unless the thread has used CUDA it makes no call of it, which could wait for a parked stream.
-    """
-    torch = sys.modules["torch"]
-    for index in range(len(torch.cuda.default_generators)):
-        if torch._C._cuda_getCurrentRawStream(index):
-            torch.cuda.set_stream(torch.cuda.default_stream(index))
-            has_context = True
-    if has_context:
-        # Unlike set_device, this makes no context on a GPU that the process does not use.
-        torch.cuda._maybe_exchange_device(0)
-
-
 def warn_of_kept_argument(name: str) -> None:
     warnings.warn(
         f"{name} kept a GPU argument of a captured call, which the next replay overwrites; "
@@ -52,12 +40,15 @@ def warn_of_kept_argument(name: str) -> None:
     )
 
 
-def name_of_thread(ident: int, native_id: int) -> str | None:
-    """A new thread takes over an ended one's `ident` at once, so only `native_id` can find that."""
-    # Importing it here could make this worker its main thread.
-    if (threading := sys.modules.get("threading")) is None:
-        return None
-    if native_id:
-        threads = [*threading.enumerate(), *getattr(threading, "_dangling", ())]
-        return next((thread.name for thread in threads if thread.native_id == native_id), None)
-    return next((thread.name for thread in threading.enumerate() if thread.ident == ident), None)
+def describe_thread(ident: int) -> str:
+    """A thread's name and the line that it is on, as the subject of a sentence."""
+    # The thread may move on at any time, so its place comes first. If it is this one, it has.
+    frame = None if ident == threading.get_ident() else sys._current_frames().get(ident)
+    stack = [(it.f_code, line) for it, line in traceback.walk_stack(frame)] if frame else []
+    names = (f'"{thread.name}"' for thread in threading.enumerate() if thread.ident == ident)
+    subject = f"Thread {next(names, ident)}"
+    if not stack:
+        return subject
+    places = [f"{code.co_name} at {code.co_filename}:{line}" for code, line in stack]
+    own = next((it for it in places if not any(mark in it for mark in _LIBRARY_MARKS)), places[0])
+    return f"{subject} (in {places[0]}{'' if own == places[0] else f', under {own}'})"

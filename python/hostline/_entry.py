@@ -64,13 +64,13 @@ def call(
     - A fresh copy of the context (`contextvars`) of the line that queued or captured it, which
       holds NumPy's `errstate` and the `decimal` context. As in asyncio the copy is shallow, so use
       `decimal.localcontext()`, and do not change `getcontext()` in place.
-    - torch's grad mode on, and its default stream and first GPU current, except in `Isolated` and
-      under XLA.
+    - torch as on a new thread: grad mode on, autocast off, the CPU as the default device, and the
+      first GPU and its default stream current. This does not hold in `Isolated` or under XLA.
     - The main thread's CPUs, and no signal blocked that the main thread takes. If `fn` changes
       these two, they are put back when its thread next falls idle.
 
-    Other state of a thread stays with it: `threading.local`, CuPy's current stream, or torch's
-    autocast and default device. So `fn` should set those in a `with` block.
+    As in any thread pool, a `threading.local` keeps what an earlier function put there, and so does
+    CuPy's current stream.
 
     **Lifetime.** Queued work keeps its arrays alive, and lets go of its arguments before `result()`
     or its stream's `synchronize()` returns. A CUDA graph borrows other libraries' GPU arrays, and

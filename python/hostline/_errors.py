@@ -38,11 +38,12 @@ class CallbackTimeout(CallbackError):
     A watchdog releases the stream, with no need of the GIL or of CUDA, and a late result is
     discarded. The message says which of these happened:
 
-    - The function never got the GIL. On CPython 3.10 to 3.14 the message names the thread that held
-      it, and the function, file and line that it was in; where that is a library's code, it adds
-      the nearest line of your own. A failure that is printed before the GIL is free has the
-      thread's number in place of its name. Python calls on every stream then fail at once until the
-      GIL is had again, so keep every `max_stall` well above the GIL's switch interval.
+    - The function never got the GIL. Python calls on every stream then fail at once until the GIL
+      is free again, so keep every `max_stall` well above the GIL's switch interval. On CPython 3.10
+      to 3.14 the message names the thread that held it, and the function, file and line at which
+      that thread gave it up. That is the line of the call that blocked. If it is in a library, the
+      message adds the nearest line of your own code. A failure that is printed while the GIL is
+      still held has only the thread's number.
     - It started but had not finished. Raise `max_stall`, or find what it waits for.
     - An earlier run is still running. Replays fail at once until that one returns.
     - An earlier `notify` or `join=False` function is still running. Give it a stream of its own.

@@ -1,4 +1,4 @@
-"""Pickling of shareable semaphores, and the ways in which Python ends a holder.
+"""The ways in which Python ends a process that holds shareable semaphores.
 
 It is imported with the first of them, as multiprocessing is slow to import.
 """
@@ -7,20 +7,8 @@ import os
 import sys
 import threading
 from multiprocessing import util
-from multiprocessing.reduction import ForkingPickler
-from typing import Any
 
-from hostline import _core, _exit
-from hostline._core import Semaphore
-
-
-def open_semaphore(handle: bytes) -> Semaphore:
-    return Semaphore.open(handle)
-
-
-def _reduce_in_transit(semaphore: Semaphore) -> tuple[Any, Any]:
-    # A queue or a pool drops what it has sent before the receiver opens it.
-    return semaphore._reduce(in_transit=True)
+from hostline import _core, _exit, _sharing  # noqa: F401
 
 
 def _release_semaphores() -> None:
@@ -43,7 +31,6 @@ def _start_worker(_: object) -> None:
     _release_at_exit()
 
 
-ForkingPickler.register(Semaphore, _reduce_in_transit)
 _release_at_exit()
 os.register_at_fork(after_in_child=_release_at_exit)
 util.register_after_fork(_start_worker, _start_worker)

@@ -8,13 +8,17 @@ from types import ModuleType
 _KNOWN = {"torch": ("2.11", "2.16"), "jax": ("0.10.1", "0.12")}
 
 
-def is_tested(framework: ModuleType) -> bool:
-    """Whether the framework's version is in the tested range. Patch releases count as tested."""
-    oldest, newest, found = (
+def is_tested(framework: ModuleType, oldest: str | None = None) -> bool:
+    """Whether the framework's version is in the tested range. Patch releases count as tested.
+
+    `oldest` lowers the range's start, for a part that is tested with older versions than the rest.
+    """
+    first, last = _KNOWN[framework.__name__]
+    start, end, found = (
         tuple(map(int, re.findall(r"\d+", version)))
-        for version in (*_KNOWN[framework.__name__], framework.__version__)
+        for version in (oldest or first, last, framework.__version__)
     )
-    return oldest <= found and found[:2] <= newest
+    return start <= found and found[:2] <= end
 
 
 @contextlib.contextmanager

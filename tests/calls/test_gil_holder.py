@@ -15,14 +15,13 @@ pytestmark = pytest.mark.skipif(
     sysconfig.get_config_var("Py_GIL_DISABLED") == 1, reason="there is no GIL"
 )
 
-# The interpreter lets go of the GIL neither after the subscript nor before the call that follows.
 STEP = """
-def {name}(queue, table, token):
+def {name}(queue, sleep):
     tasks = queue()
     for _ in (
         1,
     ):{gap}
-        word = table[token]
+        word = sleep(600_000)
         word += 1
     return elsewhere(tasks)
 
@@ -31,14 +30,8 @@ def elsewhere(tasks):
 """
 
 
-class Token:
-    """As a GPU tensor does, it becomes an index in C code that waits with the GIL."""
-
-    __index__ = staticmethod(functools.partial(ctypes.PyDLL(None).usleep, 600_000))
-
-
 @pytest.fixture(autouse=True)
-def no_switch_before_the_subscript():
+def no_switch_before_the_sleep():
     interval = sys.getswitchinterval()
     sys.setswitchinterval(0.3)
     yield
@@ -53,7 +46,7 @@ def queue():
 def define(name, file, gap=0):
     scope = {}
     exec(compile(STEP.format(name=name, gap="\n" * gap), file, "exec"), scope)
-    return functools.partial(scope[name], queue, [0], Token())
+    return functools.partial(scope[name], queue, ctypes.PyDLL(None).usleep)
 
 
 def assert_all_name(tasks, holder):
@@ -67,7 +60,7 @@ def assert_all_name(tasks, holder):
 @pytest.mark.parametrize(
     ("name", "file", "gap"), [("step", "engine.py", 0), ("étape", "/引擎/\U0001f680.py", 5000)]
 )
-def test_it_names_the_line_of_a_subscript(name, file, gap):
+def test_it_names_the_line_of_the_call_that_blocked(name, file, gap):
     assert_all_name(define(name, file, gap)(), f'"MainThread" (in {name} at {file}:{7 + gap})')
 
 
@@ -86,9 +79,7 @@ def test_it_finds_the_holder_among_threads_and_after_its_end():
         holder.join()
     finally:
         done.set()
-    # Python 3.10 has no id that outlasts a thread, so an ended one may have only its number.
-    name = '"sampler"' if sys.version_info >= (3, 11) else ""
-    assert_all_name(tasks, f"{name} (in step at engine.py:7)")
+    assert_all_name(tasks, '"sampler" (in step at engine.py:7)')
 
 
 def test_in_a_library_it_adds_the_users_line():
@@ -98,12 +89,14 @@ def test_in_a_library_it_adds_the_users_line():
     assert_all_name(tasks, f"(in launch at /env/site-packages/kernels.py:7, under {caller})")
 
 
-def test_a_failure_that_is_printed_at_once_has_the_line(run_script):
-    def child():
-        sys.setswitchinterval(100)
-        sleep, stream = ctypes.PyDLL(None).usleep, hl.device("cpu").stream
-        hl.call(int, stream=stream, max_stall=0.2)
-        sleep(600_000)
+def test_a_failure_that_nobody_holds_is_printed_with_the_line(run_script):
+    def program():
+        def step():
+            hl.call(int, stream=stream, max_stall=0.2, on_error=0)
+            sleep(600_000)
 
-    result = run_script(child)
-    assert ") held the GIL" in result.stderr
+        sleep, stream = ctypes.PyDLL(None).usleep, hl.device("cpu").stream
+        sys.setswitchinterval(0.3)
+        step()
+
+    assert '"MainThread" (in step at <string>:' in run_script(program).stderr

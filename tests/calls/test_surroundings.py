@@ -100,6 +100,22 @@ def test_a_run_leaves_no_grad_mode_behind(queue_runs):
     assert seen == [True] * 3
 
 
+@pytest.mark.parametrize("mode", ["autocast", "default device"])
+def test_a_mode_that_one_run_leaves_on_does_not_change_the_next_ones_values(queue_runs, mode):
+    torch, seen = pytest.importorskip("torch"), []
+
+    def function():
+        product = torch.full((1, 1), 257.0) @ torch.ones(1, 1)
+        seen.append(product.device.type == "cpu" and product.item())
+        if mode == "autocast":
+            torch.autocast("cpu").__enter__()
+        else:
+            torch.set_default_device("meta")
+
+    queue_runs(function)()
+    assert seen == [257] * 3
+
+
 def test_a_run_leaves_no_current_stream_or_gpu_behind():
     torch, seen = pytest.importorskip("torch"), []
     if not torch.cuda.is_available():
@@ -235,3 +251,24 @@ def test_a_small_copy_does_not_wait_for_other_threads_calls(run_script):
         go.set()
 
     run_script(child)
+
+
+def test_a_function_can_stop_at_a_breakpoint(run_script, device):
+    def program(uri):
+        import io
+        import sys
+
+        def double(x):
+            breakpoint()
+            return 2 * x
+
+        sys.stdin = io.StringIO("p int(x.sum())\ncontinue\n" * 2)
+        x, stream = hl.empty(3, "int64", uri), hl.device(uri).create_stream()
+        hl.fill(x, 7, stream=stream)
+        for _ in range(2):
+            hl.call(double, x, out=x, stream=stream)
+        stream.synchronize()
+        assert x.numpy().tolist() == [28] * 3
+
+    output = run_script(program, device.uri, env={"PYTHONBREAKPOINT": None}).stdout
+    assert "(Pdb) 21" in output and "(Pdb) 42" in output

@@ -323,3 +323,44 @@ def test_a_main_script_with_no_guard_is_refused(run_script, tmp_path):
     unguarded = source_of(main_script).replace("__name__ == '__main__'", "True")
     (tmp_path / "script.py").write_text(unguarded)
     assert "put that under `if __name__" in run_script(tmp_path / "script.py", status=1).stderr
+
+
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGUSR1", "SIGHUP"])
+def test_it_outlives_just_the_signals_that_its_parent_outlives(name):
+    number = getattr(signal, name)
+    with hl.Isolated(list, [7]) as worker:
+        original = signal.getsignal(number)
+        try:
+            for handler in (lambda *_: None), signal.SIG_IGN:
+                signal.signal(number, handler)
+                os.kill(worker.pid, number)
+                time.sleep(0.05)
+                assert worker.copy() == [7]
+            signal.signal(number, signal.SIG_DFL)
+            os.kill(worker.pid, number)
+            eventually(lambda: f"has died, with signal: {number}" in repr(worker))
+        finally:
+            signal.signal(number, original)
+
+
+def test_a_breakpoint_is_refused_by_name():
+    with (
+        hl.Isolated(lambda: breakpoint) as worker,
+        pytest.raises(RuntimeError, match="no terminal"),
+    ):
+        worker()
+
+
+def test_the_shared_file_stays_as_short_as_what_is_in_use():
+    """Where a part of a file cannot be freed, its length is its memory."""
+    before = shared_files()
+    with hl.Isolated(lambda: len) as worker:
+        (inode,) = shared_files() - before
+        links = (link for link in Path("/proc/self/fd").iterdir() if link.exists())
+        file = next(link for link in links if link.stat().st_ino == inode)
+        lengths = []
+        for _ in range(4):
+            for nbytes in 100 << 20, 170 << 20:
+                assert hl.call(worker, np.zeros(nbytes, np.uint8)).result() == nbytes
+            lengths.append(file.stat().st_size)
+    assert lengths[-1] == lengths[1]

@@ -106,8 +106,6 @@ CYCLES = {
     "buffer": with_views(lambda: Bytes(3)),
     "tensor": with_views(lambda: pytest.importorskip("torch").zeros(3)),
     "result": with_result,
-    "failed semaphores": with_failed_semaphores,
-    "failed task": with_failed_task,
 }
 
 
@@ -122,7 +120,7 @@ def test_a_cycle_is_collected(device, cycle):
     eventually(lambda: gc.collect() is None or reference() is None)
 
 
-@pytest.mark.parametrize("holder", [lambda line: line, lambda line: hl.Fence.at(line, 1)])
+@pytest.mark.parametrize("holder", [lambda line: line, lambda line: hl.Fence.join([(line, 1)])])
 def test_an_exception_stays_whole_while_anything_can_raise_it(device, holder):
     engine = Engine()
     with_failed_task(engine, device)

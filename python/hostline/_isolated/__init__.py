@@ -30,46 +30,70 @@ class Remote:
         process = self._process
         return f"<hostline.Isolated {self._label}: process {process.pid} {process.state}>"
 
+    def __copy__(self) -> "Remote":
+        return self
+
     def __reduce__(self) -> NoReturn:
-        raise TypeError(f"{self._label} is isolated, and only its parent process can call it")
+        raise TypeError(
+            f"{self._label} is in a hostline.Isolated, which cannot be pickled or deep-copied: "
+            "only its parent process can call it; leave it out in __getstate__, and start another"
+        )
 
 
 @final
 class Isolated(Remote):
     """Builds `factory(*args, **kwargs)` in a new Python process, and stands for it in this one.
 
-    A method of it can be the function of any call, eager, captured or recorded. It is rung through
-    shared memory, so this process's GIL can neither delay nor deadlock it. Pass the method itself,
-    or the `Isolated` if its object is callable: a lambda or a `partial` around it needs this
-    process's GIL. Called directly, a method is an ordinary remote call, in no stream, with all of
-    its arguments pickled. Data attributes are out of reach. Any thread may use it.
+    Pass one of its methods as the function of any call, eager, captured or recorded. The call goes
+    through shared memory and never takes this process's GIL, so nothing here can delay or deadlock
+    it. Pass the method itself, or the `Isolated` if its object is callable. A lambda or a `partial`
+    around it would need this process's GIL again.
 
-    **What crosses.** A GPU writes arguments to the shared memory and reads results from there; host
-    arrays are copied. The method gets dense arrays, may keep them even in a graph, and may use
-    `current_run`. Other arguments are pickled once and unpickled for each replay, so give large or
-    changing state to the factory. A value with no `out` is pickled. An exception becomes the
-    `__cause__` of the `CallbackError` (a direct call raises it as it is), and its own `__cause__`
-    holds the remote traceback; one that cannot be pickled arrives as an `Error` with its text.
+    You can also call a method directly, as in `worker.state()`. That is an ordinary remote call: it
+    is in no stream, and all its arguments are pickled. Data attributes cannot be read, so add a
+    method that returns them. Any thread may use an `Isolated`.
+
+    **Arguments and results**
+
+    - The method gets dense NumPy arrays. It may keep them, even in a graph, and may use
+      `current_run`. A GPU reads and writes the shared memory directly, and host arrays are copied.
+    - Other arguments are pickled once, and unpickled for each replay. So give large or changing
+      state to the factory.
+    - With no `out`, the return value is pickled.
+    - An exception becomes the `__cause__` of the `CallbackError`, and a direct call raises it as it
+      is. Its own `__cause__` has the traceback from the other process. An exception that cannot be
+      pickled arrives as an `Error` with its text.
 
     **The process** is a fresh interpreter with this one's `sys.path`, environment and working
-    directory, and imports only hostline and what the pickles name. For a class at the top level of
-    the main script it imports that script, so keep the rest under `if __name__ == "__main__":`.
-    What it cannot import, such as a closure or a notebook's class, travels by value through
-    cloudpickle, with copies of the globals that it uses; a class does so once, and an instance that
-    comes back has your own class. What the factory raises is raised here.
+    directory. It imports only hostline and what the pickles name. An exception from the factory is
+    raised here.
 
-    **Threads.** Calls that do not overlap run on its main thread, where the factory ran, which
-    spins for `HOSTLINE_SPIN` seconds after each and then sleeps. Calls that overlap (of different
-    streams, direct ones, and those after a timeout) run on further threads under its one GIL. So an
-    object that several streams use must be thread-safe, and parallel work needs several processes.
-    Each run starts in the default floating-point mode, and in a fresh copy of the process's own
-    `contextvars`, which only the factory and direct calls change.
+    - For a class at the top level of the main script, it imports that script. So keep the rest of
+      the script under `if __name__ == "__main__":`.
+    - What it cannot import, such as a closure or a class from a notebook, is sent through
+      cloudpickle, with copies of the globals that it uses. A class is sent only once, and an
+      instance that comes back has your own class.
+    - It has no terminal, so `breakpoint()` raises there, unless `PYTHONBREAKPOINT` is set.
 
-    **How it ends.** If it dies, its calls fail at once, with its exit status, until `restart`. It
-    ends at `close()` or the end of a `with` block, when nothing refers to it any more (queued and
-    captured calls do), and with this process, even one that is killed. Ctrl-C interrupts your wait
-    alone, unless it ends the `with` block: then the process ends at once. After `fork` it stays
-    with the parent, and the child's calls raise.
+    **Threads.** Calls that do not overlap run on the process's main thread, where the factory ran.
+    That thread spins for `HOSTLINE_SPIN` seconds after each call, and then sleeps. Calls can
+    overlap if they come from different streams, are direct, or follow a timeout. They then run on
+    further threads, under the process's one GIL. So an object that several streams use must be
+    thread-safe, and parallel work needs several processes. Each run starts in the default
+    floating-point mode, with a fresh copy of the process's `contextvars`. Only the factory and
+    direct calls change those.
+
+    **The process ends**
+
+    - at `close()`, or at the end of a `with` block;
+    - when nothing refers to it any more (queued and captured calls do refer to it);
+    - when this process ends, even if it is killed.
+
+    It outlives each signal that this process handles or ignores. So when a scheduler sends SIGTERM
+    to the whole job, your handler can still ask it for its state. Ctrl-C interrupts only your wait,
+    unless it leaves the `with` block, which then ends the process at once. If the process dies, its
+    calls fail at once with its exit status, until `restart`. After `fork` it stays with the parent,
+    and calls from the forked process raise.
     """
 
     __module__ = "hostline"
@@ -119,10 +143,9 @@ class Isolated(Remote):
     def close(self, timeout: float | None = 10.0) -> None:
         """Gives queued calls `timeout` seconds, fails those that are left, and ends the process.
 
-        Later replays of captured calls fail, so synchronize first. Closing twice does nothing.
-
-        New calls raise. The process gets two seconds to exit, or is killed at once if a method
-        still runs.
+        New calls raise, and later replays of captured calls fail, so synchronize first. The process
+        gets two seconds to exit, or is killed at once if a method is still running. Closing twice
+        does nothing.
         """
         self._process.close(timeout)
 
@@ -134,7 +157,7 @@ class Isolated(Remote):
         if kind is None or issubclass(kind, Exception | SystemExit | GeneratorExit):
             self.close()
         else:
-            # Ctrl-C, or the cancellation that asyncio makes of it.
+            # This is Ctrl-C, or the cancellation that asyncio turns it into, so do not wait.
             self._process.abort()
 
 

@@ -22,7 +22,7 @@ class Host:
 
     def __init__(self) -> None:
         self.target: object = None
-        # As the factory and direct calls have left it.
+        # The context variables, as the factory and direct calls have left them.
         self.context = contextvars.copy_context()
 
     def answer(self, request: bytes) -> bytes:
@@ -35,13 +35,13 @@ class Host:
             self.context = context
 
     def in_fresh_context(self, name: str) -> Callable[..., object]:
-        """The method for one run, which leaves no context variable behind."""
+        """Wraps a method so that the context variables which it sets are forgotten after it."""
         return functools.partial(self.context.copy().run, getattr(self.target, name))
 
     def build(
         self, recipe: bytes, argv: list[str], main: main_module.Origin
     ) -> tuple[str, dict[str, str]]:
-        """Returns the parameters of the object and of its methods. It runs none of its code."""
+        """Builds the object, and returns its parameters and those of its methods."""
         sys.argv[:] = argv
         main_module.adopt(main)
         factory, args, kwargs = pickles.load(recipe)
@@ -56,7 +56,7 @@ class Host:
         }
 
     def check_method(self, name: str) -> str:
-        """Returns its parameters."""
+        """Returns the parameters of a method, or raises if the object has no such method."""
         if not callable(method := getattr(self.target, name)):
             raise AttributeError(
                 f"Isolated: {name!r} of the {type(self.target).__name__} is not a method; "
@@ -68,12 +68,21 @@ class Host:
         return getattr(self.target, name)(*args, **kwargs)
 
 
+def _refuse_debugger(*args: object, **kwargs: object) -> None:
+    raise RuntimeError(
+        "breakpoint() cannot stop in an Isolated process, which has no terminal; debug the object "
+        "without Isolated, or name a remote debugger in PYTHONBREAKPOINT"
+    )
+
+
 def main() -> None:
+    if not os.environ.get("PYTHONBREAKPOINT"):
+        sys.breakpointhook = _refuse_debugger
     shared_file = os.dup(0)
     with open(os.devnull) as nothing:
         os.dup2(nothing.fileno(), 0)
     if isinstance(sys.stdout, io.TextIOWrapper):
-        # The process may be killed at any time.
+        # The process may be killed at any time, and buffered output would be lost.
         sys.stdout.reconfigure(line_buffering=True)
     host = Host()
     _serve_parent(shared_file, host)

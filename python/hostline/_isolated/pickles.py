@@ -5,6 +5,7 @@ import io
 import pickle
 from typing import Any
 
+from hostline._copying import reduce_in_transit
 from hostline._core import Buffer, Semaphore
 from hostline._errors import Error
 from hostline._isolated import main_module
@@ -30,7 +31,7 @@ def load(pickled: bytes) -> Any:
 
 
 def _dump(value: object, is_reply: bool) -> tuple[bytes, pickle.Pickler]:
-    """By name where the other process can import all that it names, else through cloudpickle."""
+    """Uses plain pickle if the other process can import all that it names, else cloudpickle."""
     file = io.BytesIO()
     pickler = pickle.Pickler(file, pickle.HIGHEST_PROTOCOL)
     with contextlib.suppress(pickle.PicklingError, AttributeError, TypeError):
@@ -46,7 +47,7 @@ def _dump(value: object, is_reply: bool) -> tuple[bytes, pickle.Pickler]:
 
 
 def dump_with_shared(value: object, what: str, is_reply: bool = False) -> tuple[bytes, list[Any]]:
-    """With the shareable objects in it, which must live for as long as it may be loaded."""
+    """Returns a pickle and the shareable objects in it, which must live until it is loaded."""
     try:
         pickled, pickler = _dump(value, is_reply)
     except MemoryError:
@@ -56,7 +57,7 @@ def dump_with_shared(value: object, what: str, is_reply: bool = False) -> tuple[
             f"{what} cannot be pickled for another process ({error}); pass what it is made "
             "from, and make it there"
         ) from error
-    # Each is loaded by a function of hostline's.
+    # The pickle of a shareable object names a function of hostline's, so most need no search.
     met = pickler.memo.copy().values() if b"hostline." in pickled else ()
     return pickled, [item for _, item in met if isinstance(item, Buffer | Semaphore)]
 
@@ -66,11 +67,11 @@ def dump_arguments(arguments: object, method: str) -> tuple[bytes, list[object]]
 
 
 def dump_result(result: object, method: str) -> bytes:
-    """It can be loaded even once this process has dropped the shareable objects in it."""
+    """Returns a pickle that loads even if this process drops the shareable objects in it."""
     pickled, shared = dump_with_shared(result, f"the result of {method}", is_reply=True)
     if not shared:
         return pickled
-    reduced = [value._reduce(in_transit=True) for value in shared]
+    reduced = [reduce_in_transit(value) for value in shared]
     return pickle.dumps(PickledCall(_load_holding, pickled, reduced))
 
 
@@ -80,7 +81,7 @@ def _load_holding(pickled: bytes, reduced: list[Any]) -> Any:
 
 
 def dump_exception(error: BaseException) -> bytes:
-    """Empty where only the text can travel."""
+    """Returns no bytes if it cannot be pickled. The parent then gets only its text."""
     try:
         return _dump(error, is_reply=True)[0]
     except Exception:

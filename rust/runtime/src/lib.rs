@@ -34,6 +34,7 @@ pub use memory::{
 pub use ops::{CommandBuffer, Launch, Op, Order, Submitted, Target};
 pub use profile::{ProfileMode, Span};
 pub use settings::{Settings, settings};
+pub use sharing::wait_for_couriers;
 pub use stream::Stream;
 pub use threads::wait::Deadline;
 pub use timeline::{Fence, Semaphore, Subscription};

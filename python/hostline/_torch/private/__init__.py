@@ -6,6 +6,8 @@ a fallback that needs nothing private, and that gives the same results more slow
 | Module | With a tested torch | With any other |
 |---|---|---|
 | `eager` | Asks about modes and transforms directly | Takes the general path, by public calls |
+| `tensors` | Lets Rust read a tensor in place | Asks by public calls, and forbids resizing |
+| `workers` | Sees at once whether a function left a mode on | Asks by public calls |
 | `dynamo`, `frame`, `inductor` | Compile a call into the graph | The call breaks the graph |
 | `launcher` | Makes Inductor's launcher release the GIL | Chooses Triton's launcher, which does |
 """

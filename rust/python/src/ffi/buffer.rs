@@ -102,7 +102,7 @@ pub(super) fn bind_class() {
 impl PyBuffer {
     fn new(gil: Gil, buffer: Buffer, readonly: bool) -> Result<Box<PyBuffer>> {
         if buffer.usage().contains(BufferUsage::SHARING) {
-            sharing::opener(gil)?;
+            sharing::prepare_to_share(gil, "Buffer")?;
         }
         let layout = Layout::dense(&[buffer.nbytes()], 1)?;
         let bytes = View::new(buffer, 0, layout, DType::UINT8)?.with_readonly(readonly);

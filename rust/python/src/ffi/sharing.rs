@@ -1,12 +1,12 @@
 //! Exporting, opening and pickling shareable buffers.
 
 use anyhow::Result;
-use hostline_runtime::{Buffer, BufferUsage, View, fail, gpu, require};
+use hostline_runtime::{Buffer, BufferUsage, View, gpu, require};
 
 use super::buffer;
-use crate::array::{buffer_protocol, dtype, objects};
-use crate::interpreter::convert;
-use crate::{Gil, Object, Raised, guard, imported, name, streams, without_gil};
+use crate::array::{buffer_protocol, objects};
+use crate::interpreter::{convert, fork, hooks};
+use crate::{Gil, Object, Raised, guard, name, streams, without_gil};
 
 #[cxx::bridge(namespace = "hostline::python")]
 mod bridge {
@@ -18,32 +18,21 @@ mod bridge {
     extern "Rust" {
         fn export_buffer(buffer: &Object) -> Result<Object>;
         fn open_buffer(handle: &Object, device: &Object) -> Result<Object>;
-        fn reduce_buffer(buffer: &Object, in_transit: bool) -> Result<Object>;
-        fn reduce_view(view: &Object) -> Result<Object>;
-        fn refuse_deep_copy(array: &Object, memo: &Object) -> Result<()>;
+        fn buffer_pickled_handle(buffer: &Object, in_transit: bool) -> Result<Object>;
+        fn view_offset(view: &Object) -> Result<usize>;
+        fn wait_for_couriers(timeout: &Object) -> Result<()>;
         fn is_nvls_supported() -> Result<bool>;
     }
 }
 
-/// Teaches multiprocessing to send buffers, and returns the function that unpickles one.
-pub fn opener(gil: Gil) -> Result<&'static Object> {
-    imported!(gil, c"hostline._sharing", c"open_buffer")
+/// Teaches multiprocessing to send `class`. Call it before making a shareable instance of it.
+pub fn prepare_to_share(gil: Gil, class: &str) -> Result<()> {
+    fork::after(|| hooks::PREPARE_TO_SHARE.get(gil)?.call(&[&gil.str(class)?])).map(drop)
 }
 
 fn memory_of(object: &Object) -> Result<&View> {
     let memory = objects::unwrap_memory(object);
     memory.ok_or_else(|| object.wrong_type("self", "a Buffer or a BufferView"))
-}
-
-fn shareable(object: &Object) -> Result<&View> {
-    let view = memory_of(object)?;
-    require!(
-        view.buffer().usage().contains(BufferUsage::SHARING),
-        Type,
-        "{} is not shareable; allocate its buffer with shareable=True, or pickle a NumPy array",
-        object.repr()
-    );
-    Ok(view)
 }
 
 fn export_buffer(buffer: &Object) -> Result<Object, Raised> {
@@ -54,7 +43,7 @@ pub fn handle_bytes(handle: &Object) -> Result<Vec<u8>> {
     if !buffer_protocol::is_supported(handle) {
         return Err(handle.wrong_type("handle", "the bytes that export() returned"));
     }
-    let bytes = imported!(handle.gil(), c"builtins", c"memoryview")?.call(&[handle])?;
+    let bytes = buffer_protocol::memoryview(handle)?;
     Ok(bytes.call_method(name!(c"tobytes"), &[])?.as_bytes()?.to_vec())
 }
 
@@ -66,30 +55,28 @@ fn open_buffer(handle: &Object, device: &Object) -> Result<Object, Raised> {
     })
 }
 
-fn reduce_buffer(buffer: &Object, in_transit: bool) -> Result<Object, Raised> {
+fn buffer_pickled_handle(object: &Object, in_transit: bool) -> Result<Object, Raised> {
     guard("pickle", |gil| {
-        let handle = gil.bytes(&shareable(buffer)?.buffer().export(in_transit)?);
-        gil.tuple([opener(gil).cloned(), gil.tuple([handle])])
+        let buffer = memory_of(object)?.buffer();
+        require!(
+            buffer.usage().contains(BufferUsage::SHARING),
+            Type,
+            "{} is not shareable; allocate it with shareable=True, or pickle a NumPy array",
+            object.repr()
+        );
+        gil.bytes(&buffer.export(in_transit)?)
     })
 }
 
-fn reduce_view(view: &Object) -> Result<Object, Raised> {
-    guard("pickle", |gil| {
-        let view = shareable(view)?;
-        let arguments = gil.tuple([
-            buffer::wrap(gil, view.buffer(), false),
-            convert::tuple_of(gil, view.shape()),
-            dtype::to_public(gil, view.dtype()),
-            convert::tuple_of(gil, view.layout().strides()),
-            gil.uint(view.offset() as u64),
-        ]);
-        gil.tuple([imported!(gil, c"hostline._sharing", c"view_buffer").cloned(), arguments])
-    })
+fn view_offset(view: &Object) -> Result<usize, Raised> {
+    guard("pickle", |_| Ok(memory_of(view)?.offset()))
 }
 
-/// Through pickling, a deep copy would share its memory with the original.
-fn refuse_deep_copy(array: &Object, _memo: &Object) -> Result<(), Raised> {
-    guard("deepcopy", |_| fail!(Type, "{} has no deep copy; use hl.contiguous", array.repr()))
+fn wait_for_couriers(timeout: &Object) -> Result<(), Raised> {
+    guard("exit", |gil| {
+        let deadline = convert::deadline(timeout)?;
+        without_gil(gil, || hostline_runtime::wait_for_couriers(deadline))
+    })
 }
 
 fn is_nvls_supported() -> Result<bool, Raised> {

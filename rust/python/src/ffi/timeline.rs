@@ -46,7 +46,7 @@ mod bridge {
         ) -> Result<Box<PySemaphore>>;
         fn semaphore_open(handle: &Object, device: &Object) -> Result<Box<PySemaphore>>;
         fn semaphore_handle(semaphore: &PySemaphore) -> Result<Object>;
-        fn semaphore_reduce(semaphore: &PySemaphore, in_transit: bool) -> Result<Object>;
+        fn semaphore_pickled_handle(semaphore: &PySemaphore, in_transit: bool) -> Result<Object>;
         fn hold_inherited_semaphores();
         fn release_semaphores(failure: &Object) -> Result<()>;
         fn semaphore_device(semaphore: &PySemaphore) -> Result<Object>;
@@ -127,7 +127,8 @@ pub fn value_of(value: &Object) -> Result<u64> {
     value.to_int("the value (0 to 2**64 - 1)")
 }
 
-/// A `wait=` or `signal=` argument: a fence, a `(semaphore, value)` pair, a list of those, or `None`.
+/// A `wait=` or `signal=` argument: a fence, a `(semaphore, value)` pair, a list of those, or
+/// `None`.
 pub fn fence_of(object: &Object, what: &str) -> Result<Fence> {
     let wrong = || object.wrong_type(what, "a Fence or a list of (semaphore, value) pairs");
     let is_list = |object: &Object| object.passes(PyTuple_Check) || object.passes(PyList_Check);
@@ -168,17 +169,12 @@ fn add_pair(fence: &mut Fence, items: &[Object]) -> Result<bool> {
 
 fn wrap_semaphore(gil: Gil, semaphore: Semaphore) -> Result<Box<PySemaphore>> {
     if semaphore.is_shareable() {
-        opener(gil)?;
+        sharing::prepare_to_share(gil, "Semaphore")?;
     }
     Ok(Box::new(PySemaphore(
         OnDevice::new(gil, semaphore, Semaphore::device),
         KeptFailure::default(),
     )))
-}
-
-/// Teaches multiprocessing about semaphores, and returns the function that unpickles one.
-fn opener(gil: Gil) -> Result<&'static Object> {
-    imported!(gil, c"hostline._shared_semaphores", c"open_semaphore")
 }
 
 fn create_semaphore(
@@ -207,14 +203,14 @@ fn semaphore_handle(semaphore: &PySemaphore) -> Result<Object, Raised> {
     guard("Semaphore.export", |gil| gil.bytes(&semaphore.0.export(false)?))
 }
 
-fn semaphore_reduce(semaphore: &PySemaphore, in_transit: bool) -> Result<Object, Raised> {
+fn semaphore_pickled_handle(semaphore: &PySemaphore, in_transit: bool) -> Result<Object, Raised> {
     guard("pickle", |gil| {
         require!(
             semaphore.0.is_shareable(),
             Type,
             "the semaphore is not shareable; create it with shareable=True"
         );
-        gil.tuple([opener(gil).cloned(), gil.tuple([gil.bytes(&semaphore.0.export(in_transit)?)])])
+        gil.bytes(&semaphore.0.export(in_transit)?)
     })
 }
 

@@ -1,7 +1,8 @@
 //! What this crate needs from Python code.
 //!
 //! Rust never imports the `hostline` package, which lies above it. It declares each class or
-//! function that it needs here, and `hostline/_hooks.py` supplies them all during `import hostline`.
+//! function that it needs here, and `hostline/_hooks.py` supplies them all during `import
+//! hostline`.
 
 use anyhow::Result;
 use hostline_runtime::{Kind, require};
@@ -40,8 +41,8 @@ hooks! {
     SEMAPHORE_ERROR,
     /// `(exception) -> str`
     FORMAT_TRACEBACK,
-    /// `(ident, native_id) -> str | None`
-    NAME_OF_THREAD,
+    /// `(ident) -> str`
+    DESCRIBE_THREAD,
 
     // Classes that Rust recognises or instantiates.
     BUFFER_USAGE,
@@ -78,6 +79,10 @@ hooks! {
     WARN_OF_KEPT_ARGUMENT,
     /// `(has_context)`
     RESET_TORCH_GPUS,
+    /// `()`
+    RESET_TORCH_MODES,
+    /// `() -> (probe, probe)`: if a probe returns true, the modes need a reset.
+    TORCH_MODE_PROBES,
     /// `() -> module`: imports `hostline._torch.queuing`, which needs torch.
     IMPORT_TORCH_QUEUING,
     /// The class that checks the names which are fed to a call.
@@ -91,7 +96,9 @@ hooks! {
     /// `(device)`: keeps a device's object alive until the exit.
     KEEP_DEVICE,
 
-    // Pickles for isolated processes.
+    // Pickles for other processes.
+    /// `(class_name)`: teaches multiprocessing to send shareable instances of the class.
+    PREPARE_TO_SHARE,
     DUMP_ARGUMENTS,
     DUMP_WITH_SHARED,
     DUMP_RESULT,

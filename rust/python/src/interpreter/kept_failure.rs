@@ -5,8 +5,8 @@
 //! reference may be reported only if nothing but the keepers can reach it.
 //!
 //! So each keeper takes a reference of its own, which it always reports, and says for what *share*
-//! of the failure's holders it accounts. If the shares add up to all holders, the latest keeper also
-//! reports the runtime's reference.
+//! of the failure's holders it accounts. If the shares add up to all holders, the latest keeper
+//! also reports the runtime's reference.
 
 use std::sync::{Mutex, OnceLock};
 
@@ -58,7 +58,8 @@ impl KeptFailure {
             keepers.push(Listed(keeper, self.id()));
         }
         if keepers.last().is_some_and(|last| last.1 == self.id()) {
-            // SAFETY: by the caller's promise, a keeper is valid until it takes itself off the list.
+            // SAFETY: by the caller's promise, a keeper is valid until it takes itself off the
+            // list.
             let kept = keepers.iter().filter_map(|listed| unsafe { &*listed.0 }.failure());
             let shares: f64 = kept.filter(|(it, _)| it.is(&failure)).map(|(_, share)| share).sum();
             // One holder is the variable above.

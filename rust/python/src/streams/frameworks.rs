@@ -8,7 +8,7 @@ use hostline_runtime::{Device, fail, gpu};
 
 use super::dlpack_api::DlpackApi;
 use crate::interpreter::cached::{Cached, Key, Name};
-use crate::interpreter::hooks;
+use crate::interpreter::{fork, hooks};
 use crate::{Gil, Object, imported, name, without_gil};
 
 /// The library that an array came from.
@@ -77,8 +77,14 @@ fn torch_uses_gpu(gil: Gil) -> Result<bool> {
 #[inline]
 pub fn reset_worker(gil: Gil) -> Result<()> {
     let Some(is_enabled) = loaded!(gil, c"torch", c"is_grad_enabled")? else { return Ok(()) };
-    if !is_enabled.call(&[])?.is_true()? {
-        imported!(gil, c"torch", c"set_grad_enabled")?.call(&[&gil.bool(true)])?;
+    static PROBES: [Cached; 2] = [const { Cached::new() }; 2];
+    let mut has_changed = !is_enabled.call(&[])?.is_true()?;
+    for (index, probe) in PROBES.iter().enumerate() {
+        let all = || fork::after(|| hooks::TORCH_MODE_PROBES.get(gil)?.call(&[])?.items());
+        has_changed |= probe.get_or_make(gil, || Ok(all()?.remove(index)))?.call(&[])?.is_true()?;
+    }
+    if has_changed {
+        hooks::RESET_TORCH_MODES.get(gil)?.call(&[])?;
     }
     // Asking torch for a stream makes a context on the first GPU, unless it has used one before.
     static HAS_USED_GPU: AtomicBool = AtomicBool::new(false);
@@ -86,7 +92,7 @@ pub fn reset_worker(gil: Gil) -> Result<()> {
     if torch_uses_gpu(gil)? && has_used_gpu() {
         HAS_USED_GPU.store(true, Relaxed);
         let has_context = gil.bool(gpu::has_context());
-        imported!(gil, c"hostline._calls", c"reset_torch_gpus")?.call(&[&has_context])?;
+        hooks::RESET_TORCH_GPUS.get(gil)?.call(&[&has_context])?;
     }
     Ok(())
 }

@@ -1,8 +1,8 @@
 //! How work that fails after it was queued reaches the program.
 //!
-//! A [`Failure`] is listed in one store until the program has *seen* it, which is when it is raised:
-//! by its task, by `synchronize`, by `check`, by a wait for a semaphore that it has failed, or by
-//! the next call. What happens meanwhile depends on the work's [`Severity`]:
+//! A [`Failure`] is listed in one store until the program has *seen* it, which is when it is
+//! raised: by its task, by `synchronize`, by `check`, by a wait for a semaphore that it has failed,
+//! or by the next call. What happens meanwhile depends on the work's [`Severity`]:
 //!
 //! | While it is unseen                      | `Planned` | `Unplanned` | `Stops` |
 //! |-----------------------------------------|-----------|-------------|---------|

@@ -10,6 +10,7 @@ use std::time::Duration;
 use anyhow::Result;
 
 use super::{Failure, Record, Severity, Submission, stderr};
+use crate::Kind;
 use crate::threads::process::PerProcess;
 use crate::threads::streams::{StreamSet, StreamState};
 use crate::threads::watchdog::{Alarm, Expire};
@@ -93,7 +94,9 @@ impl Failure {
 
     fn list_for(&self, holder: Holder) {
         let remind = || Alarm::after(PRINT_DELAY, Arc::downgrade(&self.0) as _).ok();
-        let reminder = (holder != Holder::Nothing).then(remind).flatten();
+        // A timeout for want of the GIL can say where its holder was only once the GIL is free.
+        let can_wait = holder != Holder::Nothing || self.0.heading.kind == Kind::CallbackTimeout;
+        let reminder = can_wait.then(remind).flatten();
         let prints_now = reminder.is_none();
         let entry = Entry { failure: self.clone(), holder, _reminder: reminder };
         let _left_over = with_lists(|lists| (lists.fail_watches(&entry), lists.add(entry)));

@@ -50,8 +50,8 @@ struct Channel {
 
 const _: () = assert!(size_of::<Channel>() == CHANNEL_BYTES);
 
-/// One child's channels, followed by the count of those that are open. A page takes memory only once
-/// it is touched.
+/// One child's channels, followed by the count of those that are open. A page takes memory only
+/// once it is touched.
 pub(super) struct Channels(Pages);
 
 impl Channels {
@@ -130,7 +130,8 @@ pub(super) struct End {
     spin: Duration,
     /// The message that is being sent. Once it has gone, this collects the one that is received.
     message: Vec<u8>,
-    /// The size of the incoming message, if there was no memory for it. Its pieces are then dropped.
+    /// The size of the incoming message, if there was no memory for it. Its pieces are then
+    /// dropped.
     lost: Option<usize>,
     /// How much of the message has gone, or `None` while receiving.
     sent: Option<usize>,

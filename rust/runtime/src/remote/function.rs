@@ -97,8 +97,8 @@ impl Function for RemoteFunction {
     ) -> Option<Result<Buffer>> {
         let arena = &self.process.arena;
         // Pinning more of the arena may wait for every stream, and a stream may be waiting for this
-        // thread. So an eager call uses ordinary staging and is copied, if it is small or if pinning
-        // could deadlock now.
+        // thread. So an eager call uses ordinary staging and is copied, if it is small or if
+        // pinning could deadlock now.
         let is_eager = || lock(&self.pending).is_some();
         let copies = |context: &gpu::Context| {
             is_eager()

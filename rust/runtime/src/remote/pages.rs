@@ -58,8 +58,8 @@ impl Pages {
         self
     }
 
-    /// Replaces the mapping with private memory at the same address. The ranges in `kept` keep their
-    /// contents, and the rest becomes zeros.
+    /// Replaces the mapping with private memory at the same address. The ranges in `kept` keep
+    /// their contents, and the rest becomes zeros.
     pub fn unshare(&self, kept: impl Iterator<Item = Range<usize>>) -> rustix::io::Result<()> {
         let (nbytes, flags) = (self.extent.nbytes, MremapFlags::MAYMOVE);
         // SAFETY: the copies stay inside both mappings. The move replaces this mapping in one step,

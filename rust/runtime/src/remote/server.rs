@@ -92,7 +92,8 @@ impl Server {
     fn open_channels(self: Arc<Self>) {
         for index in (1..).take_while(|&index| self.channels.wait_until_open(index)) {
             let server = self.clone();
-            // A channel that nobody serves would hang its caller. Dying makes the call fail instead.
+            // A channel that nobody serves would hang its caller. Dying makes the call fail
+            // instead.
             let serve = move || server.serve_channel(index).unwrap_or_else(|_| die());
             if pool::start_thread("hostline-channel", serve).is_err() {
                 self.refuse(index).unwrap_or_else(|_| die());

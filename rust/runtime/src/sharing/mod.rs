@@ -6,8 +6,8 @@
 //! and socket when the last holder closes them, even if it crashes.
 //!
 //! A sender may drop its buffer before the receiver has opened the handle. So a handle *in transit*
-//! also names a *courier*: a second socket of the sender's, which keeps the memory until it has been
-//! asked once.
+//! also names a *courier*: a second socket of the sender's, which keeps the memory until it has
+//! been asked once.
 
 mod handle;
 mod server;
@@ -107,8 +107,8 @@ impl Buffer {
         Ok(adopt(Device::cpu().clone(), &request, file, mapping, None))
     }
 
-    /// A handle that [`Buffer::open`] accepts while any process holds the buffer. With `in_transit`,
-    /// this process also keeps the memory until the handle has been opened once.
+    /// A handle that [`Buffer::open`] accepts while any process holds the buffer. With
+    /// `in_transit`, this process also keeps the memory until the handle has been opened once.
     pub fn export(&self, in_transit: bool) -> Result<Vec<u8>> {
         self.export_as(Exported::Buffer, in_transit)
     }

@@ -83,8 +83,8 @@ impl Semaphore {
         self.0.id
     }
 
-    /// For a cycle collector, if this is the semaphore's only handle: the failed work that has failed
-    /// it, and how many semaphores share its one reference to that. It never blocks.
+    /// For a cycle collector, if this is the semaphore's only handle: the failed work that has
+    /// failed it, and how many semaphores share its one reference to that. It never blocks.
     pub fn cause_if_unshared(&self) -> Option<(Failure, usize)> {
         let counter = self.0.counter.existing().filter(|_| Arc::strong_count(&self.0) == 1)?;
         counter.failure()?.cause()
@@ -132,8 +132,8 @@ impl Semaphore {
         Ok(self.is_reached(value)? || wait_for_all(&[(self.clone(), value)], deadline)?)
     }
 
-    /// Calls `callback` once `value` is reached, or with the semaphore's failure. It runs now, or on
-    /// whichever thread ends the wait, and must not block. Dropping the result cancels it.
+    /// Calls `callback` once `value` is reached, or with the semaphore's failure. It runs now, or
+    /// on whichever thread ends the wait, and must not block. Dropping the result cancels it.
     pub(crate) fn subscribe(
         &self,
         value: u64,
@@ -242,7 +242,8 @@ impl Drop for Shared {
     }
 }
 
-/// Cancels a callback that waits for a semaphore when dropped. It does not keep the semaphore alive.
+/// Cancels a callback that waits for a semaphore when dropped. It does not keep the semaphore
+/// alive.
 pub struct Subscription(Option<(WeakSemaphore, WaiterId, u32)>);
 
 impl Subscription {

@@ -1,8 +1,8 @@
 //! Which thread held the GIL when a call timed out for want of it, and where that thread was.
 //!
-//! The watchdog notes the thread at the timeout, without the GIL. The place is found afterwards. The
-//! worker that waits for the GIL has asked the holder to give it up, so the holder stops as soon as
-//! its blocking call returns. `sys._current_frames()` then shows it at that line.
+//! The watchdog notes the thread at the timeout, without the GIL. The place is found afterwards.
+//! The worker that waits for the GIL has asked the holder to give it up, so the holder stops as
+//! soon as its blocking call returns. `sys._current_frames()` then shows it at that line.
 
 mod private;
 
@@ -20,7 +20,7 @@ use crate::Gil;
 use private::ThreadStates;
 
 static STATES: OnceLock<ThreadStates> = OnceLock::new();
-/// The holders that [`describe_new`] has yet to describe.
+/// The holders that [`name_threads`] has yet to describe.
 static NEW: PerProcess<Mutex<Vec<Arc<Holder>>>> = PerProcess::new();
 static HAS_NEW: AtomicBool = AtomicBool::new(false);
 
@@ -30,7 +30,8 @@ struct Holder {
     description: OnceLock<String>,
 }
 
-/// Has timeouts name the holder, if this Python has a GIL and is a version whose threads can be read.
+/// Has timeouts name the holder, if this Python has a GIL and is a version whose threads can be
+/// read.
 pub(crate) fn start(gil: Gil) {
     if let Some(states) = ThreadStates::of_this_python(gil) {
         _ = STATES.set(states);
@@ -51,7 +52,7 @@ fn find() -> Option<GilHolder> {
 /// Describes the holders that were found since the last time. Call it right after getting the GIL,
 /// before they can move on, and again before showing an error.
 #[inline]
-pub(crate) fn describe_new(gil: Gil) {
+pub(crate) fn name_threads(gil: Gil) {
     #[cold]
     fn describe_all(gil: Gil) {
         // They stay listed meanwhile, since another thread may take the GIL and show one.

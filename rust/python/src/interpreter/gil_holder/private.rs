@@ -1,8 +1,8 @@
 //! CPython's private layout. No code outside this file depends on it.
 //!
 //! CPython has no public way to ask which other thread holds the GIL, so this reads the list of
-//! thread states. A state may be freed meanwhile, so every read goes through `/proc/self/mem`, where
-//! a bad address is an error and not a crash.
+//! thread states. A state may be freed meanwhile, so every read goes through `/proc/self/mem`,
+//! where a bad address is an error and not a crash.
 
 use std::ffi::{CStr, c_void};
 use std::fs::File;

@@ -1,9 +1,9 @@
 //! Keeps the memory of a torch storage in place while hostline uses it.
 //!
-//! A reference to the storage is not enough: `resize_` and `share_memory_` give a storage new memory
-//! and free the old. So the first [`Retention`] of an allocation changes one field of its storage,
-//! and the last one changes it back. torch reads different fields for each kind of memory, so the
-//! field differs:
+//! A reference to the storage is not enough: `resize_` and `share_memory_` give a storage new
+//! memory and free the old. So the first [`Retention`] of an allocation changes one field of its
+//! storage, and the last one changes it back. torch reads different fields for each kind of memory,
+//! so the field differs:
 //!
 //! | Memory | Field | What `resize_` then does |
 //! |---|---|---|
