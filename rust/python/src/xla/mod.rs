@@ -1,4 +1,7 @@
-//! The handlers that XLA calls for `hostline.jax`. Neither takes the GIL to set a call up.
+//! The handlers that XLA calls for `hostline.jax`, one for the CPU and one for GPUs.
+//!
+//! A compiled program holds only a key, under which its callback was registered here. So a handler
+//! can set a call up without the GIL.
 
 mod abi;
 
@@ -12,7 +15,7 @@ use hostline_bridge::catch_panic;
 use hostline_layout::cpu::DefaultFloatMode;
 use hostline_runtime::calls::{Call, Failure, Function, OnError, Output, Signature, duplicate};
 use hostline_runtime::threads::lock;
-use hostline_runtime::{Deadline, Device, Layout, Op, Operand, Place, Stream, Target, View};
+use hostline_runtime::{Deadline, Device, Layout, Op, Place, Stream, Target, View};
 
 use crate::interpreter::gil;
 use abi::CallFrame;
@@ -33,17 +36,13 @@ pub fn forget(key: u64) {
 /// Runs the function on XLA's own thread.
 pub extern "C" fn on_cpu(frame: &CallFrame) -> *mut c_void {
     handle(frame, || {
-        let mut call = call_of(frame, Device::cpu(), Place::Host)?;
-        // XLA reuses its buffers, and the function may keep its arguments.
-        for arg in &mut call.signature.args {
-            arg.view = duplicate(&arg.view, None)?;
-        }
         gil::keep_thread_state();
-        call.run_here()
+        call_of(frame, Device::cpu(), Place::Host)?.run_here()
     })
 }
 
-/// Rings the doorbell, and waits for the answer, since only now can XLA be told of a failure.
+/// Queues the call on XLA's stream, and waits for its answer. XLA can be told of a failure only
+/// before this returns.
 pub extern "C" fn on_gpu(frame: &CallFrame) -> *mut c_void {
     handle(frame, || {
         // SAFETY: XLA's stream outlives the work on it.
@@ -54,6 +53,7 @@ pub extern "C" fn on_gpu(frame: &CallFrame) -> *mut c_void {
     })
 }
 
+/// Runs `execute` when XLA asks for that, and gives XLA its error with the traceback.
 fn handle(frame: &CallFrame, execute: impl FnOnce() -> Result<()>) -> *mut c_void {
     // XLA's threads flush subnormal numbers to zero, and so would any worker started from here.
     let _mode = DefaultFloatMode::enter();
@@ -74,8 +74,14 @@ fn call_of(frame: &CallFrame, device: &Device, place: Place) -> Result<Call> {
         // SAFETY: XLA keeps a dense buffer until the handler, and the work it queued, have ended.
         unsafe { View::foreign(buffer.address, layout, dtype, device.clone(), place, Box::new(())) }
     };
-    let out = |buffer| Ok(Output { operand: view(buffer)?.into(), on_error: OnError::Zero });
-    let args = frame.args().map(|buffer| view(buffer).map(Operand::from)).collect::<Result<_>>()?;
-    let outs = frame.results().map(out).collect::<Result<_>>()?;
-    Ok(Call { function, signature: Signature { args, outs, ..Signature::default() } })
+    let mut signature = Signature::default();
+    for buffer in frame.args() {
+        // XLA reuses its buffers, and the function may keep its arguments. A GPU's are copied anyway.
+        let arg = view(buffer)?;
+        signature.args.push(if arg.is_host() { duplicate(&arg, None)? } else { arg }.into());
+    }
+    for buffer in frame.results() {
+        signature.outs.push(Output { operand: view(buffer)?.into(), on_error: OnError::Zero });
+    }
+    Ok(Call { function, signature })
 }
