@@ -5,6 +5,7 @@ import pstats
 import sys
 import threading
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -120,3 +121,20 @@ def test_tracemalloc_cannot_be_paused_and_gets_a_warning():
         assert "tracemalloc" in " ".join(bench.measure(work, **QUICK).warnings)
     finally:
         tracemalloc.stop()
+
+
+def test_a_thread_that_was_already_traced_gets_a_warning():
+    def tracer(*_):
+        return tracer
+
+    def pooled():
+        return pool.submit(sum, range(200_000)).result()
+
+    before = threading.gettrace()
+    threading.settrace(tracer)
+    try:
+        with ThreadPoolExecutor(1) as pool:
+            pooled()
+            assert "another busy thread" in " ".join(bench.measure(pooled, **QUICK).warnings)
+    finally:
+        threading.settrace(before)

@@ -12,6 +12,7 @@ import pytest
 
 import cuda_driver as cu
 import hostline as hl
+from call_tools import explode
 from hostline import bench
 
 QUICK = {"min_time": 0, "max_time": 0}
@@ -159,3 +160,19 @@ def test_work_that_is_held_on_a_semaphore_is_told_of(timed):
     finally:
         gate.signal(1)
         cpu.synchronize()
+
+
+@pytest.mark.parametrize("is_skipped", [False, True])
+def test_queue_work_that_fails_or_is_skipped_after_a_failure_is_told_of(timed, is_skipped):
+    def queue():
+        wait = (broken, 1) if is_skipped else None
+        signals.append(cpu.create_semaphore())
+        cpu.queue_call(explode, wait=wait, signal=(signals[-1], 1))
+
+    cpu, signals = hl.device("cpu"), []
+    broken = cpu.create_semaphore()
+    broken.fail("the producer has died")
+    assert "failed, or was skipped" in timed(queue)[1]
+    for signal in signals:
+        with pytest.raises(hl.SemaphoreError):
+            signal.wait(1)

@@ -97,17 +97,21 @@ def compare(ref: Source, new: Source, threshold: float = DEFAULT_THRESHOLD) -> C
     | `FAIL` | The state fails in `new`, and did not in `ref` |
     | `NO DATA` | It was skipped, or has no time that both share |
 
-    It compares the first of these that both runs have:
+    It compares the first of these figures that both runs have:
 
-    - The minimum of CPU-only times, if within 25% of their tenth percentile, since other work on a
-      host only ever adds time. The noise is the distance between those two in the slower run.
-    - The median of cold GPU or CPU-only times, which outliers leave alone. The noise is half the
-      interquartile range, or half the interval if that is wider, of both runs in quadrature.
-    - The mean, which is all that older NVBench files have, with both deviations in quadrature.
+    - The minimum of CPU-only times, because other work on a host only ever adds time. It is used if
+      it lies within 25% of the tenth percentile. The noise is the distance between those two
+      figures in the slower run.
+    - The median of cold GPU times, or of CPU-only times. A run's noise is half its interquartile
+      range, or half the median's 95% interval if that is wider. The two runs' noises are added in
+      quadrature.
+    - The mean, which is all that older NVBench files have. The noise is the two standard
+      deviations, added in quadrature.
 
-    CPU-only runs also record how fast and how busy the host was, and what that explains counts as
-    noise, up to 90%. So on a busy host, small slowdowns are often `NOISY`. Python code can differ
-    by a quarter between processes: to judge it, raise `threshold` or use `compare_functions`.
+    CPU-only runs also record how fast and how busy the host was. A slowdown of up to 90% that the
+    host can explain counts as noise, so on a busy host small slowdowns are often `NOISY`. The
+    speed of Python code can differ by a quarter between processes. To judge such code, raise
+    `threshold` or use `compare_functions`.
     """
     fraction = as_fraction("compare", threshold)
     ref, new = _load("ref", ref), _load("new", new)

@@ -89,13 +89,12 @@ def run(
     if trial.samples is not None:
         trial.log("Warn", "exec was called again, and its results replace the earlier ones.")
     summaries, log, times, rates, trial.skip_reason = _tracers.untraced(
-        lambda: _core.bench_run_state(fn, args, stream, settings)
+        lambda: _core.bench_run_state(fn, args, stream, settings), inspector.warnings
     )
     trial.summaries |= parse_summaries(summaries)
     trial.samples = array("f", times) or None
     trial.frequencies = array("f", rates) or None
-    warnings = (*inspector.warnings, *_tracers.warnings())
-    for level, text in (*(("Warn", warning) for warning in warnings), *log):
+    for level, text in (*(("Warn", warning) for warning in inspector.warnings), *log):
         trial.log(level, text)
 
 

@@ -92,40 +92,37 @@ def measure(
 ) -> Measurement:
     """Times `fn()`, calling it as often as that takes.
 
-    `device=None` is the GPU that this process is using, or else the CPU. On a GPU, the work that
-    `fn` queues on `stream` is timed; by default that is a stream which is made current in torch
-    and CuPy, and which waits for CUDA's default stream.
+    **Where.** `device=None` means the GPU that this process is using, or else the CPU. On a GPU,
+    the work that `fn` queues on `stream` is timed. By default hostline picks that stream, and makes
+    it the current one in torch and CuPy. It waits for CUDA's default stream.
 
-    With `cache="warm"` a GPU's calls are replayed from a CUDA graph if they can be captured, so
-    Python's launch rate does not count; `graph` forces either way. `cache="cold"` empties the
-    caches before every call.
+    **What is timed** is given by the result's `method`:
 
-    Sampling lasts `min_time` seconds, and goes on for up to `max_time` while the times drift or
-    the interval reaches further from the median than `precision`, a fraction. Anything that casts
-    doubt on the figure is issued as a `RuntimeWarning`: drift, throttling, work left on another
-    stream, or a result that is not ready, such as a future or a JAX array. A function whose call
-    runs none of its body, an `async def` or a generator, raises `TypeError`.
-
-    Tracers and profilers, such as `pytest --cov`, cProfile or a debugger, see one call of `fn`.
-    They are then paused until the measurement ends.
-
-    At least six samples are taken, and while the times drift, the older half is dropped as warm-up.
-    The result's `method` says what was timed:
-
-    - `"graph"`: up to 128 calls in one graph, or one for a cold cache. That is GPU work and the
-      gaps between kernels; the Python in `fn` runs only while it is captured.
-    - `"events"`: one call, queued behind a kernel that holds the stream. That is GPU work and a few
-      microseconds for the events.
+    - `"graph"`: a CUDA graph of up to 128 calls, or of one call with a cold cache. This counts GPU
+      work and the gaps between kernels. The Python in `fn` runs only during the capture. It is the
+      default on a GPU with `cache="warm"`, if `fn` can be captured; `graph` forces either way.
+    - `"events"`: one call, queued behind a kernel that holds the stream. This counts GPU work, and
+      a few microseconds for the CUDA events.
     - `"clock"`: all that `fn` does before it returns, on the host's clock. If it leaves work on the
       CPU device, each sample waits for that, with a warning. For JAX, time `lambda:
       f(x).block_until_ready()` with `device="cpu"`.
 
-    A function that queues nothing on the timed GPU stream is timed on the host with a warning, or
-    refused if you named a GPU.
+    `cache="cold"` empties the caches before every call. Tracers and profilers, such as `pytest
+    --cov`, cProfile or a debugger, see one call of `fn`, and are then paused until the end.
+
+    **How long.** Sampling lasts for `min_time` seconds, and takes at least six samples. It goes on
+    for up to `max_time` while the times drift, or while the 95% interval reaches further from the
+    median than the fraction `precision`. While the times drift, the older half counts as warm-up.
+
+    **Doubts.** Anything that casts doubt on the figure is issued as a `RuntimeWarning`: drift,
+    throttling, work that is left on another stream, queue work that has failed, or a result that is
+    not ready, such as a future or a JAX array. An `async def` function or a generator raises
+    `TypeError`, because calling it runs none of its body. A function that queues nothing on the
+    GPU's stream is timed on the host with a warning, or refused if you named a GPU.
     """
     plan = _Plan("measure", [fn], device, stream, cache, graph, min_time, max_time, precision)
     fields = plan.run(lambda: _core.bench_measure(fn, plan.timed, plan.options))
-    fields["warnings"] += plan.warnings()
+    fields["warnings"] += tuple(plan.inspector.warnings)
     plan.issue(fields["warnings"])
     return plan.measurement(fields)
 
@@ -149,8 +146,9 @@ def compare_functions(
     the other cannot be compared. `threshold` is the smallest change that counts, in percent.
 
     The other arguments are those of `measure`. Past `min_time`, sampling goes on for up to
-    `max_time` while the interval is wider than `precision` or straddles the threshold, or while a
-    few long calls are unexplained: it warns if they are one function's own.
+    `max_time` while the interval is wider than `precision` or includes the threshold. It also goes
+    on if a few calls took much longer than the rest. If those keep coming from one function, you
+    get a warning, since a median hides them.
 
     Each is called at least a dozen times. If only one can be captured in a graph, neither is.
     """
@@ -163,7 +161,7 @@ def compare_functions(
     )
     before, after = map(plan.measurement, sides)
     doubts = (
-        *plan.warnings(),
+        *plan.inspector.warnings,
         *(f"ref: {warning}" for warning in before.warnings),
         *(f"new: {warning}" for warning in after.warnings),
     )
@@ -216,11 +214,7 @@ class _Plan:
     def run(self, time: Callable[[], Any]) -> Any:
         """Calls `time`, with the timed stream current and with tracers paused."""
         with _made_current(self.timed):
-            return _tracers.untraced(time, self.call_each)
-
-    def warnings(self) -> tuple[str, ...]:
-        """The doubts about the run as a whole, beyond those about one function's times."""
-        return (*self.inspector.warnings, *_tracers.warnings())
+            return _tracers.untraced(time, self.inspector.warnings, self.call_each)
 
     def measurement(self, fields: dict[str, Any]) -> Measurement:
         fields["samples"] = np.frombuffer(fields["samples"])
@@ -237,7 +231,7 @@ class _Plan:
 def _timed_stream(
     operation: str, device: DeviceLike | None, stream: StreamLike | None
 ) -> Stream | None:
-    """None for work that is done on return."""
+    """Returns the stream whose work is timed, or None if the host's clock times the function."""
     chosen = None if device is None else _core.device(device)
     if stream is not None:
         timed = _core.as_stream(stream)

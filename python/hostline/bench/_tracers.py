@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import sys
 import threading
+import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -23,10 +24,13 @@ _LOCAL_EVENTS = (
 )
 
 
-def untraced(time: Callable[[], Result], first: Callable[[], object] | None = None) -> Result:
-    """Calls `time` with this thread's tracers and profilers paused.
+def untraced(
+    measure: Callable[[], Result], warnings: list[str], first: Callable[[], object] | None = None
+) -> Result:
+    """Calls `measure` with this thread's tracers and profilers paused.
 
     If there are any, they see a call of `first` beforehand, so that its code counts as covered.
+    One that cannot be paused adds a line to `warnings`.
     """
     # A tracer pairs each call with a return, so this one frame both pauses and resumes them.
     tracer, profiler, tools = sys.gettrace(), sys.getprofile(), _tools_in_use()
@@ -42,7 +46,7 @@ def untraced(time: Callable[[], Result], first: Callable[[], object] | None = No
         if resume_profiler:
             sys.setprofile(None)
         paused.extend(map(_PausedTool, tools))
-        return time()
+        return _warning_of_the_rest(measure, warnings)
     finally:
         for tool in paused:
             tool.resume()
@@ -53,14 +57,24 @@ def untraced(time: Callable[[], Result], first: Callable[[], object] | None = No
         threading.setprofile(for_new_threads[1])
 
 
-def warnings() -> list[str]:
-    """Names what slows Python down, and what `untraced` cannot pause."""
-    found = []
-    if (profiler := sys.getprofile()) and not _how_to_resume(profiler):
-        found.append(f"The profiler {profiler!r} is tracing calls")
-    if (tracemalloc := sys.modules.get("_tracemalloc")) and tracemalloc.is_tracing():
-        found.append("tracemalloc is tracing allocations")
-    return [f"{what}, and its cost is in the times. Stop it while you measure." for what in found]
+def _warning_of_the_rest(measure: Callable[[], Result], warnings: list[str]) -> Result:
+    """Calls `measure`, and adds a warning for each tracer that could not be paused."""
+    process_began, thread_began = time.process_time(), time.thread_time()
+    result = measure()
+    in_all, here = time.process_time() - process_began, time.thread_time() - thread_began
+    others = (it for thread, it in sys._current_frames().items() if thread != threading.get_ident())
+    tracemalloc = sys.modules.get("_tracemalloc")
+    causes = {
+        "A profiler": sys.getprofile() is not None,
+        "tracemalloc": tracemalloc and tracemalloc.is_tracing(),
+        "The tracer of another busy thread": 2 * here < in_all and any(it.f_trace for it in others),
+    }
+    warnings += (
+        f"{cause} could not be paused, and its cost may be in the times. Measure without it."
+        for cause, is_present in causes.items()
+        if is_present
+    )
+    return result
 
 
 def _how_to_resume(profiler: Any) -> Callable[[], object] | None:

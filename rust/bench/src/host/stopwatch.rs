@@ -24,6 +24,8 @@ pub struct HostStopwatch<'a> {
     earlier: RefCell<Vec<Timepoint>>,
     /// How many queue operations were unfinished then.
     earlier_backlog: Cell<usize>,
+    /// How many queue operations had failed before the first stretch.
+    earlier_failures: usize,
     stretches: Cell<usize>,
     /// The stretches that left work queued.
     unfinished: Cell<usize>,
@@ -39,6 +41,7 @@ impl<'a> HostStopwatch<'a> {
             clock: HostClock::new(),
             earlier: RefCell::default(),
             earlier_backlog: Cell::new(0),
+            earlier_failures: Device::cpu().failed_operations(),
             stretches: Cell::new(0),
             unfinished: Cell::new(0),
             held: Cell::new(0),
@@ -52,6 +55,13 @@ impl<'a> HostStopwatch<'a> {
             return Some(
                 "The function queues work on the CPU device that did not end within seconds, and \
                  that work is not in the times.",
+            );
+        }
+        if Device::cpu().failed_operations() > self.earlier_failures {
+            return Some(
+                "Work in the CPU device's queue failed, or was skipped because a semaphore that it \
+                 waits for had failed. The times are those of work that was not done. Wait for \
+                 its signal inside the function to see the error.",
             );
         }
         if 2 * self.held.get() > self.stretches.get() {

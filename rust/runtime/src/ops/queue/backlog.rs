@@ -61,6 +61,11 @@ impl Device {
         self.queue_state().backlog.load(SeqCst)
     }
 
+    /// How many of its queue operations have failed so far, or were skipped after a failure.
+    pub fn failed_operations(&self) -> usize {
+        self.queue_state().failed.load(SeqCst)
+    }
+
     /// Waits for its operations that need no further signal. Returns false at the deadline.
     pub(crate) fn wait_for_queues(&self, deadline: Deadline) -> Result<bool> {
         let active = &self.queue_state().active;

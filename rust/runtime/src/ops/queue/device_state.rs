@@ -19,6 +19,8 @@ const CPU_CALLS_AT_ONCE: usize = 64;
 pub(super) struct QueueState {
     /// How many operations are unfinished, the held ones included.
     pub backlog: AtomicUsize,
+    /// How many operations have failed, or were skipped because a wait of theirs had failed.
+    pub failed: AtomicUsize,
     /// Each operation is on this timeline from the end of its waits until its signals.
     pub active: Arc<Timeline>,
     /// Each operation is on this timeline from when it is submitted.
@@ -34,6 +36,7 @@ impl Device {
     pub(super) fn queue_state(&self) -> &QueueState {
         let make = || QueueState {
             backlog: AtomicUsize::new(0),
+            failed: AtomicUsize::new(0),
             active: backlog::new_timeline(self),
             all: add_exit_timeline(),
             copiers: Workers::new(HOST_COPIES_AT_ONCE),

@@ -1,6 +1,7 @@
 //! One queue operation, from when its waits are over until its signals.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::Ordering::SeqCst;
 
 use anyhow::Result;
 use smallvec::SmallVec;
@@ -137,6 +138,9 @@ impl Operation {
     }
 
     fn finish(mut self: Box<Self>, outcome: &Outcome, next: &mut Propagation) {
+        if outcome.is_err() {
+            self.entry.state().failed.fetch_add(1, SeqCst);
+        }
         // Whoever sees the signal must find the arrays released.
         self.work = None;
         next.signal(&self.signals, outcome);
