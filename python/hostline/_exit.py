@@ -13,6 +13,7 @@ raised.
 """
 
 import atexit
+import contextlib
 import os
 import sys
 import threading
@@ -55,6 +56,10 @@ def _shut_down_threads() -> None:
         # The worker ends by `os._exit`, so this is its last moment.
         _finish_work()
         if _core._shut_down() and status == 0:
+            # The exception skips the worker's own flush of its output.
+            for stream in filter(None, (sys.stdout, sys.stderr)):
+                with contextlib.suppress(ValueError):
+                    stream.flush()
             raise SystemExit(1)
 
 

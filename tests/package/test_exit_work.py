@@ -52,6 +52,18 @@ def test_work_that_nobody_releases_is_dropped_named_and_fails_its_semaphore(run_
     assert "save failed" in result.stderr and "upload failed" in result.stderr
 
 
+def test_a_thread_that_outlives_the_main_one_can_still_release_work(run_script):
+    def program():
+        device = hl.device("cpu")
+        go = device.create_semaphore()
+        device.queue_call(lambda: (time.sleep(0.3), mark("ran")), wait=(go, 1))
+        # The main thread counts as ended only once the first wait has given up.
+        threading.Thread(target=lambda: (threading.main_thread().join(), go.signal(1))).start()
+
+    result = run_script(program)
+    assert (result.stdout, result.stderr) == ("ran", "")
+
+
 def test_a_stuck_notification_gets_the_default_max_stall(run_script):
     def program():
         stream = hl.device("cpu").stream

@@ -21,7 +21,7 @@ use crate::threads::{lock, pool, process, queue, wait};
 use crate::{Deadline, Kind, failure, ops, profile};
 
 /// How long the exit waits while nothing runs, and how long an abrupt exit waits in all.
-pub const PATIENCE: Duration = Duration::from_secs(2);
+const PATIENCE: Duration = Duration::from_secs(2);
 /// How long each last step of the exit may take, such as letting go of failed work.
 pub const STEP: Duration = Duration::from_millis(500);
 /// A GPU shows no progress until all its work has ended, so it gets this many times `max_stall`.
@@ -58,14 +58,17 @@ pub fn finish_work(ending: Ending) -> Result<()> {
     if ending == Ending::Abrupt {
         exit.deadline.get_or_init(|| Deadline::after(PATIENCE));
     }
+    if process::is_exiting() || exit.is_interrupted.load(Relaxed) {
+        return Ok(());
+    }
+    // Work that an earlier wait has given up on gets no second wait, unless it runs by now.
     let (unfinished, given_up) = (unfinished_at_exit(), lock(&exit.given_up).clone());
     let is_given_up = |work: &Timepoint| given_up.iter().any(|old| old.includes(work));
     let is_hopeless = !unfinished.is_empty() && unfinished.iter().all(is_given_up);
-    if is_hopeless || process::is_exiting() || exit.is_interrupted.load(Relaxed) {
-        return Ok(());
-    }
+    let patience = if is_hopeless { 3 * INTERRUPT_PERIOD } else { PATIENCE };
     watchdog::set_exit_waiting(true);
-    let finished = wait_in_rounds(exit.deadline.get().copied().unwrap_or(Deadline::NEVER));
+    let finished =
+        wait_in_rounds(patience, exit.deadline.get().copied().unwrap_or(Deadline::NEVER));
     watchdog::set_exit_waiting(false);
     if !matches!(finished, Ok(true)) {
         *lock(&exit.given_up) = unfinished_at_exit();
@@ -81,12 +84,12 @@ pub fn finish_work(ending: Ending) -> Result<()> {
 
 /// Each round waits only for what is queued when it begins, so a thread that keeps queuing work
 /// cannot hold up the exit for ever. Returns false if it gives up.
-fn wait_in_rounds(deadline: Deadline) -> Result<bool> {
+fn wait_in_rounds(patience: Duration, deadline: Deadline) -> Result<bool> {
     let wait_for_everything = |deadline| -> Result<bool> {
         let on_gpus = watch_gpus();
-        Ok(wait_while_running(&unfinished_at_exit(), on_gpus.as_ref(), deadline)?
+        Ok(wait_while_running(&unfinished_at_exit(), on_gpus.as_ref(), patience, deadline)?
             // The streams have now passed their notifications.
-            && wait_while_running(&unfinished_in_background(), None, deadline)?)
+            && wait_while_running(&unfinished_in_background(), None, patience, deadline)?)
     };
     // The second time is for what functions and done callbacks have queued meanwhile.
     Ok(wait_for_everything(deadline)?
@@ -104,10 +107,12 @@ fn watch_gpus() -> Option<Timepoint> {
     Some(timepoint)
 }
 
-/// Waits for `work` for as long as something runs. Returns false if it gives up.
+/// Waits for `work` for as long as something runs. Returns false after `patience` in which nothing
+/// has run, or at the deadline.
 fn wait_while_running(
     work: &[Timepoint],
     on_gpus: Option<&Timepoint>,
+    patience: Duration,
     deadline: Deadline,
 ) -> Result<bool> {
     let distance = || work.iter().map(Timepoint::distance).sum::<u64>();
@@ -122,7 +127,7 @@ fn wait_while_running(
         if has_progressed || is_running(on_gpus, since_progress) {
             since_running = Duration::ZERO;
         }
-        if since_running >= PATIENCE || deadline.remaining().is_zero() {
+        if since_running >= patience || deadline.remaining().is_zero() {
             return Ok(false);
         }
     }
@@ -167,7 +172,7 @@ fn drop_the_rest() -> Outcome {
     // What these refer to, such as a script's globals, can now be finalised. Operations that wait
     // for a semaphore are failed here.
     process::let_go_of_all();
-    _ = wait_in_rounds(Deadline::after(STEP));
+    _ = wait_in_rounds(STEP, Deadline::after(STEP));
     profile::flush_all();
     process::let_go_of_all();
     gpu::close(Deadline::after(STEP));

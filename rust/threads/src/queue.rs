@@ -60,7 +60,7 @@ thread_local!(static RUNNING: Cell<Running> = const { Cell::new(Running::Nothing
 
 static RUNNERS: PerProcess<AtomicU64> = PerProcess::new();
 
-/// Whether a thread is running a step of any queue that has the program's work.
+/// Whether a thread is running, or about to run, a step of any queue that has the program's work.
 pub fn is_any_running() -> bool {
     RUNNERS.get().load(Ordering::Relaxed) > 0
 }
@@ -151,9 +151,9 @@ impl Queue {
     }
 
     fn start_runner(self: Arc<Self>) {
+        let (runners, count) = (RUNNERS.get(), u64::from(self.is_programs));
+        runners.fetch_add(count, Ordering::Relaxed);
         pool::spawn(move || {
-            let (runners, count) = (RUNNERS.get(), u64::from(self.is_programs));
-            runners.fetch_add(count, Ordering::Relaxed);
             self.run();
             kept_gil::release();
             runners.fetch_sub(count, Ordering::Relaxed);

@@ -18,6 +18,9 @@ pub const SPIN: Duration = Duration::from_micros(60);
 /// No wait spins for longer than this, even while what it waits for makes progress.
 pub const LONGEST_SPIN: Duration = Duration::from_millis(1);
 
+/// How long hostline waits for its own work to give back memory before it goes on without it.
+pub const PATIENCE: Duration = Duration::from_secs(10);
+
 /// How many times a spin checks its condition between two yields.
 const FEWEST_LOOKS: u32 = 8;
 const MOST_LOOKS: u32 = 1024;

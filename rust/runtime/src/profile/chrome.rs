@@ -31,7 +31,7 @@ pub(super) struct Writer {
     dropped: u64,
     /// Each stream's number, by its id.
     streams: HashMap<u64, usize>,
-    /// By a track's name. Spans that overlap need a row each.
+    /// The rows of each track, by its name. Spans that overlap in time each need a row.
     rows: HashMap<String, Vec<Row>>,
     /// Where each signal was given.
     signals: BTreeMap<Point, Slice>,
@@ -56,7 +56,7 @@ fn microseconds(nanoseconds: u64) -> f64 {
     nanoseconds as f64 / 1e3
 }
 
-/// Makes `bytes` all that follows the first `kept` of a file. After an error it is as it was.
+/// Replaces all but the first `kept` bytes of a file with `bytes`. An error leaves the file as it was.
 fn replace_end(file: &File, kept: u64, bytes: &[u8]) -> std::io::Result<()> {
     let (length, end) = (file.metadata()?.len(), kept + bytes.len() as u64);
     let mut former = vec![0; length.min(end).saturating_sub(kept) as usize];
@@ -101,7 +101,7 @@ impl Writer {
         Ok(writer)
     }
 
-    /// After an error the events are kept for the next write.
+    /// Appends `spans` to the file. After an error their events are kept for the next write.
     pub fn write(&mut self, mut spans: Vec<Span>, dropped: u64) -> Result<()> {
         if dropped > 0 {
             self.dropped += dropped;
@@ -143,7 +143,7 @@ impl Writer {
         let (slice, label) = (self.place(span), &span.label);
         self.signals.extend(label.signals.iter().map(|signal| (*signal, slice)));
         let time = |time: Duration| Value::from(microseconds(time.as_nanos() as u64));
-        // As text, since JSON's readers round large numbers.
+        // These are written as text, since readers of JSON round large numbers.
         let points = |points: &[Point]| {
             let each = points.iter().map(|(id, value)| format!("semaphore {id} at {value}"));
             (!points.is_empty()).then(|| each.collect::<Vec<_>>().join(", ").into())
@@ -175,7 +175,7 @@ impl Writer {
         slice
     }
 
-    /// From the signal that satisfied `wait`, if it is in the trace.
+    /// Draws an arrow from the signal that satisfied `wait`, if that signal is in the trace.
     fn add_arrow(&mut self, wait: Point, to: Slice) {
         let Some((_, &from)) = self.signals.range(wait..=(wait.0, u64::MAX)).next() else { return };
         // Each end binds to the span around its time, and the head must come after the tail.

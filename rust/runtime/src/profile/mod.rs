@@ -1,4 +1,4 @@
-//! Traces of a device's work. Every module tells this one what it does, and it asks none.
+//! Traces of a device's work. Other modules report their work here, and this one uses none of them.
 //!
 //! Work is described by a [`Label`] and timed where it runs. While no device is profiled, all that
 //! this costs is one load of a flag.
@@ -26,9 +26,9 @@ use crate::{fail, failure};
 /// What a trace of a GPU shows. On the CPU device the host's times are the device's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ProfileMode {
-    /// When the GPU ran the work, from two timed events around it.
+    /// Shows when the GPU ran the work, as measured by a timed event on each side of it.
     Device,
-    /// When the host issued it. Nothing is added to a stream.
+    /// Shows when the host queued the work. This mode adds nothing to a stream.
     Queue,
 }
 
@@ -42,8 +42,9 @@ impl ProfileMode {
     }
 }
 
+/// Whether any trace is open. It is all that work reads while none is.
 static ANY: AtomicBool = AtomicBool::new(false);
-/// By the id of the streams that each traces.
+/// The open traces, by the id of the [`StreamSet`] that each one records.
 static SESSIONS: PerProcess<Mutex<HashMap<u64, Arc<Session>>>> = PerProcess::new();
 
 #[inline]
@@ -87,7 +88,7 @@ fn all_sessions() -> Vec<Arc<Session>> {
     ANY.load(Ordering::Relaxed).then(all).unwrap_or_default()
 }
 
-/// For the end of the process.
+/// Writes every open trace. The exit calls it, so that a trace that was never ended is not lost.
 pub(crate) fn flush_all() {
     for error in all_sessions().iter().filter_map(|session| session.flush().err()) {
         failure::print(format!("{error:#}\n"), true);

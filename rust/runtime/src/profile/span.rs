@@ -10,10 +10,10 @@ use super::{Label, Track};
 pub(crate) struct Range(ThreadId);
 
 impl Range {
-    /// `None` unless a tool is listening.
+    /// Begins a range. Returns `None` unless a tool such as Nsight is listening.
     #[inline]
     pub fn begin(name: &str) -> Option<Range> {
-        // NVTX finds its tool by this variable. Without one, a name would be copied for nobody.
+        // NVTX finds its tool through this variable. With no tool, copying the name would be wasted.
         static HAS_TOOL: LazyLock<bool> =
             LazyLock::new(|| std::env::var_os("NVTX_INJECTION64_PATH").is_some());
         HAS_TOOL.then(|| {
@@ -36,7 +36,7 @@ pub struct Span {
     name: Arc<str>,
     path: Arc<str>,
     start: Instant,
-    /// What has ended it, if that was an error.
+    /// The error that ended the span, if one did.
     pub error: Option<String>,
     _range: Option<Range>,
 }
@@ -49,7 +49,7 @@ impl Span {
         Span { _range: Range::begin(&name), name, path, start: Instant::now(), error: None }
     }
 
-    /// The names from the outermost span down, which the work queued in it is given.
+    /// The names from the outermost span down to this one. Work queued in the span is given them.
     pub fn path(&self) -> &Arc<str> {
         &self.path
     }
@@ -64,7 +64,7 @@ impl Drop for Span {
     }
 }
 
-/// The end of a message about work that was queued in a span.
+/// The words that an error message adds for work that was queued inside `span`.
 pub(crate) fn in_span(path: Option<&Arc<str>>) -> String {
     path.map_or(String::new(), |path| format!(" (in the span {path})"))
 }

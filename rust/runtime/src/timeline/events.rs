@@ -14,8 +14,6 @@ use crate::threads::wait;
 
 /// A bound on the wait for another thread that is already passing a GPU's signal on.
 const CATCH_UP: Duration = Duration::from_secs(1);
-/// How long a waiter watches the GPU itself, which is quicker than being told by the watcher.
-const WATCH: Duration = Duration::from_millis(1);
 
 /// The event after which a signal takes effect.
 #[derive(Clone)]
@@ -62,7 +60,8 @@ impl Semaphore {
     pub(super) fn poll_gpu(&self, value: u64, deadline: Deadline) -> Result<()> {
         let promise = self.counter().promise_for(value).filter(|it| !it.1.rings && !in_callback());
         let Some((_, signal)) = promise else { return Ok(()) };
-        self.watch(value, &signal, Deadline::after(WATCH.min(deadline.remaining()))).map(drop)
+        self.watch(value, &signal, Deadline::after(wait::LONGEST_SPIN.min(deadline.remaining())))
+            .map(drop)
     }
 
     fn watch(&self, value: u64, signal: &SignalEvent, deadline: Deadline) -> Result<bool> {

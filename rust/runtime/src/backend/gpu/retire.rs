@@ -16,7 +16,7 @@
 //!
 //! A wait for every GPU is a blocking free too, so the reaper makes one only once [`LENT_CAP`] is
 //! passed. Past [`HELD_CAP`], or when a thread asks through [`flush`], the work is *urgent*: any
-//! moment in which no stream waits for the host will do, and after [`PATIENCE`] any moment at all.
+//! moment in which no stream waits for the host will do, and after [`wait::PATIENCE`] any moment at all.
 //!
 //! Locks: `RECLAIMING` is taken before a list's lock. No entry runs under a list's lock.
 
@@ -24,7 +24,7 @@ use std::collections::VecDeque;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, Mutex, MutexGuard, Weak};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use anyhow::Result;
 
@@ -41,8 +41,6 @@ const LENT_CAP: usize = 256 << 20;
 const HELD_CAP: usize = 2 << 30;
 /// An entry counts as at least this many bytes, so that the caps also bound the number of entries.
 const SMALLEST_ENTRY: usize = 16 << 10;
-/// How long urgent work waits for a moment in which no stream waits for the host.
-const PATIENCE: Duration = Duration::from_secs(10);
 
 /// The bytes in the lent and in the blocking entries of all GPUs.
 static LENT_BYTES: AtomicUsize = AtomicUsize::new(0);
@@ -193,7 +191,7 @@ fn reap(mut requests: Vec<Weak<AtomicBool>>) {
 fn empty_lists(urgent_since: Option<Instant>) -> bool {
     let may_block = || match urgent_since {
         None => !Context::all_open().any(|gpu| gpu.poller().is_busy()),
-        Some(since) if since.elapsed() >= PATIENCE => true,
+        Some(since) if since.elapsed() >= wait::PATIENCE => true,
         Some(_) => !Context::all_open().any(|gpu| gpu.has_waiting_call()),
     };
     let lent_cap = if urgent_since.is_some() { 0 } else { LENT_CAP };

@@ -2,7 +2,6 @@
 //! to unpin.
 
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::time::Duration;
 
 use anyhow::Result;
 
@@ -11,9 +10,6 @@ use super::{Context, system};
 use crate::memory::slabs::{Class, Piece, Slabs};
 use crate::threads::wait;
 use crate::{Buffer, Deadline, Device, Owner, Place, require, settings};
-
-/// How long a request waits for queued work to give back what it holds past the limit.
-const PATIENCE: Duration = Duration::from_secs(10);
 
 pub(super) struct Staging {
     pinned: Slabs<Memory>,
@@ -63,7 +59,7 @@ impl Context {
         let in_use = || count.load(Ordering::Relaxed);
         let has_room = || in_use() == 0 || in_use() + nbytes <= limit || !self.has_marks();
         require!(
-            has_room() || wait::poll(Deadline::after(PATIENCE), || Ok(has_room()))?,
+            has_room() || wait::poll(Deadline::after(wait::PATIENCE), || Ok(has_room()))?,
             Memory,
             "queued work holds {} bytes of pinned staging, and {nbytes} more would pass the limit \
              of {limit}; synchronize, or raise HOSTLINE_STAGING_LIMIT",

@@ -5,7 +5,7 @@
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use anyhow::Result;
 
@@ -16,12 +16,9 @@ use crate::profile::{self, Track};
 use crate::stream::{Backend, FirstFailure};
 use crate::threads::queue::Turn;
 use crate::threads::timeline::after_all;
+use crate::threads::wait;
 use crate::threads::{lock, pool};
 use crate::{Deadline, Stream};
-
-/// How long a worker watches a GPU for the end of its work. For short work that is quicker than
-/// being told by the watcher of events.
-const WATCH: Duration = Duration::from_millis(1);
 
 pub(super) struct OwnStreams {
     /// The most operations that run at once.
@@ -161,7 +158,7 @@ fn when_done(
         let caught_up = context.catch_up(Deadline::NEVER).map(drop);
         after_notifications(outcome.try_recv().unwrap_or(Ok(())).and(caught_up));
     };
-    match context.wait_for(&end, Deadline::after(WATCH)) {
+    match context.wait_for(&end, Deadline::after(wait::LONGEST_SPIN)) {
         Ok(true) => conclude(),
         _ => end.then(|| pool::spawn(conclude)),
     }

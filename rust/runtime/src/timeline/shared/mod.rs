@@ -11,7 +11,6 @@ mod watcher;
 use std::collections::HashMap;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::{Mutex, OnceLock};
-use std::time::Duration;
 
 use anyhow::Result;
 
@@ -26,9 +25,6 @@ use crate::threads::wait::{self, INTERRUPT_PERIOD};
 use crate::{Buffer, Deadline, Device, fail, require};
 use page::{Page, Slot};
 use watcher::Watcher;
-
-/// About what it costs to sleep and be woken.
-const SPIN: Duration = Duration::from_micros(80);
 
 /// The shareable semaphores that this process uses, by the id of their page.
 static IN_USE: PerProcess<Mutex<HashMap<u64, Vec<WeakSemaphore>>>> = PerProcess::new();
@@ -169,7 +165,7 @@ impl Share {
         is_settled: impl Fn() -> bool,
     ) -> Result<()> {
         // It yields at every look, since the kernel often gives two such processes one core.
-        let spin = Deadline::after(SPIN.min(deadline.remaining()));
+        let spin = Deadline::after(wait::SPIN.min(deadline.remaining()));
         while self.page().is_short_of(value) && !spin.remaining().is_zero() {
             std::thread::yield_now();
         }
