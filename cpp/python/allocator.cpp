@@ -14,22 +14,16 @@ HOSTLINE_TOPIC(device_allocator, module) {
   Class<PyAllocator>(module, "Allocator", collected<PyAllocator>(), nb::is_weak_referenceable(),
                      nb::is_final(),
                      R"doc(
-Where all of a device's buffers come from. Any thread may use it.
+Allocates all of a device's buffers. Any thread may use it.
 
 Allocating is legal during a capture. Dropping a buffer never blocks: a background thread
 gives a GPU's memory back. A block is never reused while hostline's queued work or a graph
 uses it.
 
-GPU or pinned memory that was lent to another library (exported, mapped, or asked for its
-`address`) is reused only after the work that was queued, at its drop, on the streams that
-hostline knows of: the default stream, its own, those that a live `as_stream` wraps, and
-torch's or CuPy's current one at the export. So a tensor over it may be dropped while
-kernels are queued there.
-
-It is then held for a further 0.5 s, up to 256 MiB in all, which `trim` skips. Only that
-protects work on any other stream, since CUDA documents no wait for all streams that spares
-a capture. So keep the memory for as long as such a stream, or another library's graph, uses
-it.
+You may also drop a tensor over GPU or pinned memory while another library's work still uses
+it, on any stream. Memory that was exported, mapped or asked for its `address` is reused only
+after hostline has waited for the whole GPU. `Device.synchronize` and `trim` are such waits,
+and hostline makes one itself once it holds more than 256 MiB.
 )doc")
       .def_prop_ro("device", typed<py::Device()>(&allocator_device),
                    "The device that it allocates for.")
@@ -53,8 +47,7 @@ By default the memory is the device's own, and the usage is `BufferUsage.DEFAULT
            typed<py::Buffer(py::Array)>(&allocate_staging_copy), "data"_a,
            "A copy of bytes or an array in host memory that the device reaches, done on return.")
       .def("trim", &allocator_trim,
-           "Gives cached and dropped memory back to the system, for which it may wait for the "
-           "GPU.\n\n"
+           "Gives cached and dropped memory back to the system. It may wait for every GPU.\n\n"
            "Raises `hostline.Error` if the debug layer has found an overrun.")
       .def_prop_ro("statistics", typed<py::Dict<py::Str, py::Int>()>(&allocator_statistics),
                    R"doc(

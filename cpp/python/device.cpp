@@ -99,7 +99,8 @@ Opens a device. Equal spellings give one object.
 the CPU.
 
 `threads` caps the threads of one copy. A GPU is used through its primary context; if it
-cannot be opened, `DeviceError` says why.
+cannot be opened, `DeviceError` says why. If `None` gives the CPU although a GPU driver is
+installed, one `RuntimeWarning` says why.
 )doc");
   module.def("as_stream", typed<py::Stream(py::StreamLike)>(&as_stream), "stream"_a,
              "Wraps another library's stream, and keeps it alive.\n\n"

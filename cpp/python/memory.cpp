@@ -48,7 +48,8 @@ On host memory with no `stream` it is done on return, and otherwise queued.
           "An array over this memory, checked against its bounds.\n\n"
           "`strides` and `offset` are in bytes. The dtype `\"V4\"` is an opaque 4-byte element.")
       .def("map", typed<py::MemoryView()>(&buffer_map),
-           "The bytes of host memory, for use in a `with` block. It neither copies nor waits.")
+           "The bytes of host memory, for use in a `with` block. It does not copy.\n\n"
+           "It first waits for queued writes, as `BufferView.numpy` does.")
       .def("to_dlpack",
            typed<py::Any(py::DTypeLike, py::Integers, py::Integers)>(&buffer_to_dlpack), "dtype"_a,
            "shape"_a = nb::tuple(), "strides"_a = nb::tuple(),
@@ -69,8 +70,8 @@ An array that every framework can share: a shape, strides and a dtype over a `Bu
 | CuPy | `cupy.from_dlpack`, `cupy.asarray` | It ignores the read-only flag |
 | JAX | `jax.numpy.from_dlpack` | Dense views, which it takes for constant |
 
-In `__dlpack__`, a read-only view with no `max_version`, and strides that are not whole
-elements, need `copy=True`. `stream=-1` waits for nothing.
+`__dlpack__` needs `copy=True` for strides that are not whole elements, and for a read-only
+view if the consumer gives no `max_version`. With `stream=-1` it orders no GPU work.
 )doc")
       .def_prop_ro("shape", typed<py::Tuple<py::Int, py::Etc>()>(&view_shape),
                    "The extent of each axis.")
@@ -101,11 +102,18 @@ elements, need `copy=True`. `stream=-1` waits for nothing.
            "A view of the same bytes as another type. It converts no values.\n\n"
            "A type of another size changes the last axis, which must be dense.")
       .def("map", typed<py::MemoryView()>(&view_map),
-           "The elements of host memory, for use in a `with` block. It neither copies nor "
-           "waits.\n\n"
-           "Types that the buffer protocol lacks show as unsigned integers.")
+           "The elements of host memory, for use in a `with` block. It does not copy.\n\n"
+           "It first waits for queued writes, as `numpy` does. Types that the buffer protocol "
+           "lacks show as unsigned integers.")
       .def("numpy", typed<py::NumPyArray()>(&view_numpy),
-           "A NumPy array over host memory, or a copy of a GPU's once its queued work is done.")
+           R"doc(
+Returns a NumPy array over host memory, or a copy of a GPU's memory.
+
+For a GPU's memory it waits for the work that is queued on it. For hostline's host memory it
+waits for the writes that hostline has queued to it on streams, as every export does. That
+leaves out graphs and a device's `queue_` operations, and it never waits inside a host
+function.
+)doc")
       .def("__array__", typed<py::NumPyArray(py::Any, py::Bool)>(&view_array),
            "dtype"_a = nb::none(), "copy"_a = nb::none(), "A NumPy array over host memory.")
       .def("__dlpack__",

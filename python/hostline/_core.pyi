@@ -174,28 +174,30 @@ def copy(src: Operands, dst: Operands, *, stream: StreamLike | None = None, name
     """
     Copies between arrays of equal shape and dtype, in any strides, on any devices.
 
-    The copy is bit-exact: nothing is converted or broadcast. It is queued, can be captured, and
-    keeps its arrays alive; with an ordinary host array and no `stream` it is done on return,
-    and Ctrl-C may leave it written in part. Either side may be a `select`. `name` shows in
-    traces and errors.
+    The copy is bit-exact: nothing is converted or broadcast. Either side may be a `select`.
+    `name` shows in traces and errors.
 
-    Two lists, of up to 1,048,576 items, are copied pair by pair as one piece of work. All pairs
-    are checked before any is written. None may write what another reads or writes: dense arrays
-    are checked for that, and selections and interleaved arrays are yours to keep apart.
+    **When it runs.** It is queued on the stream, can be captured, and keeps its arrays alive.
+    With an ordinary host array and no `stream` it is done on return instead, and Ctrl-C may
+    leave the destination partly written.
 
-    Arrays that share bytes give the result of copying through a temporary of their size. Those
-    that only interleave, as two columns do, need none. Only the destination's elements are
-    written. The gaps between the source's may be read, but nothing before its first or after
-    its last.
+    **Overlap.** If `src` and `dst` share bytes, the result is that of copying through a
+    temporary. Only the destination's elements are written. The gaps between the source's
+    elements may be read, but nothing before its first element or after its last.
 
-    Unequal dtypes raise `TypeError`. Unequal shapes, strides whose span overflows 63 bits, and
-    a destination that is read-only or overlaps itself raise `ValueError`. The search for such
-    an overlap gives up, and refuses, after about a million steps; slices and transposes take a
-    few.
+    **Lists.** Two lists of up to 1,048,576 items are copied pair by pair, as one piece of
+    work. All pairs are checked before any is written. No pair may write what another reads or
+    writes, its index and count included. That raises `ValueError` for dense arrays. You must
+    keep apart the slices that selections take, and arrays that interleave.
 
-    On a GPU, pinned host memory is the faster choice: the host's part of a copy needs no GIL,
-    but the stream waits for it. One thread's copies on one stream share this staging, and a
-    graph keeps its own:
+    **Errors.** Unequal dtypes raise `TypeError`. `ValueError` is raised for unequal shapes,
+    for strides whose span overflows 63 bits, and for a destination that is read-only or
+    overlaps itself. It is also raised if the search for such an overlap takes about a million
+    steps; slices and transposes take a few.
+
+    **On a GPU**, pinned host memory is the faster choice. With pageable memory the stream has
+    to wait for the host's part of the copy, though that needs no GIL. One thread's copies on
+    one stream share the staging below, and a graph keeps its own.
 
     | The other array | Staging |
     |---|---|
@@ -247,9 +249,10 @@ def transpose(x: Array, axes: Integers | None = None, *, out: Array | None = Non
 
 def contiguous(x: Array, *, stream: StreamLike | None = None) -> Array:
     """
-    A dense copy of the same kind as `x`: `transpose` with no reordering.
+    Returns a dense copy of `x`, as `transpose` does with no reordering.
 
-    It is a new array even where `x` is dense already.
+    It is a new array even if `x` is dense already. As with `Tensor.contiguous`, the copy of a
+    pinned torch tensor is not pinned. Call `copy` with a pinned destination for that.
     """
 
 class Device:
@@ -397,46 +400,60 @@ class Device:
 
     def queue_copy(self, src: Operands, dst: Operands, wait: Timepoints | None = None, signal: Timepoints | None = None) -> None:
         """
-        Copies once `wait` is reached, then gives `signal`. Nothing else orders it.
+        Copies when `wait` is reached, and then gives `signal`. Nothing else orders the copy.
 
-        It takes arrays as `hostline.copy` does, or two buffers: all of `src` goes to the
-        start of `dst`. It never blocks, and keeps both alive. If a wait fails, the work is
-        skipped and the signals fail; so they do for a selection's bad index or count.
+        `wait` and `signal` are each a `Fence`, a `(semaphore, value)` pair or a list of pairs. You
+        may queue a wait before the signal that ends it. Queuing never blocks, and a waiting
+        operation holds no thread.
+
+        `src` and `dst` are arrays, as for `hostline.copy`, and are kept alive. If both are
+        buffers, `dst` may be the larger, and `src` is copied to its start.
+
+        If a wait fails, the copy is skipped and the signals fail. They also fail if a selection
+        has a bad index or count. With no signals, `hostline.check` raises that failure.
         """
 
     def queue_convert(self, src: Operands, dst: Operands, *, scale: Factor | None = None, bias: Factor | None = None, wait: Timepoints | None = None, signal: Timepoints | None = None) -> None:
-        """Does what `hostline.convert` does, ordered as `queue_copy` is."""
+        """
+        Does what `hostline.convert` does. `wait` and `signal` are as for `queue_copy`.
+        """
 
     def queue_call(self, fn: Function, *args: Any, out: Array | None = None, in_place: bool = False, on_error: Any | None = None, max_stall: float | None = None, spin: bool = True, when: Array | None = None, name: str | None = None, wait: Timepoints | None = None, signal: Timepoints | None = None) -> None:
         """
-        Does what `hostline.call` does, ordered as `queue_copy` is.
+        Does what `hostline.call` does. `wait` and `signal` are as for `queue_copy`.
 
-        If it fails, so do its signals; with none, `hostline.check` raises the failure.
+        If the call fails, its signals fail, even with an `on_error`. With no signals,
+        `hostline.check` raises the failure.
         """
 
     def queue_execute(self, commands: CommandBuffer | Sequence[CommandBuffer], wait: Timepoints | None = None, signal: Timepoints | None = None) -> None:
         """
-        Runs ended command buffers one after another, ordered as `queue_copy` is.
+        Runs command buffers one after another. `wait` and `signal` are as for `queue_copy`.
 
-        An empty list only passes `wait` on to `signal`.
+        The signals come after the buffers' notifications and traces too. An empty list does
+        nothing but pass `wait` on to `signal`.
 
-        If a function fails, the rest of its buffer runs, later buffers are skipped, and the signals
-        fail. The signals wait for the buffers' traces. Nothing orders `Task.feed` with it, so run a
-        buffer that is fed with `Stream.execute`.
+        If a command fails, the rest of its buffer still runs. Later buffers are skipped, and the
+        signals fail.
+
+        `Task.feed` goes through a stream. To feed a run in a queue, call `Stream.signal` after the
+        feed, and have the run wait for that signal.
         """
 
     def queue_alloca(self, nbytes: int, wait: Timepoints | None = None, signal: Timepoints | None = None) -> Buffer:
         """
-        A buffer of unspecified contents that gets its memory when `wait` is reached.
+        Returns a buffer that gets its memory when `wait` is reached. Its contents are unspecified.
 
-        Queued work can name it at once. It can be mapped between `signal` and its release.
+        You can queue work on the buffer at once. Mapping or exporting it raises `BufferError`
+        before `signal`, and after its release.
         """
 
     def queue_dealloca(self, buffer: Buffer, wait: Timepoints | None = None, signal: Timepoints | None = None) -> None:
         """
-        Releases a buffer from `queue_alloca` when `wait` is reached. Later uses fail.
+        Releases a buffer from `queue_alloca` when `wait` is reached.
 
-        Work that names it after the release is refused, and work that was already waiting fails.
+        After the release, queuing work on the buffer raises `ValueError`. Work that was queued
+        earlier and has not started fails, so make `wait` cover the buffer's last use.
         """
 
     def create_command_buffer(self) -> CommandBuffer:
@@ -445,10 +462,10 @@ class Device:
     @property
     def debug_sink(self) -> Optional[DebugSink]:
         """
-        `fn(key, arrays)`, which gets every trace. `None` prints them to stderr.
+        The function that receives every trace, as `fn(key, arrays)`. `None` prints them to stderr.
 
-        `arrays` is a list of NumPy arrays, which it may keep. A trace goes to the sink that is set
-        when it arrives.
+        `arrays` is a list of NumPy arrays, which the function may keep. A trace goes to the sink
+        that is set when the trace arrives.
         """
 
     @debug_sink.setter
@@ -509,10 +526,10 @@ class Stream:
 
     def execute(self, commands: CommandBuffer) -> None:
         """
-        Queues one run of an ended command buffer: a replay, on either device.
+        Queues one run of a command buffer that has ended.
 
-        The buffer is kept until the run has ended. Its commands fail as they would if they
-        were queued one by one. Raises `ValueError` while the stream is being captured.
+        The buffer is kept alive until the run is over. Its commands fail as they would if you had
+        queued them one by one. Raises `ValueError` while the stream is being captured.
         """
 
     def signal(self, semaphore: Semaphore, value: int) -> None:
@@ -551,7 +568,8 @@ def device(uri: DeviceLike | None = None) -> Device:
     the CPU.
 
     `threads` caps the threads of one copy. A GPU is used through its primary context; if it
-    cannot be opened, `DeviceError` says why.
+    cannot be opened, `DeviceError` says why. If `None` gives the CPU although a GPU driver is
+    installed, one `RuntimeWarning` says why.
     """
 
 def as_stream(stream: StreamLike) -> Stream:
@@ -575,22 +593,16 @@ def _describe_cuda() -> tuple[int, tuple[tuple[str, str], ...]]: ...
 
 class Allocator:
     """
-    Where all of a device's buffers come from. Any thread may use it.
+    Allocates all of a device's buffers. Any thread may use it.
 
     Allocating is legal during a capture. Dropping a buffer never blocks: a background thread
     gives a GPU's memory back. A block is never reused while hostline's queued work or a graph
     uses it.
 
-    GPU or pinned memory that was lent to another library (exported, mapped, or asked for its
-    `address`) is reused only after the work that was queued, at its drop, on the streams that
-    hostline knows of: the default stream, its own, those that a live `as_stream` wraps, and
-    torch's or CuPy's current one at the export. So a tensor over it may be dropped while
-    kernels are queued there.
-
-    It is then held for a further 0.5 s, up to 256 MiB in all, which `trim` skips. Only that
-    protects work on any other stream, since CUDA documents no wait for all streams that spares
-    a capture. So keep the memory for as long as such a stream, or another library's graph, uses
-    it.
+    You may also drop a tensor over GPU or pinned memory while another library's work still uses
+    it, on any stream. Memory that was exported, mapped or asked for its `address` is reused only
+    after hostline has waited for the whole GPU. `Device.synchronize` and `trim` are such waits,
+    and hostline makes one itself once it holds more than 256 MiB.
     """
 
     @property
@@ -620,7 +632,7 @@ class Allocator:
 
     def trim(self) -> None:
         """
-        Gives cached and dropped memory back to the system, for which it may wait for the GPU.
+        Gives cached and dropped memory back to the system. It may wait for every GPU.
 
         Raises `hostline.Error` if the debug layer has found an overrun.
         """
@@ -782,7 +794,9 @@ class Buffer:
 
     def map(self) -> memoryview:
         """
-        The bytes of host memory, for use in a `with` block. It neither copies nor waits.
+        The bytes of host memory, for use in a `with` block. It does not copy.
+
+        It first waits for queued writes, as `BufferView.numpy` does.
         """
 
     def to_dlpack(self, dtype: DTypeLike, shape: Integers = (), strides: Integers = ()) -> Any:
@@ -853,8 +867,8 @@ class BufferView:
     | CuPy | `cupy.from_dlpack`, `cupy.asarray` | It ignores the read-only flag |
     | JAX | `jax.numpy.from_dlpack` | Dense views, which it takes for constant |
 
-    In `__dlpack__`, a read-only view with no `max_version`, and strides that are not whole
-    elements, need `copy=True`. `stream=-1` waits for nothing.
+    `__dlpack__` needs `copy=True` for strides that are not whole elements, and for a read-only
+    view if the consumer gives no `max_version`. With `stream=-1` it orders no GPU work.
     """
 
     @property
@@ -925,14 +939,19 @@ class BufferView:
 
     def map(self) -> memoryview:
         """
-        The elements of host memory, for use in a `with` block. It neither copies nor waits.
+        The elements of host memory, for use in a `with` block. It does not copy.
 
-        Types that the buffer protocol lacks show as unsigned integers.
+        It first waits for queued writes, as `numpy` does. Types that the buffer protocol lacks show as unsigned integers.
         """
 
     def numpy(self) -> NumPyArray:
         """
-        A NumPy array over host memory, or a copy of a GPU's once its queued work is done.
+        Returns a NumPy array over host memory, or a copy of a GPU's memory.
+
+        For a GPU's memory it waits for the work that is queued on it. For hostline's host memory it
+        waits for the writes that hostline has queued to it on streams, as every export does. That
+        leaves out graphs and a device's `queue_` operations, and it never waits inside a host
+        function.
         """
 
     def __array__(self, dtype: Any | None = None, copy: bool | None = None) -> NumPyArray:
@@ -991,13 +1010,14 @@ def _begin_span(name: str) -> _Span: ...
 
 class CommandBuffer:
     """
-    Work that is recorded once, and run by `Stream.execute` or `Device.queue_execute`.
+    Work that is recorded once and run any number of times.
 
-    Record the commands in order, call `end`, and run it any number of times. On a GPU it is a
-    CUDA graph. Each run reads its arrays, flags, indices and counts afresh. It keeps alive all
-    that it records, and any thread may use it.
+    Record the commands in order, and call `end`. Then run the buffer with `Stream.execute` or
+    `Device.queue_execute`. On a GPU it is a CUDA graph. Each run reads the arrays, flags,
+    indices and counts as they are at that time.
 
-    Its functions may refer back to it: the cycle is collected once no run is queued.
+    The buffer keeps alive all that it records, and any thread may use it. A function may refer
+    back to its buffer: Python collects that cycle once no run is queued.
     """
 
     @property
@@ -1006,70 +1026,73 @@ class CommandBuffer:
 
     def copy(self, src: Operands, dst: Operands, *, name: str | None = None) -> None:
         """
-        Records a copy of arrays or buffers, as `Device.queue_copy` takes them.
+        Records a copy. It takes the same arrays and buffers as `Device.queue_copy`.
 
-        A selection's bad index or count fails as a recorded call does.
+        If a selection has a bad index or count, that run of the copy fails as a call does.
         """
 
     def convert(self, src: Operands, dst: Operands, *, scale: Factor | None = None, bias: Factor | None = None, name: str | None = None) -> None:
         """Records what `hostline.convert` does."""
 
     def fill(self, dst: Array, value: Any, *, name: str | None = None) -> None:
-        """
-        Records writing a number to every element of an array.
-
-        A `Buffer` is filled with bytes, or with elements of the type of a NumPy scalar.
-        """
+        """Records what `hostline.fill` does."""
 
     def call(self, fn: Function, *args: Any, out: Array | None = None, in_place: bool = False, on_error: Any | None = None, max_stall: float | None = None, spin: bool = True, when: Array | None = None, name: str | None = None, join: bool = True) -> Task:
         """
-        Records what `hostline.call` does. The task stands for all runs, and can be fed.
+        Records what `hostline.call` does, and returns one task for all its runs.
 
-        With `join=False`, record `join(task)` later. If the call fails, the rest of the buffer
-        still runs. Under `Device.queue_execute` the signals then fail, and nothing else tells.
+        Use `Task.feed` to give each run its own values. With `join=False`, record `join(task)`
+        later in the buffer.
+
+        If the call fails, the rest of the buffer still runs. Under `Stream.execute` the failure is
+        raised as any call's is. Under `Device.queue_execute` it fails the operation's signals, and
+        the task does not raise it.
         """
 
     def notify(self, fn: Function, *args: Any, when: Array | None = None, name: str | None = None) -> Task:
         """
-        Records what `hostline.notify` does. The task stands for all runs, and can be fed.
+        Records what `hostline.notify` does, and returns one task for all its runs.
         """
 
     def trace(self, key: str, *arrays: Any) -> None:
-        """Records giving snapshots of arrays to the device's `debug_sink`."""
+        """Records what `Device.trace` does."""
 
     def end(self) -> None:
         """
-        Ends the recording, after which the buffer can be executed.
+        Ends the recording, so that the buffer can be executed.
 
-        Recording afterwards, or executing before, raises `ValueError`. On a GPU, the queued
-        allocations that it uses get their memory now, and it holds that for as long as it lives.
+        Recording after this, or executing before it, raises `ValueError`. On a GPU it builds the
+        graph. Any buffer from `queue_alloca` that the commands use gets its memory now, and the
+        graph holds that memory for as long as it lives.
         """
 
     def __repr__(self) -> str: ...
 
     def join(self, task: Task) -> None:
         """
-        Records the wait for a `join=False` call of this buffer, and the filling of its `out`.
+        Records the wait for one of this buffer's `join=False` calls, which then fills its `out`.
 
-        Each such call is joined once, before `end`.
+        Join each such call once, before `end`.
         """
 
     def launch(self, fn: Callable[[Stream], object]) -> None:
         """
         Records whatever `fn(stream)` queues on that stream, such as a framework's kernels.
 
-        Inside `fn`, that is the stream which `stream=None` means. Calls and copies that `fn`
-        queues there fail as the buffer's own commands do.
+        Inside `fn`, `stream=None` means that stream. Calls and copies that `fn` queues there fail
+        as the buffer's own commands do.
 
-        On a GPU `fn` is called once, by `end`, which raises what it raises. The stream is
-        then being captured, and is torch's and CuPy's current one; what they allocate comes
-        from a pool that the buffer holds. As for any CUDA graph, run the code once before,
-        and never wait for the GPU in it. The buffer keeps `fn`, and so the arrays that `fn`
-        refers to. torch draws random numbers only in its own graphs.
+        **On a GPU**, `end` calls `fn` once, and raises whatever it raises.
 
-        On the CPU device `fn` is called in every run, on a worker thread, which has none
-        of the caller's torch modes. What it queues is done before the next command. If it
-        raises, it fails as a recorded call does.
+        - The stream is being captured, and is torch's and CuPy's current stream. What they
+          allocate comes from a pool that the buffer holds.
+        - As for any CUDA graph, run the code once beforehand, and never wait for the GPU in it.
+        - The buffer keeps `fn` alive, and with it the arrays that `fn` refers to.
+        - torch draws random numbers only in its own graphs.
+
+        **On the CPU device**, a worker thread calls `fn` in every run, without the caller's torch
+        modes. What `fn` queues is done before the next command. If it raises, it fails as a
+        recorded call does.
         """
 
 def _wait_for_couriers(timeout: float) -> None: ...

@@ -2,5 +2,6 @@
 
 from hostline._selftest.cuda import *  # noqa: F403
 
+from .controls import has_call as has_call
 from .controls import standin as standin
 from .controls import use_standin as use_standin

@@ -50,6 +50,11 @@ def use_standin():
     standin_frameworks.install()
 
 
+def has_call(function):
+    """Whether the driver has this function. An older driver lacks the newer ones."""
+    return hasattr(driver(), function)
+
+
 def _put_first(variable, directory):
     search_path = [entry for entry in os.environ.get(variable, "").split(":") if entry]
     if directory not in search_path:

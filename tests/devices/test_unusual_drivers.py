@@ -62,7 +62,7 @@ def test_a_cuda_12_driver_runs_this_build_or_names_the_remedy(run_script):
     """Which of the two depends on the nvcc of the build."""
 
     def program():
-        assert not hasattr(ctypes.CDLL("libcuda.so.1"), "cuFuncLoad")
+        assert not cu.has_call("cuFuncLoad")
         try:
             stream = hl.device("cuda").create_stream()
         except hl.DeviceError as error:
@@ -136,6 +136,8 @@ def green_context():
 
 
 def test_a_green_contexts_streams_are_refused_by_name(cuda):
+    if not cu.has_call("cuGreenCtxCreate"):
+        pytest.skip("needs CUDA 12.4")
     x, y = (hl.zeros(4, "int32", cuda) for _ in range(2))
     primary = cuda.create_stream()
     with green_context():

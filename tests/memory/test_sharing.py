@@ -294,6 +294,8 @@ def multicast(cuda):
 @pytest.mark.parametrize("nbytes", [1, (4 << 20) + 1])
 def test_a_shareable_buffer_can_be_bound_to_a_multicast_object(cuda, multicast, nbytes):
     """cuMulticastBindMem wants a multiple of the minimum granularity."""
+    if not cu.has_call("cuMulticastGetGranularity"):
+        pytest.skip("needs CUDA 12.1")
     assert hl.is_nvls_supported() is True
     buffer = hl.Buffer(nbytes, cuda, shareable=True)
     team = struct.pack("IQQQ", 2, buffer.capacity, 1, 0)

@@ -11,7 +11,7 @@ use crate::{Statistics, View, sharing};
 /// Up to this size, host memory is allocated and written in microseconds.
 const BRIEF_BYTES: usize = 1 << 20;
 
-/// Any thread may use it, also during a capture.
+/// A handle to a device's allocator. Any thread may use it, also during a capture.
 #[derive(Clone, Copy)]
 pub struct Allocator<'a> {
     device: &'a Device,
@@ -25,7 +25,8 @@ impl Device {
 }
 
 impl Buffer {
-    /// Allocates [`Request::new`] from the device's allocator.
+    /// Allocates the device's own memory, or with `pinned` host memory that GPUs copy at full
+    /// speed.
     pub fn allocate(device: &Device, nbytes: usize, pinned: bool, zeroed: bool) -> Result<Buffer> {
         device.allocator().allocate(&Request::new(device, nbytes, pinned)?.zeroed(zeroed))
     }
@@ -46,7 +47,8 @@ impl View {
 }
 
 impl<'a> Allocator<'a> {
-    /// It can wait for a GPU, if memory is short or must be written.
+    /// Allocates a buffer. It can wait for a GPU if memory is short, if the buffer must be zeroed,
+    /// or if much dropped memory has yet to be freed.
     pub fn allocate(self, request: &Request) -> Result<Buffer> {
         let supplier = self.supplier(request.place)?;
         if request.usage.contains(BufferUsage::SHARING) {
@@ -64,7 +66,8 @@ impl<'a> Allocator<'a> {
         self.heap.allocate(supplier, request, self.home(request))
     }
 
-    /// Allocates if that needs no wait and takes microseconds. The caller need not give up a lock.
+    /// Allocates only if that takes microseconds and waits for nothing, so the caller may hold the
+    /// GIL. Otherwise it returns `None`.
     pub fn allocate_if_brief(self, request: &Request) -> Result<Option<Buffer>> {
         let is_small = request.nbytes <= BRIEF_BYTES;
         if request.usage.contains(BufferUsage::SHARING) {
@@ -80,8 +83,8 @@ impl<'a> Allocator<'a> {
         self.heap.reuse(self.supplier(request.place)?, request, self.home(request))
     }
 
-    /// Gives cached, idle and dropped memory back to the system, for which it can wait for the
-    /// GPUs. Then it fails if the debug layer has found an overrun.
+    /// Gives cached, idle and dropped memory back to the system. That can wait for every GPU. It
+    /// then fails if the debug layer has found an overrun.
     pub fn trim(self) -> Result<()> {
         if self.device.kind() == DeviceKind::Cpu {
             return self.heap.trim(self.heap.pinner.existing().copied().unwrap_or(HOST));
@@ -112,7 +115,7 @@ impl<'a> Allocator<'a> {
         })
     }
 
-    /// Host memory belongs to the CPU device.
+    /// The device that a new buffer belongs to. For host memory that is the CPU.
     fn home(self, request: &Request) -> &'a Device {
         let is_own = request.place == Place::Device || self.device.kind() == DeviceKind::Cpu;
         if is_own { self.device } else { Device::cpu() }

@@ -1,4 +1,4 @@
-//! The CPU device. A stream is a queue that workers run.
+//! The CPU device, whose streams are queues that worker threads run.
 
 use std::sync::Arc;
 
@@ -50,14 +50,14 @@ impl StreamBackend for CpuStream {
 }
 
 impl Transfer {
-    /// For one that lies in the host: runs it on this thread, and on at most `threads` in all.
+    /// Runs a transfer between host arrays now. It uses this thread, and at most `threads` in all.
     pub(crate) fn run_here(&self, threads: Option<usize>) -> Result<()> {
         let resolved = self.resolved()?;
         run_pairs(resolved.pairs(), resolved.condition(), threads, false)
     }
 }
 
-/// Whether one bool or integer in the host is zero now.
+/// Reads a view of one bool or integer in host memory, and returns whether it is zero.
 pub(crate) fn is_zero(flag: &View) -> bool {
     assert!(flag.is_host() && flag.layout().count() == 1);
     // SAFETY: a host view is valid over its span.
@@ -65,8 +65,8 @@ pub(crate) fn is_zero(flag: &View) -> bool {
         .all(|at| unsafe { (flag.address() as *const u8).add(at).read_volatile() } == 0)
 }
 
-/// Runs a transfer's pairs, which lie in the host, now: on this thread and at most `threads` in all.
-/// If `interruptible`, it asks the embedder whether to go on, as a wait does.
+/// Copies pairs of host arrays now. It uses this thread, and at most `threads` in all. If it is
+/// `interruptible`, Ctrl-C ends it with an error, as it ends a wait.
 #[inline]
 pub(crate) fn run_pairs(
     pairs: &[Pair],
@@ -103,7 +103,8 @@ pub(super) fn copy_pairs(
     unsafe { cpu::copy_pairs(pairs, threads.unwrap_or(usize::MAX), &check) }
 }
 
-/// Copies now, on this thread and at most `threads` in all, between checked host arrays.
+/// Copies between two host arrays of the same shape and type. It uses this thread, and at most
+/// `threads` in all.
 pub(crate) fn copy_on_host(src: &View, dst: &View, threads: Option<usize>) -> Result<()> {
     assert!(
         src.is_host() && dst.is_host() && src.shape() == dst.shape() && src.dtype() == dst.dtype()

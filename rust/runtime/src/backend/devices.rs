@@ -11,7 +11,8 @@ use crate::threads::lock;
 use crate::threads::process::PerProcess;
 
 impl Device {
-    /// The cached device for a URI. `None` is the thread's current GPU, else the CPU.
+    /// Opens the device that a URI names. Equal URIs give the same object. `None` means the
+    /// thread's current GPU, or the CPU if there is no GPU.
     pub fn open(uri: Option<&str>) -> Result<Device> {
         match uri {
             Some(uri) => Device::cached(Address::parse(uri)?),
@@ -28,12 +29,14 @@ impl Device {
         Ok((device, warning.flatten()))
     }
 
-    /// A device that is not cached. All devices of one GPU share its primary context.
+    /// Creates a new device object with an allocator of its own. All devices of one GPU share that
+    /// GPU's primary context.
     pub fn create(uri: &str) -> Result<Device> {
         Device::fresh(Address::parse(uri)?, Heap::default())
     }
 
-    /// The cached device for a GPU's ordinal.
+    /// Opens the GPU with this ordinal. The first call for a GPU loads the kernels, which waits for
+    /// all work on that GPU.
     pub fn gpu(index: usize) -> Result<Device> {
         Device::cached(Address::gpu(index)?)
     }

@@ -1,4 +1,5 @@
-//! Drivers: the devices of one kind, and fresh devices with allocators of their own.
+//! The public `Driver`, which lists the devices of one kind and creates new device objects. It is
+//! not [`gpu::Driver`], the trait that a GPU vendor implements.
 
 use anyhow::Result;
 
@@ -20,7 +21,8 @@ pub struct DeviceInfo {
 }
 
 impl Driver {
-    /// It starts the GPUs' driver, if there is one.
+    /// Lists the drivers that work in this process. Asking starts the GPUs' driver, if there is
+    /// one.
     pub fn usable() -> Vec<Driver> {
         [CPU].into_iter().chain(gpu::is_available().then(|| Driver(gpu::driver_name()))).collect()
     }
@@ -38,7 +40,7 @@ impl Driver {
         self.0
     }
 
-    /// It opens none of them.
+    /// Lists this driver's devices without opening them.
     pub fn devices(self) -> Result<Vec<DeviceInfo>> {
         if self == CPU {
             let name = Device::cpu().name();
@@ -52,12 +54,12 @@ impl Driver {
         Ok(gpu::gpus()?.iter().enumerate().map(describe).collect())
     }
 
-    /// The CPU, or the thread's current GPU.
+    /// Creates a device for the CPU, or for the thread's current GPU.
     pub fn create_default_device(self, allocators: &[String]) -> Result<Device> {
         self.create_device_by_uri(self.name(), allocators)
     }
 
-    /// `parameters` are those of a URI.
+    /// Creates the device with this id. `parameters` are those that a URI takes, such as `threads`.
     pub fn create_device(
         self,
         device_id: usize,

@@ -1,5 +1,7 @@
-//! The kinds of device. What they are given is plain data that is already valid, and any thread
-//! may call any method.
+//! The back ends, which run work on the CPU and on GPUs.
+//!
+//! A back end is given plain data that has been validated already, so it checks nothing again. Any
+//! thread may call any of its methods.
 
 mod bad_index;
 pub(crate) mod cpu;
@@ -19,15 +21,16 @@ use crate::failure::Divert;
 use crate::threads::streams::StreamState;
 use crate::{Backed, Deadline, Transfer};
 
-/// The makers of GPUs. A process uses the first whose driver starts.
+/// The GPU vendors that hostline supports. A process uses the first whose driver starts.
 const VENDORS: &[gpu::Vendor] = &[cuda::VENDOR];
 
 pub(crate) trait StreamBackend {
     fn state(&self) -> &Arc<StreamState>;
 
-    /// Queues it after all earlier work, and keeps its arrays until it ends.
+    /// Queues the transfer after all earlier work, and keeps its arrays alive until it ends.
     fn transfer(&self, transfer: &Backed<Transfer>, divert: Option<&Divert>) -> Result<()>;
 
-    /// Waits for the work queued so far, but not for the background. Returns false at the deadline.
+    /// Waits for the work queued so far, but not for functions that the stream has passed without
+    /// waiting. Returns false at the deadline.
     fn wait(&self, deadline: Deadline) -> Result<bool>;
 }

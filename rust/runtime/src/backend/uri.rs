@@ -1,4 +1,4 @@
-//! The spellings of a device.
+//! Parsing the names of devices, such as `cuda:1` and `cpu://?threads=2`.
 
 use anyhow::Result;
 

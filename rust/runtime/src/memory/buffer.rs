@@ -4,7 +4,7 @@ use std::any::Any;
 use std::sync::atomic::{AtomicU8, Ordering};
 use std::sync::{Arc, Weak};
 
-use super::deferred::Deferred;
+use super::deferred::Shell;
 use super::uses::Uses;
 use super::writes::QueuedWrites;
 use super::{BufferUsage, Device, Loan, MemoryType, Request};
@@ -14,7 +14,7 @@ pub type Owner = Box<dyn Any + Send + Sync>;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Place {
-    /// Host memory that a GPU is not known to reach.
+    /// Ordinary host memory, as far as hostline knows.
     Host,
     /// Host memory that every GPU reaches at the same address.
     Pinned,
@@ -22,7 +22,8 @@ pub enum Place {
     Device,
 }
 
-/// A shared handle to memory.
+/// A shared handle to a range of memory. The memory lives until the last handle is dropped, which
+/// may happen on any thread.
 #[derive(Clone)]
 pub struct Buffer(Arc<Allocation>);
 
@@ -79,7 +80,7 @@ impl Buffer {
         Buffer(Arc::new(Allocation { capacity, memory_type, usage, loan, ..plain }))
     }
 
-    /// Memory that hostline allocated.
+    /// Wraps memory that hostline has allocated outside a device's allocator.
     ///
     /// # Safety
     /// `nbytes` at `address` lie in `place` on `device`, and are valid while `owner` lives.
@@ -93,7 +94,8 @@ impl Buffer {
         Buffer(Arc::new(Allocation::new(address, nbytes, device, place, owner)))
     }
 
-    /// Another library's memory. A captured graph only borrows it if it is a GPU's.
+    /// Wraps another library's memory. If it is a GPU's, a captured graph borrows it and does not
+    /// keep it alive.
     ///
     /// # Safety
     /// As for [`Buffer::owned`].
@@ -108,7 +110,8 @@ impl Buffer {
         Buffer(Arc::new(Allocation { foreign: true, ..plain }))
     }
 
-    /// Panics for a [deferred](Buffer::deferred) buffer, which has none; see [`super::Backed`].
+    /// The address of the first byte. It panics for a [deferred](Buffer::deferred) buffer, which
+    /// has no address: use [`super::Backed`] to get its memory.
     #[inline]
     pub fn address(&self) -> usize {
         assert!(!self.is_deferred(), "a buffer from queue_alloca has no address of its own");
@@ -121,15 +124,16 @@ impl Buffer {
     }
 
     #[inline]
-    pub(super) fn shell(&self) -> Option<&Deferred> {
-        if self.0.address == 0 { self.owner().downcast_ref::<Deferred>() } else { None }
+    pub(super) fn shell(&self) -> Option<&Shell> {
+        if self.0.address == 0 { self.owner().downcast_ref::<Shell>() } else { None }
     }
 
     pub fn nbytes(&self) -> usize {
         self.0.nbytes
     }
 
-    /// The size after rounding. Views reach only [`Buffer::nbytes`].
+    /// The size of the block, which the allocator may have rounded up. Views reach only
+    /// [`Buffer::nbytes`].
     pub fn capacity(&self) -> usize {
         self.0.capacity
     }
@@ -183,7 +187,7 @@ impl Buffer {
         &*self.0.owner
     }
 
-    /// Unique among live buffers.
+    /// A number that no other live buffer has.
     pub fn id(&self) -> usize {
         Arc::as_ptr(&self.0) as usize
     }

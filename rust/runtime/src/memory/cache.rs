@@ -1,4 +1,4 @@
-//! The caching layer: blocks that nothing uses any more, kept by size up to a limit.
+//! The allocator's caching layer, which keeps freed blocks for reuse, up to a limit.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Mutex;
@@ -9,12 +9,13 @@ use crate::threads::process::PerProcess;
 
 const SMALLEST_BLOCK: usize = 256;
 
-/// Four sizes for each power of two waste at most a fifth of a large block.
+/// Rounds a size up to one of four steps for each power of two, which wastes at most a fifth of a
+/// large block.
 pub(crate) fn size_class(nbytes: usize) -> usize {
     nbytes.max(1).next_multiple_of((nbytes.next_power_of_two() / 8).max(SMALLEST_BLOCK))
 }
 
-/// A forked child finds it empty.
+/// The idle blocks of one allocator. A forked child starts with none.
 pub(super) struct Cache {
     limit: usize,
     idle: PerProcess<Mutex<Idle>>,
@@ -22,7 +23,8 @@ pub(super) struct Cache {
 
 #[derive(Default)]
 struct Idle {
-    /// Each block with its time of arrival, oldest first.
+    /// The blocks of each place and size, oldest first. Each has its number in the order of
+    /// arrival.
     bins: BTreeMap<(Place, usize), VecDeque<(u64, Block)>>,
     nbytes: usize,
     arrivals: u64,
@@ -35,7 +37,8 @@ impl Cache {
         Cache { limit, idle: PerProcess::new() }
     }
 
-    /// What to allocate for `nbytes`. A block that will never be kept is not rounded.
+    /// The size to allocate for a request of `nbytes`. A block that is too large to be cached is
+    /// not rounded up.
     pub fn capacity_for(&self, nbytes: usize) -> usize {
         if self.keeps(nbytes) { size_class(nbytes) } else { nbytes }
     }
@@ -51,12 +54,14 @@ impl Cache {
         Some(block)
     }
 
-    /// No work may still use the block. The blocks that have been idle longest make room for it.
+    /// Keeps a block that no work uses any more. The blocks that have been idle longest are freed
+    /// to make room for it.
     pub fn put(&self, place: Place, block: Block) {
         if !self.keeps(block.capacity) {
             return;
         }
-        // Declared first, so that they are freed after the lock is released.
+        // This is declared before the guard, so that its blocks are freed after the lock is
+        // released.
         let mut evicted = Vec::new();
         let idle = &mut *lock(self.idle.get());
         idle.nbytes += block.capacity;

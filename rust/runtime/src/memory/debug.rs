@@ -1,4 +1,5 @@
-//! The debug layer: poison in new and in freed memory, and a guard on each side of a buffer.
+//! The allocator's debug layer. It fills new and freed memory with known bytes, and puts a guard on
+//! each side of a buffer to detect overruns.
 
 use std::sync::Mutex;
 
@@ -9,14 +10,14 @@ use crate::threads::lock;
 use crate::threads::process::PerProcess;
 use crate::{Kind, failure};
 
-/// As long as the alignment of a GPU's memory, which buffers thus keep.
+/// A guard is as long as the alignment of a GPU's memory, so a buffer behind one stays aligned.
 pub(super) const GUARD_BYTES: usize = 256;
 const GUARD: u8 = 0xFD;
 const NEW: u8 = 0xCD;
 const FREED: u8 = 0xDD;
 
-/// Its methods take a block that holds a guard, `nbytes` and another guard, that no work uses, and
-/// that `memory` reaches.
+/// Writes and checks the guards. Each method takes a block that no work uses, and that holds a
+/// guard, `nbytes` and another guard. `memory` reads and writes that block.
 #[derive(Default)]
 pub(super) struct Guards {
     first_unseen: PerProcess<Mutex<Option<String>>>,

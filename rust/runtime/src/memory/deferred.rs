@@ -1,7 +1,8 @@
 //! Buffers whose memory comes and goes with queued work.
 //!
-//! Such a buffer is a shell with no address. Whoever uses it takes the real buffer out and keeps
-//! that, so a release can come at any time and leaves nothing dangling.
+//! `queue_alloca` returns such a *deferred* buffer before it has memory. It is a shell with no
+//! address. Work takes the real buffer out of the shell and keeps that alive, so `queue_dealloca`
+//! can run at any time and leaves no dangling pointer.
 
 use std::borrow::Cow;
 use std::ops::Deref;
@@ -13,10 +14,11 @@ use super::{Buffer, Loan, Request, View};
 use crate::threads::lock;
 use crate::{Device, Kind, fail, require};
 
-/// An array, or work on arrays, with each shell replaced by its memory. Back ends take nothing else.
+/// An array, or work on arrays, in which each deferred buffer has been replaced by its memory. Back
+/// ends take nothing else, so they never see a buffer with no address.
 pub struct Backed<'a, T: Clone>(Cow<'a, T>);
 
-/// What can be [`Backed`].
+/// An array, or work on arrays, which can be made [`Backed`].
 pub trait HasViews: Clone {
     fn views(&self) -> impl Iterator<Item = &View>;
 
@@ -25,12 +27,13 @@ pub trait HasViews: Clone {
         self.views().all(test)
     }
 
-    /// The same with another array for each of [`HasViews::views`].
+    /// Returns a copy in which each of [`HasViews::views`] is replaced by what `map` gives for it.
     fn map_views(&self, map: &mut dyn FnMut(&View) -> Result<View>) -> Result<Self>;
 }
 
 impl<'a, T: HasViews> Backed<'a, T> {
-    /// It allocates the memory that work needs before its commit, and fails after a release.
+    /// Replaces the deferred buffers in `value`. One that has no memory yet is given some now. It
+    /// fails if one has been released.
     #[inline]
     pub(crate) fn new(value: Cow<'a, T>) -> Result<Self> {
         if value.all_views(|view| !view.buffer().is_deferred()) {
@@ -63,7 +66,8 @@ impl HasViews for View {
     }
 }
 
-pub(super) struct Deferred {
+/// The owner of a deferred buffer, which holds its memory while it has some.
+pub(super) struct Shell {
     request: Request,
     state: Mutex<State>,
 }
@@ -85,10 +89,10 @@ impl State {
 }
 
 impl Buffer {
-    /// A buffer of the device's own memory that has none yet.
+    /// Makes a buffer for the device's own memory, without allocating that memory yet.
     pub fn deferred(device: &Device, nbytes: usize) -> Result<Buffer> {
         let request = Request::new(device, nbytes, false)?;
-        let shell = Box::new(Deferred { request, state: Mutex::default() });
+        let shell = Box::new(Shell { request, state: Mutex::default() });
         // SAFETY: a shell gives out no address.
         Ok(unsafe { Buffer::granted(0, nbytes, device.clone(), &request, Loan::default(), shell) })
     }
@@ -102,7 +106,7 @@ impl Buffer {
         Ok(())
     }
 
-    /// Reserves the one release that a deferred buffer has.
+    /// Notes that the release of a deferred buffer is being queued. It fails the second time.
     pub fn claim_release(&self) -> Result<()> {
         let Some(shell) = self.shell() else {
             fail!(Value, "the buffer does not come from queue_alloca; drop it to free it");
@@ -122,7 +126,7 @@ impl Buffer {
         }
     }
 
-    /// Lets go of a deferred buffer's memory, which work in flight and mappings keep until they
+    /// Drops a deferred buffer's memory. Work in flight and mappings keep that memory until they
     /// end. It never blocks.
     pub fn release(&self) {
         if let Some(shell) = self.shell() {
@@ -137,7 +141,8 @@ impl Buffer {
         self.shell().map_or(Ok(()), |shell| lock(&shell.state).check_not_released(Kind::Value))
     }
 
-    /// A deferred buffer's memory, allocated now if work needs it before its commit.
+    /// Returns a deferred buffer's memory, and allocates it if need be. Any other buffer gives
+    /// `None`.
     fn resolve(&self) -> Result<Option<Buffer>> {
         let Some(shell) = self.shell() else { return Ok(None) };
         let mut fresh = None;
@@ -153,7 +158,8 @@ impl Buffer {
         }
     }
 
-    /// A deferred buffer's memory, between its commit and its release.
+    /// Returns a deferred buffer's memory. It fails before the commit and after the release. Any
+    /// other buffer gives `None`.
     pub fn resolve_committed(&self) -> Result<Option<Buffer>> {
         let Some(shell) = self.shell() else { return Ok(None) };
         let state = lock(&shell.state);

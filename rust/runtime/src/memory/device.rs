@@ -1,4 +1,5 @@
-//! A device's identity, and what it owns. Later modules give it streams, queues and the rest.
+//! A device's identity and what it owns. Its methods for streams, allocation and queues are in
+//! those modules.
 
 use std::any::Any;
 use std::fmt;
@@ -18,7 +19,7 @@ pub enum DeviceKind {
     Gpu,
 }
 
-/// A device that exists, so that equal spellings compare equal.
+/// A parsed name of a device. All spellings of one device give equal values.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) enum Address {
     Cpu { threads: Option<usize> },
@@ -35,7 +36,8 @@ impl Address {
     }
 }
 
-/// A shared handle. Two are equal when they are the same object.
+/// A shared handle to the CPU or to one GPU. Two handles are equal only if they are the same
+/// object.
 #[derive(Clone)]
 pub struct Device(Arc<Shared>);
 
@@ -51,7 +53,8 @@ struct Shared {
     has_had_sink: AtomicBool,
 }
 
-/// The embedder's receiver of traces. It is dropped on any thread.
+/// The object that receives a device's traces, such as a Python callable. It is dropped on any
+/// thread.
 pub type DebugSink = Arc<dyn Any + Send + Sync>;
 
 impl Device {
@@ -103,7 +106,7 @@ impl Device {
         if let Address::Gpu { index, .. } = self.0.address { index } else { 0 }
     }
 
-    /// No other device ever has it.
+    /// A number that no other device object ever has.
     pub fn id(&self) -> usize {
         self.0.id as usize
     }
@@ -113,7 +116,8 @@ impl Device {
         (self.kind(), self.index()) == (other.kind(), other.index())
     }
 
-    /// Refuses to let a callback wait for its own device, which may be waiting for the callback.
+    /// Fails inside a host function of this device. The device may be waiting for that function, so
+    /// a wait for the device would be a deadlock.
     pub fn check_may_wait(&self, operation: &str) -> Result<()> {
         callback::check_may_wait(operation, self.streams())
     }
@@ -127,7 +131,7 @@ impl Device {
         let _former = std::mem::replace(&mut *lock(&self.0.debug_sink), sink);
     }
 
-    /// A cap on the threads of a copy in host memory.
+    /// The most threads that one copy in host memory may use, if the URI sets that.
     pub(crate) fn host_threads(&self) -> Option<usize> {
         if let Address::Cpu { threads } = self.0.address { threads } else { None }
     }

@@ -11,7 +11,7 @@ use hostline_layout::{MAX_RANK, Shape, Strides};
 use super::{Owner, Place, View};
 use crate::{DType, Device, Kind, Layout, Tuple, fail, require};
 
-/// The device and place that DLPack's name for a device stands for.
+/// Returns the device and the place that a DLPack device stands for.
 pub fn locate(device: DLDevice) -> Result<(Device, Place)> {
     Ok(match (device.device_type, usize::try_from(device.device_id)) {
         (DLDeviceType::CPU, _) => (Device::cpu().clone(), Place::Host),
@@ -28,7 +28,8 @@ pub fn locate(device: DLDevice) -> Result<(Device, Place)> {
     })
 }
 
-/// A layout whose strides are counted in elements; without them it is dense.
+/// Makes a layout from strides that are counted in elements, as DLPack counts them. With no
+/// strides, the layout is dense.
 pub fn element_layout(shape: &[usize], steps: Option<&[isize]>, dtype: DType) -> Result<Layout> {
     let Some(steps) = steps else { return Layout::dense(shape, dtype.size()) };
     // CuPy divides a negative stride by the element's size as if it were unsigned.
@@ -46,7 +47,8 @@ pub fn element_layout(shape: &[usize], steps: Option<&[isize]>, dtype: DType) ->
 }
 
 impl View {
-    /// Another library's tensor. `owner` is called once the tensor's description is accepted.
+    /// Imports another library's tensor. `owner` is called only once the tensor's description has
+    /// been accepted, so a refused tensor is not consumed.
     ///
     /// # Safety
     /// `tensor` follows DLPack, and its memory is valid while the owner lives.
@@ -78,14 +80,15 @@ impl View {
         unsafe { View::foreign(first, layout, dtype, device, place, owner()) }
     }
 
-    /// Pinned memory shows as the CPU's, since not every consumer knows DLPack's name for it.
+    /// The view's DLPack device. Pinned memory is given as the CPU's, since not every consumer
+    /// knows DLPack's name for it.
     pub fn dlpack_device(&self) -> DLDevice {
         let device_type = if self.is_host() { DLDeviceType::CPU } else { DLDeviceType::CUDA };
         DLDevice { device_type, device_id: self.device().index() as i32 }
     }
 
-    /// A tensor that keeps the memory alive. Its deleter may run on any thread, at any time.
-    /// `copied` says that nothing else refers to the memory.
+    /// Exports the view as a tensor that keeps the memory alive. Its deleter may run on any thread,
+    /// at any time. `copied` tells the consumer that nothing else refers to the memory.
     pub fn to_dlpack<M: ManagedTensorBase>(&self, copied: bool) -> Result<Managed<M>> {
         let (code, bits, lanes) = self.dtype().to_dlpack().ok_or_else(|| {
             Kind::Buffer.error(format_args!("DLPack has no type for {self}; view it as uint8"))

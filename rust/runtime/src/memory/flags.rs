@@ -27,7 +27,7 @@ bitflags! {
 }
 
 impl Place {
-    /// The type of memory here, unless it was asked for by type.
+    /// The memory type of a buffer in this place, unless its request named a type.
     pub(super) fn memory_type(self) -> MemoryType {
         match self {
             Place::Host => MemoryType::all(),
@@ -42,7 +42,7 @@ impl Place {
     }
 }
 
-/// As Python spells them: `TRANSFER | MAPPING`.
+/// Writes flags as Python does, such as `TRANSFER | MAPPING`.
 pub fn flag_names<F: bitflags::Flags>(flags: F) -> String {
     flags.iter_names().map(|(name, _)| name).collect::<Vec<_>>().join(" | ")
 }

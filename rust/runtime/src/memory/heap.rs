@@ -1,4 +1,4 @@
-//! A device's layers and counters, and the way of a block through them and back.
+//! The state of a device's allocator: its optional caching and debug layers, and its statistics.
 //!
 //! Work that hostline queues keeps its buffers alive, so a dropped buffer can be reused at once,
 //! unless it [was lent](Loan) to another library.
@@ -9,19 +9,21 @@ use anyhow::Result;
 
 use super::cache::Cache;
 use super::debug::{GUARD_BYTES, Guards};
-use super::statistics::Counter;
+use super::statistics::ByteCounts;
 use super::{Block, Buffer, Device, HOST, Loan, MemoryType, Place, Request, Statistics, Supplier};
 use crate::threads::process::{PerProcess, generation};
 use crate::{Kind, fail, require};
 
-/// The debug layer lies above the cache, since below it would see a buffer only at its eviction.
+/// A block comes from the supplier through the cache and then the debug layer, and goes back the
+/// same way. Below the cache, the debug layer would see an overrun only when the block is evicted.
 #[derive(Default)]
 pub(crate) struct Heap {
     cache: Option<Cache>,
     guards: Option<Guards>,
-    host: Counter,
-    device: Counter,
-    /// The GPU that has pinned memory for the CPU device, so that a trim opens no other.
+    host: ByteCounts,
+    device: ByteCounts,
+    /// For the CPU device, the GPU that allocates its pinned memory. A trim goes to that one, and
+    /// so opens no other GPU.
     pub(crate) pinner: PerProcess<&'static dyn Supplier>,
 }
 
@@ -56,7 +58,7 @@ impl Heap {
         Statistics { host: self.host.totals(), device: self.device.totals() }
     }
 
-    /// The bytes in front of a buffer in its block, and behind it.
+    /// How many bytes of guard lie on each side of a buffer in its block.
     fn margin(&self) -> usize {
         if self.guards.is_some() { GUARD_BYTES } else { 0 }
     }
@@ -66,7 +68,7 @@ impl Heap {
         request.zeroed || self.guards.is_some()
     }
 
-    /// A buffer of `home` from the cache.
+    /// Returns a buffer from the cache, if that has a block. `home` becomes its device.
     pub(crate) fn reuse(
         self: &Arc<Self>,
         supplier: &'static dyn Supplier,
@@ -75,10 +77,10 @@ impl Heap {
     ) -> Result<Option<Buffer>> {
         let nbytes = request.nbytes + 2 * self.margin();
         let block = self.cache.as_ref().and_then(|cache| cache.take(request.place, nbytes));
-        block.map(|block| self.lease(supplier, request, home, block, false)).transpose()
+        block.map(|block| self.hand_out(supplier, request, home, block, false)).transpose()
     }
 
-    /// A buffer of `home` from the cache, or else from the supplier.
+    /// Returns a buffer from the cache, or else from the supplier. `home` becomes its device.
     pub(crate) fn allocate(
         self: &Arc<Self>,
         supplier: &'static dyn Supplier,
@@ -92,10 +94,10 @@ impl Heap {
         let capacity = self.cache.as_ref().map_or(nbytes, |cache| cache.capacity_for(nbytes));
         let (pinned, zeroed) = (request.place == Place::Pinned, request.zeroed);
         let block = self.making_room(|| supplier.allocate(capacity, pinned, zeroed))?;
-        self.lease(supplier, request, home, block, zeroed)
+        self.hand_out(supplier, request, home, block, zeroed)
     }
 
-    /// If memory is short, empties the cache and tries again.
+    /// Runs an allocation. If memory is short, it empties the cache and tries once more.
     pub(crate) fn making_room<T>(&self, attempt: impl Fn() -> Result<T>) -> Result<T> {
         match (attempt(), &self.cache) {
             (Err(error), Some(cache)) if Kind::of(&error) == Kind::Memory => {
@@ -106,7 +108,7 @@ impl Heap {
         }
     }
 
-    fn lease(
+    fn hand_out(
         self: &Arc<Self>,
         supplier: &'static dyn Supplier,
         request: &Request,
@@ -124,16 +126,16 @@ impl Heap {
         let address = block.address + self.margin();
         let capacity = if self.guards.is_some() { request.nbytes } else { block.capacity };
         let (tally, loan) = (self.tally(request), Loan::new(request.place, supplier));
-        let lease = Lease {
+        let owner = HeapBlock {
             block: Some(block),
             tally,
             supplier,
             generation: generation(),
             loan: loan.clone(),
         };
-        // SAFETY: the lease holds what the request asks for.
+        // SAFETY: the owner holds what the request asks for.
         Ok(unsafe {
-            Buffer::granted(address, capacity, home.clone(), request, loan, Box::new(lease))
+            Buffer::granted(address, capacity, home.clone(), request, loan, Box::new(owner))
         })
     }
 
@@ -142,7 +144,7 @@ impl Heap {
         Tally { heap: self.clone(), request: *request }
     }
 
-    fn counter(&self, request: &Request) -> &Counter {
+    fn counter(&self, request: &Request) -> &ByteCounts {
         if request.memory_type.contains(MemoryType::DEVICE_LOCAL) {
             &self.device
         } else {
@@ -160,9 +162,11 @@ impl Heap {
         }
     }
 
-    /// Frees the cache, and returns what the debug layer has found.
+    /// Frees the cache and all dropped memory. It then fails if the debug layer has found an
+    /// overrun.
     pub(crate) fn trim(&self, supplier: &'static dyn Supplier) -> Result<()> {
-        // The first round brings back the blocks that wait for a GPU.
+        // The first trim returns lent blocks to the cache, and the second frees what the cache
+        // held.
         supplier.trim()?;
         if let Some(cache) = &self.cache {
             cache.clear();
@@ -172,12 +176,12 @@ impl Heap {
     }
 }
 
-/// Who reads and writes the bytes of a place.
+/// Returns the supplier that can read and write the bytes of a block in `place`.
 fn reaching(supplier: &'static dyn Supplier, place: Place) -> &'static dyn Supplier {
     if place == Place::Device { supplier } else { HOST }
 }
 
-/// Counts a buffer as live.
+/// Counts a buffer in the statistics until it is dropped.
 pub(crate) struct Tally {
     heap: Arc<Heap>,
     request: Request,
@@ -189,8 +193,8 @@ impl Drop for Tally {
     }
 }
 
-/// The owner of an allocator's buffer.
-struct Lease {
+/// The owner of an allocator's buffer. Dropping it sends the block back through the layers.
+struct HeapBlock {
     block: Option<Block>,
     tally: Tally,
     supplier: &'static dyn Supplier,
@@ -199,7 +203,7 @@ struct Lease {
     loan: Loan,
 }
 
-impl Drop for Lease {
+impl Drop for HeapBlock {
     fn drop(&mut self) {
         let (Tally { heap, request }, supplier) = (&self.tally, self.supplier);
         let lender = self.loan.lender();

@@ -1,4 +1,5 @@
-//! Host memory: from the C heap, or an anonymous file if it is shared.
+//! The supplier of host memory. Private memory comes from the C heap, and shareable memory is an
+//! anonymous file.
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::ptr;
@@ -65,7 +66,8 @@ impl Supplier for Host {
     }
 }
 
-/// The kernel grants a file of any size, and kills whoever then touches too much of it.
+/// Refuses shared memory that is larger than the host's. The kernel would grant a file of any size,
+/// and then kill the process that touches too much of it.
 pub(crate) fn check_shareable(nbytes: usize) -> Result<()> {
     let system = rustix::system::sysinfo();
     let most = (system.totalram + system.totalswap) as usize * system.mem_unit as usize;

@@ -5,7 +5,7 @@ use anyhow::Result;
 use super::{BufferUsage, MemoryType, Place, flag_names};
 use crate::{Device, DeviceKind, require};
 
-/// It is valid for the device that it was made for.
+/// A checked request for memory. Use it only with the device that it was made for.
 #[derive(Clone, Copy)]
 pub struct Request {
     pub(crate) nbytes: usize,
@@ -16,8 +16,9 @@ pub struct Request {
 }
 
 impl Request {
-    /// The device's own memory, or with `pinned` host memory that GPUs copy at full speed. That
-    /// belongs to the CPU device, and is ordinary memory where there is no GPU.
+    /// Asks for the device's own memory, or with `pinned` for host memory that GPUs copy at full
+    /// speed. Pinned memory belongs to the CPU device, and is ordinary memory where there is no
+    /// GPU.
     pub fn new(device: &Device, nbytes: usize, pinned: bool) -> Result<Request> {
         require!(
             isize::try_from(nbytes).is_ok(),
@@ -33,7 +34,8 @@ impl Request {
         Ok(Request { nbytes, place, memory_type, usage, zeroed: false })
     }
 
-    /// Memory that has at least the given type; `None` is the device's own.
+    /// Asks for memory that has at least the flags of `memory_type`. `None` means the device's own
+    /// memory.
     pub fn with_flags(
         device: &Device,
         nbytes: usize,
@@ -60,7 +62,7 @@ impl Request {
         self.place
     }
 
-    /// Zeros are in place when the allocation returns.
+    /// Asks for zeroed memory. The zeros are in place when the allocation returns.
     pub fn zeroed(self, zeroed: bool) -> Request {
         Request { zeroed, ..self }
     }

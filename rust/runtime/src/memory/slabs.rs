@@ -38,7 +38,8 @@ impl<Slab> Clone for Piece<Slab> {
 
 pub(crate) struct Slabs<Slab> {
     idle: Mutex<Idle<Slab>>,
-    /// The most idle bytes. Past it, pieces of other sizes are let go of to make room.
+    /// The most bytes that idle pieces may take. To stay within it, pieces of other sizes are
+    /// dropped.
     limit: usize,
 }
 
@@ -58,7 +59,8 @@ impl<Slab> Slabs<Slab> {
         Slabs { idle: Mutex::new(Idle { pieces: HashMap::new(), nbytes: 0 }), limit }
     }
 
-    /// An idle piece, or else the first of a new slab, which `obtain` makes of the size it is given.
+    /// Returns an idle piece. If there is none, it calls `obtain` with the size of a new slab, and
+    /// cuts that into pieces.
     pub fn take(
         &self,
         class: Class,

@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
-/// Bytes as they were asked for, before rounding.
+/// Totals in bytes, by the sizes that were asked for and not by the rounded ones.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Totals {
     pub peak: u64,
@@ -36,13 +36,13 @@ impl fmt::Display for Statistics {
 }
 
 #[derive(Default)]
-pub(super) struct Counter {
+pub(super) struct ByteCounts {
     live: AtomicU64,
     peak: AtomicU64,
     freed: AtomicU64,
 }
 
-impl Counter {
+impl ByteCounts {
     pub fn add(&self, nbytes: usize) {
         let live = self.live.fetch_add(nbytes as u64, Relaxed) + nbytes as u64;
         if live > self.peak.load(Relaxed) {

@@ -7,19 +7,22 @@ use anyhow::Result;
 
 use crate::{Kind, Owner};
 
-/// Memory from a supplier. Dropping it never blocks, and frees it once no GPU work can use it.
+/// A range of memory from a supplier. Drop it only once no work uses it. The drop never blocks.
 pub(crate) struct Block {
     pub address: usize,
     pub capacity: usize,
     pub _owner: Owner,
 }
 
-/// Any thread may call any method, also during a capture.
+/// The source of one kind of device's memory. Any thread may call any method, also during a
+/// capture.
 pub(crate) trait Supplier: Send + Sync {
-    /// Exactly `nbytes` of the device's own memory, or of host memory that it reaches.
+    /// Allocates exactly `nbytes` of the device's own memory, or with `pinned` of host memory that
+    /// the device can reach.
     fn allocate(&'static self, nbytes: usize, pinned: bool, zeroed: bool) -> Result<Block>;
 
-    /// At least `nbytes` of the device's own memory, zeroed, and a descriptor that keeps it.
+    /// Allocates at least `nbytes` of the device's own memory, zeroed, for sharing. The descriptor
+    /// keeps the memory alive, and other processes can map it.
     fn create_shared(&'static self, nbytes: usize) -> Result<(OwnedFd, Block)>;
 
     /// Maps what [`Supplier::create_shared`] has made, in any process.
@@ -28,7 +31,7 @@ pub(crate) trait Supplier: Send + Sync {
     /// Lets the device reach a block of host memory.
     fn pin(&'static self, block: Block) -> Result<Block>;
 
-    /// Done on return, in the order of no stream.
+    /// Fills a range with one byte. It is done on return, and is ordered with no stream.
     ///
     /// # Safety
     /// The range is the device's own memory, and nothing else uses it.
@@ -50,11 +53,12 @@ pub(crate) trait Supplier: Send + Sync {
         then();
     }
 
-    /// Waits until dropped memory is freed, and frees what is kept for later.
+    /// Waits until all dropped memory has been freed, and frees the idle memory of the supplier's
+    /// own pools.
     fn trim(&'static self) -> Result<()>;
 }
 
-/// The error of a system call that makes or passes shared memory.
+/// Turns the error of a system call that makes or passes shared memory into one with a remedy.
 pub(crate) fn os_error(error: impl Into<io::Error>) -> anyhow::Error {
     let error = error.into();
     match error.raw_os_error() {

@@ -6,13 +6,14 @@ use smallvec::SmallVec;
 
 use crate::threads::lock;
 
-/// The point in a GPU's stream after which it is done with a buffer. It goes once it is reached.
+/// An event after which a GPU's stream is done with a buffer. It is dropped once the stream has
+/// reached it.
 pub(crate) trait Use: Send + Sync {
     /// The handle of an event, which lives as long as `self`.
     fn event(&self) -> usize;
 }
 
-/// With its stream's id.
+/// A stream's id, and its last use of the buffer.
 type LastUse = (u64, Weak<dyn Use>);
 
 #[derive(Default)]
@@ -25,7 +26,7 @@ impl Uses {
         uses.push((stream, last));
     }
 
-    /// Those of every stream but one.
+    /// Returns the unfinished uses on all streams but `stream`.
     pub fn elsewhere(&self, stream: u64) -> Vec<Arc<dyn Use>> {
         lock(&self.0).iter().filter(|it| it.0 != stream).filter_map(|it| it.1.upgrade()).collect()
     }

@@ -8,7 +8,7 @@ use anyhow::{Context as _, Result};
 use super::{Backed, Buffer, BufferUsage, Owner, Place, flag_names};
 use crate::{DType, Device, Layout, Tuple, require};
 
-/// Every element lies inside the buffer, which the view keeps alive.
+/// An array. Every element lies inside the buffer, which the view keeps alive.
 #[derive(Clone)]
 pub struct View {
     buffer: Buffer,
@@ -88,13 +88,14 @@ impl View {
         View { dtype, ..self }
     }
 
-    /// Read-only stays read-only.
+    /// Makes the view read-only if `readonly` is true. It never makes one writable.
     pub fn with_readonly(mut self, readonly: bool) -> View {
         self.readonly |= readonly;
         self
     }
 
-    /// What a graph keeps of this view: all of it, or just the addresses if it borrows the memory.
+    /// Returns the view as a captured graph holds it. For another library's GPU memory that is just
+    /// the addresses, which keep nothing alive.
     pub fn for_graph(&self) -> View {
         let buffer = &self.buffer;
         if !buffer.is_borrowed_by_graphs() {
@@ -109,20 +110,22 @@ impl View {
         View { buffer, layout: self.layout.clone(), ..*self }
     }
 
-    /// The view that work must use: for a deferred buffer, that of its memory. It can allocate.
+    /// Returns the view that work must use. For a deferred buffer that is a view of its memory,
+    /// which this may allocate.
     #[inline]
     pub fn resolved(&self) -> Result<Backed<'_, View>> {
         Backed::new(Cow::Borrowed(self))
     }
 
-    /// The view whose address other code may be given.
+    /// Marks the memory as lent, and returns a view whose address may be given to other code.
     pub fn lend_address(&self) -> Result<Cow<'_, View>> {
         let view = self.over(self.buffer.resolve_committed()?);
         view.buffer.mark_lent();
         Ok(view)
     }
 
-    /// The view that other code may be given as an array. Host memory must allow mapping.
+    /// Like [`View::lend_address`], for an export as an array. Host memory must have the usage
+    /// `MAPPING`.
     pub fn lend(&self) -> Result<Cow<'_, View>> {
         let usage = self.buffer.usage();
         require!(

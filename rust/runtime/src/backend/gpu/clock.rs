@@ -1,4 +1,4 @@
-//! A GPU's times, on the host's clock.
+//! Converting the times of a GPU's events to the host's clock, for traces.
 
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
@@ -10,14 +10,16 @@ use crate::Deadline;
 use crate::profile::{self, Entry, Label, Track};
 use crate::threads::lock;
 
-/// The driver gives intervals as single-precision milliseconds, exact to 0.1 µs up to here.
+/// The driver gives intervals as single-precision milliseconds, which are exact to 0.1 µs for this
+/// long. An older anchor is therefore replaced.
 const ANCHOR_SECONDS: f64 = 1.0;
 
-/// A recent event whose time on the host's clock is known.
+/// Holds the anchor: a recent event, and its time on the host's clock.
 pub(super) struct Clock(Mutex<(Event, Instant)>);
 
 impl Context {
-    /// Has traces show when the GPU ran work, or else when the host queued it.
+    /// Chooses what traces show: with `on_gpu`, when the GPU ran the work, and otherwise when the
+    /// host queued it.
     pub(crate) fn time_traces(&'static self, on_gpu: bool) -> Result<()> {
         *lock(&self.clock) = on_gpu.then(|| Clock::new(self).map(Arc::new)).transpose()?;
         Ok(())

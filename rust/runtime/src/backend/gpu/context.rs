@@ -29,17 +29,18 @@ pub struct Context {
     kernels: HashMap<String, Kernel>,
     poller: OnceLock<Poller>,
     pub(super) streams: Streams,
-    /// For allocators, so that their work neither joins a capture nor waits for a call.
+    /// The allocators' own stream, so that their work neither joins a capture nor waits for a call.
     pub(super) memory_stream: StreamHandle,
     pub(super) watcher: EventWatcher,
     pub(super) staging: Staging,
     pub(super) retired: RetireList,
     pub(super) clock: Mutex<Option<Arc<Clock>>>,
-    /// Waits for the whole context, one at a time.
+    /// The queue in which waits for the whole GPU take turns.
     synchronizes: Arc<Queue>,
 }
 
 impl Context {
+    /// Opens a GPU. The first call for it loads the kernels, which waits for all work on that GPU.
     pub fn open(index: usize) -> Result<&'static Context> {
         static OPENING: Mutex<()> = Mutex::new(());
         let (driver, name) = (system::driver()?, system::driver_name());
@@ -87,7 +88,8 @@ impl Context {
         self.index
     }
 
-    /// Most of its methods need the context [entered](Context::enter).
+    /// Returns the driver. Most of the driver's methods need this context to be
+    /// [entered](Context::enter).
     pub fn driver(&self) -> &'static dyn Driver {
         self.driver
     }
@@ -102,7 +104,8 @@ impl Context {
         Entered::new(self.driver, &self.handle)
     }
 
-    /// As [`Context::enter`], and keeps this thread's calls from breaking anyone's capture.
+    /// Like [`Context::enter`], but it also relaxes this thread's capture mode, so that calls such
+    /// as allocations break no capture that is under way.
     pub fn enter_relaxed(&self) -> Result<Entered> {
         self.enter()?.relaxed()
     }
@@ -142,8 +145,9 @@ impl Context {
 
     /// Waits for all streams, other libraries' too. Returns false at the deadline.
     ///
-    /// The driver's wait cannot be interrupted, so a worker makes it. Waits take turns, and one that
-    /// has timed out is skipped, or polling would use up the workers that calls need.
+    /// The driver's wait cannot be interrupted, so a worker makes it. Waits take turns, and one
+    /// whose caller has timed out is skipped. Otherwise a caller that polls would use up all the
+    /// workers.
     pub(crate) fn wait(&'static self, deadline: Deadline) -> Result<bool> {
         system::driver()?;
         let (marks, outcome) = (self.streams.set.unfinished_on_gpu(), Arc::new(Mutex::new(None)));
@@ -182,7 +186,7 @@ pub(crate) fn wait_for_work() {
     }
 }
 
-/// Puts the thread's context and capture mode back when dropped.
+/// A guard that restores the thread's context and capture mode when it is dropped.
 pub struct Entered {
     driver: &'static dyn Driver,
     pushed: bool,

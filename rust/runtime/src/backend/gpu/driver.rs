@@ -30,7 +30,7 @@ macro_rules! handles {
 handles!(
     /// A GPU's primary context.
     ContextHandle,
-    /// 0 is the legacy default stream, and 2 the thread's own.
+    /// A stream. The handle 0 is the legacy default stream, and 2 is the thread's default stream.
     StreamHandle,
     EventHandle,
     /// A graph that is being captured, or has been.
@@ -43,7 +43,7 @@ handles!(
 
 pub struct GpuInfo {
     pub name: String,
-    /// As the vendor's tools print it.
+    /// The UUID, written as the vendor's tools print it.
     pub uuid: String,
 }
 
@@ -70,7 +70,7 @@ pub enum Attribute {
 }
 
 pub struct Capture {
-    /// Unique in this process.
+    /// No other capture in this process has the same id.
     pub id: u64,
     pub graph: GraphHandle,
 }
@@ -105,11 +105,11 @@ pub struct Vendor {
 /// Any thread may call any method. Those from `create_stream` on act in the thread's current
 /// context. Those that queue work can block while the stream's launch queue is full.
 pub trait Driver: Send + Sync {
-    /// 13000 stands for 13.0.
+    /// The newest API version that the driver supports, such as 13000 for 13.0.
     fn version(&self) -> i32;
     fn gpus(&self) -> &[GpuInfo];
     fn attribute(&self, gpu: usize, attribute: Attribute) -> Result<u64>;
-    /// How many queues the streams of one GPU share. Each runs first in, first out.
+    /// How many hardware queues the streams of one GPU share. Each queue runs its work in order.
     fn hardware_queues(&self) -> usize;
     /// Whether any library has opened the GPU.
     fn is_active(&self, gpu: usize) -> bool;
@@ -126,17 +126,18 @@ pub trait Driver: Send + Sync {
     /// Keeps this thread's calls from breaking any capture. Returns the mode to restore.
     fn relax_capture_mode(&self) -> Result<u32>;
     fn restore_capture_mode(&self, mode: u32);
-    /// The GPU of a stream, and whether the stream is in that GPU's primary context.
+    /// Returns a stream's GPU, and whether the stream belongs to that GPU's primary context.
     fn gpu_of_stream(&self, stream: &StreamHandle) -> Result<(usize, bool)>;
 
-    /// A `blocking` stream synchronises with the legacy default stream.
+    /// Creates a stream. A `blocking` one synchronises with the legacy default stream.
     fn create_stream(&self, blocking: bool) -> Result<StreamHandle>;
-    /// Its queued work still runs.
+    /// Destroys a stream. The work that is queued on it still runs.
     fn destroy_stream(&self, stream: StreamHandle);
     fn is_idle(&self, stream: &StreamHandle) -> Result<bool>;
     /// Waits for every stream, with no limit. It breaks any capture that is under way.
     fn synchronize(&self) -> Result<()>;
-    /// Loads all of hostline's kernels now: a load at the first launch would wait for every stream.
+    /// Loads all of hostline's kernels now. Loading one at its first launch would wait for every
+    /// stream.
     fn load_kernels(&self) -> Result<HashMap<String, Kernel>>;
     fn switch_profiler(&self, on: bool) -> Result<()>;
 
@@ -147,16 +148,17 @@ pub trait Driver: Send + Sync {
     fn is_reached(&self, event: &EventHandle) -> Result<bool>;
     fn seconds_between(&self, start: &EventHandle, end: &EventHandle) -> Result<f64>;
 
-    /// Fails if an error has invalidated the stream's capture.
+    /// Returns the capture that the stream is in, if any. It fails if an error has invalidated that
+    /// capture.
     fn capture_of(&self, stream: &StreamHandle) -> Result<Option<Capture>>;
     fn begin_capture(&self, stream: &StreamHandle) -> Result<()>;
     fn end_capture(&self, stream: &StreamHandle) -> Result<ExecutableHandle>;
     fn count_nodes(&self, graph: &GraphHandle) -> Result<usize>;
-    /// Drops `owner`, on a thread where no driver call is allowed, once the graph and all that was
-    /// made from it are gone.
+    /// Keeps `owner` until the graph and all its copies and replays are gone. The driver then drops
+    /// it on a thread where no driver call is allowed.
     fn tie_to_graph(&self, graph: &GraphHandle, owner: Owner) -> Result<()>;
     fn launch_graph(&self, graph: &ExecutableHandle, stream: &StreamHandle) -> Result<()>;
-    /// Its queued replays still run.
+    /// Destroys a graph. Its replays that are queued still run.
     fn destroy_graph(&self, graph: ExecutableHandle);
 
     /// # Safety
@@ -169,7 +171,7 @@ pub trait Driver: Send + Sync {
         block: [u32; 3],
         params: *const c_void,
     ) -> Result<()>;
-    /// A copy of pageable memory may wait for the stream.
+    /// Queues a copy. If either side is pageable memory, the call may wait for the stream.
     ///
     /// # Safety
     /// Both ranges outlive the copy, and do not overlap.
@@ -224,7 +226,8 @@ pub trait Driver: Send + Sync {
     /// Gives `peer` direct access to the pool of `gpu`, if there is one and the hardware allows it.
     fn open_pool_to(&self, gpu: usize, peer: usize);
     fn allocate_pinned(&self, nbytes: usize) -> Result<usize>;
-    /// It may wait for every stream, and hold up other threads' calls meanwhile.
+    /// Frees pinned memory. The call may wait for every stream, and hold up other threads' calls
+    /// meanwhile.
     ///
     /// # Safety
     /// The address is from [`Driver::allocate_pinned`], and no work uses it any more.
@@ -234,16 +237,18 @@ pub trait Driver: Send + Sync {
     /// # Safety
     /// The range is host memory that stays until it is unpinned.
     unsafe fn pin(&self, gpu: usize, address: usize, nbytes: usize) -> Result<()>;
-    /// It may wait as [`Driver::free_pinned`] does.
+    /// Undoes [`Driver::pin`]. The call may wait as [`Driver::free_pinned`] does.
     ///
     /// # Safety
     /// The address was pinned, and no work uses it any more.
     unsafe fn unpin(&self, address: usize);
-    /// At least `nbytes` of device memory that a descriptor stands for, and its exact size.
+    /// Allocates at least `nbytes` of device memory that other processes can map. Returns a file
+    /// descriptor for it, and its exact size.
     fn create_shared(&self, gpu: usize, nbytes: usize) -> Result<(OwnedFd, usize)>;
-    /// Maps such memory, of this GPU or a peer, for every GPU that can reach it.
+    /// Maps memory from [`Driver::create_shared`], which lies on this GPU or a peer. Every GPU that
+    /// can reach it gets access.
     fn map_shared(&self, gpu: usize, file: BorrowedFd, capacity: usize) -> Result<usize>;
-    /// It may wait as [`Driver::free_pinned`] does.
+    /// Undoes [`Driver::map_shared`]. The call may wait as [`Driver::free_pinned`] does.
     ///
     /// # Safety
     /// The range is from [`Driver::map_shared`], and no work uses it any more.

@@ -1,4 +1,4 @@
-//! Points in a GPU's streams.
+//! Events, which mark a point in a GPU's stream.
 
 use std::mem::ManuallyDrop;
 
@@ -10,7 +10,7 @@ use crate::Deadline;
 use crate::memory::Use;
 use crate::threads::wait;
 
-/// See [`super::Enqueue::record`]. Any thread may use it.
+/// An event that [`super::Enqueue::record`] places in a stream. Any thread may use it.
 pub struct Event {
     context: &'static Context,
     pub(super) handle: ManuallyDrop<EventHandle>,
@@ -35,12 +35,12 @@ impl Event {
         self.context.driver().is_reached(&self.handle)
     }
 
-    /// Returns false at the deadline.
+    /// Waits until the stream has reached the event. Returns false at the deadline.
     pub fn wait(&self, deadline: Deadline) -> Result<bool> {
         wait::poll(deadline, || self.is_reached())
     }
 
-    /// Both events are timed, and have been reached.
+    /// Returns the time from `start` to this event. Both must be timed, and must have been reached.
     pub fn seconds_since(&self, start: &Event) -> Result<f64> {
         let _entered = self.context.enter_relaxed()?;
         self.context.driver().seconds_between(&start.handle, &self.handle)

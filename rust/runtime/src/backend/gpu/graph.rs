@@ -12,7 +12,8 @@ pub struct Graph {
 }
 
 impl Graph {
-    /// Records what `body` queues on `stream`, which is not a default stream.
+    /// Captures what `body` queues on `stream`. That must not be a default stream, which cannot be
+    /// captured.
     pub fn capture(stream: &GpuStream, body: impl FnOnce() -> Result<()>) -> Result<Graph> {
         let context = stream.context();
         let _entered = context.enter()?;

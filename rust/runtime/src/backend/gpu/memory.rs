@@ -40,7 +40,8 @@ impl Supplier for Context {
         keep_within_cap()?;
         let _entered = self.enter_relaxed()?;
         let address = self.driver().map_shared(self.index(), file, capacity)?;
-        // SAFETY: it runs once the block and all work on it are gone.
+        // SAFETY: the reaper unmaps the range only after the block, which all work on it keeps, is
+        // gone.
         Ok(self.block(address, capacity, move |it| unsafe { it.unmap_shared(address, capacity) }))
     }
 
@@ -51,14 +52,15 @@ impl Supplier for Context {
         let pin = || unsafe { self.driver().pin(self.index(), address, capacity) };
         self.obtain(capacity, "pinned memory for", pin)?;
         Ok(self.block(address, capacity, move |driver| {
-            // SAFETY: as in `map_shared`.
+            // SAFETY: the reaper runs this only after all work on the block has ended.
             unsafe { driver.unpin(address) };
             drop(block);
         }))
     }
 
     unsafe fn set(&self, address: usize, byte: u8, nbytes: usize) -> Result<()> {
-        // SAFETY: the caller vouches for the range. If the wait is interrupted, a free follows it.
+        // SAFETY: the caller vouches for the range. If the wait is interrupted, the free of the
+        // memory comes later on the same stream.
         self.run_now(|stream| unsafe { self.driver().memset(stream, address, byte, nbytes) })
     }
 
@@ -104,7 +106,7 @@ fn keep_within_cap() -> Result<()> {
 
 type Undo = Box<dyn FnOnce(&dyn Driver) + Send + Sync>;
 
-/// Undoes a mapping or a registration of so many bytes.
+/// Has the reaper undo a mapping or a registration when it is dropped. The number is its bytes.
 struct Mapped(&'static Context, usize, Option<Undo>);
 
 impl Drop for Mapped {
@@ -124,7 +126,7 @@ impl Context {
         Block { address, capacity, _owner: Box::new(Mapped(self, capacity, Some(Box::new(undo)))) }
     }
 
-    /// Waits for what `queue` puts on the allocators' stream.
+    /// Calls `queue` with the allocators' stream, and waits for the work that it queues there.
     fn run_now<T>(&self, queue: impl FnOnce(&StreamHandle) -> Result<T>) -> Result<T> {
         let _entered = self.enter_relaxed()?;
         let queued = queue(&self.memory_stream)?;
@@ -137,7 +139,8 @@ impl Context {
         self.driver().is_idle(&self.memory_stream).map(drop)
     }
 
-    /// Runs `attempt` in this context, and again after a trim if memory is short.
+    /// Runs an allocation with this context current. If memory is short, it frees what can be freed
+    /// and tries once more.
     fn obtain<T>(
         &'static self,
         nbytes: usize,

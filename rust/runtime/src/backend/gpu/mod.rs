@@ -1,4 +1,4 @@
-//! What any GPU needs, over the thin [`Driver`] trait that each vendor's folder implements.
+//! The GPU back end. It reaches a vendor's driver only through the [`Driver`] trait.
 
 mod clock;
 mod context;

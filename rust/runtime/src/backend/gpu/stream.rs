@@ -16,14 +16,15 @@ use crate::{Backed, Deadline, Fault, Kind, Owner, Transfer, require};
 const LEGACY: usize = 1;
 const PER_THREAD: usize = 2;
 
-/// A shared handle.
+/// A shared handle to a stream of a GPU. Any thread may use it.
 #[derive(Clone)]
 pub struct GpuStream(Arc<Shared>);
 
 struct Shared {
     context: &'static Context,
     handle: StreamHandle,
-    /// That of the stream on whose behalf this one works, which is usually itself.
+    /// The state of the stream that this one [works for](GpuStream::on_behalf_of). Usually that is
+    /// this stream's own.
     state: Arc<StreamState>,
     own_state: Arc<StreamState>,
     /// Keeps the stream alive, where that can be done.
@@ -34,9 +35,10 @@ struct Shared {
 pub(super) struct Streams {
     pub set: Arc<StreamSet>,
     default: OnceLock<GpuStream>,
-    /// So that all wrappers of one handle share a state.
+    /// The state of each handle, so that all wrappers of one handle share it.
     states: Mutex<HashMap<usize, Weak<StreamState>>>,
-    /// Each with the wrapper through which it was last given out.
+    /// The streams of [`GpuStream::lasting`], each with the wrapper that was last given out for it.
+    /// A stream is idle once that wrapper is gone.
     lasting: Mutex<Vec<(GpuStream, Weak<Shared>)>>,
 }
 
@@ -104,7 +106,7 @@ impl GpuStream {
         GpuStream(Arc::new(Shared { context, handle, state, own_state, _owner: owner }))
     }
 
-    /// A stream that does not synchronise with the legacy default stream.
+    /// Creates a stream that does not synchronise with the legacy default stream.
     pub fn create(context: &'static Context) -> Result<GpuStream> {
         let _entered = context.enter_relaxed()?;
         let handle = context.driver().create_stream(false)?;
@@ -114,7 +116,8 @@ impl GpuStream {
         Ok(GpuStream::new(context, handle, Some(owner)))
     }
 
-    /// As [`GpuStream::create`], but it is never destroyed, and is given out again once let go.
+    /// Returns a stream that is never destroyed, for other libraries that remember the streams they
+    /// have seen. Once the result is dropped, the stream is given out again.
     pub(crate) fn lasting(context: &'static Context) -> Result<GpuStream> {
         let all = &context.streams.lasting;
         let idle = lock(all).extract_if(.., |(_, given)| given.strong_count() == 0).next();
@@ -190,7 +193,8 @@ impl GpuStream {
         &self.0.own_state
     }
 
-    /// This stream, whose work then takes its turns with `other`'s, and fails as that one's.
+    /// Returns a wrapper of this stream whose functions take turns with those of `other`, and whose
+    /// failures count as `other`'s.
     pub(crate) fn on_behalf_of(&self, other: &GpuStream) -> GpuStream {
         // SAFETY: the owner keeps this wrapper, and so whatever keeps its stream.
         let (handle, owner) = (unsafe { StreamHandle::new(self.handle()) }, Box::new(self.clone()));
@@ -208,6 +212,7 @@ impl GpuStream {
     }
 }
 
+/// Whether an address could be a handle of the driver: it is aligned, and lies in mapped memory.
 pub(super) fn is_mapped(address: usize) -> bool {
     let page = address & !(rustix::param::page_size() - 1);
     // SAFETY: mincore touches no memory in the range, and writes one byte for one page.

@@ -26,10 +26,10 @@ static LOADED: OnceLock<Result<Loaded, Fault>> = OnceLock::new();
 static IS_CLOSED: AtomicBool = AtomicBool::new(false);
 static USERS: AtomicUsize = AtomicUsize::new(0);
 
-/// The first driver that starts, or else why the first does not.
+/// Starts the first vendor's driver that can be started. If none can, it returns why.
 fn load() -> Result<Loaded, Fault> {
     static FIRST: AtomicU32 = AtomicU32::new(u32::MAX);
-    // Its locks may be held by a thread that this process does not have.
+    // The driver's locks may be held by a thread that this forked process does not have.
     if FIRST.fetch_min(generation(), SeqCst) < generation() {
         let message = "this process was forked while another thread was starting the GPUs' \
                        driver, and cannot use it; start it with the spawn method";
@@ -45,7 +45,7 @@ fn load() -> Result<Loaded, Fault> {
     attempts.reduce(Result::or).expect("there is a vendor")
 }
 
-/// The driver, or why it cannot be used.
+/// Returns the driver, which the first call starts, or else why it cannot be used.
 pub fn driver() -> Result<&'static dyn Driver> {
     let loaded = once(&LOADED, load).as_ref().map_err(Fault::clone)?;
     require!(
@@ -63,7 +63,7 @@ pub fn driver() -> Result<&'static dyn Driver> {
     Ok(&*loaded.driver)
 }
 
-/// Whether there is a usable driver. It starts the driver, and builds no error.
+/// Whether there is a usable driver. Asking starts it.
 pub fn is_available() -> bool {
     once(&LOADED, load);
     is_open()
@@ -100,8 +100,8 @@ pub fn has_context() -> bool {
     !IS_CLOSED.load(SeqCst) && VENDORS.iter().any(|vendor| (vendor.has_context)())
 }
 
-/// A GPU that some library of this process is using, the thread's current one first. Asking does
-/// not start the driver.
+/// Returns a GPU that some library of this process is using, preferably the thread's current one.
+/// Asking does not start the driver.
 pub fn gpu_in_use() -> Option<usize> {
     let is_started = VENDORS.iter().any(|vendor| (vendor.is_started)());
     let driver = is_started.then(driver)?.ok()?;
@@ -126,7 +126,8 @@ impl Drop for InUse {
     }
 }
 
-/// Ends all use of the driver, which shuts itself down at the exit, and waits for calls under way.
+/// Forbids further calls to the driver, and waits for those under way. The driver shuts itself down
+/// at the exit, and a call after that could crash.
 pub fn close(deadline: Deadline) {
     let was_open = is_open();
     IS_CLOSED.store(true, SeqCst);
@@ -154,7 +155,7 @@ pub fn index_of_uuid(uuid: &str) -> Result<usize> {
     }
 }
 
-/// Whether there are GPUs, and all of them can multicast. It opens none.
+/// Whether there are GPUs and all of them can multicast. Asking opens no GPU.
 pub fn is_nvls_supported() -> bool {
     driver().is_ok_and(|driver| {
         let can = |gpu| driver.attribute(gpu, Attribute::SupportsMulticast).is_ok_and(|it| it != 0);
@@ -172,7 +173,8 @@ pub fn is_pinned(address: usize, nbytes: usize) -> bool {
     is_open() && driver().and_then(|driver| driver.locate(address)).is_ok_and(covers)
 }
 
-/// The ordinal of the GPU that holds an address, or `None` for pinned host memory.
+/// Returns the ordinal of the GPU that holds an address, or `None` if the address is page-locked
+/// host memory.
 pub fn gpu_of_address(address: usize) -> Result<Option<usize>> {
     match driver()?.locate(address)? {
         Residence::Unknown => {

@@ -1,5 +1,8 @@
-//! Copies between the stream's GPU and memory that is across a bus. The bus carries stretches of
-//! the far array as they are, and the change of layout happens in the GPU, which is far faster.
+//! Copies between the stream's GPU and memory that is across a bus: the host's, or another GPU's.
+//!
+//! The array on the stream's GPU is called *near*, and the other one *far*. The bus carries
+//! stretches of the far array unchanged. The layout is changed on the GPU, where that is much
+//! faster.
 
 use anyhow::Result;
 use hostline_layout::gpu::{Piece, Route};
@@ -11,10 +14,11 @@ use crate::{Layout, View};
 
 /// The most that crosses the bus at once.
 pub const PIECE_BYTES: usize = 32 << 20;
-/// Up to here a kernel crosses the bus itself, since a second operation would cost more.
+/// Up to this size, one kernel reads or writes the host directly, since a second operation would
+/// cost more than it saves.
 const UNSTAGED_BYTES: usize = 64 << 10;
 
-/// Both arrays are kept.
+/// One copy across the bus. The work that queues it keeps both arrays alive.
 #[derive(Clone, Copy)]
 pub(super) struct Crossing<'a> {
     pub far: &'a View,
@@ -39,7 +43,7 @@ impl Crossing<'_> {
             // Only a kernel can skip the gaps, and then it may as well do the rest.
             return self.queue_directly(work);
         }
-        // No kernel reaches into another GPU, so that one closes the gaps of its own array.
+        // Kernels do not touch another GPU's memory, so that GPU packs or unpacks its own array.
         let helper = (!far.is_host() && has_gaps).then(|| Helper::beside(work, far)).transpose()?;
         (0..route.piece_count()).map(|index| route.piece(index)).try_for_each(|piece| {
             let far = far.with_layout(piece.far_shift, piece.far.clone())?;
@@ -47,7 +51,7 @@ impl Crossing<'_> {
         })
     }
 
-    /// Moves one piece, whose far elements are `far`. That is kept, and is not pageable.
+    /// Moves one piece. `far` has the piece's far elements, is kept alive, and is not pageable.
     pub(super) fn queue_piece(
         self,
         work: &mut Enqueue,

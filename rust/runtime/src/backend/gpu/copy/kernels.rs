@@ -1,4 +1,4 @@
-//! Pairs whose arrays this GPU's kernels reach: its own memory, and pinned memory.
+//! Launching kernels for pairs whose arrays they can reach: this GPU's memory, and pinned memory.
 
 use anyhow::Result;
 use hostline_layout::gpu::{self, Launch, Options};
@@ -10,8 +10,9 @@ use crate::backend::gpu::Enqueue;
 use crate::transfer::{Operand, Pair, typed};
 use crate::{Layout, View};
 
-/// Queues pairs that do not write what another reads or writes. All that they name is kept, and
-/// meets the conditions of [`gpu::queue_pairs`]. `status` is the address of a status word.
+/// Queues pairs of which none writes what another reads or writes. `work` must keep all their
+/// arrays alive, and they must meet the conditions of [`gpu::queue_pairs`]. `status` is the address
+/// of the word in which kernels report a bad index.
 pub(super) fn queue(
     work: &mut Enqueue,
     pairs: &[Pair],
@@ -49,7 +50,8 @@ pub(super) fn queue(
     steps.iter().try_for_each(|pairs| launch(work, pairs, options))
 }
 
-/// Both views are kept and share no byte. They are in this GPU or pinned, unless the copy is dense.
+/// Queues one copy between views that are kept alive and share no byte. Unless both are dense, each
+/// must lie on this GPU or in pinned memory.
 pub(super) fn copy(work: &mut Enqueue, src: &View, dst: &View) -> Result<()> {
     if src.layout().is_dense() && dst.layout().is_dense() {
         // SAFETY: both views are dense and are kept.
@@ -69,7 +71,8 @@ pub(super) fn overlap(a: &View, b: &View) -> bool {
     may_share_bytes(a.address(), a.layout(), b.address(), b.layout())
 }
 
-/// A kernel has one loop over slices.
+/// Whether the two sides select along different axes. A kernel has only one loop over slices, so
+/// such a pair goes through a temporary.
 fn axes_differ(Pair { src, dst, .. }: &Pair) -> bool {
     src.selection.as_ref().zip(dst.selection.as_ref()).is_some_and(|(a, b)| a.axis != b.axis)
 }
@@ -83,7 +86,8 @@ fn changes_nothing(pair: &Pair) -> bool {
     pair.is_plain() && src.address() == dst.address() && src.layout() == dst.layout()
 }
 
-/// Pairs that cross the bus get launches of their own, which take few blocks.
+/// Launches kernels for the pairs. Those that cross the bus get launches of their own, with few
+/// blocks.
 fn launch(work: &mut Enqueue, pairs: &[Pair], options: Options) -> Result<()> {
     [false, true].into_iter().try_for_each(|crosses_bus| {
         let crosses = |pair: &Pair| pair.src.view.is_host() || pair.dst.view.is_host();
@@ -93,7 +97,8 @@ fn launch(work: &mut Enqueue, pairs: &[Pair], options: Options) -> Result<()> {
     })
 }
 
-/// Only for pairs that meet the conditions of [`gpu::queue_pairs`], and that are kept.
+/// Queues what the planner asks for. Use it only for pairs that are kept alive, and that meet the
+/// conditions of [`gpu::queue_pairs`].
 struct Launcher<'a, 'b>(&'a mut Enqueue<'b>);
 
 impl gpu::Queue for Launcher<'_, '_> {

@@ -1,5 +1,6 @@
-//! Transfers on a GPU's stream. All are asynchronous, and can be captured. [`route`] has the ways of
-//! lists, selections and conversions; these are the ways of one plain copy.
+//! Transfers on a GPU's stream. All of them are asynchronous and can be captured.
+//!
+//! [`route`] handles lists, selections and conversions. One plain copy goes as follows.
 //!
 //! | Arrays | Way |
 //! |---|---|
@@ -32,7 +33,7 @@ use crossing::Crossing;
 use route::Router;
 pub(crate) use status::{collect_failures, has_status_words};
 
-/// Hears of an error that work meets when it runs. It must not block.
+/// Is called with an error that work meets when it runs. It must not block.
 type OnFailure = Arc<dyn Fn(anyhow::Error) + Send + Sync>;
 
 impl Enqueue<'_> {
@@ -65,14 +66,14 @@ impl Enqueue<'_> {
     }
 }
 
-/// Queues pairs that are kept, for a caller that checks their indices and counts itself. Kernels
-/// skip what is out of range, and tell nobody.
+/// Queues pairs for a caller that keeps their arrays alive, and checks their indices and counts
+/// itself. A kernel that finds a bad one writes the word at `status`, and no failure is reported.
 pub(super) fn queue_unchecked(work: &mut Enqueue, pairs: &[Pair], condition: &View) -> Result<()> {
     Router::new(&(Arc::new(drop) as OnFailure), 0).queue(work, pairs, Some(condition))
 }
 
-/// A view that this GPU's kernels reach: `view` itself, or a copy made at this point of the stream.
-/// Either is kept.
+/// Returns a view that this GPU's kernels can read: `view` itself, or a copy of it that is made at
+/// this point of the stream. `work` keeps either one alive.
 pub(super) fn within_reach(work: &mut Enqueue, view: &View) -> Result<View> {
     if is_in_reach(work, view) {
         return work.keep(view).map(|()| view.clone());
@@ -112,7 +113,8 @@ pub(super) fn copy(work: &mut Enqueue, src: &View, dst: &View) -> Result<()> {
     }
 }
 
-/// A constant is pinned now, so that the stream need not wait for the host to do it.
+/// Copies from a constant, such as the value of a fill. The constant is put in pinned memory now,
+/// so that the stream need not wait for the host later.
 fn copy_constant(work: &mut Enqueue, src: &View, bytes: &[u8], dst: &View) -> Result<()> {
     let span = dst.layout().span();
     if span.len() == dst.nbytes() && bytes.iter().all(|&byte| byte == bytes[0]) {
@@ -129,7 +131,8 @@ fn is_local(work: &Enqueue, view: &View) -> bool {
     !view.is_host() && view.device().index() == work.context().index()
 }
 
-/// A stream of another GPU, for work in the order of this one's stream.
+/// A stream of another GPU, which does a part of a transfer there. [`Helper::run`] orders that part
+/// with the main stream.
 struct Helper(Arc<GpuStream>);
 
 impl Helper {

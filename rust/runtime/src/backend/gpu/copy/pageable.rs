@@ -17,9 +17,10 @@ use crate::backend::gpu::Enqueue;
 use crate::threads::{lock, pool};
 use crate::{Buffer, View};
 
-/// Only the first and the last piece overlap with nothing, so more pieces hide more of the work.
+/// How many pieces a large copy is cut into. Packing the first piece overlaps with nothing, so more
+/// pieces hide more of the work.
 const PIECES: usize = 8;
-/// Below this, a piece costs more in waiting for the host than it hides.
+/// A piece smaller than this costs more in waiting for the host than it hides.
 const SMALLEST_PIECE: usize = 1 << 20;
 
 struct Pipeline {
@@ -55,7 +56,8 @@ pub(super) fn queue(work: &mut Enqueue, crossing: Crossing) -> Result<()> {
     Ok(())
 }
 
-/// The stream waits while either step runs, so the GPU is done with the other slot.
+/// The stream waits while `before_upload` or `after_download` runs, so the GPU is done with the
+/// other slot by then.
 impl Pipeline {
     fn before_upload(self: &Arc<Self>, index: usize) -> Result<()> {
         let packed = self.finish_background();

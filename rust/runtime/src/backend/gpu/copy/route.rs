@@ -17,11 +17,11 @@ use crate::backend::gpu::Enqueue;
 use crate::transfer::{Convert, Operand, Pair};
 use crate::{DType, Layout, View};
 
-/// Beyond this many bytes, so many blocks read an index or a count that it pays to bring it across
-/// the bus first.
+/// In a transfer larger than this, so many blocks read the index or the count that it pays to copy
+/// that to the GPU first.
 const PINNED_CONTROL_BYTES: usize = 1 << 20;
 
-/// Queues on one GPU's stream. All that it is given is kept.
+/// Queues pairs on one GPU's stream. The caller keeps all their arrays alive.
 pub(super) struct Router<'a> {
     on_failure: &'a OnFailure,
     status: usize,
@@ -36,7 +36,8 @@ enum Destination {
 }
 
 impl<'a> Router<'a> {
-    /// `status` is the address of a status word, if any pair can fail.
+    /// `status` is the address of the word in which kernels report a bad index or count. It may be
+    /// 0 if no pair can fail.
     pub fn new(on_failure: &'a OnFailure, status: usize) -> Router<'a> {
         Router { on_failure, status, brought: HashMap::new() }
     }
@@ -87,8 +88,8 @@ impl<'a> Router<'a> {
         })
     }
 
-    /// For a pair with one array in this GPU, and the other out of its kernels' reach. The half on
-    /// this GPU converts.
+    /// Splits a pair that has one array on this GPU and the other out of its kernels' reach. Any
+    /// conversion is done by the half on this GPU.
     fn split(&mut self, work: &mut Enqueue, pair: Pair, condition: Option<&View>) -> Result<()> {
         if pair.is_plain() && condition.is_none() {
             return copy(work, &pair.src.view, &pair.dst.view);
@@ -96,8 +97,8 @@ impl<'a> Router<'a> {
         let Pair { src, dst, convert } = pair;
         let inward = is_local(work, &dst.view);
         let far = if inward { &src } else { &dst };
-        // If all of the far array moves, the plain way across is the fastest. If not, its own
-        // processor picks the slices, and pinned memory is where that can leave them.
+        // If all of the far array moves, a plain copy across the bus is the fastest way. Otherwise
+        // the CPU or GPU that holds it picks the slices, and leaves them in pinned memory.
         let is_counted = src.read_count().or(dst.read_count()).is_some();
         let is_whole = far.selection.is_none() && !is_counted && condition.is_none();
         let purpose = if is_whole { Purpose::Split } else { Purpose::PinnedSplit };
@@ -114,7 +115,8 @@ impl<'a> Router<'a> {
         [first, second].into_iter().try_for_each(|half| self.queue(work, &[half], condition))
     }
 
-    /// With its scale, its bias and a constant source as the kernels need them.
+    /// Returns the pair with its scale, its bias and any constant source copied to where the
+    /// kernels need them.
     fn with_inputs_on_gpu(&mut self, work: &mut Enqueue, pair: &Pair) -> Result<Pair> {
         let is_wide = pair.convert.as_ref().is_some_and(|convert| convert.conversion.is_wide());
         let mut ready = pair.clone().map_factors(&mut |view| {
@@ -132,7 +134,8 @@ impl<'a> Router<'a> {
         Ok(ready)
     }
 
-    /// An index, a count or a condition of work that moves `nbytes` and writes `written`.
+    /// Returns an index, a count or a condition in a place where kernels can read it quickly. Its
+    /// transfer moves `nbytes`, and writes to `written`.
     fn control_on_gpu(
         &mut self,
         work: &mut Enqueue,
@@ -152,7 +155,8 @@ impl<'a> Router<'a> {
         if view.is_host() { Ok(view.clone()) } else { self.bring(work, view, Destination::Host) }
     }
 
-    /// An aligned copy that is made at this point of the stream. What repeats is copied once.
+    /// Returns an aligned copy of `view` that is made at this point of the stream. Elements that a
+    /// zero stride repeats are copied once.
     fn bring(&mut self, work: &mut Enqueue, view: &View, to: Destination) -> Result<View> {
         let key = (view.address(), view.layout().clone(), view.dtype(), to);
         if let Some(brought) = self.brought.get(&key) {

@@ -1,5 +1,5 @@
-//! Staging that the copies of one stream share. A stream runs them one after another, so however
-//! many are queued, they need the memory of one.
+//! Temporary memory that the copies of one stream share. A stream runs its copies one after
+//! another, so however many are queued, they need only the memory of one.
 
 use std::cell::RefCell;
 use std::sync::{Arc, Weak};
@@ -10,39 +10,42 @@ use crate::Buffer;
 use crate::backend::gpu::Enqueue;
 use crate::threads::streams::StreamState;
 
-/// Of all staging, and so a good one for its parts.
+/// The alignment of all staging memory. Parts of one buffer are aligned to it too.
 pub const ALIGNMENT: usize = 256;
 
-/// One copy can need one buffer of each.
+/// What a scratch buffer is for. One copy can need one buffer for each purpose at the same time.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Purpose {
     Device,
     Pinned,
     Overlap,
-    /// Between the halves of a pair that is split.
+    /// The temporary between the two halves of a pair that was split.
     Split,
     PinnedSplit,
-    /// A batch's jobs.
+    /// The table of jobs that a batched kernel reads.
     Table,
 }
 
-/// Returns to the staging pool once the last work that uses it has ended.
+/// A scratch buffer, which returns to the staging pool once the last work that uses it has ended.
 struct Scratch {
     buffer: Buffer,
     purpose: Purpose,
-    /// Held, since another library's stream would otherwise get a new state each time it is named.
+    /// Keeps the stream's state alive. Another library's stream would otherwise get a new state,
+    /// and so a new buffer, each time it is named.
     state: Arc<StreamState>,
     handle: usize,
-    /// A graph may run on any stream, so it shares with nothing outside it.
+    /// The capture that the buffer belongs to. A graph may run on any stream, so it shares scratch
+    /// with nothing outside it.
     capture: Option<u64>,
 }
 
 thread_local! {
-    /// Each thread has its own, since two threads' copies on one stream can interleave.
+    /// The buffers that this thread's queued copies use. Threads share none, since two threads'
+    /// copies on one stream can interleave.
     static IN_USE: RefCell<Vec<Weak<Scratch>>> = const { RefCell::new(Vec::new()) };
 }
 
-/// A pinned copy of `bytes` that is shared with nothing, kept for the work queued through `work`.
+/// Returns a pinned copy of `bytes` that nothing else shares. `work` keeps it alive.
 pub fn pin(work: &mut Enqueue, bytes: &[u8]) -> Result<Buffer> {
     let pinned = work.context().staging(bytes.len(), true)?;
     // SAFETY: the staging is host memory of that size, and nobody else has it yet.
@@ -50,8 +53,8 @@ pub fn pin(work: &mut Enqueue, bytes: &[u8]) -> Result<Buffer> {
     work.keep_buffer(&pinned).map(|()| pinned)
 }
 
-/// At least `nbytes`, kept for the work queued through `work`. Whatever this thread queues on the
-/// stream after asking again for the same purpose may overwrite it.
+/// Returns at least `nbytes`, which `work` keeps alive. Once this thread asks again for the same
+/// purpose and stream, the work that it queues next may overwrite them.
 pub fn take(work: &mut Enqueue, purpose: Purpose, nbytes: usize) -> Result<Buffer> {
     let (state, handle) = (work.stream().state().clone(), work.stream().handle());
     let capture = work.capture_id();

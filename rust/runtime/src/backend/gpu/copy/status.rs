@@ -1,7 +1,7 @@
-//! The words in pinned memory through which kernels tell of a bad index or count.
+//! Status words: the words in pinned memory through which kernels report a bad index or count.
 //!
-//! Nothing polls them. They are read when their work has ended, and by [`collect_failures`],
-//! which is how a graph's are found.
+//! Nothing polls them. A word is read when its work has ended, and by [`collect_failures`], which
+//! is the only way in which a graph's are read.
 
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -16,15 +16,17 @@ use crate::threads::lock;
 use crate::threads::process::PerProcess;
 use crate::{Buffer, Device, Place};
 
-/// By address. A word is read and its failure told under this lock, so whoever has collected knows
-/// that no other thread is about to tell one.
+/// The live words, by address. A word is read and its failure is reported under this lock. So once
+/// a thread has collected, no other thread is still about to report one.
 static WORDS: PerProcess<Mutex<HashMap<usize, Word>>> = PerProcess::new();
 
 struct Word {
     memory: Buffer,
-    /// The host's part of the work may find the same fault, which is still told only once.
+    /// An error that the host's part of the work has found. It is kept here so that a fault which
+    /// both sides find is reported once.
     from_host: Arc<Mutex<Option<anyhow::Error>>>,
-    /// Gone once work that runs only once has failed, since its other threads may say so again.
+    /// Reports a failure. For work that runs only once it is removed by the first, since the
+    /// kernel's other threads may write the word again.
     on_failure: Option<OnFailure>,
     is_captured: bool,
 }
@@ -60,7 +62,8 @@ impl Drop for WordInUse {
     }
 }
 
-/// The address of a new word for the work queued through `work`, and whom its host part tells.
+/// Makes a status word for the work queued through `work`. Returns its address, and the function to
+/// which the host's part of that work reports errors.
 pub(super) fn watch(work: &mut Enqueue, on_failure: OnFailure) -> Result<(usize, OnFailure)> {
     let memory = scratch::pin(work, &[0; size_of::<gpu::Status>()])?;
     let (address, is_captured) = (memory.address(), work.is_captured());
@@ -75,7 +78,7 @@ pub(super) fn watch(work: &mut Enqueue, on_failure: OnFailure) -> Result<(usize,
     Ok((address, keeper))
 }
 
-/// Tells of all that kernels have found so far. It never waits for a GPU.
+/// Reports all that kernels have found so far. It never waits for a GPU.
 pub(crate) fn collect_failures() {
     lock(WORDS.get()).values_mut().for_each(Word::collect);
 }
