@@ -33,7 +33,7 @@ hostline_link_crate(hostline bridge)
 # A shared library that links hostline keeps its copy private. Otherwise two such libraries in one
 # process, or one and another user of cxx, could call into each other's copies.
 target_link_options(hostline INTERFACE
-  "LINKER:--exclude-libs=$<TARGET_FILE_NAME:hostline>:libhostline_bridge.a")
+  "LINKER:--exclude-libs=$<TARGET_FILE_NAME:$<TARGET_NAME:hostline>>:libhostline_bridge.a")
 
 if(HOSTLINE_INSTALL)
   include(GNUInstallDirs)
