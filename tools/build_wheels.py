@@ -5,6 +5,7 @@
 
 import argparse
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -87,6 +88,18 @@ def remove_compiler_paths(wheel: Path) -> None:
     tool("wheel", "pack", "--dest-dir", wheel.parent, package.parent)
 
 
+def audit_into_dist(wheel: Path, machine: str) -> None:
+    """Moves the wheel to dist/ as manylinux_2_28, and fails if it needs anything newer."""
+    # auditwheel can be told to hold a wheel to a tag only for the machine that it runs on.
+    tool("auditwheel", "repair", "--wheel-dir", wheel.parent / "audited", wheel)
+    (audited,) = wheel.parent.glob("audited/*.whl")
+    if min(map(int, re.findall(r"manylinux_2_(\d+)", audited.name))) > 28:
+        raise SystemExit(f"{audited.name} needs newer libraries than manylinux_2_28 has")
+    tool("wheel", "tags", "--remove", f"--platform-tag=manylinux_2_28_{machine}", audited)
+    (tagged,) = wheel.parent.glob("audited/*.whl")
+    shutil.move(tagged, DIST)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--pythons", nargs="+", required=True, help="such as 3.12 or 3.14t")
@@ -102,8 +115,7 @@ def main() -> None:
                 build_wheel(version, machine, Path(scratch))
                 (wheel,) = Path(scratch).glob("*.whl")
                 remove_compiler_paths(wheel)
-                platform = ["--plat", f"manylinux_2_28_{machine}", "--only-plat"]
-                tool("auditwheel", "repair", *platform, "--wheel-dir", DIST, wheel)
+                audit_into_dist(wheel, machine)
     for wheel in DIST.glob("*-abi3-*.whl"):
         tool("abi3audit", "--strict", "--summary", wheel)
 
