@@ -139,6 +139,7 @@ lint-sources: compilers $(TEST_TOOLS)
 	@$(VENV)/bin/clang-format --dry-run --Werror $(CXX_FILES)
 	$(VENV)/bin/mypy
 	$(VENV)/bin/python tools/check_module_order.py
+	$(VENV)/bin/python tools/check_module_order.py rust/python/src
 
 lint-rust: compilers $(BUILD_TOOLS)
 	$(call need,cargo clippy --version,clippy is missing: run 'rustup component add clippy')

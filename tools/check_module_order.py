@@ -1,4 +1,4 @@
-"""Checks that the runtime's modules point one way, and that CUDA stays in its back end.
+"""Checks that a crate's modules point one way, and that CUDA stays in its back end.
 
     python tools/check_module_order.py [rust/runtime/src]
 
@@ -120,9 +120,18 @@ def downcast_faults(crate: Crate) -> Iterator[str]:
                 )
 
 
+def package_faults(crate: Crate) -> Iterator[str]:
+    for module, source in crate.sources.items():
+        for found in re.finditer(r'c"hostline[."]', source):
+            place = crate.place(module, source.count("\n", 0, found.start()) + 1)
+            yield f"{place}: Rust may not import the Python package above it; declare a hook"
+
+
 def main(folder: str = "rust/runtime/src") -> int:
     crate = Crate(Path(folder))
-    faults = [*order_faults(crate), *cuda_faults(crate), *downcast_faults(crate)]
+    faults = [*order_faults(crate), *package_faults(crate)]
+    if CUDA[:1] in crate.files:
+        faults += [*cuda_faults(crate), *downcast_faults(crate)]
     for fault in dict.fromkeys(faults):
         print(fault, file=sys.stderr)
     return int(bool(faults))

@@ -92,8 +92,7 @@ the task does not raise it.
           [](const Object& self, const py::Str& key, const nb::args& arrays) {
             trace(self.attr("device"), key, arrays, recorded_in(self));
           },
-          "key"_a.none(), "arrays"_a,
-          "Records what `Device.trace` does.")
+          "key"_a.none(), "arrays"_a, "Records what `Device.trace` does.")
       .def("end", &commands_end, R"doc(
 Ends the recording, so that the buffer can be executed.
 

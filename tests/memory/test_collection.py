@@ -98,6 +98,16 @@ def with_commands(engine, device):
     own.synchronize()
 
 
+def with_fed_values(engine, device):
+    engine.commands, stream = device.create_command_buffer(), device.create_stream()
+    engine.task = engine.commands.call(lambda owner: None)
+    engine.commands.end()
+    engine.task.feed(stream=stream, owner=engine)
+    stream.execute(engine.commands)
+    stream.synchronize()
+    engine.task.feed(owner=[engine])
+
+
 CYCLES = {
     "commands": with_commands,
     "sink": with_sink,
@@ -106,6 +116,9 @@ CYCLES = {
     "buffer": with_views(lambda: Bytes(3)),
     "tensor": with_views(lambda: pytest.importorskip("torch").zeros(3)),
     "result": with_result,
+    "failed semaphores": with_failed_semaphores,
+    "failed task": with_failed_task,
+    "fed values": with_fed_values,
 }
 
 

@@ -269,9 +269,7 @@ def test_exit_does_not_wait_for_a_value_that_never_comes(device, run_script):
         device.queue_call(print, "ready")
     """)
     assert result.stdout == "ready\n"
-    assert (
-        "the call of print failed" in result.stderr and "queue_copy failed (9" in result.stderr
-    )
+    assert "the call of print failed" in result.stderr and "queue_copy failed (9" in result.stderr
 
 
 def test_nothing_keeps_a_scripts_globals_alive_at_exit(device, run_script, tmp_path):

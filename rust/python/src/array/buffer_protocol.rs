@@ -23,8 +23,8 @@ pub fn memoryview(object: &Object) -> Result<Object> {
     unsafe { Object::steal(PyMemoryView_FromObject(object.as_ptr())) }
 }
 
-/// NumPy reads the format, and a `memoryview` keeps the exporter from resizing. `None` for a ctypes
-/// pointer, whose bytes are not what it stands for.
+/// Imports an object through a `memoryview`, which keeps it from being resized. NumPy parses the
+/// format. A ctypes pointer gives `None`, since its buffer is the pointer and not the data.
 pub fn import(object: &Object) -> Result<Option<View>> {
     let memory = memoryview(object)?;
     let format = memory.getattr(name!(c"format"))?;
@@ -102,7 +102,7 @@ fn check_request(view: &View, flags: c_int) -> Result<Option<CString>> {
     match wants(PyBUF_FORMAT).then(|| format(view.dtype())) {
         Some(None) => fail!(
             Buffer,
-            "the buffer protocol has no format for {}; use numpy(), map(gil) or DLPack",
+            "the buffer protocol has no format for {}; use numpy(), map() or DLPack",
             view.dtype()
         ),
         format => Ok(format.flatten()),

@@ -79,7 +79,8 @@ fn consume_as<M: Capsuled>(capsule: &Object) -> Result<View> {
     }
 }
 
-/// torch exports a tensor that has no memory as an offset from null. Real memory is seldom so low.
+/// torch exports a tensor that has no memory as an offset from null. Real memory seldom lies below
+/// 4 GiB, so only such an address is checked with the kernel.
 fn require_mapped(view: &View) -> Result<()> {
     let address = view.address();
     if address >> 32 != 0 || view.nbytes() == 0 {
@@ -126,7 +127,8 @@ fn request(exporter: &Object, stream: Option<&Object>) -> Result<Object> {
     }
 }
 
-/// The consumer's stream is not known yet, so a GPU's array is taken with no ordering.
+/// Imports an array through `__dlpack__`. The stream that will use it is not known yet, so a GPU
+/// array is taken with no ordering, and its [`Producer`] is waited for later.
 pub(super) fn import(exporter: &Object, origin: Origin) -> Result<(View, Producer)> {
     // With no stream JAX waits until the array is ready, and it does not know -1.
     if origin != Origin::Jax
@@ -252,7 +254,7 @@ pub fn export(
     Ok(capsule)
 }
 
-/// `None` where there is nothing to order.
+/// The stream that `__dlpack__(stream=)` names, or `None` if the consumer needs no ordering.
 fn consumer_stream(stream: &Object, device: &Device) -> Result<Option<Stream>> {
     let handle = stream.optional().map(|stream| stream.to_int::<i128>("stream")).transpose()?;
     match (handle, device.kind()) {
@@ -272,7 +274,8 @@ fn consumer_stream(stream: &Object, device: &Device) -> Result<Option<Stream>> {
     }
 }
 
-/// A dense copy on `device` that is ready for `consumer`, or with none ready on return.
+/// Makes a dense copy on `device`. It is ready in `consumer`'s order, or with no consumer on
+/// return.
 pub fn duplicate(gil: Gil, view: &View, device: &Device, consumer: Option<Stream>) -> Result<View> {
     let can_queue = consumer.is_some() && !view.is_host();
     let gpu_or_cpu = if view.is_host() { device } else { view.device() };

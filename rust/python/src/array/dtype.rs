@@ -124,7 +124,7 @@ fn find_descriptor(gil: Gil, dtype: DType) -> Result<Option<Object>> {
     gil.import(c"ml_dtypes")?.find_attr(&name)?.map(|scalar| make.call(&[&scalar])).transpose()
 }
 
-/// What `BufferView.dtype` is: a `numpy.dtype` where one prints as the plain name, else that name.
+/// The value of `BufferView.dtype`: a `numpy.dtype` if NumPy has exactly this type, else its name.
 pub fn to_public(gil: Gil, dtype: DType) -> Result<Object> {
     if dtype.is_opaque() {
         return gil.str(&dtype.to_string());

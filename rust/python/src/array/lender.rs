@@ -7,30 +7,32 @@ use hostline_runtime::{Owner, View};
 use super::torch::Retention;
 use crate::{Gil, NeedsGil, Object};
 
-/// How long an array's memory is used.
+/// How long an operation will use an array's memory.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Lease {
-    /// A pageable array is used only until the operation returns, so its owner cannot resize it.
+    /// An ordinary host array is used only until the operation returns, so it needs no lock against
+    /// resizing.
     UntilReturn,
-    /// It must outlive whatever its owner does next.
+    /// The work may run later, so the memory must survive whatever the caller does to the array.
     Long,
 }
 
 impl Lease {
-    /// For the arrays of an operation that is done on return if it names no `stream`.
+    /// The lease for an operation that, with no `stream`, finishes with host arrays before it
+    /// returns.
     pub fn of(stream: &Object) -> Lease {
         if stream.is_none() { Lease::UntilReturn } else { Lease::Long }
     }
 }
 
-/// What an array alone does not keep alive.
+/// What must be kept, besides the array object, so that its memory stays in place.
 pub enum Anchor {
     None,
     /// An object whose presence makes the memory's owner refuse to resize or close.
     Lock {
         _lock: Object,
     },
-    /// `tensor.data = other` and `set_` give a tensor another storage.
+    /// A tensor's storage, since `tensor.data = other` and `set_` give the tensor another one.
     Storage {
         _retention: Option<Retention>,
         _storage: Object,
@@ -66,10 +68,11 @@ impl Lender {
     }
 }
 
-/// The instances that share one [`Lender`].
+/// The `Buffer` and `BufferView` objects that share one [`Lender`], as the cycle collector needs
+/// them.
 #[derive(Default)]
 pub struct Claims {
     pub count: AtomicUsize,
-    /// The address of the one that reports the lender's own reference, or 0.
+    /// The address of the object that reports the lender's reference to the collector, or 0.
     pub reporter: AtomicUsize,
 }

@@ -1,4 +1,7 @@
-//! What an object means as an array. Each protocol has a file, for both directions.
+//! Turns Python's arrays into the runtime's views, and views back into arrays.
+//!
+//! [`import`] picks the quickest protocol that an object offers. Each protocol has a file, for both
+//! directions. An imported view keeps its array's memory in place through a [`lender::Lender`].
 
 pub mod buffer_protocol;
 pub mod cuda_interface;
@@ -22,7 +25,7 @@ use anyhow::{Context, Result};
 use hostline_runtime::{Layout, Owner, Stream, View, fail};
 use pyo3_ffi::*;
 
-use crate::interpreter::convert;
+use crate::interpreter::{convert, hooks};
 use crate::streams::dlpack_api::DlpackApi;
 use crate::streams::frameworks::Origin;
 use crate::{Gil, Object, imported, name, without_gil};
@@ -36,7 +39,7 @@ pub struct Array {
     producer: Producer,
 }
 
-/// What may still be writing a GPU's array.
+/// What may still be writing a GPU array. Work that uses the array must be ordered after it.
 enum Producer {
     Nothing,
     Stream(Stream),
@@ -177,7 +180,8 @@ fn import_by_protocol(object: &Object, lease: Lease) -> Result<Option<(View, Pro
     })
 }
 
-/// A proxy hands out the `__dlpack__` of a framework's array, which says less than that array does.
+/// If `proxy` only forwards the `__dlpack__` of a framework's array, imports that array. DLPack
+/// alone would lose some of its meaning, such as a negative bit or an ml_dtypes type.
 fn import_behind_proxy(proxy: &Object, method: &Object, lease: Lease) -> Result<Option<Array>> {
     let Some(array) = method.find_attr(name!(c"__self__"))?.filter(|it| !it.is(proxy)) else {
         return Ok(None);
@@ -189,10 +193,10 @@ fn import_behind_proxy(proxy: &Object, method: &Object, lease: Lease) -> Result<
     import_for(&array, lease)
 }
 
-/// The export holds the memory, also if the array is then donated or deleted.
+/// JAX's export keeps the memory alive, even if the array is later donated or deleted.
 fn import_jax(array: &Object) -> Result<(View, Producer)> {
     let (view, producer) = dlpack::import(array, Origin::Jax).or_else(|cause| {
-        let explain = imported!(array.gil(), c"hostline._arrays", c"explain_jax_array")?;
+        let explain = hooks::EXPLAIN_JAX_ARRAY.get(array.gil())?;
         match explain.call(&[array])?.optional() {
             Some(why) => fail!(Buffer, "JAX cannot share this array: {}", why.escaped()),
             None => Err(cause),
@@ -201,7 +205,8 @@ fn import_jax(array: &Object) -> Result<(View, Producer)> {
     Ok((view.with_readonly(true), producer))
 }
 
-/// CuPy's export rounds strides that are not whole elements, such as a record's field has.
+/// CuPy's export rounds strides that are not whole elements, as those of a record's field are. So
+/// the strides are taken from the array itself.
 fn import_cupy(array: &Object) -> Result<(View, Producer)> {
     let (view, producer) = dlpack::import(array, Origin::CuPy)?;
     let strides = convert::integers(&array.getattr(name!(c"strides"))?, "strides")?;
@@ -213,7 +218,7 @@ fn import_cupy(array: &Object) -> Result<(View, Producer)> {
     Ok((unsafe { redescribed(&view, layout, Box::new(view.clone()))? }, producer))
 }
 
-/// The array at the address of another library's `view`, with another layout or owner.
+/// A view at the same address as an imported `view`, with another layout or owner.
 ///
 /// # Safety
 /// `owner` keeps the memory of `layout` alive.
@@ -224,8 +229,8 @@ unsafe fn redescribed(view: &View, layout: Layout, owner: Owner) -> Result<View>
     Ok(new.with_readonly(view.is_readonly()))
 }
 
-/// Refuses a GPU array inside a list, tuple or dict, which would reach a function as it is: on the
-/// GPU, and in no order with the stream. The look is bounded, and goes level by level.
+/// Refuses a GPU array inside a list, tuple or dict, since the function would get it
+/// uncopied and unordered. The search is breadth-first, and stops after a fixed number of items.
 pub fn refuse_nested_gpu_array(arg: &Object, index: usize) -> Result<()> {
     const ITEMS_A_CONTAINER: usize = 256;
     const ITEMS: usize = 1024;

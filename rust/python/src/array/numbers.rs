@@ -1,4 +1,4 @@
-//! Python's numbers as elements of an array: exactly, or not at all.
+//! Converts Python's numbers to an array's element type, and refuses those that do not fit it.
 
 use anyhow::{Context, Result};
 use hostline_layout::Real;
@@ -17,7 +17,7 @@ const WHOLE_FLOATS: f64 = (1u64 << 53) as f64;
 pub fn convert(value: &Object, dtype: DType) -> Result<Object> {
     let (gil, _mode) = (value.gil(), DefaultFloatMode::enter());
     let descriptor = dtype::to_numpy(gil, dtype)?;
-    // Packed fp4 is given as bytes, but bytes are no stand-in for a wider type.
+    // NumPy shows a type that it lacks as raw bytes. Numbers can be given so only for packed fp4.
     require!(
         dtype.size() == 1 || dtype::from_numpy(&descriptor)? == dtype,
         Type,

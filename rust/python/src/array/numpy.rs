@@ -93,8 +93,10 @@ pub unsafe fn lend(object: &Object) -> Result<Option<View>> {
     unsafe { view_of(object, || Ok(Box::new(()))) }
 }
 
-/// A reference to an array stops neither `resize(refcheck=False)`, which a weak one does, nor the
-/// closing or resizing of what was given to `ndarray(buffer=)`, which a `memoryview` does.
+/// Keeps an array's memory from being freed, which a plain reference does not:
+///
+/// - `resize(refcheck=False)` ignores references, but raises if there is a weak one.
+/// - The object given to `ndarray(buffer=)` can be closed or resized, unless it has a `memoryview`.
 fn lock_memory(array: &Object) -> Result<Anchor> {
     let (gil, mut root) = (array.gil(), array.clone());
     while is_array(&root)? {

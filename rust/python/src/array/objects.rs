@@ -34,8 +34,10 @@ pub fn unwrap_memory(object: &Object) -> Option<&View> {
     VIEW.unwrap(object).map(|view| &*view.0).or_else(|| unwrap_buffer(object))
 }
 
-/// The view of a `BufferView` or `Buffer`. Each has a reference of its own to the array that lends
-/// the memory, so that the array is reachable from all of them.
+/// The view inside a `BufferView` or a `Buffer`.
+///
+/// If the memory is a Python array's, each has its own reference to that array for the cycle
+/// collector. One of them also reports the lender's reference, while no work holds the buffer.
 pub struct ClaimedView {
     view: OnDevice<View>,
     array: Option<Object>,
@@ -54,7 +56,7 @@ impl ClaimedView {
         ClaimedView { view: OnDevice::new(gil, view, View::device), array }
     }
 
-    /// It does not move, once the collector has seen it.
+    /// Its address, which no longer changes once the collector has seen it.
     fn id(&self) -> usize {
         std::ptr::from_ref(self) as usize
     }

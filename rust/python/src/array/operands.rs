@@ -29,7 +29,7 @@ pub struct Imports {
 const SHARED_CONTROLS: usize = 4;
 const SHARED_SELECTIONS: usize = 8;
 const LONG_LIST: usize = 1024;
-/// What a transfer takes for one pair, from its import to its plan.
+/// Roughly how much memory a transfer needs for each pair of arrays.
 const BYTES_PER_ITEM: usize = 2 << 10;
 
 fn is_list(object: &Object) -> bool {
@@ -178,7 +178,7 @@ impl Imports {
             return Ok(smallvec![self.operand(object, what)?]);
         }
         let items = object.items()?;
-        // A small allocation that fails aborts, so the room for all of them is asked for first.
+        // Rust aborts if a small allocation fails, so first check that there is room for them all.
         let nbytes = items.len().saturating_mul(BYTES_PER_ITEM);
         require!(
             items.len() < LONG_LIST || HostMemory::new(nbytes, false).is_ok(),

@@ -12,8 +12,16 @@ use super::Convention;
 use super::cpp::CppFunction;
 use super::function::PythonFunction;
 use super::isolated::IsolatedMethod;
+use crate::interpreter::collector::Shown;
 use crate::interpreter::hooks;
 use crate::{Held, Object};
+
+/// The dictionary that is fed to a Python function.
+pub struct Keywords {
+    pub values: Held,
+    /// If the function is a command buffer's, this shows the dictionary to the cycle collector.
+    _shown: Option<Arc<Shown>>,
+}
 
 /// Which names one call can be fed.
 pub struct Names {
@@ -55,7 +63,12 @@ pub fn values_for(function: &dyn Function, call: &str, values: &Object) -> Resul
     if let Some(function) = function.downcast_ref::<PythonFunction>() {
         let describe = hooks::PARAMETERS_OF.get(gil)?;
         function.names.check(values, call, || describe.call(&[function.callable.get(gil)]))?;
-        return Ok(Arc::new(Held::new(values.clone())));
+        let _shown = function.shown.get().map(|recorded| {
+            let shown = Shown::new([values]);
+            recorded.fed.add(&shown);
+            shown
+        });
+        return Ok(Arc::new(Keywords { values: Held::new(values.clone()), _shown }));
     }
     if let Some(function) = function.downcast_ref::<CppFunction>() {
         return function.values_for(call, values);

@@ -10,7 +10,7 @@ use hostline_runtime::threads::pool;
 use hostline_runtime::{Kind, Owner, View};
 use pyo3_ffi::{Py_TPFLAGS_HEAPTYPE, PyErr_WriteUnraisable, PyType_GetFlags};
 
-use super::feed::Names;
+use super::feed::{Keywords, Names};
 use super::{Convention, Invocation, Target, later};
 use crate::array::lent::LentArray;
 use crate::interpreter::collector::Shown;
@@ -34,7 +34,7 @@ pub struct PythonFunction {
     name: Arc<str>,
     convention: Convention,
     has_warned: AtomicBool,
-    shown: OnceLock<Arc<Shown>>,
+    pub(super) shown: OnceLock<Arc<Shown>>,
 }
 
 impl PythonFunction {
@@ -65,11 +65,11 @@ impl PythonFunction {
             (context, true) => context.call_method(name!(c"copy"), &[])?,
             (context, false) => context.clone(),
         };
-        let values = run.values().and_then(|values| values.downcast_ref::<Held>());
+        let values = run.values().and_then(|values| values.downcast_ref::<Keywords>());
         let target = Target {
             function: self.callable.get(gil),
             context: Some(&context),
-            values: values.map(|it| it.get(gil)),
+            values: values.map(|it| it.values.get(gil)),
         };
         let Invocation { returned, arrays } =
             self.convention.invoke(target, run.args(), run.outs())?;

@@ -32,7 +32,7 @@ pub fn is_isolated(function: &Object) -> Result<bool> {
     Ok(function.is_instance(hooks::REMOTE.get(function.gil())?))
 }
 
-/// It usually holds no Python object, so that a call's end needs no GIL.
+/// The parent's side. It usually holds no Python object, so the end of a call needs no GIL.
 pub struct IsolatedMethod {
     remote: RemoteFunction,
     in_place: bool,
@@ -138,7 +138,7 @@ pub fn unpickle(gil: Gil, pickled: &[u8]) -> Result<Object> {
     hooks::LOAD_PICKLE.get(gil)?.call(&[&gil.bytes(pickled)?])
 }
 
-/// In the child: a `hostline._isolated.child.Host`.
+/// The child's side. It holds a `hostline._isolated.child.Host`.
 pub struct Host(pub Held);
 
 impl Host {

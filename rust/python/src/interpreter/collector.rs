@@ -1,12 +1,17 @@
 //! Showing Python's cycle collector the objects that hostline's classes hold.
 //!
-//! An instance may report a reference only if nothing can use it once the instance is garbage. So
-//! what lies inside a shared runtime value is reported only while instances are its sole holders.
+//! The collector clears whatever only garbage refers to. So an instance may report a reference only
+//! if nothing can use that reference once the instance is garbage. A runtime value may also be held
+//! by queued work, so the references inside it are reported only while instances alone hold it.
+//!
+//! That can change on another thread between the collector's passes, and an object that one pass
+//! sees and the next does not would be cleared. So the instance also has a second reference to each
+//! such object, and always reports that one.
 
 use std::ffi::{c_int, c_void};
 use std::sync::{Arc, Mutex, Weak};
 
-use hostline_runtime::threads::lock;
+use hostline_runtime::threads::{lock, push_weak};
 use pyo3_ffi::visitproc;
 
 use crate::{Gil, Held, Object};
@@ -47,30 +52,35 @@ macro_rules! collected {
     };
 }
 
-/// A second reference to each object that a recorded function holds. Its command buffer always
-/// reports these, so the objects stay reachable if a run starts between the collector's passes.
-pub struct Shown(Vec<Held>);
+/// The second references to the objects that a recorded function holds.
+pub struct Shown {
+    objects: Vec<Held>,
+    /// The same for each set of values that has been fed to the function and is still kept.
+    pub fed: Recorded,
+}
 
 impl Shown {
     /// The function keeps the result, and its own references to `objects`, for as long as it lives.
     pub fn new<'a>(objects: impl IntoIterator<Item = &'a Object>) -> Arc<Shown> {
-        Arc::new(Shown(objects.into_iter().cloned().map(Held::new).collect()))
+        let objects = objects.into_iter().cloned().map(Held::new).collect();
+        Arc::new(Shown { objects, fed: Recorded::default() })
     }
 }
 
-/// The functions of a command buffer.
+/// What a command buffer's functions hold.
 #[derive(Default)]
 pub struct Recorded(Mutex<Vec<Weak<Shown>>>);
 
 impl Recorded {
     pub fn add(&self, shown: &Arc<Shown>) {
-        lock(&self.0).push(Arc::downgrade(shown));
+        push_weak(&mut lock(&self.0), Arc::downgrade(shown));
     }
 
     /// As [`Traverse::traverse`]. With `is_shared`, something else may yet call the functions.
     pub fn traverse(&self, gil: Gil, is_shared: bool, visit: &mut dyn FnMut(&Object)) {
         for shown in lock(&self.0).iter().filter_map(Weak::upgrade) {
-            for object in shown.0.iter().map(|held| held.get(gil)) {
+            shown.fed.traverse(gil, is_shared, visit);
+            for object in shown.objects.iter().map(|held| held.get(gil)) {
                 visit(object);
                 if !is_shared {
                     visit(object);

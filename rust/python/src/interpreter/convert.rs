@@ -48,8 +48,8 @@ pub fn deadline(timeout: &Object) -> Result<Deadline> {
     Deadline::from_timeout(timeout.optional().map(|time| time.to_float("timeout")).transpose()?)
 }
 
-/// The one Python object for a runtime value, for as long as anything refers to it. `key` is an
-/// address that the value owns.
+/// Returns the live Python object of a runtime value, or else makes one with `wrap`. So one value
+/// never has two objects. `key` identifies the value, and must be an address that it owns.
 pub fn interned(gil: Gil, key: usize, wrap: impl FnOnce() -> Result<Object>) -> Result<Object> {
     let live = crate::cached!(gil, imported!(gil, c"weakref", c"WeakValueDictionary")?.call(&[]))?;
     let key = gil.uint(key as u64)?;

@@ -15,8 +15,8 @@ use crate::{Gil, Object, name};
 
 /// A Python exception as a link of an anyhow chain. It may be shown and dropped on any thread.
 ///
-/// Alone or under plain context it is raised again as it is. Under a [`Fault`] it becomes the
-/// `__cause__` of that fault's exception.
+/// If the chain has a [`Fault`], this becomes the `__cause__` of that fault's exception. Otherwise
+/// it is raised again unchanged.
 pub struct Exception {
     value: Held,
     text: String,
@@ -88,7 +88,8 @@ pub fn builtin(class: &Object, message: impl fmt::Display) -> anyhow::Error {
     exception.map_or_else(|error| error, |exception| Exception::new(exception).into())
 }
 
-/// `Class: message`. It avoids the methods that fetch exceptions, which would lead back here.
+/// Formats an exception as `Class: message`. It avoids the methods of [`Object`] that fetch
+/// exceptions, since those call this function.
 fn describe(exception: &Object) -> String {
     let text = |pointer: *mut PyObject| {
         // SAFETY: `pointer` is a new reference or null.
@@ -161,7 +162,7 @@ pub fn to_exception(gil: Gil, error: &anyhow::Error) -> Object {
         }
         _ => {}
     }
-    crate::interpreter::gil_holder::name_threads(gil);
+    crate::interpreter::gil_holder::describe_new(gil);
     let exception = create(gil, kind.unwrap_or(Kind::Runtime), &format!("{error:#}"));
     if let Some(cause) = cause {
         // SAFETY: both are exceptions, and the call takes the new reference.

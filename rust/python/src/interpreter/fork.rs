@@ -13,7 +13,8 @@ use pyo3_ffi::*;
 
 use crate::{Gil, Object, name, without_gil};
 
-/// The import may itself be waiting for the thread that forks.
+/// How long a fork waits. There is a limit because the import may itself wait for the forking
+/// thread.
 const PATIENCE: Duration = Duration::from_secs(5);
 
 static IMPORTING: AtomicUsize = AtomicUsize::new(0);

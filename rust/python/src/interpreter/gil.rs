@@ -1,4 +1,12 @@
-//! Letting go of the GIL, taking it on other threads, and dropping what needs it.
+//! Releasing the GIL, taking it on other threads, and dropping values that need it.
+//!
+//! A Python object has one of three kinds of owner:
+//!
+//! | Owner | Which threads | When the object is released |
+//! |---|---|---|
+//! | [`Object`] | One that holds the GIL | At once |
+//! | [`NeedsGil`], [`Held`] | Any | Its drop adds it to a list, which [`entered`] or the reaper empties |
+//! | [`PythonOwned`] | One that holds the GIL | Its drop also empties that list |
 
 use std::cell::Cell;
 use std::marker::PhantomData;
@@ -32,11 +40,13 @@ impl Gil {
 }
 
 thread_local! {
-    /// Inside [`entered`], which empties `GARBAGE` on its way out.
+    /// Whether the thread is inside [`entered`], which will empty `GARBAGE` before it returns.
     static ENTERED: Cell<bool> = const { Cell::new(false) };
     /// The thread's state while it is inside [`without_gil`].
     static SAVED: Cell<*mut PyThreadState> = const { Cell::new(ptr::null_mut()) };
+    /// Whether [`keep_thread_state`] was called on this thread.
     static IS_LONG_LIVED: Cell<bool> = const { Cell::new(false) };
+    /// Whether the thread's Python state is kept between one [`with_gil`] and the next.
     static KEEPS_STATE: Cell<bool> = const { Cell::new(false) };
     /// What a signal handler raised during a wait.
     static INTERRUPTION: Cell<Option<Held>> = const { Cell::new(None) };
@@ -46,7 +56,7 @@ thread_local! {
 #[inline]
 pub fn entered<T>(gil: Gil, body: impl FnOnce() -> T) -> T {
     let _outermost = SleepAtExit::new();
-    // A release can block, and a stream may be waiting for this thread.
+    // A worker leaves the list to the reaper: a destructor can block, and a stream may be waiting.
     if pool::on_worker() {
         return body();
     }
@@ -59,10 +69,10 @@ pub fn entered<T>(gil: Gil, body: impl FnOnce() -> T) -> T {
     value
 }
 
-/// Runs `body` without the GIL. The runtime's waits yield to Ctrl-C in it.
+/// Runs `body` without the GIL. Ctrl-C interrupts the runtime's waits in it.
 ///
-/// Every use of the driver belongs in one, a mere question too: another thread's free can hold up
-/// the answer until a stream's call has run, which needs the GIL.
+/// Make every driver call inside this, even a query. Another thread's free can hold up the driver
+/// until a stream's host function has run, and that function needs the GIL.
 #[inline]
 pub fn without_gil<T>(_: Gil, body: impl FnOnce() -> T + Send) -> T {
     struct Restore(*mut PyThreadState);
@@ -103,7 +113,9 @@ pub(crate) fn take_interruption(gil: Gil) -> Option<Object> {
     INTERRUPTION.take().map(|held| held.into_inner(gil))
 }
 
+/// Whether the interpreter has begun to shut down.
 static CLOSED: AtomicBool = AtomicBool::new(false);
+/// How many threads are inside [`with_gil`].
 static ATTACHED: AtomicUsize = AtomicUsize::new(0);
 
 /// Holds the GIL on any thread, and keeps the interpreter from shutting down meanwhile.
@@ -120,7 +132,8 @@ impl Attachment {
         // SAFETY: `close` keeps the interpreter up while this thread is counted.
         let attachment = Attachment(unsafe { PyGILState_Ensure() }, SAVED.replace(ptr::null_mut()));
         if (pool::on_worker() || IS_LONG_LIVED.get()) && !KEEPS_STATE.replace(true) {
-            // SAFETY: the thread has the GIL. With no release to match, its state is made only once.
+            // SAFETY: the thread has the GIL. With no release to match, its state is made only
+            // once.
             unsafe { PyGILState_Ensure() };
         }
         Some(attachment)
@@ -135,7 +148,7 @@ impl Attachment {
         // SAFETY: the GIL is held until `self` is dropped.
         let gil = unsafe { Gil::assume() };
         entered(gil, || {
-            crate::interpreter::gil_holder::name_threads(gil);
+            crate::interpreter::gil_holder::describe_new(gil);
             body(gil)
         })
     }
@@ -156,8 +169,8 @@ pub fn with_gil<T>(body: impl FnOnce(Gil) -> T) -> Option<T> {
     Some(Attachment::new()?.run(body))
 }
 
-/// As [`with_gil`], for a call's function. If the next step of the worker's queue is waiting, the GIL
-/// stays held for it, up to a limit.
+/// As [`with_gil`], for a call's function. If the next step of the worker's queue is waiting, the
+/// GIL stays held for it, up to a limit.
 pub fn with_gil_for_step<T>(body: impl FnOnce(Gil) -> T) -> Option<T> {
     /// Python code yields the GIL when another thread asks, but a function in C does not.
     const LONGEST_KEPT: Duration = Duration::from_millis(1);
@@ -177,16 +190,17 @@ pub fn with_gil_for_step<T>(body: impl FnOnce(Gil) -> T) -> Option<T> {
     Some(value)
 }
 
-/// For a worker that is about to end.
+/// Frees the Python state that this thread has kept. A worker calls it just before it ends.
 pub(crate) fn free_thread_state() {
     if KEEPS_STATE.get() {
-        // SAFETY: this matches the `PyGILState_Ensure` that has kept the state, which the release at
-        // the end of `with_gil` then frees.
+        // SAFETY: this matches the `PyGILState_Ensure` that has kept the state, which the release
+        // at the end of `with_gil` then frees.
         with_gil(|_| unsafe { PyGILState_Release(PyGILState_STATE::PyGILState_LOCKED) });
     }
 }
 
-/// For a thread of another library's pool: [`with_gil`] makes its Python state once, as a worker's.
+/// Has [`with_gil`] keep this thread's Python state between uses, as it does for hostline's
+/// workers. Call it on a long-lived thread of another pool.
 pub fn keep_thread_state() {
     IS_LONG_LIVED.set(true);
 }
@@ -211,8 +225,9 @@ pub(crate) extern "C" fn after_fork() {
 
 /// A value that needs the GIL to be used or dropped, but may be owned and let go of on any thread.
 ///
-/// Letting go never blocks and runs no Python, so it is safe under a lock. The value is dropped when
-/// the current call returns to Python, or else soon by the reaper; after shutdown it is leaked.
+/// Letting go never blocks and runs no Python, so it is safe under a lock. The value is dropped
+/// when the current call returns to Python, or else soon by the reaper; after shutdown it is
+/// leaked.
 pub struct NeedsGil<T: 'static>(ManuallyDrop<T>);
 
 /// A Python object that any thread may own.
@@ -238,10 +253,11 @@ impl<T> NeedsGil<T> {
     }
 }
 
-/// The head of a stack without a lock, which a fork could leave held.
+/// The values that are waiting to be dropped. It is a lock-free stack, since a fork could leave a
+/// lock held.
 static GARBAGE: AtomicPtr<Link> = AtomicPtr::new(ptr::null_mut());
-/// What is left of the garbage that is being freed. A destructor can let go of the GIL, and a thread
-/// that then returns from a wait must still be able to free its call's arguments.
+/// What is left of the garbage that is being freed. A destructor can let go of the GIL, and a
+/// thread that then returns from a wait must still be able to free its call's arguments.
 static TAKEN: AtomicPtr<Link> = AtomicPtr::new(ptr::null_mut());
 static COLLECTION_DUE: AtomicBool = AtomicBool::new(false);
 
@@ -293,7 +309,8 @@ fn collect(gil: Gil) {
     }
 }
 
-/// A value that only Python drops, so that all it has kept alive goes at once.
+/// A runtime value inside a Python object. When it is dropped, the Python objects that it has kept
+/// alive are released at once, and not later by the reaper.
 pub struct PythonOwned<T>(ManuallyDrop<T>, Gil);
 
 // SAFETY: a reference reaches only the value.

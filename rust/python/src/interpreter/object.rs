@@ -15,7 +15,8 @@ use super::cached::Key;
 use super::error::Exception;
 use crate::Gil;
 
-/// The same bits as the shim's `nanobind::object`, so cxx passes it as it is.
+/// A strong reference. It has the layout of the shim's `nanobind::object`, so cxx passes it as it
+/// is.
 #[repr(transparent)]
 pub struct Object(NonNull<PyObject>);
 
@@ -113,7 +114,7 @@ impl Object {
         self.as_ptr() == unsafe { Py_None() }
     }
 
-    /// `None` for Python's `None`.
+    /// Turns Python's `None` into Rust's.
     #[inline]
     pub fn optional(&self) -> Option<&Object> {
         (!self.is_none()).then_some(self)
@@ -321,7 +322,7 @@ impl Object {
         Ok(checked!(PyObject_Str(self.as_ptr()))?.escaped())
     }
 
-    /// `repr(self)` for a message: short, and never failing.
+    /// `repr(self)`, shortened for a message. It never fails.
     pub fn repr(&self) -> String {
         let text = checked!(PyObject_Repr(self.as_ptr())).and_then(|text| text.to_text());
         let text = text.unwrap_or_else(|_| format!("a {}", self.type_name()));

@@ -21,7 +21,7 @@ pub enum Origin {
     Other,
 }
 
-/// A module's attribute, once the module has been imported that far.
+/// A module's attribute. It is `None` if the module is not imported, or is still being imported.
 fn loaded(
     gil: Gil,
     cell: &'static Cached,
@@ -68,7 +68,8 @@ impl Origin {
 
 fn torch_uses_gpu(gil: Gil) -> Result<bool> {
     let Some(ask) = loaded!(gil, c"torch.cuda", c"is_initialized")? else { return Ok(false) };
-    // The function is Python's, and costs a sixth of a small copy. It starts with this flag.
+    // `is_initialized` is slow beside a small copy. It starts by reading this flag, so read that
+    // first.
     let flag = imported!(gil, c"torch", c"cuda")?.find_attr(name!(c"_initialized"))?;
     Ok(flag.map_or(Ok(true), |flag| flag.is_true())? && ask.call(&[])?.is_true()?)
 }

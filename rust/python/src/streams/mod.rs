@@ -1,4 +1,4 @@
-//! What counts as a device and as a stream, and which stream `stream=None` means.
+//! Turns Python's devices and streams into the runtime's, and finds a framework's current stream.
 
 pub mod dlpack_api;
 pub mod frameworks;
@@ -149,7 +149,7 @@ pub fn wrap_handle(
     }
 }
 
-/// A framework's current stream on a GPU, which is usually the same as last time.
+/// Wraps a framework's current stream. It is usually the same as last time, so that one is cached.
 pub fn wrap_current(gil: Gil, handle: usize, gpu: &Device) -> Result<Stream> {
     thread_local!(static LAST: RefCell<Option<(usize, Stream)>> = const { RefCell::new(None) });
     let is_same = |last: &&(usize, Stream)| last.0 == handle && last.1.device() == gpu;

@@ -22,14 +22,15 @@ pub struct PyDevice(pub Device, pub Sink);
 /// A device's `debug_sink`. Its lock is never held while Python code runs.
 pub struct Sink {
     pub function: Mutex<Option<Object>>,
-    /// A driver made the device, so this object lives as long as anything leads to it.
+    /// Whether a driver's `create_` method made the device. Every object on such a device keeps the
+    /// device's object alive, and so its sink.
     pub is_created: bool,
 }
 
 // SAFETY: the function is reached only with a `Gil`.
 unsafe impl Sync for Sink {}
 
-/// How many such devices there are. Most programs have none.
+/// How many devices a driver has made. Most programs have none.
 static CREATED: AtomicUsize = AtomicUsize::new(0);
 
 impl Traverse for Sink {
@@ -55,7 +56,7 @@ pub fn wrap_created(gil: Gil, device: &Device) -> Result<Object> {
     intern(gil, device, true)
 }
 
-/// The object of `device`, at least if a driver made it.
+/// The object of `device` if a driver made it. For other devices it may be `None`.
 #[inline]
 fn find_created(gil: Gil, device: &Device) -> Option<Object> {
     let may_be = CREATED.load(Ordering::Relaxed) > 0 && device != Device::cpu();
@@ -82,7 +83,8 @@ pub fn unwrap_stream(object: &Object) -> Option<&Stream> {
     STREAM.unwrap(object).map(|stream| &*stream.0)
 }
 
-/// A value that leads to a device, and so keeps that device's Python object and its `debug_sink`.
+/// A value from which Python can reach a device. It keeps that device's object alive, so that the
+/// object still has its `debug_sink` then.
 pub struct OnDevice<T> {
     value: PythonOwned<T>,
     device: Option<Object>,

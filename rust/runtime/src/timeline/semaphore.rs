@@ -84,10 +84,11 @@ impl Semaphore {
     }
 
     /// For a cycle collector, if this is the semaphore's only handle: the failed work that has
-    /// failed it, and how many semaphores share its one reference to that. It never blocks.
+    /// failed it, and how many semaphores share its one reference to that.
     pub fn cause_if_unshared(&self) -> Option<(Failure, usize)> {
         let counter = self.0.counter.existing().filter(|_| Arc::strong_count(&self.0) == 1)?;
-        counter.failure()?.cause()
+        // One handle is the temporary here.
+        counter.failure()?.cause().map(|(cause, handles)| (cause, handles - 1))
     }
 
     /// The current value, or the failure.

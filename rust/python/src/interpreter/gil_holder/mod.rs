@@ -20,7 +20,7 @@ use crate::Gil;
 use private::ThreadStates;
 
 static STATES: OnceLock<ThreadStates> = OnceLock::new();
-/// The holders that [`name_threads`] has yet to describe.
+/// The holders that [`describe_new`] has yet to describe.
 static NEW: PerProcess<Mutex<Vec<Arc<Holder>>>> = PerProcess::new();
 static HAS_NEW: AtomicBool = AtomicBool::new(false);
 
@@ -52,7 +52,7 @@ fn find() -> Option<GilHolder> {
 /// Describes the holders that were found since the last time. Call it right after getting the GIL,
 /// before they can move on, and again before showing an error.
 #[inline]
-pub(crate) fn name_threads(gil: Gil) {
+pub(crate) fn describe_new(gil: Gil) {
     #[cold]
     fn describe_all(gil: Gil) {
         // They stay listed meanwhile, since another thread may take the GIL and show one.
