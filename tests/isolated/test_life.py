@@ -239,7 +239,8 @@ def test_ctrl_c_leaves_a_with_block_without_draining(run_script, wait):
             assert time.monotonic() - start < 5
         eventually(lambda: task.done() and not os.path.exists(f"/proc/{worker.pid}"))
 
-    run_script(child, wait)
+    # The calls that the block has cut off are never raised.
+    run_script(child, wait, status=1)
 
 
 def test_forks_at_any_moment(run_script):
@@ -278,8 +279,9 @@ def test_exit_drains_for_a_bounded_time(run_script):
         hl.call(time.sleep, 0.1, stream=stream)
         hl.call(printer, "drained", stream=stream)
         hl.call(worker.block, "for ever", stream=stream, max_stall=1000)
+        raise KeyError("an uncaught exception leaves the work two seconds")
 
-    result = run_script(child, timeout=PATIENCE)
+    result = run_script(child, timeout=PATIENCE, status=1)
     *pids, drained = result.stdout.split()
     assert drained == "drained" and "the process is exiting" in result.stderr
     assert all(has_ended(pid) for pid in pids)

@@ -1,5 +1,6 @@
 """At the exit, queued work runs to its end, and a failure that was never raised sets the status."""
 
+import contextlib
 import os
 import signal
 import sys
@@ -115,6 +116,21 @@ def test_a_failure_that_was_never_raised_turns_status_0_into_1(run_script, endin
             sys.exit(int(ending[-1]))
 
     run_script(program, ending, status=status)
+
+
+@pytest.mark.parametrize("waits", [False, True])
+def test_one_raised_failure_stands_for_all_of_a_queue(run_script, waits):
+    def program(waits):
+        device = hl.device("cpu")
+        done = device.create_semaphore()
+        for value in (1, 2):
+            device.queue_call(explode, signal=(done, value))
+        device.synchronize()
+        if waits:
+            with contextlib.suppress(hl.SemaphoreError):
+                done.wait(2)
+
+    run_script(program, waits, status=0 if waits else 1)
 
 
 def produce(results, fails, status):

@@ -109,6 +109,8 @@ struct Record {
     /// Other failures that were seen when this one was raised.
     raised_with: AtomicU64,
     is_printed: AtomicBool,
+    /// Whether it is an unplanned failure of a queue operation, and no semaphore has raised it yet.
+    is_queues: AtomicBool,
 }
 
 /// Lists and prints the error of work that has no task. It never blocks.
@@ -124,9 +126,18 @@ impl Failure {
         run: Option<u64>,
         submission: Submission,
     ) -> Failure {
-        let (not_kept, raised_with, is_printed) = Default::default();
-        let record =
-            Record { heading, error, is_cause, run, submission, not_kept, raised_with, is_printed };
+        let (not_kept, raised_with, is_printed, is_queues) = Default::default();
+        let record = Record {
+            heading,
+            error,
+            is_cause,
+            run,
+            submission,
+            not_kept,
+            raised_with,
+            is_printed,
+            is_queues,
+        };
         Failure(Arc::new(record))
     }
 

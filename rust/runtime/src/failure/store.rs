@@ -2,6 +2,7 @@
 //!
 //! Any thread may call anything here. Nothing blocks, and no failure is dropped under the lock.
 
+use std::collections::{HashMap, HashSet};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
@@ -11,7 +12,7 @@ use anyhow::Result;
 
 use super::{Failure, Record, Severity, Submission, stderr};
 use crate::Kind;
-use crate::threads::process::PerProcess;
+use crate::threads::process::{PerProcess, is_exiting};
 use crate::threads::streams::{StreamSet, StreamState};
 use crate::threads::watchdog::{Alarm, Expire};
 use crate::threads::{lock, pool, push_weak, thread_number};
@@ -32,6 +33,12 @@ struct Store {
 struct Lists {
     /// Oldest first.
     unseen: Vec<Entry>,
+    /// The failures of queue operations, by their addresses, until they are printed. Only their
+    /// semaphores raise them, and keep them from then on.
+    unprinted_of_queues: HashMap<usize, Entry>,
+    /// The devices, by the id of their streams, whose queues have an unplanned failure to raise. One
+    /// that is raised stands for them all, since a semaphore keeps only its first.
+    failed_queues: HashSet<u64>,
     /// Failures of replays that another call's exception has counted. Their tasks still raise them.
     kept_for_tasks: Vec<Failure>,
     /// The signals that are queued, and that no failure has reached yet.
@@ -40,18 +47,10 @@ struct Lists {
 
 struct Entry {
     failure: Failure,
-    holder: Holder,
+    /// Whether the program holds the task, which would raise the failure.
+    is_held: bool,
     /// Prints the failure if it is still listed after [`PRINT_DELAY`].
-    _reminder: Option<Alarm>,
-}
-
-/// What the program has that would raise a failure.
-#[derive(Clone, Copy, PartialEq)]
-enum Holder {
-    Nothing,
-    Task,
-    /// The semaphores that a queue operation has failed. Nothing else raises that failure.
-    Semaphores,
+    reminder: Option<Alarm>,
 }
 
 static STORE: PerProcess<Store> = PerProcess::new();
@@ -62,14 +61,13 @@ impl Entry {
         &self.failure.0.submission
     }
 
-    /// Whether it is of a call with no `on_error`, and `check` could raise it.
+    /// Whether it is of a call with no `on_error`.
     fn is_fatal(&self) -> bool {
         matches!(self.submission().severity, Severity::Stops { .. })
-            && self.holder != Holder::Semaphores
     }
 
     fn stops_a_call(&self) -> bool {
-        self.is_fatal() && self.holder == Holder::Nothing
+        self.is_fatal() && !self.is_held
     }
 }
 
@@ -84,26 +82,31 @@ fn with_lists<T>(change: impl FnOnce(&mut Lists) -> T) -> T {
 impl Failure {
     /// Adds it to the store. It is printed now, or soon if the program holds its task.
     pub(crate) fn list(&self, is_held: bool) {
-        self.list_for(if is_held { Holder::Task } else { Holder::Nothing });
+        let entry = self.entry(is_held);
+        let prints_now = entry.reminder.is_none();
+        let _left_over = with_lists(|lists| (lists.fail_watches(&entry), lists.add(entry)));
+        if prints_now {
+            // Only a function's own thread can afford to wait: the watchdog and pollers cannot.
+            self.0.print(self.is_functions_own() && pool::on_worker());
+        }
     }
 
     /// Adds the failure of a queue operation, which only its semaphores raise.
     pub(crate) fn list_for_semaphores(&self) {
-        self.list_for(Holder::Semaphores);
+        let (entry, Submission { stream, severity, .. }) = (self.entry(true), &self.0.submission);
+        let is_unplanned = *severity != Severity::Planned;
+        self.0.is_queues.store(is_unplanned, Relaxed);
+        with_lists(|lists| {
+            lists.failed_queues.extend(is_unplanned.then_some(stream.set.id));
+            lists.unprinted_of_queues.insert(Arc::as_ptr(&self.0).addr(), entry)
+        });
     }
 
-    fn list_for(&self, holder: Holder) {
+    fn entry(&self, is_held: bool) -> Entry {
         let remind = || Alarm::after(PRINT_DELAY, Arc::downgrade(&self.0) as _).ok();
         // A timeout for want of the GIL can say where its holder was only once the GIL is free.
-        let can_wait = holder != Holder::Nothing || self.0.heading.kind == Kind::CallbackTimeout;
-        let reminder = can_wait.then(remind).flatten();
-        let prints_now = reminder.is_none();
-        let entry = Entry { failure: self.clone(), holder, _reminder: reminder };
-        let _left_over = with_lists(|lists| (lists.fail_watches(&entry), lists.add(entry)));
-        if prints_now {
-            // Only a function's own thread can afford to wait: the watchdog and pollers cannot.
-            self.0.print(self.0.is_cause && self.0.run.is_some() && pool::on_worker());
-        }
+        let can_wait = is_held || self.0.heading.kind == Kind::CallbackTimeout;
+        Entry { failure: self.clone(), is_held, reminder: can_wait.then(remind).flatten() }
     }
 
     pub(crate) fn is_unseen(&self) -> bool {
@@ -113,7 +116,12 @@ impl Failure {
     /// Takes it out of the store, with the failure that has caused it if there is one. A binding
     /// calls this for each failure that it raises, so a semaphore's waiter counts as a route too.
     pub fn mark_seen(&self) {
-        let _seen = with_lists(|lists| lists.take(|entry| entry.failure.is(self)));
+        let _seen = with_lists(|lists| {
+            if self.0.is_queues.swap(false, Relaxed) {
+                lists.failed_queues.remove(&self.0.submission.stream.set.id);
+            }
+            (lists.take(|entry| entry.failure.is(self)), lists.take_of_queue(&self.0))
+        });
         self.0.error.downcast_ref::<Failure>().inspect(|cause| cause.mark_seen());
     }
 }
@@ -121,6 +129,8 @@ impl Failure {
 impl Expire for Record {
     fn expire(&self) {
         self.print(false);
+        // The exit names those that the limit on printing has left out.
+        let _printed = (!is_exiting()).then(|| with_lists(|lists| lists.take_of_queue(self)));
     }
 }
 
@@ -132,7 +142,7 @@ impl Lists {
         }
         let kind_of = |it: &Entry| {
             let Submission { stream, captured, severity, .. } = it.submission();
-            (stream.id, *captured, *severity, it.holder)
+            (stream.id, *captured, *severity, it.is_held)
         };
         let is_full = self.unseen.len() >= MAX_UNSEEN;
         let mut newest_first = self.unseen.iter().rev().take_while(|_| is_full);
@@ -148,11 +158,15 @@ impl Lists {
         self.unseen.extract_if(.., |entry| is_wanted(entry)).collect()
     }
 
+    fn take_of_queue(&mut self, record: &Record) -> Option<Entry> {
+        self.unprinted_of_queues.remove(&std::ptr::from_ref(record).addr())
+    }
+
     /// An eager call's task has its failure itself, but a captured call's task asks the store.
     fn keep_for_its_task(&mut self, counted: &Entry, raised: &Submission) {
         let id = counted.submission().captured;
         let is_new = self.kept_for_tasks.iter().all(|it| it.0.submission.captured != id);
-        if counted.holder == Holder::Task && id.is_some() && id != raised.captured && is_new {
+        if counted.is_held && id.is_some() && id != raised.captured && is_new {
             self.kept_for_tasks.push(counted.failure.clone());
         }
     }
@@ -179,10 +193,8 @@ pub(crate) fn note_task_dropped(submission: &Submission, failure: Option<&Failur
     };
     let oldest = with_lists(|lists| {
         let mut oldest = None;
-        for entry in
-            lists.unseen.iter_mut().filter(is_its_own).filter(|it| it.holder == Holder::Task)
-        {
-            entry.holder = Holder::Nothing;
+        for entry in lists.unseen.iter_mut().filter(is_its_own).filter(|it| it.is_held) {
+            entry.is_held = false;
             oldest.get_or_insert_with(|| entry.failure.clone());
         }
         oldest
@@ -203,8 +215,7 @@ fn raise_oldest(
 ) -> Result<()> {
     let taken = STORE.existing().and_then(|_| {
         with_lists(|lists| {
-            let can_raise = |entry: &Entry| entry.holder != Holder::Semaphores && is_wanted(entry);
-            let oldest = lists.unseen.remove(lists.unseen.iter().position(can_raise)?);
+            let oldest = lists.unseen.remove(lists.unseen.iter().position(&is_wanted)?);
             let others = lists.take(|other| {
                 oldest.is_fatal()
                     && other.is_fatal()
@@ -283,14 +294,16 @@ pub(crate) fn raise_unhandled(stream: &StreamState) -> Result<()> {
 
 /// Whether the program has yet to see a failure that it has no plan for.
 pub(crate) fn has_unplanned() -> bool {
-    with_lists(|lists| lists.unseen.iter().any(|it| it.submission().severity != Severity::Planned))
+    let is_unplanned = |entry: &Entry| entry.submission().severity != Severity::Planned;
+    with_lists(|lists| !lists.failed_queues.is_empty() || lists.unseen.iter().any(is_unplanned))
 }
 
 /// At the exit: prints the failures that nobody will see, and lets go of them.
 pub(crate) fn print_unseen() {
-    let (unseen, _kept) =
-        with_lists(|lists| (lists.take(|_| true), std::mem::take(&mut lists.kept_for_tasks)));
-    stderr::print_last(unseen.iter().map(|entry| &*entry.failure.0));
+    let Lists { unseen, unprinted_of_queues, .. } = with_lists(std::mem::take);
+    stderr::print_last(
+        unseen.iter().chain(unprinted_of_queues.values()).map(|entry| &*entry.failure.0),
+    );
 }
 
 pub(super) fn signals_queued() -> u64 {
@@ -336,7 +349,6 @@ impl Watched {
         let is_ahead =
             submission.captured.is_some() || submission.signals_before <= self.signals_before;
         let counts = submission.severity != Severity::Planned
-            && entry.holder != Holder::Semaphores
             && submission.concerns(&self.stream)
             && is_ahead;
         if counts {
