@@ -355,7 +355,9 @@ class Device:
         | `bytes` | The size of its arrays |
         | `span` | The spans in which it was queued, captured or recorded, as `outer/inner` |
         | `stall_us` | How long the stream waited for a function, as the host saw it |
-        | `gil_wait_us` | How long the function waited for the GIL |
+        | `gil_wait_us` | How long the function waited for the GIL before it could start |
+        | `wall_us` | How long the function then ran, until it returned |
+        | `cpu_us` | How much of that its thread was on a CPU. The rest was lost to the GIL, I/O or other threads. An `Isolated` call has none |
         | `run` | Which replay it was |
         | `held_us` | The time from the queuing of a queue operation to its start |
         | `waits`, `signals` | Its timepoints |
