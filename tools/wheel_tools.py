@@ -74,8 +74,10 @@ def emulated_python(version: str) -> Path:
     sysroot = compiler("aarch64", "gcc").parents[1] / "aarch64-conda-linux-gnu/sysroot"
     python = python_folder(version, "aarch64") / "bin/python"
     script = python.with_name("emulated-python")
+    # The sysroot lacks GCC's libraries, which every real system has and this Python brings along.
+    libraries = f"LD_LIBRARY_PATH={python.parents[1] / 'lib'}"
     # With -0, sys.executable is this script, so the processes that Python starts are emulated too.
-    command = [qemu, "-L", sysroot, "-0", script, python]
+    command = [qemu, "-L", sysroot, "-E", libraries, "-0", script, python]
     script.write_text(f'#!/bin/sh\nexec {shlex.join(map(str, command))} "$@"\n')
     script.chmod(0o755)
     return script
