@@ -196,6 +196,7 @@ impl View {
         let view = &self.0;
         guard("View.to_dlpack", || {
             self.wait_for_writes()?;
+            view.device().context().map_or(Ok(()), |gpu| gpu.open_pool_to_active_gpus())?;
             if versioned {
                 return Ok(view.to_dlpack::<DLManagedTensorVersioned>(false)?.into_raw() as usize);
             }

@@ -47,7 +47,7 @@ static LENT_BYTES: AtomicUsize = AtomicUsize::new(0);
 static BLOCKING_BYTES: AtomicUsize = AtomicUsize::new(0);
 
 /// Asks the reaper to empty the lists, and is set once it has. Dropping it withdraws the request.
-type Request = Arc<AtomicBool>;
+type FlushRequest = Arc<AtomicBool>;
 
 /// An item with no live request only wakes the reaper.
 static REAPER: Reaper<Weak<AtomicBool>> = Reaper::new(reap);
@@ -116,7 +116,7 @@ impl Context {
     /// Like [`Context::hold_lent`], but the wait for the GPUs is urgent. This is the last resort
     /// for learning that work has ended, when no event can be recorded after it.
     pub(super) fn after_gpu_wait(&self, then: Then) {
-        let request = Request::default();
+        let request = FlushRequest::default();
         let pending = Arc::downgrade(&request);
         let then = move || {
             then();
@@ -145,7 +145,7 @@ pub(super) fn is_over_held_cap() -> bool {
 /// Waits until the reaper has given back all that was dropped before this call. That can wait for
 /// every GPU, so no host function may call it. It is legal during a capture, and Ctrl-C ends it.
 pub(super) fn flush() -> Result<()> {
-    let request = Request::default();
+    let request = FlushRequest::default();
     REAPER.defer(Arc::downgrade(&request));
     let is_done = || REAPER.start().map(|()| request.load(SeqCst) || !system::is_open());
     wait::poll(Deadline::NEVER, is_done).map(drop)

@@ -1,5 +1,5 @@
-//! Pools of pinned and temporary memory, since the driver takes milliseconds to pin, and may block
-//! to unpin.
+//! Pools of pinned memory and of temporary device memory. The driver takes milliseconds to pin
+//! memory and may block to unpin it, so blocks are kept for reuse.
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 
@@ -27,8 +27,9 @@ struct Pooled {
 }
 
 impl Context {
-    /// Temporary pinned or device memory of unspecified contents, aligned to 256 bytes. It returns
-    /// to the pool when dropped, so work that uses it must keep it. It is legal under capture.
+    /// Returns temporary pinned or device memory, aligned to 256 bytes and with unspecified
+    /// contents. It goes back to the pool when dropped, so work that uses it must keep it. This is
+    /// legal during a capture.
     pub fn staging(&'static self, nbytes: usize, pinned: bool) -> Result<Buffer> {
         let share = pinned.then(|| self.claim_staging(Class::of(nbytes, true).nbytes));
         let (address, lease) = self.pooled(nbytes, pinned, share.transpose()?)?;
@@ -40,7 +41,8 @@ impl Context {
         Ok(unsafe { Buffer::owned(address, nbytes, device, place, lease) })
     }
 
-    /// The address of at least `nbytes`, and what returns them to their pool.
+    /// Takes at least `nbytes` from a pool. Returns their address, and an owner that gives them
+    /// back.
     pub(super) fn pooled(
         &'static self,
         nbytes: usize,
@@ -53,7 +55,8 @@ impl Context {
         Ok((piece.slab.address + piece.offset, Box::new(Pooled { pool, piece, _share: share })))
     }
 
-    /// What graphs and users hold does not come back by waiting, so an idle GPU is never refused.
+    /// Counts `nbytes` of pinned memory against the staging limit, and waits for room if need be. A
+    /// GPU with no queued work is never refused, since waiting would free nothing.
     pub(crate) fn claim_staging(&'static self, nbytes: usize) -> Result<Quota> {
         let (limit, count) = (settings()?.staging_limit, &self.staging.pinned_in_use);
         let in_use = || count.load(Ordering::Relaxed);
