@@ -378,7 +378,8 @@ def test_a_driver_error_fails_the_signal_and_spares_later_work(cuda, function):
 
 @pytest.mark.standin
 def test_a_dead_context_fails_what_was_issued(run_script):
-    run_script("""
+    run_script(
+        """
         import pytest
         import cuda_driver as cu
         import hostline as hl
@@ -391,7 +392,9 @@ def test_a_dead_context_fails_what_was_issued(run_script):
         cu.standin.kill_context()
         with pytest.raises(hl.SemaphoreError, match="ILLEGAL_ADDRESS"):
             line.wait(2)
-    """)
+    """,
+        status=1,
+    )
 
 
 @pytest.mark.standin

@@ -26,6 +26,15 @@ pub(crate) fn begin() {
 pub(crate) fn refuse_success() {
     extern "C" fn check(status: c_int, _: *mut c_void) {
         if status == 0 {
+            let text = "hostline: the exit status is 1, because queued work failed or was cut \
+                        short and no exception told the program; call hl.check() before the exit\n";
+            let mut stderr = libc::pollfd { fd: 2, events: libc::POLLOUT, revents: 0 };
+            // SAFETY: both pointers are valid. The poll keeps a full pipe from blocking the exit.
+            unsafe {
+                if libc::poll(&mut stderr, 1, 0) == 1 {
+                    libc::write(stderr.fd, text.as_ptr().cast(), text.len());
+                }
+            }
             // SAFETY: glibc lets a handler call `exit`, and then runs the remaining handlers.
             unsafe { libc::exit(1) };
         }

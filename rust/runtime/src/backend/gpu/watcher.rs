@@ -72,7 +72,9 @@ impl Context {
         let any = !reached.is_empty();
         for (Mark { event, then, ticket, stream: _stream }, outcome) in reached {
             then(outcome);
-            Arc::into_inner(event).map(|event| self.recycle(event));
+            if let Some(event) = Arc::into_inner(event) {
+                self.recycle(event);
+            }
             drop(ticket);
         }
         any
