@@ -14,9 +14,10 @@ HOSTLINE_TOPIC(timeline, module) {
                  R"doc(
 A CUDA event from `Semaphore.export_timepoint`.
 
-`wait_event` of a torch or CuPy stream accepts it. Keep it while its handle is used.
+`wait_event` of a torch or CuPy stream accepts it. Keep it alive while its handle is in use.
 
-An event cannot carry a failure, so ask the semaphore for that.
+Its methods raise the semaphore's failure, or pass it on. The bare handle cannot carry a
+failure, so if another library waits for the handle, ask the semaphore afterwards.
 )doc")
       .def_prop_ro("handle", &event_handle, "The `cudaEvent_t`. Do not record or destroy it.")
       .def_prop_ro("cuda_event", &event_handle, "`handle`, by torch's name.")
@@ -26,7 +27,7 @@ An event cannot carry a failure, so ask the semaphore for that.
       .def("synchronize", typed<void(py::Float)>(&event_synchronize), "timeout"_a = nb::none(),
            "Waits for the event. Raises `TimeoutError` after `timeout` seconds.")
       .def("wait", typed<void(py::StreamLike)>(&event_wait), "stream"_a = nb::none(),
-           "Has later work on a GPU's stream, by default the current one, wait for the event.")
+           "Does what `Stream.wait` does, on a GPU's stream. The default is the current one.")
       .def("__repr__", &event_repr);
 
   Class<PySemaphore>(module, "Semaphore", collected<PySemaphore>(), nb::is_weak_referenceable(),
@@ -36,8 +37,8 @@ A rising 64-bit counter, from `Device.create_semaphore`.
 
 Any thread and any device may use it, and other processes if it is shareable.
 
-A callback that would have to wait for a semaphore of its own device gets an error instead.
-So does a forked child that uses its parent's, unless it is shareable.
+A host function that would have to wait for a semaphore of its own device gets an error,
+since that could deadlock. A forked child can use only its parent's shareable semaphores.
 )doc")
       .def("export", typed<py::Bytes()>(&semaphore_handle),
            "The handle of a shareable semaphore, valid while any process holds the semaphore.")
@@ -83,8 +84,15 @@ earlier. Nothing runs while nothing waits; a process that waits looks for lost h
            "Signals `value` when a recorded CUDA event ends: torch's, CuPy's, or a handle.\n\n"
            "The event may be recorded again or destroyed at once.")
       .def("export_timepoint", typed<Event(py::Int)>(&semaphore_export), "value"_a.none(),
-           "A CUDA event that ends when `value` is reached.\n\n"
-           "Raises `ValueError` while its signal has not been issued to a GPU.")
+           R"doc(
+Returns a CUDA event that ends when `value` is reached.
+
+Raises `ValueError` if the signal of that value has not been issued to a GPU yet.
+
+Queue operations behind a call wait on the host, so that they can be skipped if it fails.
+If the event needs such operations, they are all issued now. After a failure they then
+still run, though their signals fail.
+)doc")
       .def("__repr__", &semaphore_repr);
 
   Class<PyFence>(module, "Fence", nb::is_weak_referenceable(), nb::is_final(),
@@ -126,7 +134,19 @@ earlier. Nothing runs while nothing waits; a process that waits looks for lost h
             stream_signal(semaphore, value, on_stream(self));
           },
           "semaphore"_a.none(), "value"_a.none(),
-          "Signals `value` after the work queued so far. Raises under capture.")
+          R"doc(
+Signals `value` after the work queued so far. Raises `ValueError` under capture.
+
+If some of that work fails, the semaphore fails instead, so that no waiter reads what was
+never written. That holds for a copy, a `wait`, and a call with no `on_error`. A failure
+that was raised to you before this call does not count.
+
+The signal does not wait for `notify`, or for a `join=False` call before its join. If one
+of those fails later, the semaphore fails then.
+
+hostline cannot see which stream replays a graph. So a failed replay, of a command buffer
+too, fails the pending signals of every stream on its device.
+)doc")
       .def(
           "wait",
           [](const Object& self, const py::Semaphore& semaphore, const py::Int& value,
@@ -135,14 +155,19 @@ earlier. Nothing runs while nothing waits; a process that waits looks for lost h
           },
           "semaphore"_a.none(), "value"_a.none(), "max_stall"_a = nb::none(),
           R"doc(
-Has later work wait for `value`. Raises under capture.
+Makes later work wait until the semaphore reaches `value`. It holds no thread.
 
-A signal that is not yet issued parks the stream, as a call does. If the semaphore fails, or
-after `max_stall` seconds, the stream goes on and `synchronize` raises.
+If the semaphore fails, or after `max_stall` seconds, the stream goes on. The signals
+behind the wait then fail, and `synchronize` raises `SemaphoreError` or `CallbackTimeout`.
+A semaphore that has failed already raises here. So does a stream that is being captured.
 
-It raises `SemaphoreError` or `CallbackTimeout` then. A signal that is issued to a GPU makes
-this an event wait. Parking suits a signal from the host: a parked CUDA stream can hold up
-GPU work that is queued later, so wait for such work with a queue operation.
+On a GPU there are two cases:
+
+- If the signal has been queued on a GPU, the stream waits for its CUDA event, with no
+  time limit.
+- Otherwise the stream parks, as in a call with `spin=False`. That suits a signal from the
+  host. A parked stream can hold up GPU work that is queued after it, so wait for such
+  work with a queue operation instead.
 )doc");
 }
 

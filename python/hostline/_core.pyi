@@ -535,18 +535,35 @@ class Stream:
         """
 
     def signal(self, semaphore: Semaphore, value: int) -> None:
-        """Signals `value` after the work queued so far. Raises under capture."""
+        """
+        Signals `value` after the work queued so far. Raises `ValueError` under capture.
+
+        If some of that work fails, the semaphore fails instead, so that no waiter reads what was
+        never written. That holds for a copy, a `wait`, and a call with no `on_error`. A failure
+        that was raised to you before this call does not count.
+
+        The signal does not wait for `notify`, or for a `join=False` call before its join. If one
+        of those fails later, the semaphore fails then.
+
+        hostline cannot see which stream replays a graph. So a failed replay, of a command buffer
+        too, fails the pending signals of every stream on its device.
+        """
 
     def wait(self, semaphore: Semaphore, value: int, max_stall: float | None = None) -> None:
         """
-        Has later work wait for `value`. Raises under capture.
+        Makes later work wait until the semaphore reaches `value`. It holds no thread.
 
-        A signal that is not yet issued parks the stream, as a call does. If the semaphore fails, or
-        after `max_stall` seconds, the stream goes on and `synchronize` raises.
+        If the semaphore fails, or after `max_stall` seconds, the stream goes on. The signals
+        behind the wait then fail, and `synchronize` raises `SemaphoreError` or `CallbackTimeout`.
+        A semaphore that has failed already raises here. So does a stream that is being captured.
 
-        It raises `SemaphoreError` or `CallbackTimeout` then. A signal that is issued to a GPU makes
-        this an event wait. Parking suits a signal from the host: a parked CUDA stream can hold up
-        GPU work that is queued later, so wait for such work with a queue operation.
+        On a GPU there are two cases:
+
+        - If the signal has been queued on a GPU, the stream waits for its CUDA event, with no
+          time limit.
+        - Otherwise the stream parks, as in a call with `spin=False`. That suits a signal from the
+          host. A parked stream can hold up GPU work that is queued after it, so wait for such
+          work with a queue operation instead.
         """
 
     def _prepare_wait(self, timeout: float | None = None) -> tuple[Fence, Optional[float]]: ...
@@ -1106,9 +1123,10 @@ class Event:
     """
     A CUDA event from `Semaphore.export_timepoint`.
 
-    `wait_event` of a torch or CuPy stream accepts it. Keep it while its handle is used.
+    `wait_event` of a torch or CuPy stream accepts it. Keep it alive while its handle is in use.
 
-    An event cannot carry a failure, so ask the semaphore for that.
+    Its methods raise the semaphore's failure, or pass it on. The bare handle cannot carry a
+    failure, so if another library waits for the handle, ask the semaphore afterwards.
     """
 
     @property
@@ -1133,7 +1151,7 @@ class Event:
 
     def wait(self, stream: StreamLike | None = None) -> None:
         """
-        Has later work on a GPU's stream, by default the current one, wait for the event.
+        Does what `Stream.wait` does, on a GPU's stream. The default is the current one.
         """
 
     def __repr__(self) -> str: ...
@@ -1144,8 +1162,8 @@ class Semaphore:
 
     Any thread and any device may use it, and other processes if it is shareable.
 
-    A callback that would have to wait for a semaphore of its own device gets an error instead.
-    So does a forked child that uses its parent's, unless it is shareable.
+    A host function that would have to wait for a semaphore of its own device gets an error,
+    since that could deadlock. A forked child can use only its parent's shareable semaphores.
     """
 
     def export(self) -> bytes:
@@ -1216,9 +1234,13 @@ class Semaphore:
 
     def export_timepoint(self, value: int) -> Event:
         """
-        A CUDA event that ends when `value` is reached.
+        Returns a CUDA event that ends when `value` is reached.
 
-        Raises `ValueError` while its signal has not been issued to a GPU.
+        Raises `ValueError` if the signal of that value has not been issued to a GPU yet.
+
+        Queue operations behind a call wait on the host, so that they can be skipped if it fails.
+        If the event needs such operations, they are all issued now. After a failure they then
+        still run, though their signals fail.
         """
 
     def __repr__(self) -> str: ...

@@ -342,3 +342,15 @@ def test_a_failure_inside_a_launch_fails_the_signals_of_its_run(device, work):
     device.queue_execute(commands, signal=(done, 2))
     with pytest.raises(hl.SemaphoreError, match="out of range"):
         done.wait(2, PATIENCE)
+
+
+def test_a_call_inside_a_launch_keeps_its_plan_for_failure(device, stream):
+    x, commands, done = put([1], device), device.create_command_buffer(), device.create_semaphore()
+    commands.launch(lambda on: hl.call(explode, out=x, on_error=-1, stream=on))
+    commands.end()
+    stream.execute(commands)
+    stream.signal(done, 1)
+    assert done.wait(1, PATIENCE)
+    with pytest.raises(hl.CallbackError, match="explode failed") as caught:
+        stream.synchronize(PATIENCE)
+    assert isinstance(caught.value.__cause__, ValueError) and x.numpy() == [-1]

@@ -153,6 +153,21 @@ def test_work_behind_a_call_can_still_be_exported_as_an_event(cuda):
     assert y.numpy() == [3]
 
 
+def test_an_exported_event_does_not_hide_the_failure(cuda):
+    producer, consumer = cuda.create_stream(), cuda.create_stream()
+    made, used = cuda.create_semaphore(), cuda.create_semaphore()
+    with held(producer):
+        hl.call(explode, stream=producer)
+        producer.signal(made, 1)
+        event = made.export_timepoint(1)
+        event.wait(consumer)
+        consumer.signal(used, 1)
+    for wait in (event.synchronize, event.query, lambda: used.wait(1, PATIENCE)):
+        with pytest.raises(hl.SemaphoreError, match="boom"):
+            wait()
+    forget_failures(cuda)
+
+
 def test_another_process_is_told_why(device, run_script):
     def produce(uri, handle):
         stream = hl.device(uri).create_stream()

@@ -11,6 +11,8 @@ use hostline_runtime::{Device, Fence, Op, Semaphore, fail, require};
 use pyo3_ffi::{PyBool_Check, PyFloat_Check, PyList_Check, PyTuple_Check};
 
 use super::sharing;
+use super::submit::submit_to_stream;
+use crate::array::target::ChosenStream;
 use crate::interpreter::collector::Traverse;
 use crate::interpreter::convert;
 use crate::interpreter::gil::PythonOwned;
@@ -111,7 +113,8 @@ impl Keeper for PySemaphore {
 
 /// Its lock is never held while Python code runs or the GIL is let go.
 pub struct PyFence(PythonOwned<Mutex<Fence>>);
-pub struct PyEvent(Arc<Event>);
+/// An event cannot carry a failure, so this keeps the semaphore and the value that it stands for.
+pub struct PyEvent(Arc<Event>, PythonOwned<Semaphore>, u64);
 
 fn unwrap_semaphore(object: &Object) -> Option<&Semaphore> {
     // SAFETY: the result is null or lies in `object`.
@@ -289,7 +292,8 @@ fn handle_of(event: &Object) -> Result<usize> {
 fn semaphore_export(semaphore: &PySemaphore, value: &Object) -> Result<Box<PyEvent>, Raised> {
     guard("Semaphore.export_timepoint", |gil| {
         let (semaphore, value) = (&*semaphore.0, value_of(value)?);
-        Ok(Box::new(PyEvent(without_gil(gil, || semaphore.export_timepoint(value))?)))
+        let event = without_gil(gil, || semaphore.export_timepoint(value))?;
+        Ok(Box::new(PyEvent(event, PythonOwned::new(gil, semaphore.clone()), value)))
     })
 }
 
@@ -382,14 +386,16 @@ fn event_handle(event: &PyEvent) -> usize {
 }
 
 fn event_query(event: &PyEvent) -> Result<bool, Raised> {
-    guard("Event.query", |gil| without_gil(gil, || event.0.is_reached()))
+    let (semaphore, value) = (&*event.1, event.2);
+    guard("Event.query", |gil| Ok(without_gil(gil, || semaphore.query())? >= value))
 }
 
 fn event_synchronize(event: &PyEvent, timeout: &Object) -> Result<(), Raised> {
     guard("Event.synchronize", |gil| {
         let deadline = convert::deadline(timeout)?;
         Device::gpu(event.0.context().index())?.check_may_wait("synchronize")?;
-        match without_gil(gil, || event.0.wait(deadline))? {
+        let (semaphore, value) = (&*event.1, event.2);
+        match without_gil(gil, || semaphore.wait(value, deadline))? {
             true => Ok(()),
             false => fail!(Timeout, "the event has not ended at the timeout; its work goes on"),
         }
@@ -403,10 +409,22 @@ fn event_wait(event: &PyEvent, stream: &Object) -> Result<(), Raised> {
             Some(stream) => streams::stream_of(stream, Some(&gpu))?,
             None => streams::current(gil, &gpu)?,
         };
-        let Some(stream) = stream.gpu() else {
-            fail!(Value, "a stream of the CPU device cannot wait for an event; use stream.wait");
+        require!(
+            stream.gpu().is_some(),
+            Value,
+            "a stream of the CPU device cannot wait for an event; use stream.wait"
+        );
+        let wait = Op::Wait {
+            semaphore: (*event.1).clone(),
+            value: event.2,
+            max_stall: default_max_stall(),
         };
-        without_gil(gil, || stream.enqueue()?.wait_for(&event.0))
+        submit_to_stream(
+            gil,
+            wait,
+            &ChosenStream { stream, done_on_return: false, has_tensors: false },
+        )
+        .map(drop)
     })
 }
 

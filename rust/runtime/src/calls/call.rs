@@ -241,7 +241,8 @@ impl Call {
         let is_captured = work.as_ref().is_some_and(|work| work.is_captured());
         let state =
             TaskState::new(function, &signature.options, stream.state().clone(), is_captured);
-        if let Some(divert) = stream.divert() {
+        // A call that is done on return raises its failure itself.
+        if let Some(divert) = stream.divert().filter(|_| !is_attended) {
             state.divert_failures(divert);
         }
         let _range = Range::begin(&state.name);

@@ -248,14 +248,13 @@ impl TaskState {
 
     pub fn add_failure(&self, run: u64, reason: Reason) {
         let (failure, mut inner) = (self.failure_of(run, reason), lock(&self.inner));
-        if inner.is_withdrawn
-            || inner.failure.is_some()
-            || inner.divert.as_ref().is_some_and(|takes| takes(&failure))
-        {
+        if inner.is_withdrawn || inner.failure.is_some() {
             return;
         }
         inner.failure = (!self.is_captured).then(|| failure.clone());
-        failure.list(!inner.is_orphaned);
+        if !inner.divert.as_ref().is_some_and(|takes| takes(&failure)) {
+            failure.list(!inner.is_orphaned);
+        }
     }
 
     pub fn divert_failures(&self, divert: Divert) {

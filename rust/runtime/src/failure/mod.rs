@@ -21,7 +21,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 pub(crate) use stderr::print;
 pub(crate) use store::{
-    FailureWatch, check, check_captured, check_device, check_eager, check_stream, has_unplanned,
+    FailureWatch, check, check_captured, check_device, check_stream, has_unplanned,
     may_stop_a_call, note_task_dropped, print_unseen, raise_unhandled,
 };
 
@@ -163,6 +163,12 @@ impl Failure {
         Failure::new(heading, error, true, None, submission)
     }
 
+    /// The same failure, as that of the replay `run` of recorded work, with its own severity.
+    pub(crate) fn in_replay(&self, run: u64, recorded: &Submission) -> Failure {
+        let submission = Submission { severity: self.0.submission.severity, ..recorded.clone() };
+        Failure::new(self.0.heading.clone(), self.clone().into(), false, Some(run), submission)
+    }
+
     /// Which replay failed, from 0.
     pub fn run(&self) -> u64 {
         self.0.run.unwrap_or(0)
@@ -218,7 +224,8 @@ impl Failure {
 
 impl Record {
     fn details(&self) -> &str {
-        self.error.downcast_ref::<Report>().map_or("", |report| &report.details)
+        let of_cause = || self.error.downcast_ref::<Failure>().map_or("", Failure::details);
+        self.error.downcast_ref::<Report>().map_or_else(of_cause, |report| &report.details)
     }
 }
 

@@ -253,12 +253,6 @@ pub(crate) fn check_stream(stream: &StreamState) -> Result<()> {
     raise_oldest(|entry| entry.submission().concerns(stream), |_, other| other.concerns(stream))
 }
 
-/// As [`check`], for one stream alone.
-pub(crate) fn check_eager(stream: &StreamState) -> Result<()> {
-    let is_its_own = |submission: &Submission| submission.stream.id == stream.id;
-    raise_oldest(|entry| is_its_own(entry.submission()), |_, other| is_its_own(other))
-}
-
 /// As [`check`], for the replays of one captured call.
 pub(crate) fn check_captured(id: u64) -> Result<()> {
     if let Some(failure) = take_kept_for_task(id) {

@@ -121,14 +121,14 @@ impl Op {
         {
             stream.raise_unhandled()?;
         }
-        let mut writes = HostWrites::of(self.destinations());
         let is_unjoined =
             matches!(&self, Op::Call(it) if it.signature.options.mode == Mode::Deferred);
-        let writes_at_join = is_unjoined.then(|| std::mem::take(&mut writes));
+        let writes_at_join = is_unjoined.then(|| HostWrites::of(self.destinations()));
         let (mut task, timepoint) = match target {
-            Target::Stream(stream) => {
-                (self.queue_noting(stream, &writes)?, Some(stream.timepoint()))
+            Target::Stream(stream) if is_unjoined => {
+                (self.queue_on(stream)?, Some(stream.timepoint()))
             }
+            Target::Stream(stream) => (self.queue_noting(stream)?, Some(stream.timepoint())),
             Target::DoneOnReturn { stream, .. } => (self.run_on(stream)?, None),
             Target::Queue(device, order) => {
                 (queue::submit(device, self, order).map(|()| None)?, None)
@@ -266,11 +266,12 @@ impl Op {
 
     /// Like [`Op::queue_on`], and has readers of the host memory that it writes wait for it.
     #[inline]
-    fn queue_noting(self, stream: &Stream, writes: &HostWrites) -> Result<Option<Task>> {
+    fn queue_noting(self, stream: &Stream) -> Result<Option<Task>> {
+        let writes = HostWrites::of(self.destinations());
         let programs =
             if let Op::Execute(programs) = &self { programs.clone() } else { Vec::new() };
         let task = self.queue_on(stream)?;
-        stream.note_writes(writes);
+        stream.note_writes(&writes);
         programs.iter().for_each(|program| stream.note_writes(&program.host_writes));
         Ok(task)
     }

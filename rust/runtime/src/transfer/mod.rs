@@ -251,7 +251,7 @@ impl Transfer {
 
     /// Refuses a GPU's arrays for the CPU device.
     pub fn check_reach(&self, device: &Device) -> Result<()> {
-        check_reach(self.operation, device, self.views())
+        if self.is_on_host() { Ok(()) } else { check_reach(self.operation, device, self.views()) }
     }
 
     /// Puts the user's name in an error from running it.

@@ -78,7 +78,9 @@ impl CommandBuffer {
         let (name, device) = (work.name(), self.device());
         let call = match work {
             Op::Call(call) => call,
-            Op::Launch(launch) if device.context().is_none() => launch::as_call(launch, device),
+            Op::Launch(launch) if device.context().is_none() => {
+                launch::as_call(launch, device, self.0.awaited.divert())
+            }
             Op::Transfer(_) | Op::Launch(_) => return self.push(name, |_| Ok(work)).map(|()| None),
             other => return Err(other.not_for("a command buffer")),
         };

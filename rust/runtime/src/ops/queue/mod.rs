@@ -75,18 +75,26 @@ pub(super) fn submit(device: &Device, work: Op, order: Order) -> Result<()> {
     hostline_layout::cpu::settings()?;
     // This fails for a GPU in a forked child.
     device.context().map(|_| crate::backend::gpu::gpus()).transpose()?;
-    let entry = BacklogEntry::new(device, placement, name)?;
+    let (is_brief, session) = (placement.is_brief(&work), profile::session(device.streams()));
+    let runs_at_once = is_brief
+        && placement == Placement::Host
+        && session.is_none()
+        && order.wait.is_reached().unwrap_or(false);
+    let entry = (!runs_at_once).then(|| BacklogEntry::new(device, placement, name)).transpose()?;
     // Nothing can refuse the operation after this, so the claim never has to be undone.
     if let Op::Release(buffer) = &work {
         buffer.claim_release()?;
     }
+    let Some(entry) = entry else {
+        operation::run_at_once(device, work, order.signal.timepoints());
+        return Ok(());
+    };
 
     let waits = order.wait.timepoints();
-    let label = profile::session(device.streams()).map(|_| {
+    let label = session.map(|_| {
         let label = Label::new("queue", name).moving(work.nbytes()).queued_now();
         Box::new(label.ordered(points(waits), points(order.signal.timepoints())))
     });
-    let is_brief = placement.is_brief(&work);
     let until = if placement == Placement::SharedStream { Until::Promised } else { Until::Reached };
     let shareable_waits = waits.iter().map(|it| &it.0).filter(|it| it.is_shareable()).cloned();
     let operation = Box::new(Operation {

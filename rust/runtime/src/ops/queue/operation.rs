@@ -3,7 +3,7 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering::SeqCst;
 
-use anyhow::Result;
+use anyhow::{Error, Result};
 use smallvec::SmallVec;
 
 use super::backlog::BacklogEntry;
@@ -99,18 +99,9 @@ impl Operation {
         self.end(result);
     }
 
-    /// Gives or fails the signals, by the result of the operation's own work. With no signal to
-    /// carry it, an error is reported as a failure of the device's default stream.
+    /// Gives or fails the signals, by the result of the operation's own work.
     pub fn end(self: Box<Self>, result: Result<()>) {
-        let outcome = result.map_err(|error| {
-            let failure = Failure::of_error(self.name, unordered(&self.entry.device), error);
-            if self.signals.is_empty() {
-                failure.tell(None)
-            } else {
-                failure.list_for_semaphores()
-            }
-            SemaphoreFailure::caused_by(&failure.to_error())
-        });
+        let outcome = result.map_err(|it| report(&self.entry.device, self.name, &self.signals, it));
         Propagation::run(|next| self.finish(&outcome, next));
     }
 
@@ -138,13 +129,48 @@ impl Operation {
     }
 
     fn finish(mut self: Box<Self>, outcome: &Outcome, next: &mut Propagation) {
-        if outcome.is_err() {
-            self.entry.state().failed.fetch_add(1, SeqCst);
-        }
         // Whoever sees the signal must find the arrays released.
         self.work = None;
-        next.signal(&self.signals, outcome);
+        give_signals(&self.entry.device, &self.signals, outcome, next);
     }
+}
+
+/// Runs brief work of [`Placement::Host`] whose waits are over. It ends before its submission
+/// returns, so it needs no [`Operation`] and no place in the backlog.
+pub(super) fn run_at_once(device: &Device, work: Op, signals: &[SemaphoreValue]) {
+    let name = work.name_in_queue();
+    let outcome = attempt(name, || run_on_host(&work, device));
+    drop(work);
+    let outcome = outcome.map_err(|error| report(device, name, signals, error));
+    Propagation::run(|next| give_signals(device, signals, &outcome, next));
+}
+
+/// Lists an operation's own error. Its signals raise it, or with none, `check` does.
+fn report(
+    device: &Device,
+    name: &str,
+    signals: &[SemaphoreValue],
+    error: Error,
+) -> SemaphoreFailure {
+    let failure = Failure::of_error(name, unordered(device), error);
+    if signals.is_empty() {
+        failure.tell(None)
+    } else {
+        failure.list_for_semaphores()
+    }
+    SemaphoreFailure::caused_by(&failure.to_error())
+}
+
+fn give_signals(
+    device: &Device,
+    signals: &[SemaphoreValue],
+    outcome: &Outcome,
+    next: &mut Propagation,
+) {
+    if outcome.is_err() {
+        device.queue_state().failed.fetch_add(1, SeqCst);
+    }
+    next.signal(signals, outcome);
 }
 
 /// Starts an operation's work, unless the process is exiting. A panic becomes an error, since the
