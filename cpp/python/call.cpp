@@ -11,18 +11,20 @@ A queued call, or all replays of a captured one. Dropping it cancels nothing.
 
 Any thread may use it, and asyncio can await it.
 
-CUDA does not tell the host which stream a graph was replayed on. So `Stream.synchronize`
-waits for the notifications, and raises the failures, of every graph on its GPU; and
-captured functions take turns with those of the stream that they were captured on. Two
-replays of one call that overlap on different streams run one after the other.
+CUDA does not tell the host which stream a graph was replayed on. That has three effects:
+
+- `Stream.synchronize` waits for the notifications of every graph on its GPU, and raises their
+  failures.
+- A captured function takes turns with the functions of the stream that it was captured on.
+- If two replays of one call overlap on different streams, they run one after the other.
 )doc")
       .def("result", typed<py::Any(py::Float)>(&task_result), "timeout"_a = nb::none(),
            R"doc(
 Waits until `out` is written, and returns the function's value (`None` with `out`).
 
-Raises `CallbackError` if the call failed, and `TimeoutError` after `timeout` seconds. A
-captured task does not wait, and raises its first failure not yet reported. `await task` is
-the same for asyncio.
+Raises `CallbackError` if the call failed, and `TimeoutError` after `timeout` seconds. For a
+`join=False` call that is not joined yet, it waits only for the function. A captured task does
+not wait, and raises its oldest failure that nobody has seen. In asyncio, use `await task`.
 )doc")
       .def("done", &task_done,
            "Whether the function has ended or failed; for a captured task, at least once.")

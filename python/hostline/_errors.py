@@ -45,7 +45,9 @@ class CallbackTimeout(CallbackError):
       message adds the nearest line of your own code. A failure that is printed while the GIL is
       still held has only the thread's number.
     - It started but had not finished. Raise `max_stall`, or find what it waits for.
-    - An earlier run is still running. Replays fail at once until that one returns.
+    - It returned, but its future, coroutine or completion had not finished. A coroutine cannot run
+      while its loop's thread is blocked, as in `synchronize()`.
+    - An earlier run timed out and is still running. Replays fail at once until that one ends.
     - An earlier `notify` or `join=False` function is still running. Give it a stream of its own.
     - The process was stopped, as by Ctrl-Z or a debugger, and a spinning kernel reached its own
       limit meanwhile. With `spin=False` the GPU waits for a stopped process instead.

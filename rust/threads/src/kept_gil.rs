@@ -7,11 +7,13 @@
 
 use std::cell::Cell;
 
+type Release = fn();
+
 thread_local! {
     /// Whether the step that is running may keep the GIL.
     static IS_ALLOWED: Cell<bool> = const { Cell::new(false) };
     /// Set while the GIL is kept, with whether the step that is running has asked for that.
-    static KEPT: Cell<Option<(fn(), bool)>> = const { Cell::new(None) };
+    static KEPT: Cell<Option<(Release, bool)>> = const { Cell::new(None) };
 }
 
 /// Whether the caller may [`keep`] the GIL. Only the first question in a step can get a yes, so a

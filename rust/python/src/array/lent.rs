@@ -1,9 +1,9 @@
 //! The NumPy arrays that a host function is given.
 //!
-//! Making and freeing an array costs a third of a small function's time, and most functions keep none.
-//! So an array that nobody has kept becomes a *spare* of its thread, and is pointed at the memory of
-//! a later call with the same shape. An array that was kept takes a reference to its memory instead,
-//! and is never used again.
+//! Making and freeing an array costs a third of a small function's time, and most functions keep
+//! none. So an array that nobody has kept becomes a *spare* of its thread, and is pointed at the
+//! memory of a later call with the same shape. An array that was kept takes a reference to its
+//! memory instead, and is never used again.
 
 use std::cell::{Cell, RefCell};
 use std::ffi::c_int;
@@ -11,10 +11,9 @@ use std::mem::ManuallyDrop;
 use std::ptr;
 
 use anyhow::Result;
-use hostline_runtime::{Buffer, View};
+use hostline_runtime::{Buffer, DType, View};
 use pyo3_ffi::*;
 
-use super::dtype;
 use super::numpy::{self, ArrayFields, WRITEABLE};
 use crate::interpreter::gil::PythonOwned;
 use crate::{Gil, NeedsGil, Object};
@@ -29,8 +28,10 @@ type Memory = Cell<Option<PythonOwned<Buffer>>>;
 struct Spare {
     array: Object,
     base: Object,
-    /// NumPy's flags when the array was made. A function can change them.
+    /// These three say how the array was made, since a function can change its flags and its type.
     flags: c_int,
+    dtype: DType,
+    descriptor: Object,
 }
 
 thread_local!(static SPARES: RefCell<Vec<NeedsGil<Spare>>> = const { RefCell::new(Vec::new()) });
@@ -44,11 +45,10 @@ pub struct LentArray<'a> {
 impl<'a> LentArray<'a> {
     /// If it is not `writable`, or the view is read-only, it cannot be made writable later.
     pub fn new(gil: Gil, view: &'a View, writable: bool) -> Result<LentArray<'a>> {
-        let (descriptor, writable) =
-            (dtype::to_numpy(gil, view.dtype())?, writable && !view.is_readonly());
+        let writable = writable && !view.is_readonly();
         let take = |spares: &RefCell<Vec<NeedsGil<Spare>>>| {
             let mut spares = spares.borrow_mut();
-            let fits = |it: &NeedsGil<Spare>| it.get(gil).fits(view, &descriptor, writable);
+            let fits = |it: &NeedsGil<Spare>| it.get(gil).fits(view, writable);
             spares.iter().rposition(fits).map(|at| spares.remove(at).into_inner(gil))
         };
         let spare = match SPARES.try_with(take).ok().flatten() {
@@ -111,8 +111,10 @@ impl Spare {
         // view's memory, or nothing can reach the array any more.
         let array = unsafe { numpy::over(gil, view, writable, base.clone())? };
         // SAFETY: `array` is an `ndarray`.
-        let flags = unsafe { (*array.as_ptr().cast::<ArrayFields>()).flags };
-        Ok(Spare { array, base, flags })
+        let &ArrayFields { flags, descriptor, .. } = unsafe { &*array.as_ptr().cast() };
+        // SAFETY: the array keeps its descriptor alive.
+        let descriptor = unsafe { Object::borrow(descriptor) };
+        Ok(Spare { array, base, flags, dtype: view.dtype(), descriptor })
     }
 
     fn fields(&self) -> *mut ArrayFields {
@@ -126,16 +128,17 @@ impl Spare {
             let fields = unsafe { &*self.fields() };
             fields.weak_references.is_null()
                 && (fields.base, fields.flags) == (self.base.as_ptr(), self.flags)
+                && fields.descriptor == self.descriptor.as_ptr()
         }
     }
 
-    fn fits(&self, view: &View, descriptor: &Object, writable: bool) -> bool {
+    fn fits(&self, view: &View, writable: bool) -> bool {
         // SAFETY: the array is an `ndarray` that nothing else refers to.
         let (fields, layout) = (unsafe { &*self.fields() }, view.layout());
         // SAFETY: an array has an extent and a stride for each axis.
         let axis = |at| unsafe { (*fields.shape.add(at), *fields.strides.add(at)) };
         (self.flags & WRITEABLE != 0) == writable
-            && fields.descriptor == descriptor.as_ptr()
+            && self.dtype == view.dtype()
             && fields.data.addr() % ALIGNMENT == view.address() % ALIGNMENT
             && fields.rank as usize == layout.rank()
             && (0..layout.rank()).all(|at| axis(at) == (layout.shape()[at], layout.strides()[at]))

@@ -78,8 +78,10 @@ impl PythonFunction {
             let convention = self.convention.without_args();
             return later::finish_with(run, &returned, convention, self.is_async);
         }
-        if answer(run, &self.convention, &returned)? && run.is_replay() {
-            drop(returned);
+        let is_let_go = answer(run, &self.convention, &returned)?;
+        // The function may have returned one of its arrays, which would then seem to be kept.
+        drop(returned);
+        if is_let_go && run.is_replay() {
             self.warn_of_kept_argument(gil, run, &arrays);
         }
         Ok(())

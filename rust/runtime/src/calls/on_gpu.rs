@@ -24,11 +24,12 @@ use crate::transfer::Pair;
 use crate::{Backed, Buffer, DType, Fault, Kind, Layout, Operand, Stream, View, require};
 
 const ALIGNMENT: usize = 64;
-/// The doorbell carries all of so small an array sooner than another kernel could select from it.
+/// An argument up to this size is sent whole, and the host selects from it. That is quicker than
+/// launching another kernel to select.
 const UNSELECTED_BYTES: usize = 4 << 10;
-/// With more outputs, none is checked for overlap with an index.
+/// With more outputs than this, an index is assumed to overlap one, which saves comparing them all.
 const FEW_OUTS: usize = 8;
-/// Copying more would hold up other streams' calls, since the poller's lock is held.
+/// The poller copies host arrays up to this size under its lock. More would hold up other streams.
 const BRIEF_BYTES: usize = 256 << 10;
 
 /// Lays out a call's staging: once to learn its size, and once more in its memory.
@@ -68,7 +69,8 @@ impl<'a> Stager<'a> {
         signature.outs.iter().try_for_each(|out| stager.add_out(out)).map(|()| stager)
     }
 
-    /// Room for `room` bytes, as a dense array. While there is no memory, `like` stands for it.
+    /// Reserves `room` bytes, and returns a dense array there. The first pass has no memory yet, so
+    /// it returns `like` instead.
     fn place(&mut self, like: &View, shape: &[usize], room: usize) -> Result<View> {
         let offset = self.nbytes;
         self.nbytes = offset.saturating_add(room.max(1).next_multiple_of(ALIGNMENT));
@@ -88,7 +90,8 @@ impl<'a> Stager<'a> {
         Ok(staged)
     }
 
-    /// With its index and count in the host. Those that a kernel reads too are snapshots there.
+    /// Returns the operand with an index and a count that the host can read. Each is staged if it
+    /// is on the GPU, or if a kernel reads it too, so that both sides see the same values.
     fn with_host_controls(&mut self, operand: &Operand) -> Result<Operand> {
         operand.map_controls(&mut |control| {
             let key = (control.address(), control.layout().clone(), control.dtype());
@@ -140,7 +143,8 @@ impl<'a> Stager<'a> {
         Ok(())
     }
 
-    /// `element`, repeated up to 16 bytes, as an array of the shape of `like`.
+    /// Stages an `on_error` value, and returns it broadcast to the shape of `like`. It is repeated
+    /// to fill 16 bytes, which is the most that the kernel reads at once.
     fn place_element(&mut self, like: &View, element: &[u8]) -> Result<View> {
         let room = element.len().max(16);
         let first = self.place(like, &[], room)?;
@@ -153,8 +157,8 @@ impl<'a> Stager<'a> {
         first.with_layout(0, like.layout().to_broadcast())
     }
 
-    /// Whether an output's index or count may no longer be what the host has read by the time that
-    /// it is written. The snapshots are then used, which a kernel is slower to reach.
+    /// Whether an output's index or count can change between the host's reading it and the GPU's
+    /// writing the output. If so, the kernel must use the staged copies, which are slower to reach.
     fn may_change(&self, out: &Operand) -> bool {
         let is_written = |control: &View| {
             let mut outs = self.signature.destinations();
@@ -168,7 +172,8 @@ impl<'a> Stager<'a> {
     }
 }
 
-/// With a `closer`, the stream is being captured.
+/// Queues a call's kernels, and returns its join if it has one. With a `closer`, the stream is
+/// being captured.
 pub(super) fn queue(
     mut work: Enqueue,
     task: &Arc<TaskState>,
@@ -194,7 +199,8 @@ pub(super) fn queue(
         *source == Source::Itself && (mode != Mode::Blocking || arg.selection.is_some())
     });
     let copies_much = copied.map(|it| it.0.nbytes()).fold(0, usize::saturating_add) > BRIEF_BYTES;
-    // A replay's backlog is met by the next replay, which waits for this one's reply.
+    // A graph cannot know the backlog in advance. Its next replay waits for this one's reply
+    // instead.
     let is_full = || !task.is_captured && stream.state().is_backlog_full();
     let wait = match mode {
         Mode::Blocking => Wait::Answer,
@@ -231,6 +237,7 @@ pub(super) fn queue(
         .then(|| super::Join::Gpu(Join { doorbell, task: task.clone(), capture })))
 }
 
+/// Turns the rings of one call into runs. The poller calls it under its lock.
 struct Responder {
     site: Arc<Site>,
     stream: Arc<StreamState>,
@@ -243,7 +250,7 @@ struct Responder {
     /// Holds back the task of an eager call, until its one run takes it.
     ticket: Option<Ticket>,
     latest: Option<Weak<RunState>>,
-    /// A deferred run whose host outputs must wait for the stream to reach the join.
+    /// An unjoined run whose host outputs must wait for the stream to reach the join.
     awaits_join: Option<Arc<RunState>>,
 }
 
@@ -259,7 +266,7 @@ impl Responder {
         run
     }
 
-    /// The one run of an eager call that never rang.
+    /// Makes the one run of an eager call that never rang, so that its task can be told.
     fn silent_run(&mut self) -> Option<Arc<RunState>> {
         (self.latest.is_none() && !self.site.task.is_captured).then(|| self.next_run(0))
     }
@@ -269,7 +276,8 @@ impl Handler for Responder {
     fn arrived(&mut self, index: u64) -> Option<Job> {
         let (mode, earlier) = (self.site.options.mode, self.latest());
         let (run, mailbox) = (self.next_run(index), self.mailbox.clone());
-        // A replay rings over an unanswered one only if that was lost, and has taken its staging.
+        // If the last replay is still unanswered, the GPU gave up on it, and has reused its
+        // staging.
         let why = || mailbox.last_lost().map_or(GaveUp::HostSilent, |(_, why)| why);
         if let Some(earlier) = earlier.filter(|_| mode != Mode::Notify)
             && !earlier.fail(Reason::GpuGaveUp(why()))
@@ -277,13 +285,13 @@ impl Handler for Responder {
         {
             run.fail(Reason::StillRunning);
         }
-        let (is_deferred, is_awaited) = (mode == Mode::Deferred, self.is_awaited);
-        if is_deferred && mailbox.is_never_joined() {
+        let (is_unjoined, is_awaited) = (mode == Mode::Deferred, self.is_awaited);
+        if is_unjoined && mailbox.is_never_joined() {
             run.fail(Reason::NeverJoined);
             mailbox.confirm_never_joined(index);
             return None;
         }
-        let awaits_join = is_deferred && self.site.outs.iter().any(|it| it.1 == Source::Itself);
+        let awaits_join = is_unjoined && self.site.outs.iter().any(|it| it.1 == Source::Itself);
         self.awaits_join = awaits_join.then(|| run.clone());
         let start = move || {
             match mode {
@@ -307,10 +315,10 @@ impl Handler for Responder {
 
     fn joining(&mut self) -> Option<Job> {
         let Some(run) = self.awaits_join.take() else {
-            self.latest().map(|run| run.start_stall());
+            self.latest().inspect(|run| run.start_stall());
             return None;
         };
-        // It may write the host outputs, which can take long.
+        // Attaching may write the host outputs, which can take too long for the poller's lock.
         let waiter = Waiter::Gpu(self.mailbox.clone());
         let ticket = self.stream.background_ticket(self.site.task.is_captured);
         Some(Box::new(move || {
@@ -342,6 +350,7 @@ impl Handler for Responder {
     }
 }
 
+/// The second half of a `join=False` call on a GPU.
 pub(crate) struct Join {
     doorbell: Arc<Doorbell>,
     task: Arc<TaskState>,

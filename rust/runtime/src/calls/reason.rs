@@ -81,8 +81,8 @@ impl fmt::Display for Reason {
                  or fail on it",
             ),
             Reason::StillRunning => f.write_str(
-                "an earlier run of it timed out and is still running; raise max_stall, or find \
-                 what it waits for",
+                "an earlier run of it timed out and is still running, or has yet to finish writing \
+                 out; raise max_stall, or find what that run waits for",
             ),
             Reason::GpuGaveUp(why) => why.fmt(f),
             Reason::NeverJoined => f.write_str(

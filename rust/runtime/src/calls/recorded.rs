@@ -12,13 +12,13 @@ use crate::failure::Divert;
 use crate::threads::process::PerProcess;
 use crate::{Backed, Device, Stream, require};
 
-/// It keeps all of its arrays, also those that a graph only borrows.
+/// A recorded call. It keeps all of its arrays alive, also those that a graph only borrows.
 pub struct Recorded {
     pub signature: Signature,
     task: Arc<TaskState>,
     closer: Arc<Closer>,
     device: Device,
-    /// On the CPU device.
+    /// What all its runs on the CPU device share. A GPU makes its own when it captures the call.
     site: PerProcess<Arc<Site>>,
 }
 
@@ -36,7 +36,7 @@ impl Recorded {
         &self.task.name
     }
 
-    /// On the CPU device: whether a run is queued.
+    /// Whether a run of it is queued on the CPU device.
     pub fn is_running(&self) -> bool {
         self.site.existing().is_some_and(|site| Arc::strong_count(site) > 1)
     }

@@ -288,7 +288,9 @@ impl RunState {
     }
 
     pub(super) fn probe(&self, stamp: impl FnOnce(&Probe)) {
-        self.probe.as_deref().map(stamp);
+        if let Some(probe) = &self.probe {
+            stamp(probe);
+        }
     }
 
     /// Notes a `Pending`. Nothing guarantees that it is ever answered, so it needs an alarm even if
@@ -351,7 +353,7 @@ impl RunState {
         let Some(stage) = self.race.claim() else { return false };
         self.note_if_late();
         self.settle(outcome(stage), None);
-        self.race.end().map(|mut holds| self.end(&mut holds, true));
+        self.end_now(true);
         true
     }
 
@@ -404,13 +406,24 @@ impl RunState {
         }
     }
 
+    /// Ends a settled run without waiting for its users.
+    fn end_now(&self, is_abandoned: bool) {
+        if let Some(mut holds) = self.race.end() {
+            self.end(&mut holds, is_abandoned);
+        }
+    }
+
     /// Does what must come before `holds` are dropped.
     fn end(&self, holds: &mut Holds, is_abandoned: bool) {
         if !self.site.task.is_captured {
             self.site.task.close();
         }
-        holds.on_end.take().map(|then| then(is_abandoned));
-        holds.backlog_bytes.map(|nbytes| self.stream.remove_from_backlog(nbytes));
+        if let Some(then) = holds.on_end.take() {
+            then(is_abandoned);
+        }
+        if let Some(nbytes) = holds.backlog_bytes {
+            self.stream.remove_from_backlog(nbytes);
+        }
     }
 }
 
@@ -451,7 +464,7 @@ impl Expire for RunState {
         if !is_abandoned && let Stage::Settled { succeeded } = self.race.stage() {
             self.note_if_late();
             self.release(self.race.detach().map(|waiter| (waiter, succeeded)));
-            self.race.end().map(|mut holds| self.end(&mut holds, false));
+            self.end_now(false);
         }
     }
 }

@@ -49,7 +49,7 @@ pub(super) enum Source {
 }
 
 impl Site {
-    /// With a `closer`, the call is captured or recorded.
+    /// A site of a GPU. With a `closer`, the call is captured or recorded.
     pub fn new(
         task: Arc<TaskState>,
         closer: Option<Arc<Closer>>,
@@ -57,36 +57,38 @@ impl Site {
         args: Sourced<Operand>,
         outs: Sourced<Output>,
     ) -> Site {
-        let (args, _closer, (late, has_late, threads, may_keep_gil)) =
-            (Mutex::new(args), closer, Default::default());
         Site {
             task,
             options,
             on_gpu: true,
-            args,
+            args: Mutex::new(args),
             outs,
-            late,
-            has_late,
-            threads,
-            may_keep_gil,
-            _closer,
+            late: Mutex::default(),
+            has_late: AtomicBool::new(false),
+            threads: None,
+            may_keep_gil: false,
+            _closer: closer,
         }
     }
 
+    /// A site of the CPU device, whose operands are the user's own arrays.
     pub fn on_cpu(
         task: Arc<TaskState>,
         closer: Option<Arc<Closer>>,
-        signature: Signature,
+        Signature { args, outs, options }: Signature,
         device: &Device,
     ) -> Arc<Site> {
-        let Signature { args, outs, options } = signature;
         let operands = args.iter().chain(outs.iter().map(|out| &out.operand));
         let nbytes = operands.map(Operand::nbytes).fold(0, usize::saturating_add);
-        let may_keep_gil = task.needs_gil && nbytes <= BRIEF_BYTES;
-        let args = args.into_iter().map(|arg| (arg, Source::Itself)).collect();
-        let outs = outs.into_iter().map(|out| (out, Source::Itself)).collect();
-        let site = Site::new(task, closer, options, args, outs);
-        Arc::new(Site { on_gpu: false, threads: device.host_threads(), may_keep_gil, ..site })
+        let mut site = Arc::new(Site::new(task, closer, options, Sourced::new(), Sourced::new()));
+        // Filling it in place saves moving the operands several times.
+        let new = Arc::get_mut(&mut site).expect("nothing else has it yet");
+        (new.on_gpu, new.threads) = (false, device.host_threads());
+        new.may_keep_gil = new.task.needs_gil && nbytes <= BRIEF_BYTES;
+        let own_args = new.args.get_mut().expect("nothing has locked it yet");
+        args.into_iter().for_each(|arg| own_args.push((arg, Source::Itself)));
+        outs.into_iter().for_each(|out| new.outs.push((out, Source::Itself)));
+        site
     }
 
     pub fn max_stall(&self) -> Duration {

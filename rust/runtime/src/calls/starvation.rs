@@ -26,7 +26,7 @@ pub fn set_gil_witness(witness: fn() -> Option<GilHolder>) {
 struct Gil {
     waiting: AtomicUsize,
     times_had: AtomicU64,
-    /// One more than `times_had` was at the last timeout.
+    /// Functions count as starved until `times_had` reaches this.
     starved_until: AtomicU64,
     last_timeout: Mutex<(Duration, Option<GilHolder>)>,
 }
@@ -46,7 +46,7 @@ pub(super) fn note_gil_was_had() {
     GIL.get().times_had.fetch_add(1, SeqCst);
 }
 
-/// The reason of the last timeout, unless the GIL has been had since.
+/// Returns the reason of the last timeout, unless some thread has had the GIL since.
 pub(super) fn current() -> Option<Reason> {
     let gil = GIL.get();
     let is_starved = gil.times_had.load(SeqCst) < gil.starved_until.load(SeqCst);
@@ -54,8 +54,9 @@ pub(super) fn current() -> Option<Reason> {
     Some(Reason::Starved(waited, holder))
 }
 
-/// At a timeout: starts the cascade if a worker waits for the GIL, and gives its reason. The count
-/// is read first, so that this worker is sure to end the cascade when its wait ends.
+/// Call it at a timeout. If a worker is waiting for the GIL, later calls fail at once from now on,
+/// and this returns the reason. `times_had` is read first, so that the end of that worker's wait is
+/// sure to raise it past the mark.
 pub(super) fn begin(waited: Duration) -> Option<Reason> {
     let gil = GIL.get();
     let times_had = gil.times_had.load(SeqCst);

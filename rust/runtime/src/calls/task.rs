@@ -17,7 +17,7 @@ use crate::threads::pool::Job;
 use crate::threads::timeline::Subscription;
 use crate::{Deadline, Stream, fail, require};
 
-/// The second half of a deferred call.
+/// The second half of a `join=False` call.
 pub(crate) enum Join {
     Cpu(Arc<RunState>),
     Gpu(on_gpu::Join),
@@ -34,7 +34,7 @@ impl Join {
 }
 
 enum Joining {
-    /// With the remedy for whoever tries.
+    /// The task has nothing to join. This holds the remedy that the error gives.
     Impossible(&'static str),
     Pending(Join),
     Joined,
@@ -119,7 +119,7 @@ impl Task {
         self
     }
 
-    /// The user's, or else the function's.
+    /// The name that the user gave the call, or else that of its function.
     pub fn name(&self) -> &str {
         &self.state.name
     }
@@ -144,9 +144,9 @@ impl Task {
         self.state.next_end().is_none()
     }
 
-    /// Waits until the function has ended, its arguments are let go and, unless the join is still to
-    /// be queued, the outputs are written; then returns its failure. For a captured call it does not
-    /// wait, and returns the first failure not yet reported.
+    /// Waits until the function has ended, its arguments are let go and, unless the join is still
+    /// to be queued, the outputs are written; then returns its failure. For a captured call it does
+    /// not wait, and returns the first failure not yet reported.
     pub fn result(&self, deadline: Deadline) -> Result<()> {
         self.check_process()?;
         if let Some(id) = self.state.origin.captured {
@@ -204,7 +204,7 @@ impl Task {
         self.state.value.get().map(|value| &**value as &dyn Any)
     }
 
-    /// `None` once an eager call has run, or a captured one is closed.
+    /// The call's function, until an eager call has ended or a captured one is closed.
     pub fn function(&self) -> Option<Arc<dyn Function>> {
         (!self.state.is_inherited()).then(|| self.state.function())?
     }
@@ -218,7 +218,7 @@ impl Task {
         ReadyCallback { task: self.state.clone(), waiting: Some(waiting) }
     }
 
-    /// The function, or why [`Task::feed`] would refuse any values.
+    /// Returns the function, or the reason why [`Task::feed`] would refuse any values.
     pub fn function_to_feed(&self) -> Result<Arc<dyn Function>> {
         self.check_process()?;
         let name = self.name();
@@ -239,14 +239,14 @@ impl Task {
     }
 
     /// Gives `values` to the replays that are queued on `stream` from now on, until its next feed.
-    /// `feeds.rs` says what other replays get. It waits for no replay, but can block as queuing does.
-    /// The values are kept until later feeds have replaced them and their runs have ended.
+    /// `feeds.rs` says what other replays get. It waits for no replay, but can block as queuing
+    /// does. The values are kept until later feeds have replaced them and their runs have ended.
     pub fn feed(&self, values: Values, stream: &Stream) -> Result<()> {
         self.feed_for(values, stream, Some(stream))
     }
 
-    /// As [`Task::feed`], for a caller that names no stream. A command buffer's replays then get the
-    /// values on any stream, and other replays once `current` has reached the feed.
+    /// As [`Task::feed`], for a caller that names no stream. A command buffer's replays then get
+    /// the values on any stream, and other replays once `current` has reached the feed.
     pub fn feed_every_stream(&self, values: Values, current: &Stream) -> Result<()> {
         self.feed_for(values, current, None)
     }
@@ -271,7 +271,7 @@ impl Task {
         Ok(())
     }
 
-    /// Has a stream of the same device, by default the call's own, wait for a deferred call and
+    /// Has a stream of the same device, by default the call's own, wait for an unjoined call and
     /// fill its outputs. A captured call is joined in its capture. It can block as queuing does.
     pub fn join(&self, stream: Option<&Stream>) -> Result<()> {
         self.check_process()?;
@@ -311,7 +311,8 @@ impl Task {
         }
     }
 
-    /// For a recorded call, its device's default stream.
+    /// The stream that the call was queued on. For a recorded call, that is its device's default
+    /// one.
     pub fn stream(&self) -> &Stream {
         &self.stream
     }
