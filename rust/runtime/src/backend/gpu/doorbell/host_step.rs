@@ -46,6 +46,8 @@ impl Handler for HostStep {
                 "the process was stopped (by Ctrl-Z or a debugger, say) or got no CPU for too \
                  long, so the GPU went on without it; queue the work again",
             ),
+            // Such a step writes no data. A signal's semaphore raises the death of its context.
+            Loss::ContextDied(_) if self.wait == Wait::Nothing => return,
             Loss::ContextDied(error) => error,
         };
         failure::report("a step on the host", self.submission.clone(), error);
