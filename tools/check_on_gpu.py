@@ -54,15 +54,19 @@ SANITIZE = (
     f"--tool {{tool}} {PYTEST} tests/copies/test_gpu_copies.py tests/copies/test_selections.py "
     "tests/copies/test_conversions.py -k 'not waits_for_its_stream'"
 )
+# These compile transformers' `generate` with calls in it.
+MODEL_TESTS = "tests/frameworks/test_torch_models.py tests/frameworks/test_torch_launches.py"
 PARTS = {
     "selftest": Part("{python} -m hostline selftest --device cuda --json {out}/selftest.json", 120),
     "calls": Part("{python} benchmarks/calls_gpu.py", 90),
     "gpu-tests": Part(PYTEST + " {workers} -m gpu {pytest}", 120, may_be_cut=True),
     "decoding": Part("{python} examples/guided_decoding.py --random-weights --isolated", 90),
+    "models": Part(PYTEST + " {workers} " + MODEL_TESTS + " {pytest}", 120, may_be_cut=True),
     "layouts": Part("{python} benchmarks/layout_gpu.py {quick}", 60),
     "transfers": Part("{python} benchmarks/transfers_gpu.py {quick}", 60),
     "steps": Part("{python} benchmarks/steps.py --device cuda {quick}", 45),
     "call-tests": Part(PYTEST + " {workers} tests/calls {pytest}", 90, may_be_cut=True),
+    "host-layers": Part("{python} benchmarks/host_layers.py --device cuda {quick}", 180),
     "timelines": Part("{python} benchmarks/timelines_gpu.py {quick}", 45),
     "torch-calls": Part("{python} benchmarks/torch_callback.py --device cuda {quick}", 90),
     "compiled-layouts": Part("{python} benchmarks/layout_gpu.py --compile {quick}", 120),
