@@ -58,7 +58,7 @@ bool is_hostline_with_gil() {
   void** end = frames + backtrace(frames, std::size(frames));
   auto is_outside = [&](void* frame) { return file_of(frame) != file_of(frames[0]); };
   void** caller = std::find_if(frames, end, is_outside);
-  return caller != end && file_of(*caller).find("hostline/_core.") != std::string::npos;
+  return caller != end && file_of(*caller).find("/libhostline.so") != std::string::npos;
 }
 
 }  // namespace

@@ -8,6 +8,7 @@ import pytest
 
 import cuda_driver as cu
 from cuda_driver import call, create, standin
+from hostline import bench
 
 pytestmark = pytest.mark.standin
 
@@ -112,3 +113,14 @@ def test_an_older_driver_lacks_newer_calls_and_refuses_newer_ptx(run_script, ver
             assert (library.cuModuleLoadData((ctypes.c_void_p * 1)(), newer_ptx) == 0) == is_new
 
     run_script(program, is_new, env={"STANDIN_DRIVER_VERSION": version})
+
+
+def test_a_driver_call_that_hostline_makes_with_the_gil_is_noted(run_script, tmp_path):
+    """The benchmark harness makes such calls on purpose."""
+
+    def program():
+        stream = cu.Stream()
+        bench.measure(lambda: cu.spin(stream, 1000), stream=stream, min_time=0.01, max_time=0.02)
+
+    run_script(program, env={"STANDIN_JOURNAL": str(tmp_path / "journal")})
+    assert "gil cu" in (tmp_path / "journal").read_text()
