@@ -55,7 +55,7 @@ rust::Box<bridge::Function> CallBuilder::function(Function& function, const std:
 
 rust::Box<bridge::Op> CallBuilder::call(const Arguments& args, const std::vector<Output>& outs,
                                         Function& function, const CallOptions& options) {
-  auto mode = options.join ? bridge::CallMode::Blocking : bridge::CallMode::Deferred;
+  auto mode = options.join ? bridge::CallMode::Blocking : bridge::CallMode::JoinLater;
   auto built = new_call(args, function, options, mode);
   for (const Output& out : outs) {
     const bridge::Scalar value = to_bridge(out.on_error.value_or(Scalar()));

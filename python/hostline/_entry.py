@@ -65,7 +65,8 @@ def call(
 
     **Selections.** An argument or an output may come from `select`. Then `fn` sees, or returns, a
     dense array of just those slices, and no other slice is moved or written. An index or a count
-    that is out of range fails the call with an `IndexError`, and `fn` does not run.
+    that is out of range fails the call with an `IndexError`, and `fn` does not run. An output with
+    a bad index gets `on_error` in its valid slices.
 
     **Skipping.** `when` is an array of one bool or integer. If it is zero when the stream reaches
     the call, `fn` does not run, `out` is not written, and the result is `None`. The replay still

@@ -1,12 +1,14 @@
 """Calls that finish later: futures and `async def` functions."""
 
 import asyncio
+import atexit
 import contextvars
 import functools
 import os
 import queue
 import signal
 import threading
+import time
 import weakref
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 
@@ -196,6 +198,40 @@ def test_a_future_that_ends_in_a_forked_child_leaves_the_parents_call_alone(run_
         assert out[0] == 2
 
     run_script(program)
+
+
+def test_the_exit_waits_for_a_future_and_discards_one_that_ends_too_late(run_script, device):
+    def program(uri):
+        late = Future()
+        # Handlers run last to first, so this one runs after hostline has shut down.
+        atexit.register(lambda: print(late.set_result([9]), out[0]))
+        import hostline
+
+        stream, out = hostline.device(uri).create_stream(), np.zeros(1)
+        pool = ThreadPoolExecutor(1)
+        hostline.call(lambda: pool.submit(lambda: time.sleep(0.3) or [1]), out=out, stream=stream)
+        hostline.call(lambda: late, out=out, on_error="keep", max_stall=0.3, stream=stream)
+
+    result = run_script(program, device.uri)
+    assert result.stdout == "None 1.0\n" and "had not finished" in result.stderr
+
+
+def test_a_future_works_in_compiled_code(pool):
+    torch = pytest.importorskip("torch")
+
+    def start(a):
+        return pool.submit(np.multiply, a, 3)
+
+    @torch.compile(backend="aot_eager", fullgraph=True)
+    def step(x):
+        tripled = torch.empty_like(x)
+        task = hl.call(start, x, out=tripled, join=False)
+        other = x + 1
+        task.join(after=other)
+        return tripled + other
+
+    for where in ("cpu", "cuda"):
+        assert step(torch.ones(2, device=where)).tolist() == [5, 5]
 
 
 async def triple(a):

@@ -39,7 +39,7 @@ mod bridge {
     enum CallMode {
         Blocking,
         /// At `Task::join`.
-        Deferred,
+        JoinLater,
         /// Only while its backlog is full.
         Notify,
     }
@@ -91,7 +91,7 @@ share!(Opaque Call = "hostline::bridge::Call");
 fn new_call(function: Box<Function>, settings: CallSettings) -> Box<Call> {
     let CallSettings { mode, max_stall, spin } = settings;
     let mode = match mode {
-        CallMode::Deferred => Mode::Deferred,
+        CallMode::JoinLater => Mode::JoinLater,
         CallMode::Notify => Mode::Notify,
         _ => Mode::Blocking,
     };

@@ -149,7 +149,7 @@ impl<'a> CallKeywords<'a> {
     pub fn parse(&self) -> Result<Keywords<'a>> {
         let mut keywords = NotifyKeywords { when: self.when, name: self.name }.parse()?;
         (keywords.out, keywords.on_error) = (self.out.optional(), self.on_error.optional());
-        keywords.options.mode = if self.join.is_true()? { Mode::Blocking } else { Mode::Deferred };
+        keywords.options.mode = if self.join.is_true()? { Mode::Blocking } else { Mode::JoinLater };
         keywords.options.in_place = self.in_place.is_true()?;
         if let Some(max_stall) = self.max_stall.optional() {
             keywords.options.max_stall = max_stall.to_float("max_stall")?;

@@ -124,7 +124,8 @@ fn submit(gil: Gil, op: Op, target: runtime::Target) -> Result<Option<PyTask>> {
     }
     let mut writes = Writes::default();
     op.destinations().for_each(|view| writes.add(gil, view));
-    let writes_at_join = matches!(&op, Op::Call(it) if it.signature.options.mode == Mode::Deferred);
+    let writes_at_join =
+        matches!(&op, Op::Call(it) if it.signature.options.mode == Mode::JoinLater);
     let at_join = if writes_at_join { std::mem::take(&mut writes) } else { Writes::default() };
     let waits = matches!(target, runtime::Target::DoneOnReturn { .. });
     let submitted = match waits || may_block(target.device()) {

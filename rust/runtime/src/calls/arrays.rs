@@ -76,7 +76,7 @@ impl Args {
             // Unless the stream waits, its later work or the next replay can change the argument.
             let may_change = match mode {
                 Mode::Blocking => false,
-                Mode::Deferred => *source == Source::Itself,
+                Mode::JoinLater => *source == Source::Itself,
                 Mode::Notify => *source == Source::Itself || is_reused,
             };
             if is_plain(arg) && !may_change {
@@ -127,7 +127,7 @@ impl Outputs {
 
     fn add_out(&mut self, site: &Site, out: &Output, source: Source) -> Result<Target> {
         let in_place = site.options.in_place;
-        let waits = source == Source::Itself && (in_place || site.options.mode == Mode::Deferred);
+        let waits = source == Source::Itself && (in_place || site.options.mode == Mode::JoinLater);
         if is_plain(&out.operand) {
             let view = &out.operand.view;
             self.views.push(if waits {

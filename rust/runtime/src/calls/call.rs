@@ -25,7 +25,7 @@ pub enum Mode {
     /// At once.
     Blocking,
     /// At [`Task::join`]. The arguments are snapshots.
-    Deferred,
+    JoinLater,
     /// Only while its backlog is full. The arguments are snapshots, and there are no outputs.
     Notify,
 }
@@ -265,14 +265,14 @@ impl Call {
         Ok(task)
     }
 
-    /// As [`Call::queue`], but done on return, and a failure is returned. Of a deferred call, the
+    /// As [`Call::queue`], but done on return, and a failure is returned. Of an unjoined call, the
     /// snapshots are done on return, and the rest on return from a join that names no stream.
     pub(crate) fn run(self, stream: &Stream) -> Result<Task> {
         stream.check_may_wait("a call that is done on return")?;
         let mode = self.signature.options.mode;
         let task = self.queue_task(stream, true)?.done_on_return();
         let waited = match mode {
-            Mode::Deferred => stream.backend().wait(Deadline::NEVER).map(drop),
+            Mode::JoinLater => stream.backend().wait(Deadline::NEVER).map(drop),
             _ => task.result(Deadline::NEVER).map_err(unwrap_bad_selection),
         };
         // After an interruption the call goes on, and nobody waits for it.

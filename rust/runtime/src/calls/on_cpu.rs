@@ -45,7 +45,7 @@ pub(super) fn queue(
             };
             (queue.submit(is_attended, step), None)
         }
-        Mode::Deferred => {
+        Mode::JoinLater => {
             let ticket = site.task.ticket(End::Run);
             let run = RunState::new(site, stream, index, ticket, None);
             let join = Join::Cpu(run.clone());

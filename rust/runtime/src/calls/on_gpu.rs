@@ -166,7 +166,7 @@ impl<'a> Stager<'a> {
                 may_share_bytes(it.address(), it.layout(), control.address(), control.layout())
             })
         };
-        self.signature.options.mode == Mode::Deferred
+        self.signature.options.mode == Mode::JoinLater
             || self.signature.outs.len() > FEW_OUTS
             || out.controls().any(|control| control.is_host() || is_written(control))
     }
@@ -204,8 +204,8 @@ pub(super) fn queue(
     let is_full = || !task.is_captured && stream.state().is_backlog_full();
     let wait = match mode {
         Mode::Blocking => Wait::Answer,
-        Mode::Deferred if reads_host => Wait::Snapshot,
-        Mode::Deferred => Wait::Join,
+        Mode::JoinLater if reads_host => Wait::Snapshot,
+        Mode::JoinLater => Wait::Join,
         Mode::Notify if reads_host || is_full() => Wait::Answer,
         Mode::Notify => Wait::Nothing,
     };
@@ -233,7 +233,7 @@ pub(super) fn queue(
             task.withdraw()
         }
     })?;
-    Ok((mode == Mode::Deferred)
+    Ok((mode == Mode::JoinLater)
         .then(|| super::Join::Gpu(Join { doorbell, task: task.clone(), capture })))
 }
 
@@ -285,7 +285,7 @@ impl Handler for Responder {
         {
             run.fail(Reason::StillRunning);
         }
-        let (is_unjoined, is_awaited) = (mode == Mode::Deferred, self.is_awaited);
+        let (is_unjoined, is_awaited) = (mode == Mode::JoinLater, self.is_awaited);
         if is_unjoined && mailbox.is_never_joined() {
             run.fail(Reason::NeverJoined);
             mailbox.confirm_never_joined(index);
@@ -300,7 +300,7 @@ impl Handler for Responder {
                     return run.start_blocking().map(|run| Box::new(|| run.execute()) as Job);
                 }
                 Mode::Notify => run.start_notification(Waiter::Gpu(mailbox), is_awaited),
-                Mode::Deferred => {
+                Mode::JoinLater => {
                     run.start_unjoined();
                     if !awaits_join {
                         run.attach(Waiter::Gpu(mailbox.clone()));

@@ -396,7 +396,7 @@ impl RunState {
     /// Lets a stream go on with the verdict. A join's host outputs are written only now.
     fn release(&self, waiter: Option<(Waiter, bool)>) {
         let (site, Some((waiter, succeeded))) = (&self.site, waiter) else { return };
-        if site.options.mode == Mode::Deferred
+        if site.options.mode == Mode::JoinLater
             && let Err(error) = Outputs::finish(self.outputs.get(), site, false, succeeded)
         {
             site.task.add_failure(self.index, Reason::Raised(error));

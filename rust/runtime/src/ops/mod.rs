@@ -122,7 +122,7 @@ impl Op {
             stream.raise_unhandled()?;
         }
         let is_unjoined =
-            matches!(&self, Op::Call(it) if it.signature.options.mode == Mode::Deferred);
+            matches!(&self, Op::Call(it) if it.signature.options.mode == Mode::JoinLater);
         let writes_at_join = is_unjoined.then(|| HostWrites::of(self.destinations()));
         let (mut task, timepoint) = match target {
             Target::Stream(stream) if is_unjoined => {

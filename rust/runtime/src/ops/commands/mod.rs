@@ -86,7 +86,7 @@ impl CommandBuffer {
         };
         let (call, task) = Recorded::new(call, device, self.0.awaited.divert())?;
         self.push(name, |recording| {
-            if call.signature.options.mode == Mode::Deferred {
+            if call.signature.options.mode == Mode::JoinLater {
                 recording.unjoined.insert(recording.commands.len());
             }
             Ok(Op::Recorded(call))
