@@ -44,6 +44,9 @@ nav:
   - Home: index.md
   - guide.md
   - Recipes:
+      - recipes/cpu-experts.md
+      - recipes/disk-table.md
+      - recipes/debugging.md
       - recipes/guided-decoding.md
       - recipes/continuous-batching.md
       - recipes/finish-later.md

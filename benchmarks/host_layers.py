@@ -25,7 +25,8 @@ import torch
 import hostline as hl
 from hostline.torch import OnHost
 
-sys.path[:0] = [str(Path(__file__).parents[1] / folder) for folder in ("examples", "tests")]
+sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 import cuda_driver as cu
 
 close = functools.partial(torch.testing.assert_close, rtol=1e-3, atol=1e-3)
@@ -33,7 +34,7 @@ close = functools.partial(torch.testing.assert_close, rtol=1e-3, atol=1e-3)
 
 def report(name: str, figures: str, options: argparse.Namespace) -> None:
     # A quick run, or one on the stand-in driver, checks the answers. Its figures mean nothing.
-    is_timed = not (options.quick or cu.standin.active)
+    is_timed = not (options.quick or (options.device == "cuda" and cu.standin.active))
     print(f"{name:34}{figures if is_timed else 'checked'}", flush=True)
 
 

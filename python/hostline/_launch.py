@@ -26,18 +26,14 @@ class Pools:
 
     @contextlib.contextmanager
     def for_torch(self, torch: Any, stream: Stream) -> Iterator[None]:
-        # `torch.cuda.MemPool` refuses a capture that is not torch's, and its destructor waits for
-        # the GPU while it holds the GIL. These are the calls under it, and under `CUDAGraph`.
+        from hostline._torch.private import pools
+
         index = stream.device.index
         current = torch.cuda.ExternalStream(stream.__cuda_stream__()[1], index)
         with torch.cuda.device(index), torch.cuda.stream(current):
             pool = self.of_torch = self.of_torch or torch.cuda.graph_pool_handle()
-            torch._C._cuda_beginAllocateCurrentThreadToPool(index, pool)
-            weakref.finalize(self, torch._C._cuda_releasePool, index, pool).atexit = False
-            try:
+            with pools.allocating_from(pool, index, owner=self):
                 yield
-            finally:
-                torch._C._cuda_endAllocateToPool(index, pool)
 
     @contextlib.contextmanager
     def for_cupy(self, cuda: Any, stream: Stream) -> Iterator[None]:

@@ -150,7 +150,7 @@ class OnHost(eager.ConvertibleModule):
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         """The state of the module on the host, under the keys that it had before it was wrapped."""
-        owner = self.module if isinstance(self.module, torch.nn.Module) else super()
+        owner: Any = self.module if isinstance(self.module, torch.nn.Module) else super()
         return owner.state_dict(*args, **kwargs)
 
     def extra_repr(self) -> str:

@@ -9,6 +9,7 @@ a fallback that needs nothing private, and that gives the same results more slow
 | `tensors` | Lets Rust read a tensor in place | Asks by public calls, and forbids resizing |
 | `workers` | Sees at once whether a function left a mode on | Asks by public calls |
 | `dynamo`, `frame`, `inductor` | Compile a call into the graph | The call breaks the graph |
+| `pools` | Routes a recorded launch's tensors to its graph | The same: torch has no public way |
 | `launcher` | Makes Inductor's launcher release the GIL | Chooses Triton's launcher, which does |
 """
 

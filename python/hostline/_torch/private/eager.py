@@ -2,22 +2,24 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 
 from hostline._torch.private import IS_TESTED
 
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 
-def never_trace(function: Any) -> Any:
+def never_trace(function: _Function) -> _Function:
     """Keeps Dynamo from starting a graph in a function, or in anything that the function calls.
 
     Unlike `torch.compiler.disable`, it adds no time to a call, and traced code can still inline it.
     """
     if not IS_TESTED:
-        return torch.compiler.disable(function)
+        return cast(_Function, torch.compiler.disable(function))
     frames = torch._C._dynamo.eval_frame
     skip = frames._FrameAction.SKIP
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
@@ -44,8 +46,8 @@ def can_skip_dispatcher(tensors: Sequence[Any]) -> bool:
 
 def run_with_default_modes(function: Callable[..., None], *args: Any) -> None:
     """Calls `function` with autograd on and autocast off, as a new thread has them."""
-    if IS_TESTED:
-        with torch._C._InferenceMode(False), torch._C._DisableAutocast():
+    if IS_TESTED and not torch._C._is_any_autocast_enabled():
+        with torch._C._InferenceMode(False):
             function(*args)
     else:
         off = functools.partial(torch.autocast, enabled=False)

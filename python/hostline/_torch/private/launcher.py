@@ -84,13 +84,13 @@ def _wrap_table() -> bool:
     return "cuLaunchKernel" in wrapped
 
 
-def _without_gil(driver: ctypes.CDLL, name: str) -> int | None:
+def _without_gil(driver: ctypes.CDLL, name: str) -> int:
     """The address of a wrapper. It runs no Python code, so Ctrl-C cannot make it skip a launch."""
     signature = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * _BLOCKING[name])
     wrapper = signature(signature((name, driver)))
     # torch may call it while the interpreter shuts down, so it is never freed.
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(wrapper))
-    return ctypes.cast(wrapper, ctypes.c_void_p).value
+    return ctypes.cast(wrapper, ctypes.c_void_p).value or 0
 
 
 class _Symbols:
