@@ -26,6 +26,7 @@ CORE_TESTS = [
     "calls/test_gil_holder.py",
     "package/test_package.py",
     "package/test_exit.py",
+    "package/test_extension.py",
     "package/test_selftest.py",
 ]
 TENSOR_TESTS = [
@@ -47,13 +48,13 @@ SMOKE = Path(__file__).with_name("smoke.py")
 def run(tmp_path):
     """Runs a command with none of the checkout's paths, and gives its output."""
 
-    def run(*command, cwd=tmp_path, **variables):
+    def run(*command, cwd=tmp_path, status=0, **variables):
         hidden = ("PYTHONPATH", "CUDACXX")
         env = {name: value for name, value in os.environ.items() if name not in hidden}
         result = subprocess.run(
             command, cwd=cwd, env=env | variables, capture_output=True, text=True
         )
-        assert result.returncode == 0, result.stdout[-6000:] + result.stderr[-6000:]
+        assert result.returncode == status, result.stdout[-6000:] + result.stderr[-6000:]
         return result.stdout
 
     return run
@@ -112,9 +113,11 @@ def test_the_arm_wheel_passes_the_self_test_under_qemu(run, tmp_path, version):
     run(*pip, "--no-index", "--no-deps", "--find-links", DIST, "hostline")
     run(*pip, "cloudpickle", "ml_dtypes", "numpy")
     selftest = ["-m", "hostline", "selftest", "--device=cpu", "--timeout=300", "--json=report.json"]
-    run(wheel_tools.emulated_python(version), *selftest, PYTHONPATH=str(tmp_path))
+    run(wheel_tools.emulated_python(version), *selftest, status=1, PYTHONPATH=str(tmp_path))
     checks = json.loads((tmp_path / "report.json").read_text())["checks"]
-    assert {check["status"] for check in checks} - {"skipped"} == {"ok"}
+    # A shareable semaphore needs the system call set_robust_list, which qemu-user does not have.
+    (failed,) = (check for check in checks if check["status"] != "ok")
+    assert failed["name"] == "sharing.semaphores" and "not implemented" in failed["note"]
 
 
 def test_pip_builds_the_example_extension_with_no_rust(run, tmp_path):
