@@ -1,5 +1,7 @@
 """What one call costs on tiny host arrays, beside NumPy and torch."""
 
+import threading
+import time
 from collections.abc import Callable
 
 import numpy as np
@@ -9,10 +11,27 @@ import hostline as hl
 from hostline import bench
 
 COPY_TARGET_US = 1.5
+TORCH_QUEUING_TARGET = 1.4
 
 
 def microseconds(call: Callable[[], object]) -> float:
     return bench.measure(call, device="cpu").median * 1e6
+
+
+def queuing_microseconds(x: object, y: object, calls: int = 200) -> float:
+    """The time to queue one in-place call, behind a held stream so that none runs meanwhile."""
+    stream, go = hl.device("cpu").create_stream(), threading.Event()
+    hl.fill(x, 3), hl.fill(y, 0)
+    hl.call(go.wait, stream=stream)
+    time.sleep(0.001)
+    start = time.perf_counter()
+    for _ in range(calls):
+        hl.call(np.negative, x, out=y, in_place=True, stream=stream)
+    seconds = time.perf_counter() - start
+    go.set()
+    stream.synchronize()
+    assert (np.from_dlpack(y) == -3).all()
+    return seconds / calls * 1e6
 
 
 def main() -> None:
@@ -34,6 +53,14 @@ def main() -> None:
     for name, (ours, peer) in cases.items():
         print(f"{name:<18}{microseconds(ours):>10.2f}{microseconds(peer):>8.2f}")
     print(f"The target for a copy of NumPy arrays is {COPY_TARGET_US} µs.")
+
+    pairs = [np.empty(1024, np.float32) for _ in "xy"], [torch.empty(1024) for _ in "xy"]
+    rounds = [[queuing_microseconds(x, y) for x, y in pairs] for _ in range(100)]
+    with_numpy, with_torch = np.median(rounds, axis=0)
+    print(
+        f"Queuing a call takes {with_numpy:.2f} µs with NumPy arrays and {with_torch:.2f} with "
+        f"tensors: {with_torch / with_numpy:.2f} times, for a target of {TORCH_QUEUING_TARGET}."
+    )
 
 
 if __name__ == "__main__":

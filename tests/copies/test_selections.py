@@ -2,6 +2,8 @@
 
 import contextlib
 import itertools
+import os
+import signal
 import threading
 
 import numpy as np
@@ -394,30 +396,24 @@ def test_a_fill_refuses_a_value_that_its_array_cannot_hold(value):
     assert array.tolist() == [1, 1]
 
 
-@pytest.mark.parametrize(
-    "work",
-    [
-        "hl.copy(hl.select(a, many), hl.select(b, many))",
-        "hl.convert(hl.select(a, many), hl.select(b, many), scale=0.5)",
-        "hl.fill(hl.select(b, many), 1)",
-    ],
-)
+@pytest.mark.parametrize("work", ["copy", "convert", "fill"])
 def test_ctrl_c_ends_a_copy_of_many_minutes(run_script, work):
-    script = f"""
-        import os, signal, threading
-        import numpy as np
-        import hostline as hl
-
+    def child(work):
         a, b = np.ones((2, 16, 1 << 20), "f4")
         many = np.zeros(1 << 20, "i4")
+        steps = {
+            "copy": lambda: hl.copy(hl.select(a, many), hl.select(b, many)),
+            "convert": lambda: hl.convert(hl.select(a, many), hl.select(b, many), scale=0.5),
+            "fill": lambda: hl.fill(hl.select(b, many), 1),
+        }
         try:
             threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
-            {work}
+            steps[work]()
         except KeyboardInterrupt:
             hl.copy(a * 3, b)
             print(b.min(), b.max())
-    """
-    assert run_script(script, timeout=30).stdout.split() == ["3.0", "3.0"]
+
+    assert run_script(child, work, timeout=30).stdout.split() == ["3.0", "3.0"]
 
 
 def test_a_list_may_not_write_its_own_scale():
@@ -427,8 +423,9 @@ def test_a_list_may_not_write_its_own_scale():
 
 
 def test_a_long_list_yields_to_a_signal_and_to_a_lack_of_memory(run_script):
-    run_script("""
-        import signal, numpy as np, pytest, hostline as hl
+    def child():
+        import signal
+
         from isolated_objects import room_for
 
         class Last:
@@ -443,4 +440,5 @@ def test_a_long_list_yields_to_a_signal_and_to_a_lack_of_memory(run_script):
         assert "__dlpack__" not in [entry.name for entry in caught.traceback]
         with room_for(60 << 20), pytest.raises(MemoryError, match="a list of 400000 arrays"):
             hl.copy(sources, destinations)
-    """)
+
+    run_script(child)

@@ -32,15 +32,15 @@ def test_the_current_gpu_is_the_default_and_stays_current(gpus):
 
 @pytest.mark.standin
 def test_a_trim_on_the_cpu_opens_no_gpu(run_script):
-    run_script("""
-        import cuda_driver as cu, hostline as hl
+    def child():
         hl.device("cuda:1")
         allocator = hl.device("cpu").allocator
         allocator.allocate_buffer(8, hl.MemoryType.HOST_LOCAL)
         retains = cu.standin.calls("cuDevicePrimaryCtxRetain")
         allocator.trim()
         assert cu.standin.calls("cuDevicePrimaryCtxRetain") == retains
-    """)
+
+    run_script(child)
 
 
 def test_a_call_takes_arrays_of_either_gpu(gpus):
@@ -101,14 +101,13 @@ def test_a_peers_buffer_opens_as_ones_own(gpus):
 
 @pytest.mark.standin
 def test_without_peer_access_a_buffer_stays_on_its_gpu(run_script):
-    script = """
-        import hostline as hl, pytest
+    def child():
         buffer = hl.Buffer(4, "cuda:1", shareable=True)
         with pytest.raises(ValueError, match="lies in cuda:1, which cuda:0 cannot reach"):
             hl.Buffer.open(buffer.export(), "cuda:0")
         assert hl.asview(buffer).numpy().tolist() == [0] * 4
-    """
-    run_script(script, env={"STANDIN_PEER_ACCESS": "0"})
+
+    run_script(child, env={"STANDIN_PEER_ACCESS": "0"})
 
 
 @pytest.mark.standin
@@ -181,8 +180,7 @@ def test_the_cache_keeps_pinned_memory_that_the_other_gpu_uses(gpus):
 
 @pytest.mark.standin
 def test_a_dead_gpu_leaves_the_other_working(run_script):
-    run_script("""
-        import cuda_driver as cu, hostline as hl, pytest
+    def child():
         lost, kept = hl.Buffer(4, "cuda:1", shareable=True), hl.zeros(1, "int64", "cuda:0")
         cu.standin.kill_context(1)
         with pytest.raises(hl.DeviceError, match="killed the CUDA context"):
@@ -191,14 +189,18 @@ def test_a_dead_gpu_leaves_the_other_working(run_script):
         hl.call(lambda: [7], out=kept).result()
         hl.device("cuda:0").allocator.trim()
         assert kept.numpy() == [7]
-    """)
+
+    run_script(child)
 
 
 def test_a_new_thread_keeps_to_the_gpu_that_torch_uses(gpus, run_script):
     pytest.importorskip("torch")
-    run_script("""
-        import ctypes, numpy as np, torch, cuda_driver as cu, hostline as hl
+
+    def child():
+        import ctypes
         from concurrent.futures import ThreadPoolExecutor
+
+        import torch
 
         def in_use(index):
             flags, active = ctypes.c_uint(), ctypes.c_int()
@@ -216,7 +218,8 @@ def test_a_new_thread_keeps_to_the_gpu_that_torch_uses(gpus, run_script):
         torch.empty(1, device="cuda")
         assert ThreadPoolExecutor().submit(on_host_arrays).result() == (-1, 0)
         assert in_use(1) and not in_use(0)
-    """)
+
+    run_script(child)
 
 
 def test_a_cupy_array_of_another_gpu_is_taken_with_its_stream(gpus):

@@ -7,6 +7,7 @@ import weakref
 import numpy as np
 import pytest
 
+import cuda_driver as cu
 import hostline as hl
 from call_tools import PATIENCE, eventually, held
 
@@ -144,6 +145,18 @@ def test_an_exception_stays_whole_while_anything_can_raise_it(device, holder):
         kept.wait(1)
     cause = raised.value.__cause__
     assert cause.args == ("boom",) and cause.__traceback__.tb_frame.f_locals["self"].seen == []
+
+
+def test_a_stream_that_holds_its_wrapper_is_collected_once_no_task_has_it(cuda):
+    foreign = cu.Stream()
+    foreign.wrapper, reference = hl.as_stream(foreign), weakref.ref(foreign)
+    task = hl.call(int, stream=foreign.wrapper)
+    task.result()
+    del foreign
+    gc.collect()
+    assert reference() is not None
+    del task
+    eventually(lambda: gc.collect() is None or reference() is None)
 
 
 def test_a_sink_lives_while_anything_leads_to_its_device(device):

@@ -1,5 +1,6 @@
 """The five queue operations, on every back end."""
 
+import contextlib
 import threading
 import weakref
 
@@ -258,29 +259,24 @@ def test_an_allocation_that_fails_fails_its_signal(device, line):
 
 
 def test_exit_does_not_wait_for_a_value_that_never_comes(device, run_script):
-    result = run_script(f"""
-        import hostline as hl
-
-        device = hl.device("{device.uri}")
+    def child(uri):
+        device = hl.device(uri)
         line, x = device.create_semaphore(), hl.zeros(4, "int8", device)
         for value in range(1, 1000):
             device.queue_copy(x, x, wait=[(line, value)], signal=[(line, value + 1)])
         device.queue_call(print, "held", wait=[(line, 1000)])
         device.queue_call(print, "ready")
-    """)
+
+    result = run_script(child, device.uri)
     assert result.stdout == "ready\n"
     assert "the call of print failed" in result.stderr and "queue_copy failed (9" in result.stderr
 
 
 def test_nothing_keeps_a_scripts_globals_alive_at_exit(device, run_script, tmp_path):
-    result = run_script(
-        """
-        import sys
-        import hostline as hl
-
-        log = open(sys.argv[2], "w")
+    def child(uri, path):
+        log = open(path, "w")  # noqa: SIM115
         log.write("flushed")
-        device = hl.device(sys.argv[1])
+        device = hl.device(uri)
         never, failed = device.create_semaphore(), device.create_semaphore()
         device.queue_call(lambda: None, wait=[(never, 1)])
         device.queue_call(lambda: 1 / 0, signal=[(failed, 1)])
@@ -292,11 +288,11 @@ def test_nothing_keeps_a_scripts_globals_alive_at_exit(device, run_script, tmp_p
         ended.end()
         device.queue_execute(ended)
         device.synchronize()
-        try:
+        with contextlib.suppress(hl.SemaphoreError):
             failed.query()
-        except hl.SemaphoreError:
-            pass
-        """,
+
+    result = run_script(
+        child,
         device.uri,
         tmp_path / "log",
     )
@@ -378,21 +374,18 @@ def test_a_driver_error_fails_the_signal_and_spares_later_work(cuda, function):
 
 @pytest.mark.standin
 def test_a_dead_context_fails_what_was_issued(run_script):
-    run_script(
-        """
-        import pytest
-        import cuda_driver as cu
-        import hostline as hl
-
+    def child():
         cuda = hl.device("cuda")
         stream, line, x = cuda.create_stream(), cuda.create_semaphore(), hl.zeros(2, "int8", cuda)
-        latch = cu.Latch(stream)
+        _latch = cu.Latch(stream)
         stream.signal(line, 1)
         cuda.queue_copy(x[0], x[1], wait=(line, 1), signal=(line, 2))
         cu.standin.kill_context()
         with pytest.raises(hl.SemaphoreError, match="ILLEGAL_ADDRESS"):
             line.wait(2)
-    """,
+
+    run_script(
+        child,
         status=1,
     )
 
@@ -400,9 +393,7 @@ def test_a_dead_context_fails_what_was_issued(run_script):
 @pytest.mark.standin
 @pytest.mark.parametrize("queues", [None, "1", "32"])
 def test_copies_and_imported_events_keep_to_the_hardware_queues(run_script, queues):
-    script = f"""
-        import cuda_driver as cu, hostline as hl
-
+    def child(queues):
         cuda = hl.device("cuda")
         stream, x = cuda.create_stream(), hl.zeros(1 << 16, "uint8", cuda)
         parked, *lines = (cuda.create_semaphore() for _ in range(151))
@@ -410,12 +401,12 @@ def test_copies_and_imported_events_keep_to_the_hardware_queues(run_script, queu
         with cu.Latch(stream):
             stream.signal(parked, 1)
             before = cu.standin.live()["streams"]
-            for line, y in zip(lines[:50], copies):
+            for line in lines[:50]:
                 line.import_timepoint(1, parked.export_timepoint(1))
                 assert not line.export_timepoint(1).query()
             for index in range(50, 150):
                 cuda.queue_copy(x, copies[index], (parked, index % 2), (lines[index], 1))
         assert hl.Fence.join([(line, 1) for line in lines]).wait(60)
-        assert 1 <= cu.standin.live()["streams"] - before <= max({queues or 8}, 2)
-    """
-    run_script(script, env={"CUDA_DEVICE_MAX_CONNECTIONS": queues})
+        assert 1 <= cu.standin.live()["streams"] - before <= max(int(queues or 8), 2)
+
+    run_script(child, queues, env={"CUDA_DEVICE_MAX_CONNECTIONS": queues})

@@ -269,9 +269,8 @@ def test_what_is_not_an_event_is_refused(cuda, event, error):
 
 
 def test_ctrl_c_ends_a_wait(run_script):
-    run_script("""
+    def child():
         import signal
-        import hostline as hl
 
         semaphore = hl.device("cpu").create_semaphore()
         signal.signal(signal.SIGALRM, signal.default_int_handler)
@@ -282,13 +281,14 @@ def test_ctrl_c_ends_a_wait(run_script):
                 raise SystemExit(1)
             except KeyboardInterrupt:
                 pass
-    """)
+
+    run_script(child)
 
 
 def test_a_forked_child_has_queues_of_its_own(run_script):
-    run_script("""
-        import os, sys
-        import hostline as hl
+    def child():
+        import os
+        import sys
 
         cpu = hl.device("cpu")
         inherited = cpu.create_semaphore()
@@ -305,7 +305,8 @@ def test_a_forked_child_has_queues_of_its_own(run_script):
             cpu.synchronize()
             sys.exit(own.query() - 1)
         assert os.wait()[1] == 0
-    """)
+
+    run_script(child)
 
 
 def test_events_are_exchanged_with_torch(cuda):

@@ -6,7 +6,7 @@ use hostline_runtime::{fail, gpu};
 use crate::interpreter::{convert, hooks};
 use crate::streams::objects::{self, PyDevice, PyStream, unwrap_stream, wrap_device, wrap_stream};
 use crate::streams::{self};
-use crate::{Object, Raised, collected, guard, without_gil};
+use crate::{Held, Object, Raised, collected, guard, without_gil};
 
 #[cxx::bridge(namespace = "hostline::python")]
 mod bridge {
@@ -59,7 +59,7 @@ mod bridge {
 }
 
 collected!(traverse_device, PyDevice => .1);
-collected!(traverse_stream, PyStream => .0);
+collected!(traverse_stream, PyStream);
 
 pub(super) fn bind_classes() {
     // SAFETY: the shim's `unwrap` returns null or a pointer into its argument.
@@ -149,7 +149,12 @@ fn describe_cuda() -> Result<Object, Raised> {
 fn as_stream(stream: &Object) -> Result<Object, Raised> {
     guard("as_stream", |gil| match unwrap_stream(stream) {
         Some(_) => Ok(stream.clone()),
-        None => wrap_stream(gil, streams::stream_of(stream, None)?),
+        None => {
+            let wrapper = streams::stream_of(stream, None)?;
+            let owner = wrapper.gpu().and_then(|it| it.owner()?.downcast_ref::<Held>());
+            let is_owner = owner.is_some_and(|owner| owner.get(gil).is(stream));
+            objects::wrap_foreign_stream(gil, wrapper, is_owner.then_some(stream))
+        }
     })
 }
 

@@ -12,7 +12,7 @@ use crate::interpreter::class::Class;
 use crate::interpreter::collector::Traverse;
 use crate::interpreter::convert;
 use crate::interpreter::gil::PythonOwned;
-use crate::{Gil, Object};
+use crate::{Gil, Held, Object};
 
 pub static DEVICE: Class<PyDevice> = Class::new();
 pub static STREAM: Class<PyStream> = Class::new();
@@ -45,7 +45,20 @@ impl Drop for Sink {
     }
 }
 
-pub struct PyStream(pub OnDevice<Stream>);
+/// The second field is another library's stream object, if the runtime's stream keeps one alive.
+pub struct PyStream(pub OnDevice<Stream>, Option<Held>);
+
+impl Traverse for PyStream {
+    fn traverse(&self, gil: Gil, visit: &mut dyn FnMut(&Object)) {
+        self.0.traverse(gil, visit);
+        if let (Some(foreign), Some(stream)) = (&self.1, self.0.gpu()) {
+            visit(foreign.get(gil));
+            if !stream.is_shared() {
+                visit(foreign.get(gil));
+            }
+        }
+    }
+}
 
 pub fn wrap_device(gil: Gil, device: &Device) -> Result<Object> {
     intern(gil, device, false)
@@ -76,7 +89,12 @@ pub fn unwrap_device(object: &Object) -> Option<&Device> {
 }
 
 pub fn wrap_stream(gil: Gil, stream: Stream) -> Result<Object> {
-    STREAM.wrap(PyStream(OnDevice::new(gil, stream, Stream::device)))
+    wrap_foreign_stream(gil, stream, None)
+}
+
+/// If `owner` is given, `stream` must be a new wrapper whose owner is a reference to that object.
+pub fn wrap_foreign_stream(gil: Gil, stream: Stream, owner: Option<&Object>) -> Result<Object> {
+    STREAM.wrap(PyStream(OnDevice::new(gil, stream, Stream::device), owner.cloned().map(Held::new)))
 }
 
 pub fn unwrap_stream(object: &Object) -> Option<&Stream> {

@@ -28,7 +28,7 @@ struct Shared {
     state: Arc<StreamState>,
     own_state: Arc<StreamState>,
     /// Keeps the stream alive, where that can be done.
-    _owner: Option<Owner>,
+    owner: Option<Owner>,
 }
 
 /// The streams of one GPU that hostline knows of.
@@ -103,7 +103,7 @@ impl GpuStream {
     fn new(context: &'static Context, handle: StreamHandle, owner: Option<Owner>) -> GpuStream {
         let state = context.streams.state_of(handle.get());
         let own_state = state.clone();
-        GpuStream(Arc::new(Shared { context, handle, state, own_state, _owner: owner }))
+        GpuStream(Arc::new(Shared { context, handle, state, own_state, owner }))
     }
 
     /// Creates a stream that does not synchronise with the legacy default stream.
@@ -173,7 +173,16 @@ impl GpuStream {
 
     /// Whether hostline did not create the stream, and so cannot tell when it is destroyed.
     pub(crate) fn is_foreign(&self) -> bool {
-        !self.0._owner.as_ref().is_some_and(|owner| owner.is::<DestroyOnDrop>())
+        !self.owner().is_some_and(|owner| owner.is::<DestroyOnDrop>())
+    }
+
+    /// Whether there is another handle, such as queued work has, to this wrapper and its owner.
+    pub fn is_shared(&self) -> bool {
+        Arc::strong_count(&self.0) > 1
+    }
+
+    pub fn owner(&self) -> Option<&Owner> {
+        self.0.owner.as_ref()
     }
 
     pub fn handle(&self) -> usize {
@@ -200,7 +209,7 @@ impl GpuStream {
         let (handle, owner) = (unsafe { StreamHandle::new(self.handle()) }, Box::new(self.clone()));
         let (context, state) = (self.context(), other.state().clone());
         let own_state = self.own_state().clone();
-        GpuStream(Arc::new(Shared { context, handle, state, own_state, _owner: Some(owner) }))
+        GpuStream(Arc::new(Shared { context, handle, state, own_state, owner: Some(owner) }))
     }
 
     /// Opens the stream for queuing work from this thread.
