@@ -361,3 +361,19 @@ def test_a_callback_is_let_go_at_the_exit_whichever_handler_runs_last(run_script
         jax.jit(lambda x: hostline.jax.pure_callback(lambda a: a, x, x))(np.float32(0))
 
     assert "leaked" not in run_script(child).stderr
+
+
+@pytest.mark.parametrize("side", [0, 3, 200])
+def test_small_and_large_arrays_follow_the_same_rules(side):
+    def host(a):
+        kept.append((a, a.flags.writeable, hl.current_run(), variable.get()))
+        variable.set("changed")
+        return (a + 1).T
+
+    kept, variable = [], contextvars.ContextVar("variable", default="fresh")
+    x = np.arange(side * side, dtype=np.float32).reshape(side, side)
+    program = jax.jit(lambda a: ours.io_callback(host, a, a * 1))
+    assert_same(np.asarray(program(program(x))), x + 2)
+    jax.effects_barrier()
+    assert [run[1:] for run in kept] == [(False, 0, "fresh")] * 2
+    assert_same(kept[0][0], x)

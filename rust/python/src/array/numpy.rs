@@ -6,7 +6,7 @@ use std::sync::OnceLock;
 use std::{mem, ptr, slice};
 
 use anyhow::Result;
-use hostline_runtime::{Device, Layout, Owner, Place, View, require};
+use hostline_runtime::{DType, Device, Layout, Owner, Place, View, require};
 use pyo3_ffi::*;
 
 use super::lender::{Anchor, Lease, Lender};
@@ -166,6 +166,27 @@ pub fn from_view(gil: Gil, view: &View, writable: bool) -> Result<Object> {
     let base = capsule_of(gil, PythonOwned::new(gil, view.buffer().clone()))?;
     // SAFETY: `base` holds the view's buffer.
     unsafe { over(gil, view, writable, base) }
+}
+
+/// A new read-only array with a copy of the dense array at `address`.
+///
+/// # Safety
+/// `address` is that of a dense host array of this shape and type.
+pub unsafe fn copy_of(gil: Gil, address: usize, shape: &[usize], dtype: DType) -> Result<Object> {
+    let (class, (new, _)) = (imported!(gil, c"numpy", c"ndarray")?.as_ptr(), api(gil)?);
+    let (descriptor, rank) = (dtype::to_numpy(gil, dtype)?.into_ptr(), shape.len() as c_int);
+    let nbytes = shape.iter().product::<usize>() * dtype.size();
+    // SAFETY: given no data and no strides, NumPy allocates a dense array of `nbytes`, and takes the
+    // reference to the descriptor. Nobody else has that array yet.
+    unsafe {
+        let (strides, data, like) = (ptr::null(), ptr::null_mut(), ptr::null_mut());
+        let array =
+            Object::steal(new(class, descriptor, rank, shape.as_ptr(), strides, data, 0, like))?;
+        let fields = array.as_ptr().cast::<ArrayFields>();
+        ptr::copy_nonoverlapping(address as *const u8, (*fields).data, nbytes);
+        (*fields).flags &= !WRITEABLE;
+        Ok(array)
+    }
 }
 
 /// A capsule with no name that owns `value`, and drops it with the GIL held.

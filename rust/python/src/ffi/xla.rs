@@ -3,7 +3,7 @@
 use anyhow::Result;
 
 use crate::calls::{Convention, Outs, function_of, refuse_to_block_loop};
-use crate::{Object, Raised, guard, xla};
+use crate::{Held, Object, Raised, guard, imported, xla};
 
 #[cxx::bridge(namespace = "hostline::python")]
 mod bridge {
@@ -23,16 +23,21 @@ fn xla_handler(on_gpu: bool) -> usize {
     (if on_gpu { xla::on_gpu as *const () } else { xla::on_cpu as *const () }) as usize
 }
 
-fn xla_register(function: &Object, args: usize, results: usize) -> Result<u64, Raised> {
+fn xla_register(callable: &Object, args: usize, results: usize) -> Result<u64, Raised> {
     guard("callback", |gil| {
         let convention = Convention {
             args: (0..args).map(|_| None).collect(),
             outs: Outs::Tuple(smallvec::smallvec![true; results]),
             in_place: false,
         };
-        let function = function_of(function, convention)?;
+        let function = function_of(callable, convention)?;
         refuse_to_block_loop(gil, &*function, "pass a plain function")?;
-        Ok(xla::register(function))
+        let context = Held::new(imported!(gil, c"contextvars", c"copy_context")?.call(&[])?);
+        Ok(xla::register(xla::Callback {
+            callable: Held::new(callable.clone()),
+            context,
+            function,
+        }))
     })
 }
 

@@ -4,6 +4,7 @@
 //! can set a call up without the GIL.
 
 mod abi;
+mod brief;
 
 use std::collections::BTreeMap;
 use std::ffi::c_void;
@@ -13,31 +14,49 @@ use std::sync::{Arc, Mutex};
 use anyhow::{Context, Result};
 use hostline_bridge::catch_panic;
 use hostline_layout::cpu::DefaultFloatMode;
-use hostline_runtime::calls::{Call, Failure, Function, OnError, Output, Signature, duplicate};
+use hostline_runtime::calls::{
+    Call, Failure, Function, OnError, Options, Output, Signature, duplicate,
+};
 use hostline_runtime::threads::lock;
 use hostline_runtime::{Deadline, Device, Layout, Op, Place, Stream, Target, View};
 
+use crate::Held;
 use crate::interpreter::gil;
 use abi::CallFrame;
+use brief::BriefCallback;
 
-static FUNCTIONS: Mutex<BTreeMap<u64, Arc<dyn Function>>> = Mutex::new(BTreeMap::new());
+/// A Python function of flat arrays, as `hostline.jax` has registered it.
+pub struct Callback {
+    pub callable: Held,
+    /// Each run gets a copy of these `contextvars`.
+    pub context: Held,
+    /// The same two, as the function of an ordinary call.
+    pub function: Arc<dyn Function>,
+}
 
-pub fn register(function: Arc<dyn Function>) -> u64 {
+static CALLBACKS: Mutex<BTreeMap<u64, Arc<Callback>>> = Mutex::new(BTreeMap::new());
+
+pub fn register(callback: Callback) -> u64 {
     static KEYS: AtomicU64 = AtomicU64::new(0);
     let key = KEYS.fetch_add(1, Ordering::Relaxed);
-    lock(&FUNCTIONS).insert(key, function);
+    lock(&CALLBACKS).insert(key, Arc::new(callback));
     key
 }
 
 pub fn forget(key: u64) {
-    lock(&FUNCTIONS).remove(&key);
+    lock(&CALLBACKS).remove(&key);
 }
 
 /// Runs the function on XLA's own thread.
 pub extern "C" fn on_cpu(frame: &CallFrame) -> *mut c_void {
     handle(frame, || {
         gil::keep_thread_state();
-        call_of(frame, Device::cpu(), Place::Host)?.run_here()
+        if !BriefCallback::suits(frame) {
+            return call_of(frame, Device::cpu(), Place::Host)?.run_here();
+        }
+        // SAFETY: these are the CPU's buffers, and `run_here` returns after the function has run.
+        let brief = unsafe { BriefCallback::new(callback_of(frame)?, frame) };
+        Call::new(Arc::new(brief), Options::default()).run_here()
     })
 }
 
@@ -65,9 +84,13 @@ fn handle(frame: &CallFrame, execute: impl FnOnce() -> Result<()>) -> *mut c_voi
     })
 }
 
+fn callback_of(frame: &CallFrame) -> Result<Arc<Callback>> {
+    let callback = lock(&CALLBACKS).get(&frame.key()?).cloned();
+    callback.context("the callback belongs to another process; compile again")
+}
+
 fn call_of(frame: &CallFrame, device: &Device, place: Place) -> Result<Call> {
-    let function = lock(&FUNCTIONS).get(&frame.key()?).cloned();
-    let function = function.context("the callback belongs to another process; compile again")?;
+    let function = callback_of(frame)?.function.clone();
     let view = |buffer: &abi::Buffer| {
         let dtype = buffer.dtype()?;
         let layout = Layout::dense(buffer.shape(), dtype.size())?;
