@@ -12,9 +12,9 @@ from hypothesis import HealthCheck, settings
 
 import cuda_driver
 import hostline as hl
-from call_tools import take_failures
 from cuda_driver.journal import Journal
-from peers import Peer
+from support.call_tools import take_failures
+from support.peers import Peer
 from support.programs import source_of
 
 TESTS = Path(__file__).parent

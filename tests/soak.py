@@ -24,7 +24,7 @@ import numpy as np
 
 import cuda_driver as cu
 import hostline as hl
-from call_tools import PATIENCE, eventually, put, take_failures
+from support.call_tools import PATIENCE, eventually, put, take_failures
 
 FAILED = -1
 functions = weakref.WeakSet()

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 import hostline as hl
-from samples import ALL_TYPES, NUMPY_TYPES, assert_same, noise, on
+from support.samples import ALL_TYPES, NUMPY_TYPES, assert_same, noise, on
 
 torch = pytest.importorskip("torch")
 jax = pytest.importorskip("jax")

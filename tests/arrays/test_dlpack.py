@@ -8,8 +8,16 @@ import pytest
 
 import cuda_driver as cu
 import hostline as hl
-from capsules import Deleter, Handmade, Legacy, Versioned, capsule_pointer, longs, new_capsule
-from samples import assert_same, noise, on
+from support.capsules import (
+    Deleter,
+    Handmade,
+    Legacy,
+    Versioned,
+    capsule_pointer,
+    longs,
+    new_capsule,
+)
+from support.samples import assert_same, noise, on
 
 
 @pytest.mark.parametrize("kind", [Legacy, Versioned])
@@ -152,7 +160,7 @@ def test_exit_with_imports_exports_and_deleters_in_flight(run_script):
         import time
         import weakref
 
-        from capsules import take
+        from support.capsules import take
 
         def taken(view):
             tensor = take(view.__dlpack__(), Legacy)

@@ -5,7 +5,7 @@ import pytest
 
 import cuda_driver as cu
 import hostline as hl
-from samples import ALL_TYPES, NUMPY_TYPES, assert_same, noise, on
+from support.samples import ALL_TYPES, NUMPY_TYPES, assert_same, noise, on
 
 WHERE = ["cpu", "cuda"]
 

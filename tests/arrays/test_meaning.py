@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import hostline as hl
-from call_tools import put
-from samples import assert_same, noise
+from support.call_tools import put
+from support.samples import assert_same, noise
 
 torch = pytest.importorskip("torch")
 jax = pytest.importorskip("jax")

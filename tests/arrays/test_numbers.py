@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import hostline as hl
-from samples import ALL_TYPES
+from support.samples import ALL_TYPES
 
 
 def as_result(value, name):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import hostline as hl
-from call_tools import explode, held
+from support.call_tools import explode, held
 
 torch = pytest.importorskip("torch")
 

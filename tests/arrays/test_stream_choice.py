@@ -11,7 +11,7 @@ import pytest
 
 import cuda_driver as cu
 import hostline as hl
-from samples import assert_same, on
+from support.samples import assert_same, on
 
 VALUES = np.arange(6, dtype=np.int32)
 

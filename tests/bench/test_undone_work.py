@@ -12,8 +12,8 @@ import pytest
 
 import cuda_driver as cu
 import hostline as hl
-from call_tools import explode
 from hostline import bench
+from support.call_tools import explode
 
 QUICK = {"min_time": 0, "max_time": 0}
 

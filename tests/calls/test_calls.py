@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import hostline as hl
-from call_tools import PATIENCE, eventually_dead, explode, held, put
+from support.call_tools import PATIENCE, eventually_dead, explode, held, put
 
 FORMS = {"plain": {}, "in_place": {"in_place": True}, "deferred": {"join": False}}
 

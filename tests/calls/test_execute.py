@@ -11,7 +11,7 @@ import pytest
 
 import cuda_driver as cu
 import hostline as hl
-from call_tools import PATIENCE, eventually, eventually_dead, explode, held, put
+from support.call_tools import PATIENCE, eventually, eventually_dead, explode, held, put
 
 
 def test_runs_take_their_places_in_the_stream(device, stream):

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import hostline as hl
-from call_tools import PATIENCE, eventually, explode, held, put, take_failures
+from support.call_tools import PATIENCE, eventually, explode, held, put, take_failures
 
 
 def test_a_failed_call_fills_out_and_the_stream_goes_on(device, stream):

@@ -11,9 +11,9 @@ import pytest
 
 import cuda_driver as cu
 import hostline as hl
-from call_tools import PATIENCE, eventually, eventually_dead, held, put
-from isolated_objects import Worker
-from step_tools import REPLAYED, Step, cases
+from support.call_tools import PATIENCE, eventually, eventually_dead, held, put
+from support.isolated_objects import Worker
+from support.step_tools import REPLAYED, Step, cases
 
 replayed = cases(REPLAYED, ["call"])
 

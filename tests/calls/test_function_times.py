@@ -4,7 +4,7 @@ import threading
 import time
 
 import hostline as hl
-from traces import Trace
+from support.traces import Trace
 
 
 def work(seconds):

@@ -9,7 +9,7 @@ import threading
 import pytest
 
 import hostline as hl
-from call_tools import PATIENCE
+from support.call_tools import PATIENCE
 
 pytestmark = pytest.mark.skipif(
     sysconfig.get_config_var("Py_GIL_DISABLED") == 1, reason="there is no GIL"

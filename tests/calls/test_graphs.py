@@ -10,7 +10,7 @@ import pytest
 
 import cuda_driver as cu
 import hostline as hl
-from call_tools import PATIENCE, eventually, eventually_dead, explode, take_failures
+from support.call_tools import PATIENCE, eventually, eventually_dead, explode, take_failures
 
 
 @pytest.fixture

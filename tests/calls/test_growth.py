@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import hostline as hl
-from call_tools import PATIENCE, explode, held
+from support.call_tools import PATIENCE, explode, held
 
 
 def rows(count, stream):

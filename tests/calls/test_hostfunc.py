@@ -7,7 +7,7 @@ import time
 import pytest
 
 import hostline as hl
-from call_tools import explode
+from support.call_tools import explode
 
 
 class Decoder:

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import hostline as hl
-from call_tools import put
-from step_tools import SIZES, Step, cases
+from support.call_tools import put
+from support.step_tools import SIZES, Step, cases
 
 
 def rebind(a, out):

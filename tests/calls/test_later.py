@@ -16,8 +16,8 @@ import numpy as np
 import pytest
 
 import hostline as hl
-from call_tools import PATIENCE, eventually, explode, put, take_failures
-from step_tools import REPLAYED, Step, cases
+from support.call_tools import PATIENCE, eventually, explode, put, take_failures
+from support.step_tools import REPLAYED, Step, cases
 
 
 class Promises:

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import hostline as hl
-from call_tools import PATIENCE, held, put
+from support.call_tools import PATIENCE, held, put
 
 KEEPERS = {
     "the array": lambda a: a,

@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 import hostline as hl
-from call_tools import Tensor, eventually, held, put
-from step_tools import Step, cases
+from support.call_tools import Tensor, eventually, held, put
+from support.step_tools import Step, cases
 
 INCLUDE = Path(__file__).parents[2] / "cpp/include"
 

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import hostline as hl
-from call_tools import explode, put
-from step_tools import SIZES, Step, cases
+from support.call_tools import explode, put
+from support.step_tools import SIZES, Step, cases
 
 FLOATS = ["float16", "float64", "complex64", "complex128", ml_dtypes.bfloat16]
 FLOATS += [ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2fnuz]

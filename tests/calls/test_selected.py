@@ -10,10 +10,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import hostline as hl
-from call_tools import PATIENCE, Tensor, explode, held, put
-from isolated_objects import Worker
-from placing import Twin, strided
-from step_tools import FORMS, REPLAYED, SIZES, Step, cases, memories, rows
+from support.call_tools import PATIENCE, Tensor, explode, held, put
+from support.isolated_objects import Worker
+from support.placing import Twin, strided
+from support.step_tools import FORMS, REPLAYED, SIZES, Step, cases, memories, rows
 
 WRITING = ["call", "in_place", "unjoined"]
 

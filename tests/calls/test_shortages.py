@@ -16,8 +16,8 @@ import pytest
 
 import cuda_driver as cu
 import hostline as hl
-from call_tools import PATIENCE, eventually, explode
-from isolated_objects import room_for
+from support.call_tools import PATIENCE, eventually, explode
+from support.isolated_objects import room_for
 from support.programs import source_of
 
 

@@ -8,7 +8,7 @@ import pytest
 
 import cuda_driver as cu
 import hostline as hl
-from call_tools import PATIENCE, explode, put, take_failures
+from support.call_tools import PATIENCE, explode, put, take_failures
 
 # The kernel carries the first, and the second goes by copies.
 SIZES = [256, 20_000]

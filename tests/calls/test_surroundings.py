@@ -14,7 +14,7 @@ import pytest
 
 import cuda_driver as cu
 import hostline as hl
-from call_tools import PATIENCE, eventually
+from support.call_tools import PATIENCE, eventually
 
 LIBM = ctypes.CDLL("libm.so.6")
 UPWARD = {"x86_64": 0x800, "aarch64": 0x400000}[platform.machine()]

@@ -12,7 +12,7 @@ import pytest
 
 import cuda_driver as cu
 import hostline as hl
-from call_tools import PATIENCE, explode, held, take_failures
+from support.call_tools import PATIENCE, explode, held, take_failures
 from support.programs import source_of
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import hostline as hl
-from call_tools import PATIENCE, eventually, explode, held, put
+from support.call_tools import PATIENCE, eventually, explode, held, put
 
 
 def passed(stream):

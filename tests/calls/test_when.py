@@ -10,10 +10,10 @@ import pytest
 
 import cuda_driver as cu
 import hostline as hl
-from call_tools import PATIENCE, eventually, explode, held, put, take_failures
-from isolated_objects import Worker
-from placing import Twin
-from step_tools import REPLAYED, SIZES, Step, cases, memories, rows
+from support.call_tools import PATIENCE, eventually, explode, held, put, take_failures
+from support.isolated_objects import Worker
+from support.placing import Twin
+from support.step_tools import REPLAYED, SIZES, Step, cases, memories, rows
 
 
 @cases()

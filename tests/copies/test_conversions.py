@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import hostline as hl
-from placing import ON_A_GPU, WAYS, Twin, memory_of, noise, prepare, strided
-from samples import ALL_TYPES
+from support.placing import ON_A_GPU, WAYS, Twin, memory_of, noise, prepare, strided
+from support.samples import ALL_TYPES
 
 REALS = [np.dtype(getattr(ml_dtypes, name, name)) for name in ALL_TYPES if "complex" not in name]
 SMALL = [dtype for dtype in REALS if dtype.itemsize <= 2 and dtype.kind != "b"]

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from numpy.lib.stride_tricks import as_strided
 
 import hostline as hl
-from samples import ALL_TYPES, assert_same, noise, on
+from support.samples import ALL_TYPES, assert_same, noise, on
 
 SIZES = ["uint8", "int16", "float32", "float64", "complex128", "V3", "V6", "V12", "V40"]
 EXTENTS = st.sampled_from([0, 1, 1, 2, 2, 3, 3, 4, 5, 7, 8, 15, 16, 17, 33, 64, 70])

@@ -11,8 +11,8 @@ import pytest
 
 import cuda_driver as cu
 import hostline as hl
-from call_tools import eventually, held, take_failures
-from placing import ON_A_GPU, WAYS, Twin, memory_of, noise, prepare, strided
+from support.call_tools import eventually, held, take_failures
+from support.placing import ON_A_GPU, WAYS, Twin, memory_of, noise, prepare, strided
 
 
 @pytest.fixture
@@ -426,7 +426,7 @@ def test_a_long_list_yields_to_a_signal_and_to_a_lack_of_memory(run_script):
     def child():
         import signal
 
-        from isolated_objects import room_for
+        from support.isolated_objects import room_for
 
         class Last:
             def __dlpack__(self, **_):

@@ -9,7 +9,7 @@ import pytest
 
 import cuda_driver as cu
 import hostline as hl
-from call_tools import PATIENCE
+from support.call_tools import PATIENCE
 
 
 def every_way_to_call():

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import hostline as hl
-from samples import assert_same, on
+from support.samples import assert_same, on
 
 
 @pytest.fixture

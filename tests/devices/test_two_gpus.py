@@ -9,8 +9,8 @@ import pytest
 
 import cuda_driver as cu
 import hostline as hl
-from call_tools import PATIENCE
-from samples import assert_same, noise, on
+from support.call_tools import PATIENCE
+from support.samples import assert_same, noise, on
 
 
 @pytest.fixture(scope="module")

@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 import hostline as hl
-from call_tools import eventually, eventually_dead, explode
-from samples import ML_TYPES, NUMPY_TYPES, assert_same, noise
+from support.call_tools import eventually, eventually_dead, explode
+from support.samples import ML_TYPES, NUMPY_TYPES, assert_same, noise
 
 jax = pytest.importorskip("jax")
 ours = pytest.importorskip("hostline.jax")

@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 import hostline as hl
-from call_tools import PATIENCE, eventually_dead, explode
-from torch_tools import (
+from support.call_tools import PATIENCE, eventually_dead, explode
+from support.torch_tools import (
     Adder,
     add,
     check_interleaved,

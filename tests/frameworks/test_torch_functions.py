@@ -6,8 +6,8 @@ import concurrent.futures
 import pytest
 
 import hostline as hl
-from call_tools import PATIENCE
-from torch_tools import add, compiled, graphed, replayed_graphs, torch
+from support.call_tools import PATIENCE
+from support.torch_tools import add, compiled, graphed, replayed_graphs, torch
 
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
 

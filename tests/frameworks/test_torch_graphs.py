@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import hostline as hl
-from call_tools import PATIENCE, explode, held, take_failures
-from torch_tools import (
+from support.call_tools import PATIENCE, explode, held, take_failures
+from support.torch_tools import (
     Adder,
     add,
     check_interleaved,

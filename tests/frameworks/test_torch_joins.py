@@ -5,8 +5,8 @@ import threading
 import pytest
 
 import hostline as hl
-from call_tools import PATIENCE, explode
-from torch_tools import add, compiled, graphed, no_recompiling, replayed_graphs, torch
+from support.call_tools import PATIENCE, explode
+from support.torch_tools import add, compiled, graphed, no_recompiling, replayed_graphs, torch
 
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
 

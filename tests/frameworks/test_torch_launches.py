@@ -4,7 +4,7 @@ import pytest
 
 import cuda_driver as cu
 import hostline as hl
-from torch_tools import add, compiled, torch
+from support.torch_tools import add, compiled, torch
 
 
 @pytest.mark.parametrize("is_tested", [True, False], ids=["tested torch", "any other torch"])

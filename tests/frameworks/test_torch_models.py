@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 import hostline as hl
-from call_tools import explode
-from torch_tools import compiled, replayed_graphs, torch
+from support.call_tools import explode
+from support.torch_tools import compiled, replayed_graphs, torch
 
 transformers = pytest.importorskip("transformers", minversion="5")
 run_and_get_code = pytest.importorskip("torch._inductor.utils").run_and_get_code

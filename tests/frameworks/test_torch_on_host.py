@@ -8,8 +8,8 @@ import threading
 import pytest
 
 import hostline as hl
-from call_tools import PATIENCE
-from torch_tools import compiled, graphed, replayed_graphs, torch
+from support.call_tools import PATIENCE
+from support.torch_tools import compiled, graphed, replayed_graphs, torch
 
 OnHost = pytest.importorskip("hostline.torch").OnHost
 pytestmark = pytest.mark.usefixtures("fresh_compiler")

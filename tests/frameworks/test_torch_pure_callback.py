@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 import hostline as hl
-from call_tools import PATIENCE, eventually_dead, explode
-from torch_tools import compiled, torch
+from support.call_tools import PATIENCE, eventually_dead, explode
+from support.torch_tools import compiled, torch
 
 pure_callback = pytest.importorskip("hostline.torch").pure_callback
 checkpoint = pytest.importorskip("torch.utils.checkpoint").checkpoint

@@ -5,8 +5,8 @@ import functools
 import pytest
 
 import hostline as hl
-from call_tools import PATIENCE, explode
-from torch_tools import add, compiled, no_recompiling, torch
+from support.call_tools import PATIENCE, explode
+from support.torch_tools import add, compiled, no_recompiling, torch
 
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
 

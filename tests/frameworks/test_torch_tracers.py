@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import hostline as hl
-from torch_tools import add, torch
+from support.torch_tools import add, torch
 
 make_fx = pytest.importorskip("torch.fx.experimental.proxy_tensor").make_fx
 hostline_torch = pytest.importorskip("hostline.torch")

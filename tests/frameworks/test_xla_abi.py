@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 import cuda_driver as cu
-from call_tools import explode
 from hostline import _core
-from samples import ML_TYPES, NUMPY_TYPES, assert_same, noise
+from support.call_tools import explode
+from support.samples import ML_TYPES, NUMPY_TYPES, assert_same, noise
 
 jaxlib = pytest.importorskip("jaxlib")
 pytestmark = pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")

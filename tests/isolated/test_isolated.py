@@ -9,9 +9,9 @@ import pytest
 
 import cuda_driver as cu
 import hostline as hl
-from call_tools import PATIENCE, eventually, held, put, take_failures
-from isolated_objects import Worker, refuse
-from samples import assert_same, noise
+from support.call_tools import PATIENCE, eventually, held, put, take_failures
+from support.isolated_objects import Worker, refuse
+from support.samples import assert_same, noise
 
 
 @pytest.fixture(scope="module")

@@ -16,8 +16,8 @@ import pytest
 
 import cuda_driver as cu
 import hostline as hl
-from call_tools import BLOCKERS, PATIENCE, eventually, held, put
-from isolated_objects import Worker
+from support.call_tools import BLOCKERS, PATIENCE, eventually, held, put
+from support.isolated_objects import Worker
 from support.programs import source_of
 
 

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import hostline as hl
-from call_tools import PATIENCE, eventually
-from isolated_objects import Worker, room_for
+from support.call_tools import PATIENCE, eventually
+from support.isolated_objects import Worker, room_for
 from support.programs import source_of
 
 

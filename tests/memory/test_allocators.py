@@ -10,9 +10,9 @@ import pytest
 
 import cuda_driver as cu
 import hostline as hl
-from call_tools import eventually, held
 from hostline import BufferUsage, MemoryType
-from samples import assert_same, noise, on
+from support.call_tools import eventually, held
+from support.samples import assert_same, noise, on
 
 PINNED = MemoryType.HOST_LOCAL | MemoryType.DEVICE_VISIBLE
 

@@ -9,7 +9,7 @@ import pytest
 
 import cuda_driver as cu
 import hostline as hl
-from call_tools import PATIENCE, eventually, held
+from support.call_tools import PATIENCE, eventually, held
 
 
 class Engine:

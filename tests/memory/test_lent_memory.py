@@ -8,8 +8,8 @@ import pytest
 
 import cuda_driver as cu
 import hostline as hl
-from call_tools import PATIENCE, eventually
 from cuda_driver import standin
+from support.call_tools import PATIENCE, eventually
 
 MIB = 1 << 20
 

@@ -16,7 +16,7 @@ from hypothesis.extra import numpy as strategies
 
 import cuda_driver as cu
 import hostline as hl
-from samples import ALL_TYPES, NUMPY_TYPES, assert_same, noise, on
+from support.samples import ALL_TYPES, NUMPY_TYPES, assert_same, noise, on
 
 
 @pytest.mark.parametrize("name", ALL_TYPES)

@@ -7,7 +7,7 @@ import pytest
 
 import cuda_driver as cu
 import hostline as hl
-from call_tools import PATIENCE, held
+from support.call_tools import PATIENCE, held
 
 READS = {
     "numpy": lambda view: view.numpy(),

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import hostline as hl
-from samples import assert_same, noise, on
+from support.samples import assert_same, noise, on
 
 EXTENTS = st.lists(st.sampled_from([0, 1, 1, 2, 2, 3, 4, 6]), max_size=4)
 

@@ -14,8 +14,8 @@ import pytest
 
 import cuda_driver as cu
 import hostline as hl
-from call_tools import eventually
-from samples import ALL_TYPES, assert_same, noise
+from support.call_tools import eventually
+from support.samples import ALL_TYPES, assert_same, noise
 
 MULTICAST_SUPPORTED = 132
 

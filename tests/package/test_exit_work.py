@@ -10,7 +10,7 @@ import time
 import pytest
 
 import hostline as hl
-from call_tools import PATIENCE, explode, held
+from support.call_tools import PATIENCE, explode, held
 from support.programs import source_of
 
 

@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 
 import hostline as hl
-from call_tools import PATIENCE
+from support.call_tools import PATIENCE
 
 EXAMPLE = Path(__file__).parents[2] / "examples/extension"
 # Optimising would only make the builds slower.

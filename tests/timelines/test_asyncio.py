@@ -13,7 +13,7 @@ import pytest
 
 import cuda_driver as cu
 import hostline as hl
-from call_tools import PATIENCE, eventually, explode, put
+from support.call_tools import PATIENCE, eventually, explode, put
 
 
 def run(coroutine):

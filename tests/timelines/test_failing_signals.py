@@ -8,7 +8,7 @@ import pytest
 
 import cuda_driver as cu
 import hostline as hl
-from call_tools import PATIENCE, explode, held, put, take_failures
+from support.call_tools import PATIENCE, explode, held, put, take_failures
 
 
 def forget_failures(device):

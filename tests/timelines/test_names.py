@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 
 import hostline as hl
-from call_tools import explode, put
-from step_tools import Step, cases
-from traces import Trace
+from support.call_tools import explode, put
+from support.step_tools import Step, cases
+from support.traces import Trace
 
 
 def message_of(task):

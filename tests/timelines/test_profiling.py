@@ -7,8 +7,8 @@ import pytest
 
 import cuda_driver as cu
 import hostline as hl
-from call_tools import PATIENCE, explode, held, put
-from traces import Trace
+from support.call_tools import PATIENCE, explode, held, put
+from support.traces import Trace
 
 
 @pytest.fixture

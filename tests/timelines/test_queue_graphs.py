@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import hostline as hl
-from call_tools import PATIENCE
+from support.call_tools import PATIENCE
 
 KINDS = ["copy", "copy", "copy", "call", "commands", "scratch", "barrier", "host", "stream"]
 

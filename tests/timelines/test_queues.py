@@ -9,8 +9,8 @@ import pytest
 
 import cuda_driver as cu
 import hostline as hl
-from call_tools import PATIENCE, eventually_dead, explode, held, put
-from samples import assert_same, noise
+from support.call_tools import PATIENCE, eventually_dead, explode, held, put
+from support.samples import assert_same, noise
 
 
 @pytest.fixture

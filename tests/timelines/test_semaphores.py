@@ -11,7 +11,7 @@ import pytest
 
 import cuda_driver as cu
 import hostline as hl
-from call_tools import PATIENCE, eventually_dead, held, put
+from support.call_tools import PATIENCE, eventually_dead, held, put
 
 TOP = 2**64 - 1
 

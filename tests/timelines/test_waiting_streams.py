@@ -9,7 +9,7 @@ import pytest
 
 import cuda_driver as cu
 import hostline as hl
-from call_tools import PATIENCE, eventually
+from support.call_tools import PATIENCE, eventually
 
 
 def test_more_streams_can_wait_than_there_can_be_workers():

@@ -10,7 +10,7 @@ import numpy as np
 
 import cuda_driver as cu
 import hostline as hl
-from samples import on
+from support.samples import on
 
 PATIENCE = 60
 

@@ -7,7 +7,7 @@ import pytest
 
 import cuda_driver as cu
 import hostline as hl
-from call_tools import PATIENCE, take_failures
+from support.call_tools import PATIENCE, take_failures
 
 REPLAYED = ["recorded", "captured"]
 WAYS = ["eager", "queue", "queued_commands", *REPLAYED]

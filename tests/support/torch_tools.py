@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 
 import hostline as hl
-from call_tools import PATIENCE, Tensor
+from support.call_tools import PATIENCE, Tensor
 
 torch = pytest.importorskip("torch")
 
