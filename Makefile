@@ -1,4 +1,4 @@
-# make demo   builds the wheel, and runs the README's example and guided decoding;
+# make demo   builds the wheel, and runs the README's example, guided decoding and a table on disk;
 #             DEMO_FLAGS=--random-weights downloads no model
 # make test   runs every linter, type check and test, on the installed wheel;
 #             test-python, test-rust and test-cpp are its parts
@@ -6,7 +6,7 @@
 # make dev    builds into python/ for one GPU architecture, after which `pytest` works;
 #             OPT=1 optimises
 # make docs   builds the site in build/site, and fails on a broken link
-# make api    records the public API in tests/public_api.txt
+# make api    records the public API in tests/public_api.txt, and writes docs/reference
 #
 # make wheels         builds in dist/ an sdist, and from it a manylinux wheel for each of PYTHONS
 #                     and MACHINES; it needs micromamba, with which it installs its compilers
@@ -49,18 +49,21 @@ need = @$(1) >/dev/null 2>&1 || { echo "$(strip $(2))" >&2; exit 1; }
 make_build_venv = $(1) -m venv --without-pip $(2) && $(INSTALL) --python $(2) --group build && \
   $(2)/bin/python -c 'import build; print(*build.ProjectBuilder(".").build_system_requires, sep="\n")' \
   | $(INSTALL) --python $(2) -r -
+show = printf '\n== examples/%s\n' '$(strip $(1))' && $(VENV)/bin/python examples/$(1)
 build_wheel = rm -rf build/wheel && $(1)/bin/python -m build --wheel --no-isolation --outdir build/wheel
 
 .PHONY: demo test lint format docs dev env api install standin compilers
 .PHONY: wheel wheels test-installs gpu-kit
 .PHONY: test-side-by-side test-python test-rust test-cpp lint-sources lint-rust
 
-demo: install
-	$(VENV)/bin/python examples/quickstart.py
-	$(INSTALL) --python $(VENV) --group demo
-	$(VENV)/bin/python examples/in_a_graph.py
-	$(VENV)/bin/python examples/guided_decoding.py --repeats 1 $(DEMO_FLAGS)
-	$(VENV)/bin/python examples/disk_embeddings.py --repeats 1 $(DEMO_FLAGS)
+demo:
+	@echo "Building hostline and installing torch. That takes some minutes; see build/demo.log."
+	@mkdir -p build
+	@{ $(MAKE) install && $(INSTALL) --python $(VENV) --group demo; } >build/demo.log 2>&1 || \
+	  { tail -n 40 build/demo.log >&2; exit 1; }
+	@$(call show,layer_on_host.py)
+	@$(call show,guided_decoding.py --repeats 1 $(DEMO_FLAGS))
+	@$(call show,disk_embeddings.py --repeats 1 $(DEMO_FLAGS))
 
 # With no number after it, -j starts no job server, so cargo and ninja each use every core.
 test:
@@ -105,6 +108,7 @@ gpu-kit: compilers $(BUILD_TOOLS)
 
 api: dev
 	PYTHONPATH=python $(VENV)/bin/python tests/public_api.py
+	$(VENV)/bin/python tools/write_reference.py
 
 wheels: $(BUILD_TOOLS)
 	$(INSTALL) --python $(BUILD_VENV) --group release
@@ -146,6 +150,7 @@ lint-rust: compilers $(BUILD_TOOLS)
 	$(DEV_ENV) $(NICE) cargo clippy --workspace --all-targets -- -D warnings
 
 docs: $(TEST_TOOLS)
+	$(VENV)/bin/python tools/write_reference.py --check
 	NO_MKDOCS_2_WARNING=1 $(VENV)/bin/mkdocs build
 
 format: $(TEST_TOOLS)

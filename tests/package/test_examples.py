@@ -28,6 +28,12 @@ def test_a_hand_over_between_processes(run_script):
 @needs("torch")
 @pytest.mark.parametrize("env", [{}, {"CUDA_VISIBLE_DEVICES": ""}], ids=["graph", "cpu"])
 def test_the_readmes_example(run_script, env):
+    assert run_script(EXAMPLES / "layer_on_host.py", env=env).stdout == "torch.Size([1, 8])\n"
+
+
+@needs("torch")
+@pytest.mark.parametrize("env", [{}, {"CUDA_VISIBLE_DEVICES": ""}], ids=["graph", "cpu"])
+def test_the_guides_graph(run_script, env):
     assert run_script(EXAMPLES / "in_a_graph.py", env=env).stdout == "[1, 3, 2, 0]\n"
 
 
