@@ -4,6 +4,7 @@ strict: true
 use_directory_urls: false # So that the site opens from a disk too.
 hooks: [tools/docs_hooks.py]
 not_in_nav: /source/
+exclude_docs: contents.yml
 validation:
   omitted_files: warn
   absolute_links: warn
@@ -23,22 +24,6 @@ markdown_extensions:
 
 plugins:
   - search
-  - mkdocstrings:
-      handlers:
-        python:
-          paths: [python]
-          options:
-            # The stub stands for the compiled module, so the docs need no build.
-            allow_inspection: false
-            docstring_style: null
-            filters: ["!^_"]
-            members_order: source
-            merge_init_into_class: true
-            separate_signature: true
-            show_if_no_docstring: true
-            show_root_heading: true
-            show_signature_annotations: true
-            show_source: false
 
 nav:
   - Home: index.md
@@ -77,6 +62,7 @@ nav:
       - reference/errors.md
       - reference/frameworks.md
       - reference/bench.md
+      - reference/types.md
   - Working on hostline:
       - architecture.md
       - source/CONTRIBUTING.md

@@ -15,7 +15,6 @@ from typing import NamedTuple
 
 import pytest
 
-import hostline as hl
 import public_api
 
 ROOT = Path(__file__).parents[2]
@@ -83,12 +82,13 @@ def test_other_blocks_are_from_an_example(page):
         else:
             is_compiled = (page.name, block.language) == ("cpp.md", "cpp")
             is_picture = block.language in ("mermaid", "text")
-            assert block.language in ("python", "sh") or is_compiled or is_picture, block.text
+            is_signature = (page.parent.name, block.language) == ("reference", "py")
+            is_run = block.language in ("python", "sh") or is_compiled
+            assert is_run or is_picture or is_signature, block.text
 
 
 def test_the_reference_has_every_public_name():
     text = "".join(page.read_text() for page in ROOT.glob("docs/reference/*.md"))
-    listed = set(re.findall(r"^::: (\S+)", text, re.M))
-    # The other modules are listed whole.
-    modules = {module.__name__ for module in public_api.modules()} - {"hostline"}
-    assert {*(f"hostline.{name}" for name in hl.__all__), *modules} - listed == set()
+    listed = set(re.findall(r'^<a id="(\S+)">', text, re.M))
+    public = {f"{it.__name__}.{name}" for it in public_api.modules() for name in it.__all__}
+    assert public - listed == set()
