@@ -188,6 +188,8 @@ def main() -> None:
             target = f"  target: {TARGETS[name]}" if function is ADD and name in TARGETS else ""
             print(f"  {name:28} {each * 1e6:9.2f} us {times[YARDSTICK] / each:6.2f}{target}")
     waiting = 100 if quick else 10_000
+    # hostline starts its threads at first use, and they are not the futures' cost.
+    threads_while_futures_wait(waiting)
     one, many = threads_while_futures_wait(1), threads_while_futures_wait(waiting)
     print(f"threads while 1 call waits for its future: {one}; while {waiting:,} do: {many}")
     calls = 10_000 if quick else 1_000_000

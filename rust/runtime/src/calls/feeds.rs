@@ -10,7 +10,7 @@
 //! framework replays its graph, and a queue runs its work in no order of submission. So for those
 //! two, a feed takes its place in a stream.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::Values;
@@ -25,7 +25,9 @@ pub(super) struct Feeds {
     /// The last feed that the program has made, for a call in a command buffer.
     latest: Option<Values>,
     /// By the ids of the streams.
-    own: HashMap<u64, OwnFeed>,
+    own: BTreeMap<u64, OwnFeed>,
+    /// The size of `own` at which the streams that are gone are next removed from it.
+    prune_at: usize,
     /// The values of runs that are queued on streams and have not begun, by the runs' indices.
     promised: BTreeMap<u64, Values>,
 }
@@ -43,9 +45,9 @@ impl Feeds {
         match stream {
             None => self.own.clear(),
             Some(stream) => {
-                if self.own.len() == self.own.capacity() {
+                if self.own.len() >= self.prune_at {
                     self.own.retain(|_, it| it.is_foreign || Arc::strong_count(&it.stream) > 1);
-                    self.own.reserve(self.own.len());
+                    self.prune_at = 2 * self.own.len() + 2;
                 }
                 let is_foreign = stream.gpu().is_some_and(GpuStream::is_foreign);
                 let (values, stream) = (values.clone(), stream.state().clone());

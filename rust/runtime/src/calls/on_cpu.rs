@@ -30,6 +30,11 @@ pub(super) fn queue(
         Mode::Blocking => {
             let may_keep_gil = site.may_keep_gil;
             let step = move |turn| {
+                // A replay that is skipped has nothing to hold or to time, and needs only counting.
+                if site.task.is_captured && site.is_skipped().unwrap_or(false) {
+                    drop(site.task.take_values(index, false));
+                    return site.task.settle(index, Ok(None));
+                }
                 let run = RunState::new(site, stream, index, None, Some(turn)).start_blocking();
                 if let Some(run) = run {
                     run.execute();

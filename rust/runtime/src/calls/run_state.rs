@@ -351,7 +351,9 @@ impl RunState {
 
     fn abandon(&self, outcome: impl FnOnce(Stage) -> Outcome) -> bool {
         let Some(stage) = self.race.claim() else { return false };
-        self.note_if_late();
+        if stage != Stage::Queued {
+            self.note_if_late();
+        }
         self.settle(outcome(stage), None);
         self.end_now(true);
         true
