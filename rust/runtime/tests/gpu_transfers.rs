@@ -1,9 +1,7 @@
 //! Transfers on a GPU's stream. It needs a driver: `make test` supplies the stand-in.
 
 use anyhow::Result;
-use hostline_runtime::{
-    DType, Deadline, Device, Layout, Op, Operand, Stream, Target, Transfer, View, gpu,
-};
+use hostline_runtime::{DType, Deadline, Device, Layout, Op, Stream, Target, Transfer, View, gpu};
 
 const SHAPE: [usize; 2] = [90, 131];
 
@@ -40,40 +38,6 @@ fn a_fill_writes_every_element_and_no_gap_in_every_memory() -> Result<()> {
                 let found = unsafe { std::slice::from_raw_parts(first, expected.len()) };
                 assert!(found == expected, "{element:#x} over {window} with strides {strides:?}");
             }
-        }
-    }
-    Ok(())
-}
-
-#[test]
-fn a_zero_condition_moves_nothing_and_reads_no_index_in_every_memory() -> Result<()> {
-    let (gpu, dtype) = (Device::gpu(0)?, DType::parse("int32")?);
-    let stream = gpu.create_stream()?;
-    let memories = [(&gpu, false), (&gpu, true), (Device::cpu(), false)];
-    let place = |(device, pinned), values: &[i32]| {
-        let bytes = Vec::from_iter(values.iter().flat_map(|value| value.to_ne_bytes()));
-        let array = View::allocate(device, &[values.len()], dtype, pinned, false)?;
-        let constant = View::constant(&bytes, &[values.len()], dtype)?;
-        queue(&stream, Transfer::copy(constant, array.clone())?)?;
-        anyhow::Ok(array)
-    };
-    for choice in 0..27 {
-        let [source, target, control] = [1, 3, 9].map(|unit| memories[choice / unit % 3]);
-        for (flag, index, expected) in [
-            (0, None, [0, 0]),
-            (0, Some([9, 0]), [0, 0]),
-            (256, None, [5, 6]),
-            (-1, Some([1, 0]), [6, 5]),
-        ] {
-            let (src, dst) = (place(source, &[5, 6])?, place(target, &[0, 0])?);
-            let index = index.map(|index| place(control, &index)).transpose()?;
-            let copy = Transfer::copy(Operand::select(src, index, None, 0)?, dst.clone())?;
-            queue(&stream, copy.when(place(control, &[flag])?)?)?;
-            let host = place(memories[2], &[-1, -1])?;
-            queue(&stream, Transfer::copy(dst, host.clone())?)?;
-            stream.synchronize(Deadline::NEVER)?;
-            // SAFETY: the array is dense, in the host, and no work uses it.
-            assert_eq!(unsafe { *(host.address() as *const [i32; 2]) }, expected, "{choice}");
         }
     }
     Ok(())

@@ -53,7 +53,7 @@ impl Transfer {
     /// Runs a transfer between host arrays now. It uses this thread, and at most `threads` in all.
     pub(crate) fn run_here(&self, threads: Option<usize>) -> Result<()> {
         let resolved = self.resolved()?;
-        run_pairs(resolved.pairs(), resolved.condition(), threads, false)
+        run_pairs(resolved.pairs(), None, threads, false)
     }
 }
 

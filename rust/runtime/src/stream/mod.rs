@@ -24,14 +24,14 @@ use crate::threads::streams::StreamState;
 use crate::threads::timeline::{Timepoint, wait_for_all};
 use crate::{Buffer, Deadline, Device, Owner, require};
 
-/// A shared handle. Dropping it cancels nothing.
+/// A shared handle to a stream of any device. Dropping it cancels nothing.
 #[derive(Clone)]
 pub struct Stream {
     device: Device,
     backend: Backend,
 }
 
-/// A stream apart from its device, for that device to keep.
+/// A stream without its device. A device can keep one without keeping itself alive.
 #[derive(Clone)]
 pub(crate) enum Backend {
     Cpu(CpuStream),
@@ -94,7 +94,7 @@ impl Stream {
         &self.device
     }
 
-    /// Equal for all wrappers of one stream, and no other stream's.
+    /// A number that all wrappers of one stream share, and that no other stream has.
     pub fn id(&self) -> usize {
         self.state().id as usize
     }
@@ -143,8 +143,9 @@ impl Stream {
         wait_for_all(&self.state().background_timepoints(), deadline)
     }
 
-    /// This stream, whose calls then take their turns with `other`'s, and fail as that one's do.
-    /// Both are streams of one GPU; otherwise it is this stream as it is.
+    /// A handle to this stream whose calls count as `other`'s: their functions run in order with
+    /// that stream's, and that stream raises their failures. It has no effect unless both are
+    /// streams of one GPU.
     pub fn on_behalf_of(&self, other: &Stream) -> Stream {
         let pair = self.gpu().zip(other.gpu()).filter(|_| self.device.same_hardware(&other.device));
         pair.map_or(self.clone(), |(own, other)| {

@@ -77,7 +77,7 @@ impl Stream {
         let _range = Range::begin(transfer.name());
         profile::on_host(&self.state().set, label, || {
             let resolved = transfer.resolved()?;
-            run_pairs(resolved.pairs(), resolved.condition(), threads, true)
+            run_pairs(resolved.pairs(), None, threads, true)
                 .map_err(|error| transfer.explain(error))
         })
     }

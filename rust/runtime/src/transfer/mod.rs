@@ -25,7 +25,8 @@ pub const MAX_PAIRS: usize = 1 << 20;
 pub trait Operands: IntoIterator<Item = Operand, IntoIter: ExactSizeIterator> {}
 impl<List: IntoIterator<Item = Operand, IntoIter: ExactSizeIterator>> Operands for List {}
 
-/// Valid work on arrays, which it keeps alive. Nothing is read until it runs.
+/// A checked list of copies or conversions. It keeps its arrays alive, and reads them only when it
+/// runs.
 #[derive(Clone)]
 pub struct Transfer {
     operation: &'static str,
@@ -33,10 +34,9 @@ pub struct Transfer {
     span: Option<Arc<str>>,
     /// A pair is empty only if it has an index or a count to check.
     pairs: SmallVec<[Pair; 1]>,
-    condition: Option<Box<View>>,
 }
 
-/// Its sides have one shape, and one dtype unless it converts.
+/// A source and its destination. They have one shape, and one dtype unless the pair converts.
 #[derive(Clone)]
 pub(crate) struct Pair {
     pub src: Operand,
@@ -55,16 +55,16 @@ pub(crate) struct Convert {
 #[derive(Clone)]
 pub enum Factor {
     Number(f64),
-    /// Of any real type. It broadcasts to the shape.
+    /// An array of any real type, which broadcasts to the pair's shape.
     Array(View),
 }
 
 impl Transfer {
-    /// Between operands of equal shape and type, in any strides and on any devices. Overlap gives
-    /// the result of copying through a temporary.
+    /// A copy between operands of equal shape and type, in any strides and on any devices. If they
+    /// overlap, the result is that of copying through a temporary.
     #[inline]
     pub fn copy(src: impl Into<Operand>, dst: impl Into<Operand>) -> Result<Transfer> {
-        // Built in place: for tiny arrays, moving the views about costs more than copying them.
+        // The pair is built in place: for tiny arrays, moving the views about costs more than copying them.
         let pair = [Pair { src: src.into(), dst: dst.into(), convert: None }];
         let mut transfer = Transfer::of("copy", SmallVec::from_buf(pair));
         transfer.check(same_dtype)?;
@@ -113,7 +113,7 @@ impl Transfer {
         Transfer::new("fill", [src.into()], [dst], |_, _| Ok(None))
     }
 
-    /// All the bytes of one buffer to the start of another's.
+    /// A copy of all the bytes of one buffer to the start of another.
     pub fn copy_to_start(src: &View, dst: &View) -> Result<Transfer> {
         require!(
             src.nbytes() <= dst.nbytes(),
@@ -154,7 +154,7 @@ impl Transfer {
 
     #[inline]
     fn of(operation: &'static str, pairs: SmallVec<[Pair; 1]>) -> Transfer {
-        Transfer { operation, name: None, span: None, pairs, condition: None }
+        Transfer { operation, name: None, span: None, pairs }
     }
 
     /// Gives each pair its conversion, checks it, and leaves out the empty ones.
@@ -181,34 +181,26 @@ impl Transfer {
         for pair in self.pairs.iter_mut().filter(|pair| pair.is_empty()) {
             *pair = Pair { src: pair.src.emptied()?, dst: pair.dst.emptied()?, convert: None };
         }
-        // An index of no elements was all that some pairs read.
+        // A pair whose only control was an index of no elements now has nothing to check.
         self.pairs.retain(|pair| !pair.is_empty() || pair.can_fail());
         Ok(())
     }
 
-    /// With the user's own name for traces and errors.
+    /// Gives the transfer the user's own name, for traces and errors.
     pub fn named(self, name: Option<Arc<str>>) -> Transfer {
         Transfer { name, ..self }
     }
 
-    /// With the path of the [`crate::Span`] in which it is queued.
+    /// Gives the transfer the path of the [`crate::Span`] in which it is queued.
     pub fn within(self, span: Option<Arc<str>>) -> Transfer {
         Transfer { span, ..self }
-    }
-
-    /// Moves nothing if `flag`, one bool or integer, is zero when the work runs. Between a GPU and
-    /// its own or pinned memory, that is left to kernels.
-    pub fn when(self, flag: View) -> Result<Transfer> {
-        operand::check_integer("when", &flag, true)?;
-        flag.check_transfer(self.operation)?;
-        Ok(Transfer { condition: Some(Box::new(flag)), ..self })
     }
 
     pub fn operation(&self) -> &'static str {
         self.operation
     }
 
-    /// The user's, or else the operation's.
+    /// The name that the user gave, or else the operation's.
     pub fn name(&self) -> &str {
         self.name.as_deref().unwrap_or(self.operation)
     }
@@ -217,7 +209,7 @@ impl Transfer {
         self.span.as_ref()
     }
 
-    /// What its failure says first.
+    /// The first words of its failure's message.
     pub(crate) fn heading(&self) -> String {
         format!("{} failed{}", self.name(), crate::profile::in_span(self.span()))
     }
@@ -226,14 +218,14 @@ impl Transfer {
         self.pairs.is_empty()
     }
 
-    /// The most that it writes.
+    /// The most bytes that it can write.
     pub fn nbytes(&self) -> usize {
         self.pairs.iter().map(|pair| pair.dst.nbytes()).fold(0, usize::saturating_add)
     }
 
     /// Every array that it reads or writes.
     pub fn views(&self) -> impl Iterator<Item = &View> {
-        self.pairs.iter().flat_map(Pair::views).chain(self.condition.as_deref())
+        self.pairs.iter().flat_map(Pair::views)
     }
 
     pub fn destinations(&self) -> impl Iterator<Item = &View> {
@@ -262,7 +254,8 @@ impl Transfer {
         }
     }
 
-    /// What work must use; see [`View::resolved`].
+    /// The transfer with memory behind each of its arrays, as a back end needs it. See
+    /// [`View::resolved`].
     #[inline]
     pub(crate) fn resolved(&self) -> Result<Backed<'_, Transfer>> {
         Backed::new(Cow::Borrowed(self))
@@ -274,10 +267,6 @@ impl Backed<'_, Transfer> {
     pub(crate) fn pairs(&self) -> &[Pair] {
         &self.pairs
     }
-
-    pub(crate) fn condition(&self) -> Option<&View> {
-        self.condition.as_deref()
-    }
 }
 
 impl HasViews for Transfer {
@@ -288,7 +277,6 @@ impl HasViews for Transfer {
     #[inline]
     fn all_views(&self, test: impl Fn(&View) -> bool) -> bool {
         self.pairs.iter().all(|pair| pair.all_views(&test))
-            && self.condition.as_deref().is_none_or(&test)
     }
 
     fn map_views(&self, map: &mut dyn FnMut(&View) -> Result<View>) -> Result<Transfer> {
@@ -297,13 +285,12 @@ impl HasViews for Transfer {
             (pair.src, pair.dst) = (pair.src.map_views(map)?, pair.dst.map_views(map)?);
             *pair = pair.clone().map_factors(map)?;
         }
-        mapped.condition = self.condition.as_deref().map(map).transpose()?.map(Box::new);
         Ok(mapped)
     }
 }
 
 impl Pair {
-    /// Of views that are known to suit each other.
+    /// A plain copy between views that the caller knows to have one shape and dtype.
     pub fn plain(src: &View, dst: &View) -> Pair {
         Pair { src: src.clone().into(), dst: dst.clone().into(), convert: None }
     }
@@ -371,13 +358,13 @@ impl Pair {
         }
     }
 
-    /// The same with another array for each index and count.
+    /// A copy of the pair in which `map` has replaced each index and count.
     pub fn map_controls(&self, map: &mut dyn FnMut(&View) -> Result<View>) -> Result<Pair> {
         let (src, dst) = (self.src.map_controls(map)?, self.dst.map_controls(map)?);
         Ok(Pair { src, dst, convert: self.convert.clone() })
     }
 
-    /// The same with another array for a scale or a bias that is one.
+    /// The pair in which `map` has replaced the scale and the bias, where they are arrays.
     pub fn map_factors(mut self, map: &mut dyn FnMut(&View) -> Result<View>) -> Result<Pair> {
         for factor in self.convert.iter_mut().flat_map(|it| &mut Arc::make_mut(it).factors) {
             if let Some(Factor::Array(view)) = factor {

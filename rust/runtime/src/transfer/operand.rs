@@ -22,16 +22,16 @@ pub struct Selection {
     pub axis: usize,
     /// The extent along `axis`: the index's length, or a fixed count, or else the array's.
     pub limit: usize,
-    /// One axis of int32 or int64. Without it, the slices are taken in order.
+    /// The index has one axis, of int32 or int64. Without an index, the slices are taken in order.
     pub index: Option<View>,
-    /// Without it, as many as the other side of a copy has.
+    /// How many slices are taken. Without a count, a side follows the other side of its copy.
     pub count: Option<Count>,
 }
 
 #[derive(Clone)]
 pub enum Count {
     Fixed(i64),
-    /// One integer.
+    /// An array of one integer, which is read when the work runs.
     Read(View),
 }
 
@@ -92,7 +92,7 @@ impl Operand {
         Operand::select(view, Some(index), None, axis as isize)
     }
 
-    /// The array's, with a selection's limit along its axis.
+    /// The array's shape, except that a selection has its limit along its axis.
     pub fn shape(&self) -> Cow<'_, [usize]> {
         let mut shape = Cow::Borrowed(self.view.shape());
         self.selection.as_ref().inspect(|it| shape.to_mut()[it.axis] = it.limit);
@@ -103,7 +103,7 @@ impl Operand {
         self.view.dtype()
     }
 
-    /// Up to a selection's limit.
+    /// Its size if a selection takes as many slices as it can.
     pub fn nbytes(&self) -> usize {
         self.shape().iter().product::<usize>() * self.dtype().size()
     }
@@ -116,13 +116,13 @@ impl Operand {
         }
     }
 
-    /// The index and the count, as far as they are arrays.
+    /// Its *controls*: the index and the count, where they are arrays.
     pub fn controls(&self) -> impl Iterator<Item = &View> {
         let index = self.selection.as_ref().and_then(|selection| selection.index.as_ref());
         index.into_iter().chain(self.read_count())
     }
 
-    /// The same with another array for the index and for the count.
+    /// A copy of the operand in which `map` has replaced each control.
     pub fn map_controls(&self, map: &mut dyn FnMut(&View) -> Result<View>) -> Result<Operand> {
         let Some(selection) = &self.selection else { return Ok(self.clone()) };
         let index = selection.index.as_ref().map(&mut *map).transpose()?;
@@ -132,15 +132,15 @@ impl Operand {
         Ok(Operand { view: self.view.clone(), selection: Some(Arc::new(selection)) })
     }
 
-    /// `dense`, which has this operand's shape, with its count and no index: what its slices are
-    /// gathered into, or scattered from.
+    /// The operand that this one's slices are gathered into, or scattered from. It is `dense`, which
+    /// has this operand's shape, with the same count and no index.
     pub fn counterpart(&self, dense: View) -> Operand {
         let selection = self.selection.as_ref().filter(|selection| selection.count.is_some());
         let selection = selection.map(|it| Arc::new(Selection { index: None, ..(**it).clone() }));
         Operand { view: dense, selection }
     }
 
-    /// For an operand with no elements: the same selection, of an array that has no memory.
+    /// Turns an operand with no elements into the same selection of an array with no memory.
     pub(super) fn emptied(&self) -> Result<Operand> {
         // If the array has elements, the selection takes none, and its extent does not matter.
         let shape =
@@ -152,7 +152,7 @@ impl Operand {
         Ok(Operand { view: View::constant(&[], &shape, DType::parse("uint8")?)?, selection })
     }
 
-    /// For a selection with neither an index nor a count to read: the plain view that it is.
+    /// Turns a selection that has no control to read into a plain view.
     pub(super) fn sliced(self) -> Result<Operand> {
         let Some(selection) = &self.selection else { return Ok(self) };
         let layout = self.view.layout().with_extent(selection.axis, selection.limit)?;
@@ -160,7 +160,7 @@ impl Operand {
     }
 }
 
-/// Returns its length.
+/// Refuses an array that cannot be an index, and returns the index's length.
 fn check_index(index: &View) -> Result<usize> {
     require!(
         matches!(index.dtype().name(), Some("int32" | "int64")),
@@ -197,7 +197,7 @@ pub(crate) fn check_integer(what: &str, view: &View, or_bool: bool) -> Result<()
 struct Constant(Box<[u8]>);
 
 impl View {
-    /// A dense array of its own copy of `bytes`. Nothing can change it, so work may read it when
+    /// A dense array over its own copy of `bytes`. Nothing can change it, so work may read it when
     /// it is queued, and need not wait for the host.
     pub fn constant(bytes: &[u8], shape: &[usize], dtype: DType) -> Result<View> {
         let (layout, constant) = (Layout::dense(shape, dtype.size())?, Constant(bytes.into()));

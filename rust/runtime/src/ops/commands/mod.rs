@@ -21,7 +21,8 @@ use crate::{Device, fail, require};
 /// The most commands in one buffer.
 const MAX_COMMANDS: usize = 1 << 20;
 
-/// A shared handle to a command buffer. It keeps alive all that it has recorded, and any thread may use it.
+/// A shared handle to a command buffer. It keeps alive all that it has recorded, and any thread may
+/// use it.
 #[derive(Clone)]
 pub struct CommandBuffer(Arc<Shared>);
 
@@ -94,7 +95,7 @@ impl CommandBuffer {
         Ok(Some(task))
     }
 
-    /// Records the wait for one of this buffer's calls with `join=False`, and the writing of its outputs.
+    /// Records the wait for one of this buffer's `join=False` calls, which then writes its outputs.
     pub fn join(&self, task: &Task) -> Result<()> {
         self.push("join", |recording| {
             let found =

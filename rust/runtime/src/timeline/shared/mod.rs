@@ -1,7 +1,8 @@
-//! Semaphores in several processes.
+//! Semaphores that several processes share.
 //!
 //! The value and the failure live in a shareable buffer. Each process keeps its own waiters in a
-//! counter that follows the buffer: whenever the semaphore is used, and when the watcher is woken.
+//! local counter. It brings that counter up to date whenever it uses the semaphore, and whenever
+//! another process wakes its watcher thread.
 
 mod page;
 mod presence;
@@ -30,7 +31,7 @@ use watcher::Watcher;
 static IN_USE: PerProcess<Mutex<HashMap<u64, Vec<WeakSemaphore>>>> = PerProcess::new();
 static HOLDS_INHERITED: PerProcess<()> = PerProcess::new();
 
-/// What a shareable semaphore has beyond the others.
+/// The part of a shareable semaphore that other processes can see.
 pub(super) struct Share {
     buffer: Buffer,
     /// The index of this process's slot. A forked child takes its own when it first needs one.
@@ -57,7 +58,7 @@ impl Share {
         self.page().slots().get(*self.slot.existing()?.get()?)
     }
 
-    /// Takes a slot, if this process has none yet.
+    /// Returns this process's slot in the page, and takes one if it has none yet.
     fn join(&self, semaphore: &Semaphore) -> Result<&Slot> {
         if let Some(slot) = self.slot() {
             return Ok(slot);
@@ -81,7 +82,8 @@ impl Share {
         Ok(slot)
     }
 
-    /// The value, and the message of the failure. It fails the semaphore if a holder is lost.
+    /// Returns the value and any failure's message. If a holder has died, it first fails the
+    /// semaphore.
     fn read(&self) -> (u64, Option<String>) {
         let page = self.page();
         if let Some(lost) = page.slots().iter().find(|slot| slot.presence.is_lost()) {
@@ -112,7 +114,7 @@ impl Share {
         self.pull(semaphore, next);
     }
 
-    /// Says whether this was the first failure.
+    /// Tells other processes of a failure, and returns whether it was the first.
     fn publish_failure(&self, message: &str) -> bool {
         let is_first = self.page().state.read().1.is_none() && self.page().fail(message);
         if is_first {
@@ -121,7 +123,8 @@ impl Share {
         is_first
     }
 
-    /// The caller sees to the waiters of this process's counter.
+    /// Wakes the threads and the other processes that wait for `value` or less. The caller must
+    /// update this process's own counter.
     fn wake_others(&self, value: u64) {
         let (page, own) = (self.page(), self.slot().map(std::ptr::from_ref));
         page.wake_sleepers(value);
@@ -148,7 +151,8 @@ impl Share {
         self.join(semaphore).map(|_| Propagation::run(|next| self.pull(semaphore, next)))
     }
 
-    /// Has other processes' signals reach the waiter for `value` that the counter was just given.
+    /// Asks other processes to wake this one at `value`. Call it after adding a waiter for that
+    /// value to the local counter.
     pub fn expect(&self, semaphore: &Semaphore, value: u64) {
         if let (Some(slot), Some(watcher)) = (self.slot(), Watcher::existing()) {
             watcher.watch(semaphore);
@@ -157,7 +161,8 @@ impl Share {
         }
     }
 
-    /// Waits until `is_settled`, which looks for `value`. The signal itself wakes this thread.
+    /// Blocks until `is_settled`, which checks for `value`. The signaller wakes this thread directly,
+    /// and not through the watcher.
     pub fn wait(
         &self,
         value: u64,
@@ -234,7 +239,7 @@ impl Semaphore {
         self.refresh().map(|()| self)
     }
 
-    /// For the watcher: takes in what has changed, and says whether there are still waiters.
+    /// Brings the local counter up to date for the watcher, and returns whether waiters remain.
     fn follow(&self) -> bool {
         let Some(share) = self.share() else { return false };
         loop {

@@ -15,16 +15,17 @@ const MAX_PROCESSES: usize = 1024;
 /// A longer message is cut.
 const MAX_MESSAGE_BYTES: usize = 64 << 10;
 
-/// Any bits are valid, and zeros are a semaphore at 0. Only the parts in use take memory.
+/// The shared memory itself. Any bits are valid, and all zeros are a semaphore at 0. Only the parts
+/// in use take physical memory.
 #[repr(C)]
 pub(super) struct Page {
     pub state: State,
-    /// For the threads that sleep on `wakes`, in any process.
+    /// The lowest value that a thread sleeping on `wakes` waits for, in any process.
     sleepers: Request,
     wakes: AtomicU32,
-    /// No slot from here on has ever been taken.
+    /// The number of slots that have ever been taken. Searches stop there.
     slots_used: AtomicU32,
-    /// Random, and the same under every handle of the semaphore.
+    /// A random number by which a process knows two handles to be of one semaphore.
     pub id: AtomicU64,
     text_used: AtomicU64,
     slots: [Slot; MAX_PROCESSES],
@@ -32,13 +33,14 @@ pub(super) struct Page {
     text: [AtomicU8; 16 * MAX_MESSAGE_BYTES],
 }
 
-/// One process's part.
+/// What the page keeps for one process.
 #[repr(C)]
 pub(super) struct Slot {
     pub presence: Presence,
     pub pid: AtomicU32,
-    /// For the process's watcher, which has this address.
+    /// The lowest value at which the process's watcher must be woken.
     pub request: Request,
+    /// Where that watcher listens.
     pub address: AtomicU64,
 }
 
@@ -56,7 +58,7 @@ impl Page {
         Ok(index)
     }
 
-    /// Says whether this was the first failure.
+    /// Stores a failure, and returns whether it was the first.
     pub fn fail(&self, message: &str) -> bool {
         let message = &message.as_bytes()[..message.floor_char_boundary(MAX_MESSAGE_BYTES)];
         let start = self.text_used.fetch_add(message.len() as u64, Relaxed) as u32;

@@ -13,7 +13,7 @@ use rustix::thread::futex::{OWNER_DIED, WAITERS};
 use crate::memory::os_error;
 use crate::require;
 
-/// The kernel follows a list no further.
+/// The kernel marks at most this many entries of a list.
 const MAX_ENTRIES: usize = 2048;
 /// The one bit that the kernel leaves alone when it marks a word.
 const HOLDS: u32 = WAITERS;
@@ -59,7 +59,8 @@ pub(super) struct List {
 }
 
 impl List {
-    /// For a thread that lasts as long as the process, and that locks no robust mutex.
+    /// Gives this thread a list. The thread must last as long as the process, and must lock no
+    /// robust mutex, since this replaces the C library's list.
     pub fn of_this_thread() -> Result<List> {
         let word_offset = offset_of!(Presence, word);
         let head: &Head = Box::leak(Box::new(Head { first: 0.into(), word_offset, pending: 0 }));
@@ -83,7 +84,7 @@ impl List {
         Ok(())
     }
 
-    /// Takes an entry, unless it is another's.
+    /// Adds an entry to the list. Returns false if another process owns it.
     ///
     /// # Safety
     /// The entry stays mapped until it is removed.
@@ -107,7 +108,7 @@ impl List {
         }
     }
 
-    /// The end of this process now loses none of its entries.
+    /// Gives up every hold, so that the end of this process fails no semaphore.
     pub fn stop_holding(&self) {
         self.entries.iter().for_each(|entry| _ = entry.word.fetch_and(!HOLDS, Release));
     }

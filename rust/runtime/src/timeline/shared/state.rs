@@ -8,7 +8,7 @@ use crate::threads::sync::{AtomicU64, fence};
 #[repr(C)]
 pub struct State {
     value: AtomicU64,
-    /// Says where the first failure's message is. 0 before it.
+    /// Says where the first failure's message is. It is 0 until there is a failure.
     failure: AtomicU64,
 }
 
@@ -19,20 +19,20 @@ impl State {
         (self.value.load(Acquire), (failure != 0).then_some(failure))
     }
 
-    /// Gives the current value if `value` does not rise above it.
+    /// Raises the value. If `value` is not above the current one, the error holds that.
     pub fn advance(&self, value: u64) -> Result<(), u64> {
         let raise = |current| (current < value).then_some(value);
         self.value.fetch_update(AcqRel, Acquire, raise).map(|_| fence(SeqCst))
     }
 
-    /// Says whether this was the first failure. `message` is not 0.
+    /// Stores a failure, and returns whether it was the first. `message` must not be 0.
     pub fn fail(&self, message: u64) -> bool {
         self.failure.compare_exchange(0, message, AcqRel, Acquire).map(|_| fence(SeqCst)).is_ok()
     }
 }
 
-/// The lowest value that some sleepers wait for; 0 if there are none. It spares a signal that nobody
-/// waits for its system call.
+/// The lowest value that some sleepers wait for, or 0 if there are none. With it, a signal that
+/// nobody waits for needs no system call.
 #[derive(Default)]
 #[repr(C)]
 pub struct Request(AtomicU64);
@@ -45,8 +45,8 @@ impl Request {
         fence(SeqCst);
     }
 
-    /// For whoever has changed the state: whether to wake the sleepers, who must then ask again. A
-    /// failure counts as the highest value.
+    /// Returns whether a change of the state to `value` must wake the sleepers, who then ask again.
+    /// A failure counts as the highest value.
     pub fn take(&self, value: u64) -> bool {
         let clear = |asked| (1..=value).contains(&asked).then_some(0);
         self.0.fetch_update(AcqRel, Relaxed, clear).is_ok()

@@ -108,7 +108,7 @@ impl Watcher {
             semaphores.retain(|_, semaphore| semaphore.upgrade().is_some_and(|it| it.follow()));
             let mut awaited = lock(&self.awaited);
             awaited.semaphores.extend(semaphores);
-            // Staying on for a quiet period spares a run of waits a datagram each.
+            // The thread polls for one more period, so a run of waits needs no datagram for each.
             has_timeout = !is_quiet || !awaited.semaphores.is_empty();
             awaited.has_timeout = has_timeout;
         }

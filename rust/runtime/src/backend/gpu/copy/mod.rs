@@ -42,7 +42,7 @@ impl Enqueue<'_> {
         transfer: &Backed<Transfer>,
         divert: Option<&Divert>,
     ) -> Result<()> {
-        if let ([pair], None) = (transfer.pairs(), transfer.condition())
+        if let [pair] = transfer.pairs()
             && pair.is_plain()
             && !transfer.is_on_host()
         {
@@ -62,7 +62,7 @@ impl Enqueue<'_> {
             true => status::watch(self, Arc::new(tell))?,
             false => (0, Arc::new(tell) as OnFailure),
         };
-        Router::new(&on_failure, status).queue(self, transfer.pairs(), transfer.condition())
+        Router::new(&on_failure, status).queue(self, transfer.pairs(), None)
     }
 }
 
