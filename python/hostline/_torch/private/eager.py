@@ -76,7 +76,8 @@ def tracer_probes() -> tuple[Callable[[], object], Callable[[], object]]:
     tracing = torch.fx._symbolic_trace
     # Older versions keep one flag for all threads.
     if state := getattr(tracing, "_is_fx_tracing_tls", None):
-        return torch._C._is_tracing, functools.partial(getattr, state, "flag", False)
+        # Most threads have no flag, and `getattr` would build an exception for each operation.
+        return torch._C._is_tracing, lambda: state.__dict__.get("flag")
     return torch._C._is_tracing, functools.partial(getattr, tracing, "_is_fx_tracing_flag")
 
 
