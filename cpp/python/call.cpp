@@ -51,7 +51,7 @@ already runs in the order that you wrote it, so there `after` changes nothing.
       "_call",
       [](const py::Function& fn, const py::Tuple<py::Any, py::Etc>& args, const py::Array& out,
          const py::StreamLike& stream, const py::Bool& in_place, const py::Bool& join,
-         const py::Any& on_error, const py::Float& max_stall, const py::Bool& spin,
+         const py::Any& on_error, const py::Optional<py::Float>& max_stall, const py::Bool& spin,
          const py::Optional<py::Array>& when, const py::Optional<py::Str>& name) {
         return named<py::Task>(call(fn, args,
                                     {out, in_place, join, on_error, max_stall, spin, when, name},
