@@ -79,7 +79,7 @@ pub struct Run {
 enum Source {
     /// The function is running, and the `Run` lives on its thread's stack.
     Running(*const calls::Run),
-    Deferred(calls::Pending),
+    Deferred(Box<calls::Pending>),
 }
 
 impl Source {
@@ -148,7 +148,7 @@ impl Run {
 
     fn defer(&self) -> Result<Box<Run>, CxxError> {
         self.while_open("Run.defer", |run, args| {
-            Ok(Box::new(Run::new(Source::Deferred(run.defer()?), args.clone())))
+            Ok(Box::new(Run::new(Source::Deferred(run.defer()?.into()), args.clone())))
         })
     }
 
