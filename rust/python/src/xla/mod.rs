@@ -15,7 +15,7 @@ use anyhow::{Context, Result};
 use hostline_bridge::catch_panic;
 use hostline_layout::cpu::DefaultFloatMode;
 use hostline_runtime::calls::{
-    Call, Failure, Function, OnError, Options, Output, Signature, duplicate,
+    Call, Failure, Function, OnError, Output, Report, Signature, duplicate,
 };
 use hostline_runtime::threads::lock;
 use hostline_runtime::{Deadline, Device, Layout, Op, Place, Stream, Target, View};
@@ -23,7 +23,6 @@ use hostline_runtime::{Deadline, Device, Layout, Op, Place, Stream, Target, View
 use crate::Held;
 use crate::interpreter::gil;
 use abi::CallFrame;
-use brief::BriefCallback;
 
 /// A Python function of flat arrays, as `hostline.jax` has registered it.
 pub struct Callback {
@@ -51,12 +50,10 @@ pub fn forget(key: u64) {
 pub extern "C" fn on_cpu(frame: &CallFrame) -> *mut c_void {
     handle(frame, || {
         gil::keep_thread_state();
-        if !BriefCallback::suits(frame) {
-            return call_of(frame, Device::cpu(), Place::Host)?.run_here();
+        match brief::suits(frame) {
+            true => brief::run(&*callback_of(frame)?, frame),
+            false => call_of(frame, Device::cpu(), Place::Host)?.run_here(),
         }
-        // SAFETY: these are the CPU's buffers, and `run_here` returns after the function has run.
-        let brief = unsafe { BriefCallback::new(callback_of(frame)?, frame) };
-        Call::new(Arc::new(brief), Options::default()).run_here()
     })
 }
 
@@ -78,7 +75,9 @@ fn handle(frame: &CallFrame, execute: impl FnOnce() -> Result<()>) -> *mut c_voi
     let _mode = DefaultFloatMode::enter();
     frame.handle(|| {
         catch_panic(execute).map_err(|error| {
-            let details = error.downcast_ref::<Failure>().map_or("", Failure::details);
+            let reported = || error.downcast_ref::<Report>().map(|report| &*report.details);
+            let details = error.downcast_ref::<Failure>().map(Failure::details).or_else(reported);
+            let details = details.unwrap_or_default();
             format!("hostline: {error:#}\n{details}")
         })
     })
