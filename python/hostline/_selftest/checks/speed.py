@@ -56,7 +56,7 @@ def stall(target: Target) -> Figures:
         )
         times = (_stalls if target.is_gpu else _seconds)(target, call, links, rounds)
         expect_equal(x, links * rounds, "a chain of calls")
-        return times * 1e6
+        return np.asarray(times * 1e6)
 
     times = microseconds(spin=True)
     figures = {"median_us": float(np.median(times))}
