@@ -4,8 +4,9 @@
 class Error(RuntimeError):
     """The base of hostline's run-time errors.
 
-    Misuse raises `TypeError`, `ValueError`, `IndexError`, `BufferError` or `MemoryError` instead,
-    at the call, before anything is queued or written. A wait that runs out raises `TimeoutError`.
+    Bad arguments raise `TypeError`, `ValueError`, `IndexError`, `BufferError` or `MemoryError`
+    instead, at once, before anything is queued or written. A wait that reaches its `timeout` raises
+    `TimeoutError`.
     """
 
     __module__ = "hostline"
@@ -22,9 +23,14 @@ class DeviceError(Error):
 class CallbackError(Error):
     """A queued function failed. Its exception is the `__cause__`.
 
-    It also stands for a result of the wrong count, shape or dtype, a capture that ended without
-    `Task.join`, and a queued copy's bad index or count. If its cause is a `DeviceError`, a kernel
-    has killed the context, and the process must be restarted.
+    It is also raised in these cases:
+
+    - The function returned the wrong number of results, or the wrong shape or dtype.
+    - A graph's capture ended before a `join=False` call in it was joined.
+    - A queued copy had a selection whose index or count was out of range.
+
+    If its cause is a `DeviceError`, a kernel has crashed the CUDA context, and you must restart the
+    process.
     """
 
     __module__ = "hostline"
@@ -35,20 +41,22 @@ class CallbackError(Error):
 class CallbackTimeout(CallbackError):
     """A stream waited `max_stall` seconds for a function, and went on without it.
 
-    A watchdog releases the stream, with no need of the GIL or of CUDA, and a late result is
-    discarded. The message says which of these happened:
+    A watchdog thread releases the stream, and needs neither the GIL nor CUDA to do so. A result
+    that comes later is discarded. The message says which of these happened:
 
-    - The function never got the GIL. Python calls on every stream then fail at once until the GIL
-      is free again, so keep every `max_stall` well above the GIL's switch interval. On CPython 3.10
-      to 3.14 the message names the thread that held it, and the function, file and line at which
-      that thread gave it up. That is the line of the call that blocked. If it is in a library, the
-      message adds the nearest line of your own code. A failure that is printed while the GIL is
-      still held has only the thread's number.
-    - It started but had not finished. Raise `max_stall`, or find what it waits for.
-    - It returned, but its future, coroutine or completion had not finished. A coroutine cannot run
-      while its loop's thread is blocked, as in `synchronize()`.
+    - The function never got the GIL. On CPython 3.10 to 3.14 the message names the thread that
+      held it, and the function, file and line where that thread was blocked. If that line is in a
+      library, the message adds the nearest line of your own code. If the failure is printed while
+      the GIL is still held, it has only the thread's number. After such a timeout, calls of Python
+      functions on every stream fail at once until the GIL is free again. So keep every `max_stall`
+      well above the GIL's switch interval, which is 5 ms by default.
+    - The function started but had not finished. Raise `max_stall`, or find what it waits for.
+    - The function returned, but its future, its coroutine or the work of a deferred `Native` had
+      not finished. A coroutine cannot run while its loop's thread is blocked, as in
+      `synchronize()`.
     - An earlier run timed out and is still running. Replays fail at once until that one ends.
-    - An earlier `notify` or `join=False` function is still running. Give it a stream of its own.
+    - The function could not start, because an earlier `notify` or `join=False` function of its
+      stream is still running. Give that slow function a stream of its own.
     - The process was stopped, as by Ctrl-Z or a debugger, and a spinning kernel reached its own
       limit meanwhile. With `spin=False` the GPU waits for a stopped process instead.
     - Two replays overlapped on different streams, and one waited too long for the other.
@@ -58,6 +66,6 @@ class CallbackTimeout(CallbackError):
 
 
 class SemaphoreError(Error):
-    """A semaphore has failed, so its value will never be reached."""
+    """A semaphore has failed, so it will never reach the value that was waited for."""
 
     __module__ = "hostline"

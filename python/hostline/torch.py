@@ -27,15 +27,21 @@ def pure_callback(
     effects, since torch may drop or repeat it. `result_like` gives the shape and dtype of what it
     returns: a tensor, a meta tensor, or a tuple of them.
 
-    `vjp(*args, *cotangents)` runs on the host too, with a cotangent for each result. It returns a
-    gradient or `None` for each tensor argument: bare, if there is one. A `Native` or `Isolated`
-    one gives a gradient for each floating-point tensor. Without `vjp`, asking for a gradient
-    raises, as does a second derivative. Tensors in a closure or a container get no gradient.
+    `vjp(*args, *cotangents)` runs on the host too, with a cotangent for each result. A cotangent is
+    what torch calls `grad_output`. `vjp` returns a tuple with a gradient or `None` for each tensor
+    argument, or just the gradient if there is only one such argument. If `vjp` is a `Native` or an
+    `Isolated` method, it must give a gradient for each floating-point tensor. Without `vjp`, asking
+    for a gradient raises. Asking for a second derivative always raises. Tensors in a closure or a
+    container get no gradient.
 
-    Under `vmap`, `vmap_method` is as in JAX, and holds for `vjp` as well. `"sequential"` calls the
-    function for each element. The others call it once, for results with a leading batch axis, and
-    give unbatched tensors a leading axis of one (`"expand_dims"`), of the batch's size
-    (`"broadcast_all"`), or none (`"legacy_vectorized"`).
+    `vmap_method` says how `fn` and `vjp` are called under `vmap`, as in JAX. `"sequential"` calls
+    the function once for each element of the batch. The other methods call it once for the whole
+    batch, and expect results with a leading batch axis. They differ in how they pass a tensor that
+    is not batched:
+
+    - `"expand_dims"` adds a leading axis of size one.
+    - `"broadcast_all"` adds a leading axis of the batch's size.
+    - `"legacy_vectorized"` passes it unchanged.
 
     It works eagerly, in a CUDA graph, and under `torch.compile`, `torch.func` and checkpointing.
 

@@ -25,21 +25,25 @@ class OnHost(eager.ConvertibleModule):
     inside tuples, lists and dicts. It works eagerly, in a CUDA graph and under `torch.compile`, and
     sizes may change from call to call. To let the GPU work meanwhile, use `submit`.
 
-    `like` is called with the same arguments, and returns tensors with the shapes and dtypes of the
-    results. They may be meta tensors. Without it, the result is like the first tensor argument.
+    `OnHost` must know the results' shapes and dtypes before `module` runs. By default it expects
+    one result, with the shape and dtype of the first tensor argument. Otherwise pass `like`, a
+    function that takes the same arguments as `module` and returns tensors that look like its
+    results. Their values are not used, so they may be meta tensors.
+
     `call_options` are `max_stall`, `name`, `on_error`, `spin` and `stream`, as for `hostline.call`.
 
     **Weights** stay on the host through `.cuda()` and `.to("cuda")`, and follow a change of dtype.
     They keep their keys in `state_dict`, so a checkpoint loads as before. They are not among the
-    parent's `parameters()`: reach them through `.module`. Weights that are memory-mapped stay so,
-    in a deep copy too.
+    parent's `parameters()`: reach them through `.module`. Memory-mapped weights stay mapped, even
+    in a deep copy.
 
-    **Gradients** are not computed, and a backward pass through it raises. To train through a host
-    function, use `pure_callback`.
+    **Gradients** are not computed: `module` runs under `torch.no_grad()`, and a backward pass
+    through it raises. To train through a host function, use `pure_callback`.
 
     With **`isolated=True`** the module runs in a process of its own, which this process's GIL
     cannot delay. That process shares the weights, and has a copy of everything else. `to`, `train`,
-    `eval` and `load_state_dict` reach it. After any other change to `.module`, call `refresh`.
+    `eval` and `load_state_dict` update that copy. After any other change to `.module`, call
+    `refresh`.
     """
 
     __module__ = "hostline.torch"
@@ -80,15 +84,17 @@ class OnHost(eager.ConvertibleModule):
         return self._host.module
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        """Returns the module's results. On a GPU, the stream waits for them and the caller not."""
+        """Returns the module's results. On a GPU, the stream waits but the caller does not."""
         return self._queue(args, kwargs, join=True)._results()
 
     def submit(self, *args: Any, **kwargs: Any) -> "Submitted":
-        """Starts the module, and lets the stream go on until the result's `join`.
+        """Starts the module without making the stream wait for it.
 
-        routed = experts.submit(hidden, index, weights)
-        shared = shared_expert(hidden)  # runs on the GPU meanwhile
-        return routed.join(after=shared) + shared
+        Call `join` on the returned `Submitted` to get the module's results:
+
+            routed = experts.submit(hidden, index, weights)
+            shared = shared_expert(hidden)  # runs on the GPU meanwhile
+            return routed.join(after=shared) + shared
         """
         return self._queue(args, kwargs, join=False)
 
@@ -183,7 +189,7 @@ class Submitted:
         self._tensors = outs, differentiable
 
     def join(self, after: Any = None) -> Any:
-        """Has the stream wait for the module, and returns its results. Join once.
+        """Makes the stream wait for the module, and returns its results. Call it only once.
 
         `after` is a tensor or several. In compiled code, the kernels that make them are launched
         before the wait, so that they overlap the module. Eager code is already in order.
