@@ -71,3 +71,15 @@ def test_arrays(job, stream):
 @pytest.mark.parametrize("job", [queued_calls, held_calls])
 def test_queued_work(job):
     check_growth(job, hl.device("cpu").create_stream(), 30_000)
+
+
+def test_releasing_many_of_hostline_s_own_objects_needs_no_deep_stack(run_script):
+    def program():
+        device = hl.device("cpu")
+        commands = device.create_command_buffer()
+        for _ in range(30_000):
+            commands.call(id, device.create_semaphore())
+        del commands
+        print("released")
+
+    assert run_script(program).stdout == "released\n"

@@ -42,6 +42,8 @@ impl Gil {
 thread_local! {
     /// Whether the thread is inside [`entered`], which will empty `GARBAGE` before it returns.
     static ENTERED: Cell<bool> = const { Cell::new(false) };
+    /// Whether the thread is emptying `GARBAGE`.
+    static IS_COLLECTING: Cell<bool> = const { Cell::new(false) };
     /// The thread's state while it is inside [`without_gil`].
     static SAVED: Cell<*mut PyThreadState> = const { Cell::new(ptr::null_mut()) };
     /// Whether [`keep_thread_state`] was called on this thread.
@@ -62,8 +64,12 @@ pub fn entered<T>(gil: Gil, body: impl FnOnce() -> T) -> T {
     }
     let outer = ENTERED.replace(true);
     let value = body();
-    while !GARBAGE.load(Relaxed).is_null() || !TAKEN.load(Relaxed).is_null() {
+    let has_garbage = || !GARBAGE.load(Relaxed).is_null() || !TAKEN.load(Relaxed).is_null();
+    // A value's destructor can get here too. It leaves the rest of the list to the loop that runs
+    // it, since the stack would otherwise grow with the length of the list.
+    while has_garbage() && !IS_COLLECTING.replace(true) {
         collect(gil);
+        IS_COLLECTING.set(false);
     }
     ENTERED.set(outer);
     value
