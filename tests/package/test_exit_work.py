@@ -65,6 +65,23 @@ def test_a_thread_that_outlives_the_main_one_can_still_release_work(run_script):
     assert (result.stdout, result.stderr) == ("ran", "")
 
 
+def test_a_daemon_thread_s_calls_do_not_keep_the_exit_waiting_for_stuck_work(run_script):
+    def program():
+        device = hl.device("cpu")
+        never = device.create_semaphore()
+        device.queue_call(mark, "ran", wait=(never, 1), name="upload")
+
+        def keep_calling():
+            with contextlib.suppress(hl.Error):
+                while True:
+                    hl.call(time.sleep, 0.02, stream=device.stream, on_error=0).result()
+
+        threading.Thread(target=keep_calling, daemon=True).start()
+
+    result = run_script(program, env={"HOSTLINE_MAX_STALL": "1"}, timeout=60)
+    assert result.stdout == "" and "upload failed" in result.stderr
+
+
 def test_a_stuck_notification_gets_the_default_max_stall(run_script):
     def program():
         stream = hl.device("cpu").stream

@@ -119,12 +119,13 @@ fn wait_while_running(
     // Periods are counted in place of reading a clock, so time spent stopped does not count.
     let (mut left, mut since_progress, mut since_running) =
         (distance(), Duration::ZERO, Duration::ZERO);
+    let mut alarms = 0;
     while !wait_for_all(work, deadline.min(Deadline::after(INTERRUPT_PERIOD)))? {
         let has_progressed = std::mem::replace(&mut left, distance()) > left;
         since_progress =
             if has_progressed { Duration::ZERO } else { since_progress + INTERRUPT_PERIOD };
         since_running += INTERRUPT_PERIOD;
-        if has_progressed || is_running(on_gpus, since_progress) {
+        if has_progressed || is_running(on_gpus, since_progress, &mut alarms) {
             since_running = Duration::ZERO;
         }
         if since_running >= patience || deadline.remaining().is_zero() {
@@ -136,14 +137,19 @@ fn wait_while_running(
 
 /// Whether any work is under way. A function has its own alarm. Work with none, such as a copy or
 /// a done callback, counts as stuck after the default `max_stall` with no progress.
-fn is_running(on_gpus: Option<&Timepoint>, since_progress: Duration) -> bool {
+///
+/// Only the watchdog's first `alarms` count, and that number stops rising once the awaited work is
+/// stuck. A daemon thread that keeps making calls would otherwise hold up the exit for ever.
+fn is_running(on_gpus: Option<&Timepoint>, since_progress: Duration, alarms: &mut u64) -> bool {
     let max_stall = Duration::from_secs_f64(default_max_stall());
+    let has_gpu_work = on_gpus.is_some_and(|it| !it.is_reached());
+    if has_gpu_work || since_progress < max_stall.max(PATIENCE) {
+        *alarms = watchdog::alarms_set();
+    }
     let is_host_busy = || queue::is_any_running() || !ops::are_all_idle();
     // The host cannot tell a GPU that computes from one that waits for a semaphore.
-    let is_gpu_busy = || {
-        on_gpus.is_some_and(|it| !it.is_reached()) && !watchdog::is_timing(Subject::WaitForSignal)
-    };
-    watchdog::is_timing(Subject::Function)
+    let is_gpu_busy = || has_gpu_work && !watchdog::is_timing(Subject::WaitForSignal, *alarms);
+    watchdog::is_timing(Subject::Function, *alarms)
         || since_progress < max_stall && is_host_busy()
         || since_progress < GPU_STALLS * max_stall && is_gpu_busy()
 }

@@ -147,6 +147,14 @@ impl<W, P: Promise, F: Clone> Counter<W, P, F> {
         }
     }
 
+    /// How many of the numbers up to `last` have not been given to [`Counter::finish`].
+    pub fn unfinished_up_to(&self, last: u64) -> u64 {
+        let state = lock(&self.state);
+        let runs = state.finished_early.range(..=last);
+        let finished_early: u64 = runs.map(|(first, end)| last.min(*end) - first + 1).sum();
+        last.saturating_sub(self.value()) - finished_early
+    }
+
     fn raise(&self, state: &mut State<W, P, F>, value: u64, woken: &mut impl Extend<W>) {
         self.value.store(value, Ordering::Release);
         while let Some(kept) = state.promises.first_entry().filter(|first| *first.key() <= value) {

@@ -132,9 +132,9 @@ impl Timepoint {
         self.timeline.has_reached(self.value)
     }
 
-    /// How far the counter has yet to rise.
+    /// How many pieces of work it still waits for.
     pub fn distance(&self) -> u64 {
-        self.value.saturating_sub(self.timeline.counter.value())
+        if self.is_reached() { 0 } else { self.timeline.counter.unfinished_up_to(self.value) }
     }
 
     /// Whether `other` is on the same timeline, and no later than this timepoint.
@@ -261,6 +261,18 @@ mod tests {
         drop(first);
         assert!(end.is_reached());
         assert_eq!(Vec::from_iter(told), ["kept"]);
+    }
+
+    #[test]
+    fn the_distance_shrinks_when_work_ends_out_of_order() {
+        let timeline = Timeline::new();
+        let [first, second, third, fourth] = [(); 4].map(|()| timeline.issue());
+        let end = third.timepoint();
+        let distances = [fourth, second, third, first].map(|ticket| {
+            drop(ticket);
+            end.distance()
+        });
+        assert_eq!(distances, [3, 2, 1, 0]);
     }
 
     #[test]

@@ -60,12 +60,16 @@ struct State {
     shortest_new: Option<Duration>,
     /// How long the thread is sleeping for. `None` if it sleeps until it is woken.
     tick: Option<Duration>,
+    /// How many alarms have ever been set.
+    alarms_set: u64,
     is_exit_waiting: bool,
     has_thread: bool,
 }
 
 struct Countdown {
     target: Weak<dyn Expire>,
+    /// How many alarms were set before this one.
+    number: u64,
     left: Duration,
     /// It was set during the current tick, which therefore does not count.
     is_new: bool,
@@ -77,26 +81,29 @@ static WATCHDOG: PerProcess<Watchdog> = PerProcess::new();
 impl Alarm {
     /// Has `target` expire after `limit`, if it is still alive then.
     pub fn after(limit: Duration, target: Weak<dyn Expire>) -> Result<Alarm> {
-        Alarm::new(Countdown { target, left: limit, is_new: true, counts_only_at_exit: false })
+        Alarm::new(limit, target, false)
     }
 
     /// As [`Alarm::after`], for work that may take any time until the exit waits for it.
     pub fn at_exit(limit: Duration, target: Weak<dyn Expire>) -> Result<Alarm> {
-        Alarm::new(Countdown { target, left: limit, is_new: true, counts_only_at_exit: true })
+        Alarm::new(limit, target, true)
     }
 
     pub fn has_rung(&self) -> bool {
         self.generation == generation() && lock(&WATCHDOG.get().state).slots[self.slot].is_none()
     }
 
-    fn new(countdown: Countdown) -> Result<Alarm> {
+    fn new(limit: Duration, target: Weak<dyn Expire>, counts_only_at_exit: bool) -> Result<Alarm> {
         let watchdog = WATCHDOG.get();
         let mut state = lock(&watchdog.state);
         if !state.has_thread {
             pool::start_thread("hostline-watch", || watchdog.run())?;
             state.has_thread = true;
         }
-        let limit = countdown.left;
+        let number = state.alarms_set;
+        state.alarms_set += 1;
+        let countdown =
+            Countdown { target, number, left: limit, is_new: true, counts_only_at_exit };
         if state.counts(&countdown) && state.shortest_new.is_none_or(|other| limit < other) {
             state.shortest_new = Some(limit);
             if state.tick.is_none_or(|tick| tick_for(limit) < tick) {
@@ -129,10 +136,16 @@ pub fn set_exit_waiting(is_waiting: bool) {
     watchdog.needs_shorter_tick.notify_one();
 }
 
-/// Whether any alarm is set for `subject`.
-pub fn is_timing(subject: Subject) -> bool {
+/// How many alarms this process has set so far.
+pub fn alarms_set() -> u64 {
+    lock(&WATCHDOG.get().state).alarms_set
+}
+
+/// Whether any of the first `count` alarms is still set, and is for `subject`.
+pub fn is_timing(subject: Subject, count: u64) -> bool {
     let state = lock(&WATCHDOG.get().state);
-    let targets: Vec<_> = state.slots.iter().flatten().map(|it| it.target.clone()).collect();
+    let countdowns = state.slots.iter().flatten().filter(|it| it.number < count);
+    let targets: Vec<_> = countdowns.map(|it| it.target.clone()).collect();
     drop(state);
     targets.iter().filter_map(Weak::upgrade).any(|target| target.subject() == Some(subject))
 }
