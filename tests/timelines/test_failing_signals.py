@@ -97,6 +97,25 @@ def test_a_failure_that_is_raised_meanwhile_still_fails_the_signal(stream):
     assert isinstance(caught.value.__cause__, ValueError)
 
 
+@pytest.mark.parametrize("fails_first", [True, False])
+def test_a_stream_that_joins_another_s_call_hears_of_its_failure(stream, fails_first):
+    device = stream.device
+    joiner, x = device.create_stream(), put([1], device)
+    before, behind = device.create_semaphore(), device.create_semaphore()
+    with contextlib.nullcontext() if fails_first else held(stream):
+        task = hl.call(explode, out=x, stream=stream, join=False)
+        while fails_first and not task.done():
+            assert not before.wait(1, 0.001)
+        joiner.signal(before, 1)
+        task.join(joiner)
+        joiner.signal(behind, 1)
+    with pytest.raises(hl.CallbackError, match="boom"):
+        joiner.synchronize(PATIENCE)
+    with pytest.raises(hl.SemaphoreError, match="boom"):
+        behind.wait(1, PATIENCE)
+    assert before.wait(1, PATIENCE)
+
+
 def test_a_plan_for_failure_and_another_stream_leave_a_signal_alone(stream):
     device, done = stream.device, stream.device.create_semaphore()
     other, x = device.create_stream(), put([1], device)

@@ -8,7 +8,7 @@ use anyhow::Result;
 use super::feeds::Feeds;
 use super::reason::Reason;
 use super::run_state::Outcome;
-use super::{Function, Options, Values};
+use super::{Function, Mode, Options, Values};
 use crate::backend::gpu::Mailbox;
 use crate::failure::{self, Divert, Failure, Severity, Submission};
 use crate::profile::in_span;
@@ -103,7 +103,8 @@ impl TaskState {
         Arc::new(TaskState {
             name: options.name.clone().unwrap_or_else(|| function.name()),
             span: options.span.clone(),
-            origin: Submission::new(stream, is_captured, severity),
+            origin: Submission::new(stream, is_captured, severity)
+                .joinable(options.mode == Mode::JoinLater),
             is_captured,
             needs_gil: function.needs_gil(),
             is_internal: function.is_internal(),

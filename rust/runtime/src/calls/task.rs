@@ -291,6 +291,7 @@ impl Task {
                 fail!(Value, "join: the call of {name} has nothing to join; {remedy}")
             }
         }
+        self.state.origin.note_join(stream.state());
         *joining = Joining::Joined;
         drop(joining);
         stream.note_writes(&self.writes_at_join);

@@ -16,8 +16,8 @@ mod stderr;
 mod store;
 
 use std::fmt;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
 
 pub(crate) use stderr::print;
 pub(crate) use store::{
@@ -75,19 +75,52 @@ pub(crate) struct Submission {
     severity: Severity,
     /// How many signals the process had queued before this work.
     signals_before: u64,
+    /// Only an eager call with `join=False` has this. All copies of the submission share it.
+    join: Option<Arc<OnceLock<JoinPoint>>>,
+}
+
+/// Where a call was joined. That stream gets the call's outputs, so it hears of the failure too.
+struct JoinPoint {
+    stream: Arc<StreamState>,
+    /// How many signals the process had queued before the join.
+    signals_before: u64,
 }
 
 impl Submission {
     /// Call it when the work is queued, since that decides which signals are behind the work.
     pub fn new(stream: Arc<StreamState>, is_captured: bool, severity: Severity) -> Submission {
         let (captured, signals_before) = (is_captured.then(unique_id), store::signals_queued());
-        Submission { stream, captured, severity, signals_before }
+        Submission { stream, captured, severity, signals_before, join: None }
     }
 
-    /// Whether the work ran on `stream`, or is a replay that may have.
+    /// Prepares for [`Submission::note_join`], if the work is a call that `is_joined_later`.
+    pub fn joinable(mut self, is_joined_later: bool) -> Submission {
+        self.join = (is_joined_later && self.captured.is_none()).then(Arc::default);
+        self
+    }
+
+    /// Call it once the call's join has been queued on `stream`.
+    pub fn note_join(&self, stream: &Arc<StreamState>) {
+        if let Some(join) = &self.join {
+            let (stream, signals_before) = (stream.clone(), store::signals_queued());
+            _ = join.set(JoinPoint { stream, signals_before });
+        }
+    }
+
+    /// Whether the work ran or was joined on `stream`, or is a replay that may have run there.
     fn concerns(&self, stream: &StreamState) -> bool {
-        self.stream.id == stream.id
-            || self.captured.is_some() && self.stream.set.id == stream.set.id
+        self.is_ahead_of(stream, u64::MAX)
+    }
+
+    /// Whether the work comes before a signal on `stream` that had `signals_before` others before it.
+    fn is_ahead_of(&self, stream: &StreamState, signals_before: u64) -> bool {
+        if self.captured.is_some() {
+            return self.stream.set.id == stream.set.id;
+        }
+        let is_ahead = |on: &StreamState, before| on.id == stream.id && before <= signals_before;
+        let join = self.join.as_ref().and_then(|join| join.get());
+        is_ahead(&self.stream, self.signals_before)
+            || join.is_some_and(|join| is_ahead(&join.stream, join.signals_before))
     }
 }
 

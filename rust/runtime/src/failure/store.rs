@@ -173,6 +173,10 @@ impl Lists {
 
     /// Returns the watches that it has touched, for the caller to drop outside the lock.
     fn fail_watches(&mut self, entry: &Entry) -> Vec<Arc<Watched>> {
+        // A planned failure fails no signal, and many of them must not each visit every signal.
+        if entry.submission().severity == Severity::Planned {
+            return Vec::new();
+        }
         let live: Vec<_> = self.watches.drain(..).filter_map(|watch| watch.upgrade()).collect();
         let unaffected = live.iter().filter(|watch| !watch.offer(entry));
         self.watches.extend(unaffected.map(Arc::downgrade));
@@ -340,11 +344,8 @@ impl Watched {
     /// Keeps the entry's failure if it is one that fails this signal, and says whether it is.
     fn offer(&self, entry: &Entry) -> bool {
         let submission = entry.submission();
-        let is_ahead =
-            submission.captured.is_some() || submission.signals_before <= self.signals_before;
         let counts = submission.severity != Severity::Planned
-            && submission.concerns(&self.stream)
-            && is_ahead;
+            && submission.is_ahead_of(&self.stream, self.signals_before);
         if counts {
             self.failure.get_or_init(|| entry.failure.clone());
         }
