@@ -73,7 +73,8 @@ def declaration(name: str, member: Any, forms: list[Any]) -> str:
         return "\n".join(lines + [signature(name, it, with_result=False) for it in constructors])
     if member.is_module:
         return ""
-    if member.value is not None and str(member.annotation) in ("None", "TypeAlias"):
+    is_constant = member.value is not None and member.labels != {"instance-attribute"}
+    if is_constant and str(member.annotation) in ("None", "TypeAlias"):
         return f"{name} = {member.value}"
     return f"{name}: {member.annotation}" if member.annotation else ""
 
