@@ -7,7 +7,7 @@ use hostline_layout::error::Kind;
 
 use crate::ffi::error::ErrorKind;
 
-/// An error as text that starts with its kind. C++ catches it as `rust::Error`, and
+/// Holds an error as text that starts with its kind. C++ catches it as `rust::Error`, and
 /// `describe_error` takes the text apart again.
 #[derive(Debug)]
 pub struct CxxError(String);
@@ -25,7 +25,7 @@ impl CxxError {
         CxxError(format!("[{} {code}] {error:#}", ErrorKind::from(kind).repr))
     }
 
-    /// The kind, the driver's code and the message in the text of a `CxxError`.
+    /// Splits the text of a `CxxError` into the kind, the driver's code and the message.
     pub(crate) fn parse(text: &str) -> Option<(ErrorKind, i32, &str)> {
         let (tag, message) = text.strip_prefix('[')?.split_once("] ")?;
         let (kind, code) = tag.split_once(' ')?;
@@ -43,7 +43,7 @@ pub fn catch_panic<T>(body: impl FnOnce() -> anyhow::Result<T>) -> anyhow::Resul
     })
 }
 
-/// Starts the message with `operation`, unless it does so already.
+/// Puts `operation` at the start of the error's message, unless the message already names it there.
 #[cold]
 pub fn in_operation(operation: &'static str, error: anyhow::Error) -> anyhow::Error {
     let name = operation.rsplit('.').next().unwrap_or(operation);

@@ -11,11 +11,13 @@ use hostline_runtime::{Deadline, gpu};
 
 use crate::foreign::retire_reaper;
 
-/// How many callbacks of `Task::on_done` have not started yet.
+/// Counts the callbacks of `Task::on_done` that have not started yet.
 pub static WAITING_CALLBACKS: AtomicUsize = AtomicUsize::new(0);
 
-/// Call it whenever work is left pending. Exit handlers run newest first, so this one runs before the
-/// destructors of the statics that the first work may use, and before CUDA's own handlers.
+/// Registers hostline's exit handler. Call it whenever work is left pending. Exit handlers run
+/// newest first, so this one runs before the destructors of the statics that existed when the first
+/// work was queued. It is registered once more after a GPU has opened, so that it also runs before
+/// CUDA's own handlers.
 #[inline]
 pub fn prepare() {
     static BEFORE_AND_AFTER_CUDA: [Once; 2] = [const { Once::new() }; 2];
@@ -43,7 +45,8 @@ extern "C" fn end() {
     });
 }
 
-/// Without the driver, nothing shows that a GPU has written a call's outputs, so its task stays open.
+/// Warns of the `on_done` callbacks that will never run. Once the driver is closed, nothing shows
+/// that a GPU has written a call's outputs, so the call's task is never done.
 fn name_dropped_callbacks() {
     if let count @ 1.. = WAITING_CALLBACKS.load(Relaxed) {
         _ = writeln!(

@@ -22,8 +22,8 @@ macro_rules! share {
 }
 pub(crate) use share;
 
-/// A C++ object, or none. Any thread may drop it: its destructor may block or call hostline, so
-/// that runs on a reaper.
+/// Owns a C++ object, or nothing. Any thread may drop it. The object's destructor may block or call
+/// hostline, so a reaper thread runs that.
 #[derive(Default)]
 #[repr(C)]
 pub struct Owned {
@@ -34,7 +34,7 @@ share!(Trivial Owned = "hostline::bridge::Owned");
 
 // SAFETY: whoever hands an object over lets any thread use and destroy it.
 unsafe impl Send for Owned {}
-// SAFETY: as above.
+// SAFETY: whoever hands an object over lets several threads use it.
 unsafe impl Sync for Owned {}
 
 impl Owned {
@@ -49,11 +49,12 @@ impl Drop for Owned {
             crate::exit::prepare();
             let data = self.data as usize;
             FOREIGN_OBJECTS.defer(Box::new(move || {
-                // Parking keeps the objects within reach, so a leak checker does not count them.
+                // After `retire_reaper`, the reaper sleeps here for good. Its stack still points to
+                // the objects, so a leak checker does not report them.
                 while RETIRED.load(Ordering::Acquire) {
                     std::thread::park();
                 }
-                // SAFETY: the pair comes from an `Owned`, which is dropped once.
+                // SAFETY: `destroy` and `data` come from one `Owned`, which is dropped only once.
                 unsafe { destroy(data as _) };
             }));
         }
@@ -77,7 +78,8 @@ pub fn retire_reaper(time: Duration) {
     RETIRED.store(true, Ordering::Release);
 }
 
-/// What a C++ function threw. `what` is null if it returned, and else lives as `exception` does.
+/// Holds the exception that a C++ function threw. `what` is null if the function returned normally.
+/// Otherwise it is the message, which lives as long as `exception`.
 #[repr(C)]
 pub struct Thrown {
     exception: Owned,
@@ -98,7 +100,7 @@ impl Thrown {
     }
 }
 
-/// A C++ function object.
+/// Owns a C++ function object, which Rust calls through `invoke`.
 #[repr(C)]
 pub struct Closure {
     state: Owned,
@@ -107,7 +109,7 @@ pub struct Closure {
 share!(Trivial Closure = "hostline::bridge::Closure");
 
 impl Closure {
-    /// What it throws is returned as an [`Exception`].
+    /// Calls the function. If the function throws, the error is an [`Exception`].
     ///
     /// # Safety
     /// `argument` is what the function expects.
@@ -116,13 +118,13 @@ impl Closure {
         unsafe { (self.invoke)(self.state.data, argument) }.into_result()
     }
 
-    /// Whether C++ gave no function.
+    /// Returns whether C++ gave no function.
     pub fn is_empty(&self) -> bool {
         self.state.data.is_null()
     }
 }
 
-/// A C++ exception on its way back to C++.
+/// Carries a C++ exception through Rust as an error, so that C++ can get the same object back.
 pub struct Exception {
     object: Owned,
     message: String,

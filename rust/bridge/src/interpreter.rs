@@ -4,7 +4,8 @@
 
 use std::sync::{Arc, OnceLock};
 
-/// Any thread may call these functions, whether or not it holds the GIL.
+/// Holds the functions that the Python module provides. Any thread may call them, whether or not it
+/// holds the GIL.
 pub struct Interpreter {
     /// Runs a closure once. If this thread holds the GIL, it is released meanwhile.
     pub without_gil: fn(&mut dyn FnMut()),
@@ -14,7 +15,8 @@ pub struct Interpreter {
 
 static INTERPRETER: OnceLock<Interpreter> = OnceLock::new();
 
-/// From this call on, the interpreter is also in charge of the exit.
+/// Installs Python's functions. From then on Python ends pending work at the exit, and this crate's
+/// exit handler does nothing.
 pub fn set(interpreter: Interpreter) {
     INTERPRETER.get_or_init(|| interpreter);
 }

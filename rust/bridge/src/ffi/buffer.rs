@@ -49,7 +49,8 @@ mod bridge {
 
 pub struct Buffer {
     pub memory: runtime::Buffer,
-    /// It came from a read-only view.
+    /// Says whether the buffer was taken from a read-only view. If so, its own views are read-only
+    /// too.
     readonly: bool,
 }
 share!(Opaque Buffer = "hostline::bridge::Buffer");

@@ -140,7 +140,7 @@ fn check() -> Result<(), CxxError> {
     guard("check", calls::check)
 }
 
-/// A `hostline.Task` in Python may share the task.
+/// Backs C++'s `Task`. It holds an `Arc` because a `hostline.Task` in Python may share the task.
 pub struct Task(pub Arc<calls::Task>);
 share!(Opaque Task = "hostline::bridge::Task");
 

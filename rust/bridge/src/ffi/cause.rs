@@ -24,7 +24,8 @@ mod bridge {
     }
 }
 
-/// The error behind a `rust::Error`. It is empty if the thread's locals were gone.
+/// Holds the Rust error behind a `rust::Error`. It is empty if the thread's locals had already been
+/// destroyed when the error happened.
 #[derive(Default)]
 pub struct Cause(pub Option<anyhow::Error>);
 share!(Opaque Cause = "hostline::bridge::Cause");
@@ -70,8 +71,8 @@ pub fn guard_brief<T>(
     })
 }
 
-/// Wraps the body of any other bridged function that can fail. In a Python extension, it also
-/// releases the GIL.
+/// Does what [`guard_brief`] does, for a `body` that may block or call the driver. In a Python
+/// extension, it releases the GIL meanwhile.
 pub fn guard<T>(operation: &'static str, body: impl FnOnce() -> Result<T>) -> Result<T, CxxError> {
     interpreter::without_gil(|| guard_brief(operation, body))
 }

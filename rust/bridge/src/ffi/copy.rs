@@ -80,7 +80,7 @@ unsafe fn take(
     fixed_count: *const i64,
     axis: i64,
 ) -> Result<Box<Operand>, CxxError> {
-    // SAFETY: the caller's condition.
+    // SAFETY: the caller passes pointers that are null or valid.
     let (index, count, fixed) = unsafe { (index.as_ref(), count.as_ref(), fixed_count.as_ref()) };
     let count = count.map(|it| Count::Read(it.0.clone())).or(fixed.copied().map(Count::Fixed));
     let (view, index) = (view.0.clone(), index.map(|index| index.0.clone()));
@@ -115,7 +115,7 @@ unsafe fn convert(
     scale: bridge::Factor,
     bias: bridge::Factor,
 ) -> Result<Box<Transfer>, CxxError> {
-    // SAFETY: the caller's condition.
+    // SAFETY: the caller passes pointers that are null or valid.
     let factors = [scale, bias].map(|factor| match unsafe { factor.array.as_ref() } {
         Some(array) => Some(runtime::Factor::Array(array.0.clone())),
         None => factor.has_number.then_some(runtime::Factor::Number(factor.number)),

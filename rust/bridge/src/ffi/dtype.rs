@@ -50,7 +50,8 @@ impl DType {
 
     /// Refuses to treat the elements of `view` as this type unless that is their type.
     pub fn check_matches(self, view: &View) -> Result<()> {
-        // The first test is the quick one. The second lets `long double` match its opaque array.
+        // The first comparison is quick. The second lets a C++ type with no dtype, such as `long
+        // double`, match an array of opaque elements of its size.
         if self == view.dtype().into() || self.resolve()? == view.dtype() {
             return Ok(());
         }
@@ -70,7 +71,8 @@ impl DType {
 }
 
 impl Scalar {
-    /// The bytes of one element of `view`.
+    /// Returns this value as the bytes of one element of `view`. A scalar of size 0 stands for
+    /// zeros.
     pub fn element_of(&self, view: &View) -> Result<Cow<'_, [u8]>> {
         if self.dtype.size == 0 {
             return Ok(vec![0; view.dtype().size()].into());

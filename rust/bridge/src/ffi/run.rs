@@ -67,12 +67,13 @@ impl calls::Function for Function {
     }
 }
 
-/// What is behind C++'s `Run` and `Pending`.
+/// Backs both C++'s `Run` and its `Pending`.
 pub struct Run {
     index: u64,
     arg_count: usize,
     out_count: usize,
-    /// The runtime's run and its dense arguments. A deferred run gives them up when it ends.
+    /// Holds the runtime's run and its dense arguments, until `finish` or `fail` ends a deferred
+    /// run.
     open: Mutex<Option<(Source, calls::Views)>>,
 }
 

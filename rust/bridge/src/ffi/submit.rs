@@ -119,7 +119,7 @@ fn release_op(buffer: &Buffer) -> Box<Op> {
 /// Each of the target's pointers is null or valid.
 unsafe fn submit(op: Box<Op>, target: &bridge::Target) -> Result<*mut Task, CxxError> {
     let bridge::Target { stream, done_on_return, device, wait, signal, commands } = *target;
-    // SAFETY: the caller's condition.
+    // SAFETY: the caller passes pointers that are null or valid.
     let (stream, commands, device, fences) = unsafe {
         (stream.as_ref(), commands.as_ref(), device.as_ref(), wait.as_ref().zip(signal.as_ref()))
     };
@@ -150,7 +150,8 @@ impl runtime::Launch for Launch {
     }
 
     fn launch(&self, stream: &runtime::Stream) -> anyhow::Result<()> {
-        // SAFETY: whoever recorded the launch gave a function that takes over such a box.
+        // SAFETY: whoever recorded the launch gave a function that takes ownership of a boxed
+        // `Stream`.
         unsafe { self.closure.call(Box::into_raw(Box::new(Stream(stream.clone()))).cast()) }
     }
 }

@@ -89,7 +89,7 @@ fn signed(values: &[i64]) -> Strides {
     values.iter().map(|&value| value as isize).collect()
 }
 
-/// The number of bytes that the addresses of `dtype`'s elements are a multiple of.
+/// Returns the alignment, in bytes, that elements of `dtype` need.
 pub fn alignment_of(dtype: runtime::DType) -> usize {
     match dtype {
         _ if dtype.is_opaque() => 1,
@@ -98,8 +98,9 @@ pub fn alignment_of(dtype: runtime::DType) -> usize {
     }
 }
 
-/// The layout that a C++ program describes. torch and DLPack count strides in elements. Such
-/// strides would give garbage here, so any that misalign or overlap the elements are refused.
+/// Builds the layout that a C++ program describes, with strides in bytes. torch and DLPack count
+/// strides in elements, and such strides would give garbage here. So strides that misalign or
+/// overlap the elements are refused.
 pub fn layout_of(shape: &[i64], strides: &[i64], dtype: runtime::DType) -> Result<Layout> {
     let size = dtype.size();
     if strides.is_empty() {
@@ -172,7 +173,8 @@ unsafe fn import_tensor(tensor: usize, owner: Owned) -> Result<Box<View>, CxxErr
 }
 
 unsafe fn import_versioned_tensor(tensor: usize, owner: Owned) -> Result<Box<View>, CxxError> {
-    // SAFETY: as above. The version is checked before the other fields are read.
+    // SAFETY: the caller vouches for the tensor and its memory. The version is checked before the
+    // other fields are read.
     make("View.from_dlpack", || unsafe {
         let major = *tensor_at::<u32>(tensor)?;
         require!(major == 1, Buffer, "the tensor is of DLPack {major}; pass one of version 1");
@@ -187,7 +189,7 @@ unsafe fn import_versioned_tensor(tensor: usize, owner: Owned) -> Result<Box<Vie
 /// `address` is 0 or that of a `T`.
 unsafe fn tensor_at<'a, T>(address: usize) -> Result<&'a T> {
     require!(address != 0, Value, "the tensor is null; pass one that its producer has filled");
-    // SAFETY: the caller vouches for it.
+    // SAFETY: the address is not 0, so the caller vouches that it points to a `T`.
     Ok(unsafe { &*(address as *const T) })
 }
 

@@ -54,8 +54,8 @@ mod bridge {
 pub struct PyAllocator(OnDevice<Device>);
 collected!(traverse_allocator, PyAllocator => .0);
 
-/// It keeps the GIL where it can: to get it back from a busy thread takes far longer than a small
-/// or cached allocation.
+/// Allocates a buffer, and keeps the GIL if the allocation is small or cached. Getting the GIL back
+/// from a busy thread would take far longer than such an allocation.
 pub fn allocate(gil: Gil, device: &Device, request: &Request) -> Result<Buffer> {
     let allocator = device.allocator();
     allocator
@@ -71,7 +71,8 @@ pub fn usage_class(gil: Gil) -> Result<&'static Object> {
     hooks::BUFFER_USAGE.get(gil)
 }
 
-/// A member of `class` or a plain integer. `None` stays `None`.
+/// Parses flags that are given as a member of `class` or as a plain integer. Returns `None` for
+/// Python's `None`.
 fn parse_flags<F: Flags<Bits = u8>>(
     flags: &Object,
     what: &str,
@@ -111,7 +112,8 @@ fn device_allocator(device: &Object) -> Result<Object, Raised> {
         let device = streams::device_of(device)?;
         let allocator = || PyAllocator(OnDevice::new(gil, device.clone(), |device| device));
         let wrap = || Ok(bridge::wrap_allocator(Box::new(allocator()))?);
-        // Devices have the lowest keys and buffers their addresses, so allocators take the highest.
+        // Devices, buffers and allocators share one table of interned objects. A device's key is
+        // its small id and a buffer's is its address, so the inverted id collides with neither.
         convert::interned(gil, !device.id(), wrap)
     })
 }

@@ -49,14 +49,15 @@ mod bridge {
 }
 
 thread_local! {
-    /// The timer of the launcher that this thread is running.
+    /// Holds the timer of the launcher (the function being measured) that this thread is running.
     static TIMER: Cell<Option<NonNull<Timer<'static>>>> = const { Cell::new(None) };
 }
 
 struct Launcher<'a> {
     function: &'a Object,
     args: SmallVec<[&'a Object; 2]>,
-    /// Is shown what the first launches return, which may stand for work that they left undone.
+    /// This Python function checks what the first launches return, since a returned value may stand
+    /// for work that the launch left undone.
     inspect: Object,
     inspections_left: Cell<usize>,
 }
@@ -94,7 +95,7 @@ impl Workload for Launcher<'_> {
 
     fn idle(&self, wait: &mut dyn FnMut()) {
         struct Wait<'a>(&'a mut dyn FnMut());
-        // SAFETY: it stays on this thread, and the harness's waits touch no Python object.
+        // SAFETY: the closure stays on this thread, and the harness's waits touch no Python object.
         unsafe impl Send for Wait<'_> {}
         let wait = Wait(wait);
         without_gil(self.function.gil(), move || ({ wait }.0)())
@@ -118,7 +119,7 @@ impl Workload for Launcher<'_> {
     }
 }
 
-/// The entries of a dict that the package has filled and checked.
+/// Reads the entries of a dict that the Python package has filled and checked.
 #[derive(Clone, Copy)]
 struct Fields<'a>(&'a Object);
 

@@ -71,14 +71,16 @@ mod bridge {
 
 collected!(traverse_buffer, PyBuffer => .0);
 
-/// The one Python object of a buffer.
+/// Returns the buffer's Python object, and makes it if none is alive. A buffer has at most one
+/// writable object and one read-only object.
 pub fn wrap(gil: Gil, buffer: &Buffer, readonly: bool) -> Result<Object> {
     let make = || Ok(bridge::wrap_buffer(PyBuffer::new(gil, buffer.clone(), readonly)?)?);
     convert::interned(gil, buffer.id() + usize::from(readonly), make)
 }
 
-/// As [`wrap`], for a buffer that has no views yet. To intern it costs more than to allocate it,
-/// so that waits for the first one.
+/// Returns a Python object for a new buffer. Entering the object in the table that [`wrap`]
+/// searches costs more than the allocation. So, unless the buffer is shareable, [`intern`] does
+/// that only when the first view is made.
 pub fn wrap_new(gil: Gil, buffer: Buffer) -> Result<Object> {
     match buffer.usage().contains(BufferUsage::SHARING) {
         true => wrap(gil, &buffer, false),
@@ -86,7 +88,8 @@ pub fn wrap_new(gil: Gil, buffer: Buffer) -> Result<Object> {
     }
 }
 
-/// If `object` is a `Buffer`, makes it the `buffer` of its views.
+/// Enters a writable `Buffer` in the table that [`wrap`] searches, so that `view.buffer` returns
+/// this same object. Any other object is ignored.
 pub fn intern(object: &Object) -> Result<()> {
     let Some(bytes) = unwrap_buffer(object).filter(|bytes| !bytes.is_readonly()) else {
         return Ok(());
@@ -181,12 +184,14 @@ fn buffer_fill_zero(
         let range = view_of(&buffer.0, offset, Layout::dense(&[length], 1)?, DType::UINT8)?;
         range.check_destination("fill_zero")?;
         let mut chosen = target::resolve(stream, &[&Array::new(range.clone(), Origin::Other)])?;
-        // Pinned bytes are read through a mapping, which does not wait.
+        // The caller reads host bytes through a mapping, which does not wait for queued work. So a
+        // fill that names no stream must be done on return, unless it is being captured.
         let is_mapped_next = range.is_host()
             && stream.is_none()
             && !without_gil(gil, || chosen.stream.is_capturing())?;
         chosen.done_on_return |= is_mapped_next;
-        // There it is not queued work: it writes at once, as a mapping does.
+        // Inside a host function, this fill writes at once, as a mapping does. So a buffer from
+        // `queue_alloca` must already have its memory.
         if chosen.done_on_return && hostline_runtime::calls::current_run().is_some() {
             range.buffer().resolve_committed()?;
         }

@@ -83,16 +83,17 @@ mod bridge {
 
 use bridge::{CallKeywords, NotifyKeywords, Target};
 
-/// The second field is what a join writes.
+/// Backs a `hostline.Task`. The second field lists the tensors that `join` will write, so that
+/// torch can be told then. The third shows a failure's exception to the cycle collector.
 pub struct PyTask(pub TaskRef, Mutex<Writes>, KeptFailure);
 collected!(traverse_task, PyTask);
 
-/// A result or a traceback often leads back to its task.
+/// The cycle collector must see a task's result and exception, which often refer back to the task.
 impl Traverse for PyTask {
     fn traverse(&self, gil: Gil, visit: &mut dyn FnMut(&Object)) {
         let value = self.0.value().and_then(|value| value.downcast_ref::<Held>());
         value.map(|value| value.get(gil)).into_iter().for_each(&mut *visit);
-        // SAFETY: the instance keeps `self` in a box.
+        // SAFETY: the Python object keeps `self` in a box, so `self` never moves.
         unsafe { self.2.traverse(self, gil, visit) }
     }
 }
@@ -104,7 +105,8 @@ impl Keeper for PyTask {
     }
 }
 
-/// Python's own tasks are held directly, which saves each call an allocation.
+/// Owns the runtime's task. A task that Python made needs no `Arc`, which saves each call an
+/// allocation.
 pub enum TaskRef {
     Own(PythonOwned<Task>),
     SharedWithCpp(PythonOwned<Arc<Task>>),
@@ -188,7 +190,8 @@ fn submit(function: &Object, args: &Object, keywords: Keywords, target: &Target)
     }
 }
 
-/// For an operator on the host, which has no stream to wait for. `out` is new memory.
+/// Runs `function` on this thread, for a `pure_callback` on the host, which has no stream to wait
+/// for. `out` is newly allocated. If `copies` is set, the function gets copies of its host arrays.
 fn call_here(function: &Object, args: &Object, out: &Object, copies: bool) -> Result<(), Raised> {
     guard("pure_callback", |gil| {
         let keywords = Keywords { out: Some(out), ..Keywords::default() };
@@ -202,7 +205,7 @@ fn call_here(function: &Object, args: &Object, out: &Object, copies: bool) -> Re
 }
 
 pub fn unwrap_task(object: &Object) -> Option<&PyTask> {
-    // SAFETY: the result is null or lies in `object`.
+    // SAFETY: the shim returns null or a pointer into `object`, which outlives the reference.
     unsafe { bridge::unwrap_task(object).as_ref() }
 }
 
@@ -224,7 +227,8 @@ fn task_result(task: &PyTask, timeout: &Object) -> Result<Object, Raised> {
             let refuse = |function: Arc<_>| refuse_to_block_loop(gil, &*function, "await the task");
             task.function().map_or(Ok(()), refuse)?;
         }
-        // A captured call's result may ask the driver.
+        // The GIL is kept only if nothing can block. A captured call's `result` may call the
+        // driver.
         match task.is_ready() && !task.is_captured() {
             true => task.result(Deadline::after(Duration::ZERO))?,
             false => without_gil(gil, || task.result(deadline))?,
@@ -249,14 +253,15 @@ fn task_runs(task: &PyTask) -> u64 {
     task.0.runs()
 }
 
-/// Eager code is already in order, so `after` matters only to a compiler.
+/// Joins a `join=False` call. Only `torch.compile` uses `after`, since eager code already runs in
+/// order.
 fn task_join(task: &PyTask, stream: &Object, _after: &Object) -> Result<(), Raised> {
     guard("Task.join", |gil| {
         let (task, writes) = (&*task.0, &task.1);
         let gpu = Some(task.stream().device()).filter(|device| device.context().is_some());
         let stream = stream.optional().map(|it| streams::stream_of(it, gpu)).transpose()?;
         let joined = without_gil(gil, || task.join(stream.as_ref()));
-        // A call that has failed writes `on_error`.
+        // A failed call still writes its outputs, with `on_error`, so torch must be told of it too.
         if joined.as_ref().err().is_none_or(|error| error.is::<Failure>()) {
             let writes = std::mem::take(&mut *lock(writes));
             writes.note()?;

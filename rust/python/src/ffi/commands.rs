@@ -1,4 +1,4 @@
-//! `CommandBuffer`: what only it can record, and running it.
+//! Binds `CommandBuffer`: the commands that only it accepts, and its execution.
 
 use std::sync::{Arc, Mutex};
 
@@ -46,9 +46,9 @@ use bridge::Target;
 
 pub struct PyCommandBuffer {
     buffer: OnDevice<CommandBuffer>,
-    /// The tensors that each run writes. The lock is never held while Python code runs.
+    /// Lists the tensors that each run writes. The lock is never held while Python code runs.
     writes: Mutex<Writes>,
-    /// The functions that it holds, for the cycle collector.
+    /// Lists the recorded Python functions, so that the cycle collector can see them.
     functions: Recorded,
 }
 collected!(traverse_commands, PyCommandBuffer);
@@ -76,7 +76,7 @@ impl PyCommandBuffer {
         Ok(task.map(|task| PyTask::new(gil, task, Writes::default())))
     }
 
-    /// Tells torch that a run has been queued, and so that its tensors change.
+    /// Tells torch that the recorded outputs will change. Call it whenever a run has been queued.
     fn note_writes(&self) -> Result<()> {
         let writes = lock(&self.writes).clone();
         writes.note()
@@ -84,7 +84,7 @@ impl PyCommandBuffer {
 }
 
 pub fn commands_of(object: &Object) -> Result<&PyCommandBuffer> {
-    // SAFETY: the result is null or lies in `object`.
+    // SAFETY: the shim returns null or a pointer into `object`, which outlives the reference.
     let commands = unsafe { bridge::unwrap_commands(object).as_ref() };
     commands.ok_or_else(|| object.wrong_type("commands", "a CommandBuffer"))
 }

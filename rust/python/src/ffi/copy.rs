@@ -38,7 +38,7 @@ mod bridge {
 
 use bridge::Target;
 
-/// Submits the transfer that `describe` makes of its arguments.
+/// Submits the transfer that `describe` builds from the caller's Python arrays.
 fn submit(
     name: &Object,
     target: &Target,
@@ -50,7 +50,7 @@ fn submit(
     target.submit(Op::Transfer(transfer), imports).map(drop)
 }
 
-/// The usual case, with none of the cost of lists and selections.
+/// Copies one plain array to another. This usual case avoids the cost of lists and selections.
 #[inline(always)]
 fn copy_arrays(src: Array, dst: Array, stream: &Object) -> Result<()> {
     let (gil, chosen) = (stream.gil(), target::resolve(stream, &[&src, &dst])?);
@@ -114,7 +114,7 @@ fn contiguous(x: &Object, stream: &Object) -> Result<Object, Raised> {
     guard("contiguous", |_| copy_to_new(x, array::require_for(x, "x", Lease::of(stream))?, stream))
 }
 
-/// A dense copy of `src`, of the same kind as `original` and on its device.
+/// Returns a dense copy of `src`, as an array of the same library and device as `original`.
 fn copy_to_new(original: &Object, src: Array, stream: &Object) -> Result<Object> {
     let (gil, from, origin) = (original.gil(), &src.view, src.origin);
     if let Some(result) = results::empty_on_gpu(original, origin, from)? {
@@ -125,7 +125,7 @@ fn copy_to_new(original: &Object, src: Array, stream: &Object) -> Result<Object>
         super::view::allocate(gil, from.device(), from.shape(), from.dtype(), pinned, false)?;
     let dst = Array::new(view, origin);
     let mut chosen = target::resolve(stream, &[&src, &dst])?;
-    // JAX takes a host array for ready, and may copy it at once.
+    // JAX assumes that a host array is ready, and may read it at once.
     chosen.done_on_return |= origin == Origin::Jax && from.is_host();
     let transfer = Transfer::copy(src.view, dst.view.clone())?;
     submit_to_stream(gil, Op::Transfer(transfer.within(super::span::current(gil)?)), &chosen)?;

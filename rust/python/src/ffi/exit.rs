@@ -1,4 +1,5 @@
-//! The steps of the exit, which `hostline/_exit.py` takes, and failures that stop a program.
+//! Binds the steps of the exit, which `hostline/_exit.py` calls, and the check for unhandled
+//! failures.
 
 use anyhow::Result;
 use hostline_runtime::Stream;

@@ -70,7 +70,7 @@ pub fn start() {
 
 /// Runs `body` if this thread holds the GIL.
 fn if_gil_is_held<T>(body: impl FnOnce(Gil) -> T) -> Option<T> {
-    // SAFETY: Python has just said that the thread holds it.
+    // SAFETY: Python has just said that this thread holds the GIL.
     let gil = bridge::holds_gil().then(|| unsafe { Gil::assume() })?;
     Some(gil::entered(gil, || body(gil)))
 }
@@ -172,7 +172,7 @@ fn task_object(task: &Task) -> Result<usize, CxxError> {
 }
 
 unsafe fn function_object(function: Box<Function>, read_feed: Closure) -> Result<usize, CxxError> {
-    // SAFETY: the caller passes a closure of that kind.
+    // SAFETY: the caller passes a `read_feed` closure of the kind that `CppFunction::new` requires.
     let function = unsafe { calls::cpp::CppFunction::new(*function, read_feed) };
     new_reference(|gil| function.into_native(gil))
 }

@@ -1,4 +1,5 @@
-//! The process behind `Isolated`, from outside and from inside.
+//! Binds both sides of `Isolated`: the parent's handle to the child process, and the child's
+//! server.
 
 use std::ffi::OsStr;
 use std::io;

@@ -1,4 +1,4 @@
-//! What the extension module as a whole needs.
+//! Sets up the extension module at import, and shuts it down at the exit.
 
 use hostline_runtime::exit;
 
@@ -30,7 +30,7 @@ fn start() {
     super::extension::start();
     super::isolated::bind_class();
     super::view::bind_class();
-    // SAFETY: Python calls this.
+    // SAFETY: only Python calls this function, so the thread holds the GIL.
     let gil = unsafe { Gil::assume() };
     crate::interpreter::gil_holder::start(gil);
     crate::interpreter::fork::start(gil).expect("memory for a function");
@@ -39,7 +39,7 @@ fn start() {
 }
 
 fn stop() {
-    // SAFETY: Python calls this.
+    // SAFETY: only Python calls this function, so the thread holds the GIL.
     let gil = unsafe { Gil::assume() };
     gil::without_gil(gil, hostline_runtime::remote::close_all);
     // A C++ extension's objects may need the GIL to be destroyed, so this is their last chance.

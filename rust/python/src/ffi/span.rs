@@ -1,4 +1,5 @@
-//! `span`, which lives in a context variable, so that it follows asyncio's tasks.
+//! Binds `span`. The current span is kept in a context variable, so that it follows asyncio's
+//! tasks.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
@@ -27,10 +28,10 @@ mod bridge {
 
 pub struct PySpan(Mutex<Option<Span>>);
 
-/// Until the first span, no call or copy pays for a look at the variable.
+/// Says whether any span has begun. Until then, calls and copies skip reading the context variable.
 static IS_USED: AtomicBool = AtomicBool::new(false);
 
-/// The path of the span that the calling Python code is in.
+/// Returns the path of the span that the calling Python code is in.
 #[inline]
 pub fn current(gil: Gil) -> Result<Option<Arc<str>>> {
     if !IS_USED.load(Ordering::Relaxed) {

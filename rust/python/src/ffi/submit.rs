@@ -41,7 +41,8 @@ mod bridge {
 pub use bridge::{Target, TargetKind};
 
 impl<'a> Target<'a> {
-    /// As [`guard`], with the operation's names on a stream, in a queue and in a command buffer.
+    /// Calls [`guard`] with the operation's name for this target. `names` has its name on a stream,
+    /// in a queue and in a command buffer, in that order.
     #[inline]
     pub fn guard<T>(
         &self,
@@ -51,17 +52,17 @@ impl<'a> Target<'a> {
         guard(names[usize::from(self.kind.repr)], body)
     }
 
-    /// The `stream=` argument, if the work goes to a stream.
+    /// Returns the `stream=` argument, if the work goes to a stream.
     pub fn stream(&self) -> Option<&'a crate::Object> {
         (self.kind == TargetKind::Stream).then_some(self.object)
     }
 
-    /// An importer for the arrays of a transfer that goes here.
+    /// Returns an importer that borrows a transfer's arrays for as long as this target needs them.
     pub fn imports(&self) -> Imports {
         Imports::new(self.stream().map_or(Lease::Long, Lease::of))
     }
 
-    /// Submits work that has no arrays for a stream to be ordered after.
+    /// Submits work that imports no arrays, such as a signal or a wait.
     pub fn submit_alone(&self, op: Op) -> Result<()> {
         self.submit(op, self.imports()).map(drop)
     }
@@ -87,7 +88,7 @@ impl<'a> Target<'a> {
     }
 }
 
-/// As [`Target::submit`], for a stream that has been chosen already.
+/// Does what [`Target::submit`] does, for a stream that has been chosen already.
 pub fn submit_to_stream(gil: Gil, op: Op, chosen: &ChosenStream) -> Result<Option<PyTask>> {
     let stream = &chosen.stream;
     if let (Op::Call(call), true) = (&op, chosen.done_on_return) {
@@ -104,9 +105,11 @@ pub fn submit_to_stream(gil: Gil, op: Op, chosen: &ChosenStream) -> Result<Optio
 }
 
 /// Runs a transfer at once, keeping the GIL, if it is done on return and takes only microseconds.
+/// Returns whether it ran.
 #[inline]
 pub fn ran_briefly(gil: Gil, transfer: &Transfer, chosen: &ChosenStream) -> Result<bool> {
-    // Asking would add a tenth to a tiny copy of NumPy arrays, which no tracer could record anyway.
+    // The check for a tracer would add a tenth to the time of a tiny copy. It is skipped for NumPy
+    // arrays, which no tracer could record anyway.
     if chosen.has_tensors {
         frameworks::refuse_tracers(gil)?;
     }
@@ -138,8 +141,8 @@ fn submit(gil: Gil, op: Op, target: runtime::Target) -> Result<Option<PyTask>> {
     noted.map(|()| task)
 }
 
-/// Only a GPU's driver can block whoever queues work. On the CPU device, giving up the GIL would
-/// hand it to a worker for every call.
+/// Returns whether queuing work can block, which is so only in a GPU's driver. On the CPU device
+/// the caller keeps the GIL, since releasing it would hand it to a worker for every call.
 fn may_block(device: &Device) -> bool {
     device.context().is_some()
 }

@@ -100,7 +100,7 @@ collected!(traverse_semaphore, PySemaphore);
 impl Traverse for PySemaphore {
     fn traverse(&self, gil: Gil, visit: &mut dyn FnMut(&Object)) {
         self.0.traverse(gil, visit);
-        // SAFETY: the instance keeps `self` in a box.
+        // SAFETY: the Python object keeps `self` in a box, so `self` never moves.
         unsafe { self.1.traverse(self, gil, visit) }
     }
 }
@@ -111,13 +111,14 @@ impl Keeper for PySemaphore {
     }
 }
 
-/// Its lock is never held while Python code runs or the GIL is let go.
+/// Backs a `hostline.Fence`. The lock is never held while Python code runs or the GIL is released.
 pub struct PyFence(PythonOwned<Mutex<Fence>>);
-/// An event cannot carry a failure, so this keeps the semaphore and the value that it stands for.
+/// Backs a `hostline.Event`. A GPU's event cannot carry a failure, so the other two fields keep the
+/// semaphore and the value that the event stands for.
 pub struct PyEvent(Arc<Event>, PythonOwned<Semaphore>, u64);
 
 fn unwrap_semaphore(object: &Object) -> Option<&Semaphore> {
-    // SAFETY: the result is null or lies in `object`.
+    // SAFETY: the shim returns null or a pointer into `object`, which outlives the reference.
     unsafe { bridge::unwrap_semaphore(object).as_ref() }.map(|semaphore| &*semaphore.0)
 }
 
@@ -130,8 +131,8 @@ pub fn value_of(value: &Object) -> Result<u64> {
     value.to_int("the value (0 to 2**64 - 1)")
 }
 
-/// A `wait=` or `signal=` argument: a fence, a `(semaphore, value)` pair, a list of those, or
-/// `None`.
+/// Converts a `wait=` or `signal=` argument to a fence. The argument is a fence, a `(semaphore,
+/// value)` pair, a list of those, or `None`.
 pub fn fence_of(object: &Object, what: &str) -> Result<Fence> {
     let wrong = || object.wrong_type(what, "a Fence or a list of (semaphore, value) pairs");
     let is_list = |object: &Object| object.passes(PyTuple_Check) || object.passes(PyList_Check);
@@ -155,14 +156,14 @@ pub fn fence_of(object: &Object, what: &str) -> Result<Fence> {
     Ok(fence)
 }
 
-/// Says whether `object` was a fence.
+/// Adds `object` to `fence` if it is a fence too, and returns whether it was.
 fn add_fence(fence: &mut Fence, object: &Object) -> bool {
-    // SAFETY: the result is null or lies in `object`.
+    // SAFETY: the shim returns null or a pointer into `object`, which outlives the reference.
     let other = unsafe { bridge::unwrap_fence(object).as_ref() };
     other.inspect(|other| fence.extend(&lock(&other.0))).is_some()
 }
 
-/// Says whether `items` were a semaphore and its value.
+/// Adds `items` to `fence` if they are a semaphore and a value, and returns whether they were.
 fn add_pair(fence: &mut Fence, items: &[Object]) -> Result<bool> {
     let [semaphore, value] = items else { return Ok(false) };
     let Some(semaphore) = unwrap_semaphore(semaphore) else { return Ok(false) };
@@ -270,7 +271,8 @@ fn semaphore_import(semaphore: &PySemaphore, value: &Object, event: &Object) -> 
     })
 }
 
-/// The `cudaEvent_t` of an event of torch, CuPy, cuda.core or hostline, or an integer.
+/// Returns the `cudaEvent_t` of an event of torch, CuPy, cuda.core or hostline. An integer is taken
+/// as the handle itself.
 fn handle_of(event: &Object) -> Result<usize> {
     let mut handle = event.clone();
     for name in [name!(c"cuda_event"), name!(c"ptr"), name!(c"handle")] {
@@ -282,7 +284,7 @@ fn handle_of(event: &Object) -> Result<usize> {
     let is_number = handle.find_attr(name!(c"__int__"))?.is_some()
         && !handle.passes(PyBool_Check)
         && !handle.passes(PyFloat_Check);
-    // Streams have such attributes too.
+    // A stream has a handle attribute too, and must not be mistaken for an event.
     if !is_number || event.find_attr(name!(c"__cuda_stream__"))?.is_some() {
         return Err(event.wrong_type("event", "a torch or CuPy event, or an integer handle"));
     }

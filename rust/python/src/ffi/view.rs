@@ -71,7 +71,7 @@ pub(super) fn bind_class() {
     unsafe { objects::VIEW.bind(bridge::wrap_view, bridge::unwrap_view) }
 }
 
-/// As [`View::allocate`], through [`super::allocator::allocate`].
+/// Does what [`View::allocate`] does, but releases the GIL if the allocation can be slow.
 pub fn allocate(
     gil: Gil,
     device: &Device,
@@ -170,7 +170,7 @@ fn view_repr(view: &PyView) -> String {
     format!("<hostline.BufferView {}{strides}{}>", *view.0, remarks(&view.0))
 }
 
-/// What a `repr` says of memory beyond its size and device.
+/// Returns the end of a `repr`, which says whether the memory is pinned, shareable or read-only.
 pub(super) fn remarks(view: &View) -> String {
     let pinned = if view.buffer().place() == Place::Pinned { ", pinned" } else { "" };
     let shares = view.buffer().usage().contains(BufferUsage::SHARING);
@@ -230,7 +230,8 @@ fn view_array(view: &PyView, dtype: &Object, copy: &Object) -> Result<Object, Ra
     guard("BufferView.__array__", |gil| {
         require!(view.0.is_host(), Type, "{} is a GPU's; copy it with numpy()", *view.0);
         let array = map_as_numpy(gil, &view.0)?;
-        // NumPy itself converts to `dtype`, and refuses to where `copy` is false.
+        // Unless a copy is asked for, NumPy itself converts the result to `dtype`. With
+        // `copy=False` it raises if that needs a copy.
         if !copy.is_true()? {
             return Ok(array);
         }

@@ -54,7 +54,7 @@ fn task_of(task: &Object) -> Result<&PyTask> {
     super::call::unwrap_task(task).ok_or_else(|| task.wrong_type("self", "a Task"))
 }
 
-/// The seconds of a `timeout`, or `None` for no limit.
+/// Converts a `timeout` argument to seconds, or to `None` if it sets no limit.
 fn seconds(timeout: &Object) -> Result<Object> {
     match convert::deadline(timeout)?.remaining() {
         Duration::MAX => Ok(timeout.gil().none()),
@@ -62,7 +62,7 @@ fn seconds(timeout: &Object) -> Result<Object> {
     }
 }
 
-/// The fence to wait for, and the seconds to wait.
+/// Returns a Python tuple of the fence to wait for and the seconds to wait.
 fn prepared(fence: Fence, timeout: &Object) -> Result<Object> {
     timeout.gil().tuple([fence_to_object(timeout.gil(), fence), seconds(timeout)])
 }

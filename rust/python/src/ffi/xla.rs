@@ -1,4 +1,4 @@
-//! What `hostline.jax` needs of the core.
+//! Binds the functions through which `hostline.jax` gives host functions to XLA.
 
 use anyhow::Result;
 
@@ -41,7 +41,8 @@ fn xla_register(callable: &Object, args: usize, results: usize) -> Result<u64, R
     })
 }
 
-/// The guard frees the function, also at the exit, when the reaper no longer does.
+/// Forgets the function that has this key. `guard` frees the function as it returns, which works
+/// even at the exit, when the reaper has stopped.
 fn xla_forget(key: u64) -> Result<(), Raised> {
     guard("callback", |_| {
         xla::forget(key);
