@@ -12,7 +12,8 @@ use crate::pool::Job;
 use crate::process::PerProcess;
 use crate::{lock, pool};
 
-/// Lets a batch gather, so that a release costs the thread that asks for it no system call.
+/// The reaper waits this long for a batch to gather. Only a batch's first item wakes it, so the
+/// others cost no system call.
 const GATHER: Duration = Duration::from_millis(10);
 
 /// Destroys the embedder's objects, Python's and C++'s. Their destructors may block, take the GIL or

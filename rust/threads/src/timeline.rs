@@ -127,12 +127,13 @@ impl Drop for Ticket {
 }
 
 impl Timepoint {
-    /// Whoever sees it reached also sees all that the work has written. It takes no lock.
+    /// Returns whether this timepoint is reached, without taking a lock. A thread that sees it
+    /// reached also sees all that the work has written.
     pub fn is_reached(&self) -> bool {
         self.timeline.has_reached(self.value)
     }
 
-    /// How many pieces of work it still waits for.
+    /// Returns how many pieces of work must still finish before this timepoint is reached.
     pub fn distance(&self) -> u64 {
         if self.is_reached() { 0 } else { self.timeline.counter.unfinished_up_to(self.value) }
     }
@@ -154,7 +155,8 @@ impl Timepoint {
         notifier.sleep(deadline, || self.is_reached())
     }
 
-    /// While work ends in quick succession, its end is likely to come sooner than a wake-up would.
+    /// Spins for as long as work keeps finishing, and returns whether this timepoint was reached.
+    /// When work ends in quick succession, the end is likely to come sooner than a wake-up would.
     fn spin(&self, deadline: Deadline) -> bool {
         let (counter, limit) = (&self.timeline.counter, Deadline::after(wait::LONGEST_SPIN));
         loop {
@@ -203,12 +205,12 @@ impl Drop for Subscription {
     }
 }
 
-/// As [`Timepoint::wait`], for all of them.
+/// Waits until all of `timepoints` are reached, as [`Timepoint::wait`] does for one.
 pub fn wait_for_all(timepoints: &[Timepoint], deadline: Deadline) -> Result<bool> {
     timepoints.iter().try_fold(true, |reached, it| Ok(reached && it.wait(deadline)?))
 }
 
-/// As [`Timepoint::then`], for all of them.
+/// Calls `callback` once all of `timepoints` are reached, as [`Timepoint::then`] does for one.
 pub fn after_all(mut timepoints: Vec<Timepoint>, callback: impl FnOnce() + Send + 'static) {
     match std::iter::from_fn(|| timepoints.pop()).find(|it| !it.is_reached()) {
         Some(next) => next.then(move || after_all(timepoints, callback)),

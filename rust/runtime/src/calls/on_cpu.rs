@@ -16,7 +16,7 @@ fn queue_of(stream: &Stream) -> Result<&Arc<Queue>> {
     queue.check_room().map(|()| queue)
 }
 
-/// Queues the run `index` of a call. It `is_attended` if the caller waits for it.
+/// Queues the run `index` of a call. `is_attended` says whether the caller will wait for the run.
 pub(super) fn queue(
     stream: &Stream,
     site: Arc<Site>,

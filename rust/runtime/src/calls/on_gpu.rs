@@ -90,8 +90,9 @@ impl<'a> Stager<'a> {
         Ok(staged)
     }
 
-    /// Returns the operand with an index and a count that the host can read. Each is staged if it
-    /// is on the GPU, or if a kernel reads it too, so that both sides see the same values.
+    /// Returns the operand with *controls* that the host can read. The controls are a selection's
+    /// index and count. Each is staged if it is on the GPU, or if a kernel reads it too, so that
+    /// both sides see the same values.
     fn with_host_controls(&mut self, operand: &Operand) -> Result<Operand> {
         operand.map_controls(&mut |control| {
             let key = (control.address(), control.layout().clone(), control.dtype());
@@ -199,8 +200,8 @@ pub(super) fn queue(
         *source == Source::Itself && (mode != Mode::Blocking || arg.selection.is_some())
     });
     let copies_much = copied.map(|it| it.0.nbytes()).fold(0, usize::saturating_add) > BRIEF_BYTES;
-    // A graph cannot know the backlog in advance. Its next replay waits for this one's reply
-    // instead.
+    // A captured notification cannot check the backlog here, since it runs later. Instead, each
+    // replay waits for the host's reply to the replay before it.
     let is_full = || !task.is_captured && stream.state().is_backlog_full();
     let wait = match mode {
         Mode::Blocking => Wait::Answer,
@@ -244,8 +245,8 @@ struct Responder {
     mailbox: Mailbox,
     /// For a notification: whether a kernel waits for its reply.
     is_awaited: bool,
-    /// Whether a run starts with a long copy of host arrays. Its stream then waits, so a worker can
-    /// make that copy with no later ring coming first.
+    /// Whether a run starts with a long copy of host arrays, which a worker then makes outside the
+    /// poller's lock. The stream waits for that copy, so no later ring can overtake it.
     copies_much: bool,
     /// Holds back the task of an eager call, until its one run takes it.
     ticket: Option<Ticket>,

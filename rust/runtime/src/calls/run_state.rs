@@ -72,9 +72,9 @@ pub(super) struct Holds {
     _stream_turn: Option<Turn>,
     /// The function's turn in the stream's background, until the function returns.
     background_turn: Option<Turn>,
-    /// They hold back the task and `synchronize`, where the stream's turn does not.
+    /// These tickets keep the task and `synchronize` waiting, where the stream's turn does not.
     tickets: SmallVec<[Ticket; 2]>,
-    /// What a notification counts for in its stream's backlog.
+    /// The bytes that a notification has added to its stream's backlog.
     backlog_bytes: Option<usize>,
     on_end: Option<OnEnd>,
 }
@@ -96,8 +96,8 @@ pub(crate) struct RunState {
 
 /// What a stream does when it reaches a call.
 impl RunState {
-    /// `ticket` holds back the task of an eager call. A blocking call of the CPU device has its
-    /// stream's `turn` instead.
+    /// Makes the state of one run. The task of an eager (not captured) call is not done until
+    /// `ticket` is dropped. A blocking call of the CPU device passes its stream's `turn` instead.
     pub(super) fn new(
         site: Arc<Site>,
         stream: Arc<StreamState>,
@@ -119,7 +119,8 @@ impl RunState {
         self.this.upgrade().expect("the caller holds the state")
     }
 
-    /// Reads the flag, the arrays and the fed values. Returns `None` if that ends the run.
+    /// Reads the `when` flag, the arrays and the values from `Task::feed`. Returns `None` if the
+    /// run ends here, because it is skipped or has failed.
     pub(super) fn begin(&self) -> Option<Run> {
         let (site, mut args) = (&self.site, Args::default());
         let values = site.task.take_values(self.index, site.on_gpu);
@@ -151,8 +152,9 @@ impl RunState {
         self.abandon(|_| Ok(None));
     }
 
-    /// The stream has reached a blocking call, and waits. The caller must execute the result on a
-    /// worker. There is none if the run is over, or if it has to wait for earlier functions.
+    /// Starts the run of a blocking call, whose stream now waits. The caller must execute the
+    /// returned [`Run`] on a worker. Returns `None` if the run is over, or has been queued behind
+    /// the stream's earlier functions.
     #[must_use]
     pub(super) fn start_blocking(&self) -> Option<Run> {
         let is_behind =
@@ -166,7 +168,7 @@ impl RunState {
         Some(run)
     }
 
-    /// The stream has reached a call that is joined later, and may go on when this returns.
+    /// Starts the run of a `join=False` call. The stream may go on when this returns.
     pub(super) fn start_unjoined(&self) {
         let Some(run) = self.begin() else { return };
         if let Some(reason) = self.starved() {
@@ -177,9 +179,9 @@ impl RunState {
         }
     }
 
-    /// The stream has reached a notification. If it `waits`, it does so for the snapshot and for
-    /// room in the backlog. The function is queued either way, since a GPU may already be past it
-    /// and queue more behind it.
+    /// Starts the run of a notification. If `waits` is set, the stream waits until the arguments
+    /// are copied and the backlog has room. The function is queued either way, since a GPU may
+    /// already be past this notification and ring for later ones.
     pub(super) fn start_notification(&self, waiter: Waiter, waits: bool) {
         self.attach(waiter);
         let Some(run) = self.begin() else { return };
@@ -270,7 +272,8 @@ impl RunState {
         self.race.hold(|holds, _| holds.alarm.take_if(|_| !holds.is_deferred));
     }
 
-    /// After one timeout for want of the GIL, the calls behind it fail as that one did.
+    /// Returns a reason to fail at once if this call needs the GIL, an earlier call has timed out
+    /// waiting for it, and no thread has had it since.
     fn starved(&self) -> Option<Reason> {
         self.site.task.needs_gil.then(starvation::current).flatten()
     }
@@ -337,7 +340,8 @@ impl RunState {
             }
             None => {}
         }
-        // The state holds the outputs, so it goes before those who wait are told.
+        // The state holds the outputs, so it is dropped before `holds`, whose drop wakes the
+        // waiters.
         drop((self, holds));
     }
 }
@@ -371,8 +375,9 @@ impl RunState {
         }
     }
 
-    /// Only the thread that has claimed the run calls this. The task is told before the stream is
-    /// released, so that whoever waits for the stream finds the failure.
+    /// Writes the outputs, tells the task the outcome, and releases the stream. Only the thread
+    /// that has claimed the run may call this. The task is told first, so that whoever waits for
+    /// the stream finds the failure.
     pub(super) fn settle(&self, mut outcome: Outcome, winner: Option<User>) {
         let (site, outputs) = (&self.site, self.outputs.get());
         let finish = |staged, succeeded| Outputs::finish(outputs, site, staged, succeeded);

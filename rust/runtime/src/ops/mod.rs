@@ -64,19 +64,20 @@ pub enum Op {
 
 /// Where an [`Op`] goes.
 pub enum Target<'a> {
-    /// After the stream's earlier work, or into its capture.
+    /// The work runs after the stream's earlier work, or is captured if the stream is capturing.
     Stream(&'a Stream),
-    /// After the stream's earlier work, and `submit` waits for it and returns its failure. Of a call
-    /// with `join=False`, it waits for the snapshots, and a join that names no stream for the rest.
+    /// The work runs after the stream's earlier work. `submit` waits for it, and returns its
+    /// failure. For a call with `join=False`, `submit` waits only until the arguments are copied,
+    /// and a later join that names no stream waits for the function.
     DoneOnReturn {
         stream: &'a Stream,
-        /// The thread's current GPU stream, if the work must not escape that one's capture either.
+        /// The thread's current GPU stream. The work is refused if that stream is capturing, too.
         current: Option<&'a Stream>,
     },
-    /// Once the order's waits are over. What goes wrong later fails the order's signals, or with
-    /// none is raised by `check`.
+    /// The work runs in the device's queue, once the order's waits are over. A later failure fails
+    /// the order's signals. If the order has no signals, `check` raises the failure.
     Queue(&'a Device, Order),
-    /// To the end of a command buffer that is still recording.
+    /// The work is appended to a command buffer that is still recording.
     Commands(&'a CommandBuffer),
 }
 
@@ -141,12 +142,12 @@ impl Op {
         Ok(Submitted { task, timepoint })
     }
 
-    /// What errors and traces call it when it goes to `target`.
+    /// Returns the name that errors and traces give this work when it goes to `target`.
     pub fn name_for(&self, target: &Target) -> &'static str {
         if let Target::Queue(..) = target { self.name_in_queue() } else { self.name() }
     }
 
-    /// The arrays that it writes, apart from those of command buffers.
+    /// Returns the arrays that this work writes, apart from those that a command buffer writes.
     pub fn destinations(&self) -> impl Iterator<Item = &View> {
         let (transfer, signature) = match self {
             Op::Transfer(transfer) => (Some(transfer), None),
@@ -183,7 +184,7 @@ impl Op {
         }
     }
 
-    /// The most bytes that it moves.
+    /// Returns an upper bound on the bytes that this work moves.
     fn nbytes(&self) -> usize {
         match self {
             Op::Transfer(transfer) => transfer.nbytes(),
@@ -264,7 +265,8 @@ impl Op {
         Ok(())
     }
 
-    /// Like [`Op::queue_on`], and has readers of the host memory that it writes wait for it.
+    /// Calls [`Op::queue_on`], and notes which host memory the work writes, so that a reader of
+    /// that memory waits for the work.
     #[inline]
     fn queue_noting(self, stream: &Stream) -> Result<Option<Task>> {
         let writes = HostWrites::of(self.destinations());

@@ -17,7 +17,7 @@ use crate::profile::Label;
 use crate::timeline::SignalEvent;
 use crate::{Fault, Kind, Semaphore, Stream};
 
-/// Has later work wait for `value`.
+/// Makes the stream's later work wait until `semaphore` has reached `value`.
 pub(super) fn queue(
     stream: &Stream,
     semaphore: Semaphore,
@@ -41,7 +41,8 @@ pub(super) fn queue(
     stream.traced(|| Label::new("timeline", "wait").ordered(once((id, value)), empty()), || Ok(()))
 }
 
-/// An event cannot carry a failure, so the host reports that of the semaphore.
+/// Makes the stream wait for the event of a signal that is already queued on a GPU. An event cannot
+/// carry a failure, so the host watches the semaphore and reports it if it fails.
 fn wait_for_event(
     stream: &Stream,
     gpu: &GpuStream,

@@ -49,7 +49,7 @@ static BLOCKING_BYTES: AtomicUsize = AtomicUsize::new(0);
 /// Asks the reaper to empty the lists, and is set once it has. Dropping it withdraws the request.
 type FlushRequest = Arc<AtomicBool>;
 
-/// An item with no live request only wakes the reaper.
+/// The reaper's items are flush requests. An empty or withdrawn one only wakes the reaper.
 static REAPER: Reaper<Weak<AtomicBool>> = Reaper::new(reap);
 
 type Release = Box<dyn FnOnce(&dyn Driver) + Send>;
@@ -65,9 +65,9 @@ struct Entries {
     prompt: Vec<Release>,
     /// Addresses that go back to the pool. They are prompt too.
     pooled: Vec<usize>,
-    /// Each with its bytes.
+    /// Frees that may wait for every stream. Each entry has the number of bytes that it frees.
     blocking: Vec<(usize, Release)>,
-    /// Each with the moment of its drop and its bytes, oldest first.
+    /// Lent memory, oldest first. Each entry has the moment of its drop and its number of bytes.
     lent: VecDeque<(Moment, usize, Then)>,
 }
 
@@ -226,8 +226,8 @@ impl Context {
         }
     }
 
-    /// Returns false if it has stopped early. A call can arrive during any of the frees, so
-    /// `may_block` is asked before each.
+    /// Runs the blocking frees, and returns false if it stopped early. A call can arrive during any
+    /// of the frees, so `may_block` is asked before each.
     fn run_blocking(&self, may_block: &dyn Fn() -> bool) -> bool {
         let Ok(_entered) = self.enter_relaxed() else { return true };
         while !self.entries().blocking.is_empty() {

@@ -19,7 +19,7 @@ use crate::threads::{lock, pool};
 
 const MAX_SPARE_EVENTS: usize = 4096;
 
-/// Is given the error that has killed the context, if one has.
+/// A callback for the end of a mark's work. It gets an error if the GPU's context has died.
 type Then = Box<dyn FnOnce(Result<()>) + Send>;
 
 struct Mark {
@@ -48,8 +48,8 @@ struct Incoming {
 
 /// Any thread may call these.
 impl Context {
-    /// As [`Timepoint::wait`] for this GPU's work. It asks the driver itself, which is quicker than
-    /// being told by the watcher's worker.
+    /// Does what [`Timepoint::wait`] does, for this GPU's work. The calling thread polls the events
+    /// itself, which is quicker than being woken by the watcher's worker.
     pub fn wait_for(&'static self, timepoint: &Timepoint, deadline: Deadline) -> Result<bool> {
         wait::poll(deadline, || {
             if !timepoint.is_reached() {
@@ -64,7 +64,7 @@ impl Context {
         self.finish_reached_marks();
     }
 
-    /// Returns whether there were any.
+    /// Finishes the marks whose events are reached, and returns whether there were any.
     fn finish_reached_marks(&'static self) -> bool {
         // With the driver gone, nothing is known to have ended, and so nothing is let go of.
         let Ok(_in_use) = super::system::InUse::new() else { return false };

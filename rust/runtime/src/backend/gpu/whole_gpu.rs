@@ -19,7 +19,7 @@ use super::{Driver, Entered, system};
 use crate::Kind;
 use crate::threads::lock;
 
-/// A point in the order of drops and waits. It is a count, and no time.
+/// A point in the order of drops and waits. It comes from a counter, not from a clock.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Moment(u64);
 
@@ -39,7 +39,7 @@ struct Record {
     spare_block: Option<usize>,
 }
 
-/// By the GPU's ordinal. The lock is never held across a driver call.
+/// Holds each GPU's record, by its ordinal. The lock is never held across a driver call.
 static RECORDS: Mutex<BTreeMap<usize, Record>> = Mutex::new(BTreeMap::new());
 
 fn with_record<T>(gpu: usize, action: impl FnOnce(&mut Record) -> T) -> T {

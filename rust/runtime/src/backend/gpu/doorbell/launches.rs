@@ -17,8 +17,8 @@ use crate::{Buffer, DType, Deadline, Layout, Owner, View};
 
 /// How much longer than `max_stall` a kernel waits, so that the host's watchdog comes first.
 const GRACE: Duration = Duration::from_secs(2);
-/// A display's watchdog kills a kernel after about two seconds, and the context with it. These two
-/// stand for `max_stall` and [`GRACE`] on such a GPU.
+/// On a GPU that drives a display, the system kills a kernel after about two seconds, and the
+/// context with it. There, `DISPLAY_STALL` caps `max_stall` and `DISPLAY_GRACE` replaces [`GRACE`].
 const DISPLAY_STALL: Duration = Duration::from_millis(1400);
 const DISPLAY_GRACE: Duration = Duration::from_millis(300);
 

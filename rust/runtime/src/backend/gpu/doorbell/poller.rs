@@ -65,12 +65,12 @@ pub(crate) trait Handler: Send {
     /// The one run of an eager call was skipped.
     fn skipped(&mut self) {}
 
-    /// Whether it is of a call whose failure would fail the signals behind it.
+    /// Returns whether a failure of this call would fail the signals that are queued behind it.
     fn is_fallible(&self) -> bool {
         false
     }
 
-    /// The GPU will not use the host's answer to `run`, which may never have rung.
+    /// Reports that the GPU will not use the host's answer to `run`. The run may never have rung.
     fn lost(&mut self, run: u64, loss: Loss);
 }
 
@@ -139,8 +139,8 @@ pub(super) struct DirectoryKey {
 impl Poller {
     pub fn new(context: &'static Context) -> Result<Poller> {
         let board = Memory::zeroed(context, BOARD_WORDS * 8, true)?;
-        // No attribute tells of these operations, and a refusal inside a capture could spoil it. So
-        // one is tried now, on a word that stays zero.
+        // No device attribute says whether stream memory operations work, and a refusal inside a
+        // capture could spoil that capture. So one is tried now, on a word that stays zero.
         let (driver, padding) = (context.driver(), board.address + (BOARD_WORDS - 1) * 8);
         // SAFETY: the word is pinned, and the board is never freed before all work has ended.
         let tried = unsafe { driver.wait_until_zero(&context.memory_stream, padding) };
@@ -166,7 +166,8 @@ impl Poller {
         })
     }
 
-    /// Whether a call with this `spin` waits at its gate. Where it cannot, it spins after all.
+    /// Returns whether a call with this `spin` waits at its mailbox's gate. Without stream memory
+    /// operations, even a `spin=False` call spins.
     pub(super) fn uses_gate(&self, spin: bool) -> bool {
         !spin && self.has_memory_operations
     }
