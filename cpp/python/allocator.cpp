@@ -21,9 +21,9 @@ gives a GPU's memory back. A block is never reused while hostline's queued work 
 uses it.
 
 You may also drop a tensor over GPU or pinned memory while another library's work still uses
-it, on any stream. Memory that was exported, mapped or asked for its `address` is reused only
-after hostline has waited for the whole GPU. `Device.synchronize` and `trim` are such waits,
-and hostline makes one itself once it holds more than 256 MiB.
+it, on any stream. Once memory has been exported, mapped or asked for its `address`, hostline
+waits for the whole GPU before it reuses that memory. `Device.synchronize` and `trim` make such
+a wait. hostline also makes one itself when it holds more than 256 MiB of such dropped memory.
 )doc")
       .def_prop_ro("device", typed<py::Device()>(&allocator_device),
                    "The device that it allocates for.")
@@ -41,22 +41,25 @@ By default the memory is the device's own, and the usage is `BufferUsage.DEFAULT
            typed<py::BufferView(py::Array, py::MemoryType, py::BufferUsage, py::DTypeLike)>(
                &allocate_buffer_copy),
            "array"_a, "memory_type"_a = nb::none(), "usage"_a = nb::none(), "dtype"_a = nb::none(),
-           "A dense copy of an array, done on return.\n\n"
+           "Allocates a dense copy of an array, and returns when the copy is done.\n\n"
            "`dtype` reinterprets the bytes, as `numpy.ndarray.view` does. It does not convert.")
       .def("allocate_host_staging_buffer_copy",
            typed<py::Buffer(py::Array)>(&allocate_staging_copy), "data"_a,
-           "A copy of bytes or an array in host memory that the device reaches, done on return.")
+           "Copies bytes or an array into new host memory that the device can access.\n\n"
+           "It returns when the copy is done.")
       .def("trim", &allocator_trim,
            "Gives cached and dropped memory back to the system. It may wait for every GPU.\n\n"
            "Raises `hostline.Error` if the debug layer has found an overrun.")
       .def_prop_ro("statistics", typed<py::Dict<py::Str, py::Int>()>(&allocator_statistics),
                    R"doc(
-`{host,device}_bytes_{peak,allocated,freed}`, in bytes as they were asked for.
+A dictionary of byte counts, with the keys `{host,device}_bytes_{peak,allocated,freed}`.
 
-It counts `empty`, `zeros`, `Buffer` and `queue_alloca` too. `DEVICE_LOCAL` memory is the
-device's, also on the CPU, and the rest is the host's. A buffer is freed when its last view,
-export and queued use have gone. Idle cached blocks, staging and buffers opened from other
-processes are not counted.
+The sizes are those that were asked for, before rounding. Memory from `empty`, `zeros`,
+`Buffer` and `queue_alloca` is counted too. `DEVICE_LOCAL` memory counts under `device_`, even
+on the CPU, and all other memory under `host_`.
+
+A buffer counts as freed once no view, export or queued work uses it. Idle blocks in the cache,
+staging memory and buffers opened from other processes are not counted.
 )doc")
       .def_prop_ro("formatted_statistics", &allocator_formatted_statistics,
                    "The statistics as a table.")

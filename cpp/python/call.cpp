@@ -7,27 +7,33 @@ namespace hostline::python {
 HOSTLINE_TOPIC(call, module) {
   Class<PyTask>(module, "Task", collected<PyTask>(), nb::is_weak_referenceable(), nb::is_final(),
                 R"doc(
-A queued call, or all replays of a captured one. Dropping it cancels nothing.
+The handle of a queued call. A captured call has one task for all its replays.
 
-Any thread may use it, and asyncio can await it.
+Dropping a task cancels nothing. Any thread may use it, and asyncio can await it.
 
 CUDA does not tell the host which stream a graph was replayed on. That has three effects:
 
 - `Stream.synchronize` waits for the notifications of every graph on its GPU, and raises their
   failures.
-- A captured function takes turns with the functions of the stream that it was captured on.
+- A captured function runs in turn with the other functions of the stream that it was captured
+  on, one at a time, whichever stream replays it.
 - If two replays of one call overlap on different streams, they run one after the other.
 )doc")
       .def("result", typed<py::Any(py::Float)>(&task_result), "timeout"_a = nb::none(),
            R"doc(
-Waits until `out` is written, and returns the function's value (`None` with `out`).
+Waits until the call has ended and `out` is written, and returns what the function returned.
 
-Raises `CallbackError` if the call failed, and `TimeoutError` after `timeout` seconds. For a
-`join=False` call that is not joined yet, it waits only for the function. A captured task does
-not wait, and raises its oldest failure that nobody has seen. In asyncio, use `await task`.
+If the call has an `out`, it returns `None`. It raises `CallbackError` if the call failed, and
+`TimeoutError` after `timeout` seconds. In asyncio, use `await task` instead.
+
+- For a `join=False` call that you have not joined yet, it waits only for the function. `out`
+  is not written until the join.
+- For a captured call, it does not wait. It raises the oldest failure of a replay that has not
+  been raised yet, if there is one.
 )doc")
       .def("done", &task_done,
-           "Whether the function has ended or failed; for a captured task, at least once.")
+           "Whether the function has ended, failed or been skipped.\n\n"
+           "For a captured call, it is true once the first replay has got that far.")
       .def_prop_ro("runs", &task_runs, "How many runs have ended, failed ones included.")
       .def("join", typed<void(py::StreamLike, py::Any)>(&task_join), "stream"_a = nb::none(),
            nb::kw_only(), "after"_a = nb::none(), R"doc(
@@ -41,7 +47,8 @@ launched between the call and its join, so that they overlap with the function. 
 already runs in the order that you wrote it, so there `after` changes nothing.
 )doc")
       .def("close", &task_close,
-           "Lets go of the function. A run that has not started fails, as do later replays.")
+           "Releases the call's function, so that a graph no longer keeps it alive.\n\n"
+           "A run that has not started yet fails, and so does every later replay.")
       .def("_print_failures", &task_print_failures)
       .def("__repr__", &task_repr);
 
@@ -69,16 +76,26 @@ already runs in the order that you wrote it, so there `after` changes nothing.
   module.def("_call_here", typed<void(py::Any, py::Any, py::Any, bool)>(&call_here), "fn"_a,
              "args"_a, "out"_a, "copies"_a);
   module.def("current_run", &current_run,
-             "Inside a callback: which replay this is, from 0, counting failed ones too.");
+             "Inside a host function, returns the number of the replay that is running.\n\n"
+             "The first is 0. Replays that failed or were skipped count too.");
   module.def("check", &check, R"doc(
-Raises the oldest failure that nobody has seen. Never waits.
+Raises the oldest failure of queued work that has not been raised yet. It never waits.
 
-A failure is seen once it has been raised: by this, `Task.result`, a `synchronize`, a wait for
-a semaphore that it has failed, or the next call. For a call with no `on_error`, the exception
-also counts the other such failures of its stream, which are then seen too.
+Call it once in each step of a loop that only replays a graph, since torch's `replay` and
+`synchronize` do not raise hostline's failures.
 
-A failure that nobody has seen is printed to stderr within a second, five times in ten seconds
-at most. Up to 1,024 are kept, and the rest are counted in the newest one's message.
+`check` leaves out a failure that one of these has already raised:
+
+- an earlier `check`, `Task.result`, or one of hostline's `synchronize` methods;
+- a wait for a semaphore that failed because of it;
+- a later call on the same stream.
+
+If several calls with no `on_error` have failed on one stream, one exception covers them all.
+It is that of the oldest, and its message says how many others failed.
+
+A failure that has not been raised within a second is printed to stderr. At most five are
+printed in ten seconds. hostline keeps up to 1,024 failures that have not been raised. It only
+counts further ones, in the message of the newest failure that it has kept.
 )doc");
 }
 

@@ -16,27 +16,29 @@ Copies between arrays of equal shape and dtype, in any strides, on any devices.
 The copy is bit-exact: nothing is converted or broadcast. Either side may be a `select`.
 `name` shows in traces and errors.
 
-**When it runs.** It is queued on the stream, can be captured, and keeps its arrays alive.
-With an ordinary host array and no `stream` it is done on return instead, and Ctrl-C may
-leave the destination partly written.
+**When it runs.** It is queued on the stream, can be captured, and keeps its arrays alive. If
+you pass no `stream` and an array is in unpinned host memory, `copy` instead blocks until it is
+done. Ctrl-C during that wait may leave the destination partly written.
 
 **Overlap.** If `src` and `dst` share bytes, the result is that of copying through a
 temporary. Only the destination's elements are written. The gaps between the source's
 elements may be read, but nothing before its first element or after its last.
 
-**Lists.** Two lists of up to 1,048,576 items are copied pair by pair, as one piece of
-work. All pairs are checked before any is written. No pair may write what another reads or
-writes, its index and count included. That raises `ValueError` for dense arrays. You must
-keep apart the slices that selections take, and arrays that interleave.
+**Lists.** Two lists of up to 1,048,576 items are copied pair by pair, as one piece of work.
+All pairs are checked before any is written. No pair may write memory that another pair reads
+or writes, which includes the index and count of a selection. For dense arrays, hostline checks
+that and raises `ValueError`. It cannot check the slices that selections take, or arrays that
+interleave, so you must keep those apart yourself.
 
-**Errors.** Unequal dtypes raise `TypeError`. `ValueError` is raised for unequal shapes,
-for strides whose span overflows 63 bits, and for a destination that is read-only or
-overlaps itself. It is also raised if the search for such an overlap takes about a million
-steps; slices and transposes take a few.
+**Errors.** Unequal dtypes raise `TypeError`. `ValueError` is raised for unequal shapes, for
+strides whose span overflows 63 bits, and for a destination that is read-only or overlaps
+itself. It is also raised if the destination's strides are so irregular that about a million
+steps of search cannot rule out such an overlap. Slices and transposes need only a few steps.
 
-**On a GPU**, pinned host memory is the faster choice. With pageable memory the stream has
-to wait for the host's part of the copy, though that needs no GIL. One thread's copies on
-one stream share the staging below, and a graph keeps its own.
+**On a GPU**, pinned host memory is the faster choice. With pageable memory the stream has to
+wait for the host's part of the copy, though that needs no GIL. A copy to or from a GPU may
+need temporary *staging* memory, as the table shows. The copies that one thread queues on one
+stream share that memory, and a graph keeps its own.
 
 | The other array | Staging |
 |---|---|
@@ -46,9 +48,10 @@ one stream share the staging below, and a graph keeps its own.
 | Pageable | Up to 64 MiB pinned, and 32 MiB in the GPU |
 | In another GPU | Up to 32 MiB in each |
 
-A broadcast source crosses the bus once. Selections, lists and conversions need no staging
-between a GPU and pinned memory, and leave most of the GPU to other work; with pageable
-memory or another GPU they go through a temporary of the pair's size.
+If the source is broadcast, its repeated elements cross the bus only once. Between a GPU and
+pinned memory, selections, lists and conversions need no staging, and leave most of the GPU
+free for other work. With pageable memory or another GPU, they go through a temporary array as
+large as the data that is copied.
 )doc");
   module.def(
       "convert",
@@ -57,14 +60,21 @@ memory or another GPU they go through a temporary of the pair's size.
          const py::Str& name) { convert_elements(src, dst, scale, bias, name, on_stream(stream)); },
       "src"_a.none(), "dst"_a.none(), nb::kw_only(), "scale"_a = nb::none(), "bias"_a = nb::none(),
       "stream"_a = nb::none(), "name"_a = nb::none(),
-      "`dst = src * scale + bias` in one pass, between any two real dtypes.\n\n"
-      "It takes what `copy` takes, and is queued as that is. `scale` and `bias` are\n"
-      "numbers, or arrays that broadcast to the shape and are read when the work runs.\n\n"
-      "Arithmetic is float32, or float64 where either side has more than 24 bits of\n"
-      "precision: a multiply and then an add, so all devices give the same bits, a NaN's\n"
-      "aside. With neither, integer to integer is exact. Rounding is to nearest even.\n"
-      "Integers and fp8 saturate at their largest finite values, infinities too, and NaN\n"
-      "becomes 0 in an integer. Complex types and fp4 are refused.");
+      R"doc(
+Computes `dst = src * scale + bias` in one pass, between any two real dtypes.
+
+It takes the same arrays as `copy`, and is queued in the same way. `scale` and `bias` are
+numbers, or arrays that broadcast to the destination's shape. Such arrays are read when the
+work runs. Complex types and fp4 are refused.
+
+- The arithmetic is in float32, or in float64 if either dtype has more than 24 bits of
+  precision. With no `scale` or `bias`, integers are converted to integers exactly.
+- The multiplication and the addition are not fused, so every device gives the same bits.
+  Only the bits of a NaN may differ.
+- Results are rounded to the nearest value, and ties to the even one.
+- In an integer or fp8 destination, a value that is out of range becomes the nearest finite
+  one, and so does an infinity. In an integer destination, NaN becomes 0.
+)doc");
   module.def(
       "fill",
       [](const py::Array& dst, const py::Any& value, const py::StreamLike& stream,
@@ -81,14 +91,14 @@ memory or another GPU they go through a temporary of the pair's size.
              "x"_a.none(), "axes"_a = nb::none(), nb::kw_only(), "out"_a = nb::none(),
              "stream"_a = nb::none(),
              R"doc(
-A dense copy with its axes reordered as by `numpy.transpose`.
+Returns a dense copy of `x`, with its axes reordered as by `numpy.transpose`.
 
 The result is `out`, or else a new array of the same kind as `x` (NumPy, torch, CuPy or JAX;
 otherwise a `BufferView`). It is queued as `copy` is.
 
-On a GPU, torch's and CuPy's results come from their own allocators. `out` saves an
-allocation and its page faults, and may be `x`. Axes that repeat, are out of range or are
-too few raise `ValueError`.
+A new torch or CuPy array on a GPU comes from that framework's own allocator. Passing `out`
+saves the allocation and its page faults, and `out` may be `x` itself. It raises `ValueError`
+unless `axes` names each axis of `x` exactly once.
 )doc");
   module.def("contiguous", typed<py::Array(py::Array, py::StreamLike)>(&contiguous), "x"_a.none(),
              nb::kw_only(), "stream"_a = nb::none(),

@@ -16,30 +16,42 @@ HOSTLINE_TOPIC(device, module) {
                   nb::is_final(), R"doc(
 The CPU, or one GPU. `hostline.device` opens one.
 
-Its `queue_` methods take `wait` and `signal`: a `Fence`, a `(semaphore, value)` pair, or a
-list of those. Nothing else orders such an operation: not the order of queuing, and not the
-stream on which a framework writes its arrays. Tie it to a stream with `Stream.signal` or
-`Semaphore.import_timepoint`. It never blocks, keeps its arrays alive, and may be queued
-before the work that it waits for, on any device. A host copy of up to 64 KiB that is ready
-is done at once.
+Besides its streams, a device has a *queue*, whose operations are ordered only by semaphores.
+Each `queue_` method takes `wait` and `signal`, and each of those is a `Fence`, a
+`(semaphore, value)` pair, or a list of them.
 
-- If a wait fails, the work is skipped and its signals fail with the same message, down a
-  chain of any length. So to cancel held work and free what it holds, fail a semaphore that
-  it waits for.
-- If a function raises or passes `max_stall`, or memory runs out, the signals fail, with the
-  exception as the `__cause__`. With no signal it is printed, and `check` or `synchronize`
-  raises it.
-- If the last reference to an awaited semaphore goes, and nothing queued signals it, its
-  waits fail, unless it is shareable.
-- A signal that would not rise, or that the operation also waits for, is a `ValueError`, and
-  nothing is queued. One that a higher value overtakes later changes nothing.
+Nothing else orders a queue operation: neither the order in which you queue it, nor the stream
+on which a framework writes its arrays. To run it after a stream's work, make it wait for a
+`Stream.signal` or a `Semaphore.import_timepoint`.
 
-Waiting work is held on the host, where it makes no CUDA call and parks no stream. The
-exception is a GPU's copy, or command buffer without functions, that waits for another such
-operation already issued, or for exactly the value of an issued `Stream.signal` or an
-imported event. That is issued at once, behind a CUDA event, and cannot be recalled: if its
-wait fails afterwards, it runs and its signals fail. What waits for a function is always
-held until the function has succeeded.
+Queuing never blocks, and the operation keeps its arrays alive. You may queue it before the
+work that it waits for, which can be on any device. A host copy of up to 64 KiB is done at once
+if it has nothing to wait for.
+
+**Failures**
+
+- If a semaphore in `wait` fails, the operation is skipped and its signals fail with the same
+  message. That carries on down a chain of any length. So to cancel waiting work and free its
+  arrays, fail a semaphore that it waits for.
+- If a function raises or exceeds `max_stall`, or memory runs out, the signals fail, with the
+  exception as the `__cause__`. If the operation has no signal, the failure is printed, and
+  `check` or `synchronize` raises it.
+- If you drop the last reference to a semaphore that no queued work will signal, the operations
+  that wait for it fail. That does not apply to a shareable semaphore.
+- Queuing raises `ValueError`, and queues nothing, if a signal's value is not above its
+  semaphore's current one, or if the operation waits for its own signal. If the semaphore
+  passes that value after you have queued the operation, the signal has no effect.
+
+**Where work waits.** An operation normally waits on the host, where it makes no CUDA call and
+blocks no stream. On a GPU, a copy or a command buffer without functions is sent to the GPU at
+once, behind a CUDA event, if what it waits for is one of these:
+
+- another such operation that has already been sent;
+- exactly the value of a `Stream.signal` that has been sent to a GPU, or of an imported event.
+
+Work that has been sent cannot be recalled. If its wait fails afterwards, it still runs, and
+its signals fail. An operation that waits for a host function stays on the host until that
+function has succeeded.
 )doc")
       .def_prop_ro("uri", &device_uri, "A name that `hostline.device` accepts.")
       .def_prop_ro("name", &device_name, "The hardware's model.")
@@ -51,10 +63,11 @@ held until the function has succeeded.
            "Makes a stream that runs independently of all others.")
       .def("synchronize", typed<void(py::Float)>(&device_synchronize), "timeout"_a = nb::none(),
            R"doc(
-Waits for the work queued so far on every stream, and raises an unseen failure.
+Waits for the work queued so far on every stream of the device.
 
-It waits for queue operations until none can go on without a further signal. Raises
-`TimeoutError` after `timeout` seconds; the work goes on.
+It also waits for queue operations, except those that cannot go on without a further signal. It
+raises any failure of that work that has not been raised yet. After `timeout` seconds it raises
+`TimeoutError`, and the work goes on.
 )doc")
       .def("__str__", &device_uri)
       .def("__repr__", &device_repr);
@@ -69,11 +82,11 @@ It is asynchronous on the CPU device too, and any thread may use it.
       .def_prop_ro("device", typed<py::Device()>(&stream_device), "The device that runs the work.")
       .def("synchronize", typed<void(py::Float)>(&stream_synchronize), "timeout"_a = nb::none(),
            R"doc(
-Waits for the work queued so far, and raises a failure that nobody has seen.
+Waits for the work queued so far, including the functions of `notify` and `join=False` calls.
 
-That work includes `notify` and `join=False` functions. Raises `TimeoutError` after
-`timeout` seconds; the work goes on. From a callback on its own device it raises `Error`,
-since it would deadlock.
+It raises any failure of that work that has not been raised yet. After `timeout` seconds it
+raises `TimeoutError`, and the work goes on. Inside a host function of the same device it
+raises `Error`, since the wait would deadlock.
 )doc")
       .def("query", &stream_query, "Whether all the work queued so far is done.")
       .def("__cuda_stream__", typed<py::Tuple<py::Int, py::Int>()>(&stream_protocol),
@@ -92,15 +105,15 @@ since it would deadlock.
 
   module.def("device", typed<py::Device(py::DeviceLike)>(&open_device), "uri"_a = nb::none(),
              R"doc(
-Opens a device. Equal spellings give one object.
+Opens a device. Two names for the same device give the same object.
 
 `uri` is `"cpu"`, `"cpu://?threads=2"`, `"cuda"` (the thread's current GPU), `"cuda:1"`,
 `"cuda://GPU-<uuid>"` or a `torch.device`. `None` is the current GPU if there is one, else
 the CPU.
 
-`threads` caps the threads of one copy. A GPU is used through its primary context; if it
-cannot be opened, `DeviceError` says why. If `None` gives the CPU although a GPU driver is
-installed, one `RuntimeWarning` says why.
+`threads` limits how many threads one copy on the host may use. hostline uses a GPU through its
+primary context, and raises `DeviceError` with the reason if it cannot open that. If `None`
+gives the CPU although a GPU driver is installed, a `RuntimeWarning` says why, once.
 )doc");
   module.def("as_stream", typed<py::Stream(py::StreamLike)>(&as_stream), "stream"_a,
              "Wraps another library's stream, and keeps it alive.\n\n"
@@ -109,7 +122,8 @@ installed, one `RuntimeWarning` says why.
              "device"_a = nb::none(),
              "The stream that `stream=None` means on a device.\n\n"
              "It is the current torch or CuPy stream where that framework is using the GPU, else\n"
-             "the device's default stream. Inside `CommandBuffer.launch` it is that launch's.");
+             "the device's default stream. Inside the function of a `CommandBuffer.launch`, it is\n"
+             "the stream that the function was given.");
 
   module.def("_describe_cpu", typed<py::Tuple<py::Str, py::Int>()>(&describe_cpu));
   module.def(

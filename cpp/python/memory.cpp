@@ -27,19 +27,22 @@ any order and on any thread.
            "Allocates zeroed memory; `device` and `pinned` are as for `hostline.empty`.\n\n"
            "Other processes can open a `shareable` buffer, through `export` or pickling.")
       .def_prop_ro("nbytes", &buffer_nbytes, "The size in bytes.")
-      .def_prop_ro("capacity", &buffer_capacity, "The size after rounding. Views reach `nbytes`.")
+      .def_prop_ro(
+          "capacity", &buffer_capacity,
+          "The size after the allocator's rounding. A view can use only the first `nbytes`.")
       .def_prop_ro("memory_type", typed<py::MemoryType()>(&buffer_memory_type),
                    "Whose memory it is, and who can reach it.")
       .def_prop_ro("usage", typed<py::BufferUsage()>(&buffer_usage), "What it may be used for.")
       .def_prop_ro("address", &buffer_address, "The address of the first byte.")
       .def_prop_ro("device", typed<py::Device()>(&buffer_device),
-                   "The device that holds the memory: the CPU if it is pinned.")
+                   "The device that holds the memory. For pinned memory that is the CPU.")
       .def("fill_zero", typed<void(py::Index, py::Index, py::StreamLike)>(&buffer_fill_zero),
            "offset"_a = 0, "length"_a = nb::none(), nb::kw_only(), "stream"_a = nb::none(),
            R"doc(
 Zeroes `length` bytes from `offset`, by default up to the end.
 
-On host memory with no `stream` it is done on return, and otherwise queued.
+For host memory with no `stream`, it returns when the bytes are zeroed. Otherwise it queues the
+work and returns at once.
 )doc")
       .def(
           "view",
@@ -68,10 +71,11 @@ An array that every framework can share: a shape, strides and a dtype over a `Bu
 | NumPy | `np.asarray`, `np.from_dlpack` | Host memory. Its DLPack has no bfloat16 or fp8 |
 | torch | `torch.from_dlpack` | No negative strides. It ignores the read-only flag |
 | CuPy | `cupy.from_dlpack`, `cupy.asarray` | It ignores the read-only flag |
-| JAX | `jax.numpy.from_dlpack` | Dense views, which it takes for constant |
+| JAX | `jax.numpy.from_dlpack` | Dense views only. JAX assumes that they never change |
 
-`__dlpack__` needs `copy=True` for strides that are not whole elements, and for a read-only
-view if the consumer gives no `max_version`. With `stream=-1` it orders no GPU work.
+`__dlpack__` needs `copy=True` in two cases: if a stride is not a whole number of elements, and
+if the view is read-only and the consumer gives no `max_version`. With `stream=-1`, the
+consumer is not made to wait for any GPU work.
 )doc")
       .def_prop_ro("shape", typed<py::Tuple<py::Int, py::Etc>()>(&view_shape),
                    "The extent of each axis.")
@@ -83,7 +87,7 @@ view if the consumer gives no `max_version`. With `stream=-1` it orders no GPU w
                    "The element type, which prints as its plain name.\n\n"
                    "It is a string where NumPy has no such type.")
       .def_prop_ro("device", typed<py::Device()>(&view_device),
-                   "The device that holds the memory: the CPU if it is pinned.")
+                   "The device that holds the memory. For pinned memory that is the CPU.")
       .def_prop_ro("buffer", typed<py::Buffer()>(&view_buffer),
                    "The memory that the elements lie in.")
       .def_prop_ro("address", &view_address, "The address of the first element.")
@@ -109,10 +113,10 @@ view if the consumer gives no `max_version`. With `stream=-1` it orders no GPU w
            R"doc(
 Returns a NumPy array over host memory, or a copy of a GPU's memory.
 
-For a GPU's memory it waits for the work that is queued on it. For hostline's host memory it
-waits for the writes that hostline has queued to it on streams, as every export does. That
-leaves out graphs and a device's `queue_` operations, and it never waits inside a host
-function.
+For a GPU's memory it waits for the work that is queued on it. For host memory that hostline
+allocated, it waits for the writes that hostline has queued on streams, as every export does.
+It does not wait for the writes of a graph's replay or of a device's `queue_` operations.
+Inside a host function it never waits.
 )doc")
       .def("__array__", typed<py::NumPyArray(py::Any, py::Bool)>(&view_array),
            "dtype"_a = nb::none(), "copy"_a = nb::none(), "A NumPy array over host memory.")
@@ -145,8 +149,9 @@ HOSTLINE_TOPIC(memory, module) {
              R"doc(
 Allocates a dense array of unspecified contents.
 
-`device=None` is the current GPU if there is one, else the CPU. With `pinned` it is host
-memory that GPUs copy at full speed, and without a wait.
+`device=None` is the current GPU if there is one, else the CPU. With `pinned=True`, the array
+is in pinned host memory. A GPU copies such memory at full speed, and the copy does not block
+your thread.
 
 Pinned memory has the CPU as its `device`, and with no GPU it is ordinary memory. Host
 memory is aligned to 64 bytes.
@@ -154,13 +159,14 @@ memory is aligned to 64 bytes.
   module.def("zeros",
              typed<py::BufferView(py::Integers, py::DTypeLike, py::DeviceLike, bool)>(&zeros),
              "shape"_a, "dtype"_a, "device"_a = nb::none(), "pinned"_a = false,
-             "As `empty`, with zeros that are in place on return.");
+             "Allocates a dense array of zeros. The arguments are as for `empty`.\n\n"
+             "The zeros have been written when it returns, so any stream may read them.");
   module.def("asview", typed<py::BufferView(py::Array)>(&asview), "array"_a.none(),
              R"doc(
-A view of an array or a DLPack capsule, never a copy. Read-only stays read-only.
+Returns a view of an array or a DLPack capsule. It never copies.
 
-A capsule can be imported once. One whose type, shape, device or version is refused stays
-unconsumed.
+The view of a read-only array is read-only. A capsule can be imported only once. If hostline
+refuses a capsule for its type, shape, device or version, the capsule is not consumed.
 )doc");
 }
 

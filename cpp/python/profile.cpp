@@ -23,9 +23,9 @@ HOSTLINE_TOPIC(profile, module) {
            R"doc(
 Starts a Chrome-format trace of the work queued from now on, which Perfetto opens.
 
-It replaces the file, or raises `ValueError`. Devices of one GPU share one trace, and one
-that is open at exit is flushed. While no device is profiled, work pays only for the load of
-a flag.
+It replaces the file at `path`, and raises `ValueError` if it cannot. Devices of the same GPU
+share one trace. A trace that is still open when the program exits is flushed then. While no
+device is being profiled, the only cost to queued work is reading a flag.
 
 With `mode="device"`, a GPU's spans show when it ran the work, at the cost of two timed
 events and a marker each. With `mode="queue"` they show when the host issued it, and nothing
@@ -39,9 +39,9 @@ is added to a stream. On the CPU device both show when the work ran.
 | `host` | Signals from the host |
 | `spans` | Each `hostline.span` that ends during the trace, in the host's time |
 
-Spans that overlap get further rows, such as `queue (2)`, and an arrow leads from a signal
-to the work that waited for it. Of a CUDA graph that you capture yourself, the trace has
-each replay's functions. For other libraries' kernels, use `begin_external_capture`.
+Spans that overlap get further rows, such as `queue (2)`, and an arrow leads from a signal to
+the work that waited for it. For a CUDA graph that you capture yourself, the trace shows the
+host functions of each replay. For other libraries' kernels, use `begin_external_capture`.
 
 | A span's argument | Meaning |
 |---|---|
@@ -56,9 +56,9 @@ each replay's functions. For other libraries' kernels, use `begin_external_captu
 | `waits`, `signals` | Its timepoints |
 | `error` | The message of failed work |
 
-A call's category is `call`; on a GPU, a span of category `doorbell` is the same call as the
-GPU saw it. The file's `otherData` has `format` (`"hostline-trace"`), `version` (1),
-`device`, `mode` and `dropped_spans`.
+A call's span has the category `call`. On a GPU, the call has a second span, of category
+`doorbell`, which shows it as the GPU saw it. The file's `otherData` has `format`
+(`"hostline-trace"`), `version` (1), `device`, `mode` and `dropped_spans`.
 )doc")
       .def("flush_profiling", &flush_profiling,
            R"doc(
@@ -71,21 +71,23 @@ counts them in `dropped_spans` and says so on stderr.
            R"doc(
 Waits for the traced work, writes it, and ends the trace.
 
-Raises `TimeoutError` after `timeout` seconds. After that, or a failed write, the trace goes
-on with nothing lost.
+Raises `TimeoutError` after `timeout` seconds. After a timeout or a failed write, the trace
+stays open and nothing is lost, so you can try again.
 )doc")
       .def("_end_profiling_now", &end_profiling_now)
       .def("begin_external_capture",
            typed<void(py::Str, py::PathLike, py::Str)>(&begin_external_capture),
            "provider"_a.none(), "file_path"_a = nb::none(), "label"_a = nb::none(),
            R"doc(
-For `"nsight"`: starts the CUDA profiler and an NVTX range named `label`.
+Starts the CUDA profiler, and an NVTX range named `label`. `provider` must be `"nsight"`.
 
-Nsight names its own report; `file_path` gets a trace in the mode `"queue"`.
+Run the program under `nsys profile --capture-range=cudaProfilerApi`. Nsight chooses the name
+of its own report. If you give `file_path`, hostline also writes its own trace there, in the
+mode `"queue"`.
 
-Run the program under `nsys profile --capture-range=cudaProfilerApi`. The default label is
-`hostline`, and the CPU device has the range alone. Each `hostline.span`, the queuing of
-each call and copy, and each run of a function is an NVTX range too.
+The default label is `hostline`. On the CPU device, only the range is started. Each
+`hostline.span`, the queuing of each call and copy, and each run of a function is an NVTX range
+too.
 )doc")
       .def("end_external_capture", &end_external_capture,
            "Ends the capture. Call it on the thread that began it.");

@@ -111,7 +111,7 @@ graph holds that memory for as long as it lives.
           },
           "src"_a.none(), "dst"_a.none(), ORDER_ARGUMENTS,
           R"doc(
-Copies when `wait` is reached, and then gives `signal`. Nothing else orders the copy.
+Copies once `wait` is reached, and then signals `signal`. Nothing else orders the copy.
 
 `wait` and `signal` are each a `Fence`, a `(semaphore, value)` pair or a list of pairs. You
 may queue a wait before the signal that ends it. Queuing never blocks, and a waiting
@@ -159,14 +159,14 @@ If the call fails, its signals fail, even with an `on_error`. With no signals,
           R"doc(
 Runs command buffers one after another. `wait` and `signal` are as for `queue_copy`.
 
-The signals come after the buffers' notifications and traces too. An empty list does
+The signals also wait for the buffers' `notify` functions and traces. An empty list does
 nothing but pass `wait` on to `signal`.
 
 If a command fails, the rest of its buffer still runs. Later buffers are skipped, and the
 signals fail.
 
-`Task.feed` goes through a stream. To feed a run in a queue, call `Stream.signal` after the
-feed, and have the run wait for that signal.
+A `Task.feed` takes effect only when a stream reaches it. To feed a run in a queue, call
+`Stream.signal` after the feed, and have the run wait for that signal.
 )doc")
       .def(
           "queue_alloca",
@@ -178,8 +178,8 @@ feed, and have the run wait for that signal.
           R"doc(
 Returns a buffer that gets its memory when `wait` is reached. Its contents are unspecified.
 
-You can queue work on the buffer at once. Mapping or exporting it raises `BufferError`
-before `signal`, and after its release.
+You can queue work on the buffer at once. You can map or export it only between `signal` and
+its release by `queue_dealloca`. At other times, that raises `BufferError`.
 )doc")
       .def(
           "queue_dealloca",

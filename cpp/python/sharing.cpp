@@ -15,14 +15,14 @@ Returns the 40-byte handle with which another process opens this shareable buffe
 It does not wait for work on the buffer.
 
 A process *holds* a buffer from when it exports or opens it until it drops it. The memory and
-the handle stay valid while any process holds the buffer. The kernel frees both with the last
-holder, so a crash leaves nothing behind. A forked child can use the host buffers that it
-inherits, but holds one only after exporting it again.
+the handle stay valid while any process holds the buffer. The operating system frees both when
+the last holder has gone, so a crash leaves nothing behind. A forked child can use the host
+buffers that it inherits, but holds one only after exporting it again.
 
 A handle or a pickle keeps nothing alive, so keep the buffer until it has been opened. The
 queues, pipes and pools of `multiprocessing` do that for you. A worker that is about to exit
-waits up to two seconds for its buffers to be received. One that is received after its last
-holder has gone raises `ValueError` when it is used.
+waits up to two seconds for its buffers to be received. A buffer that is received after its
+last holder has gone raises `ValueError` when it is used.
 
 Host memory is an anonymous file of whole pages, and takes no room in `/dev/shm`. GPU memory
 comes from CUDA's virtual memory API. Its size is rounded up to the GPU's granularity, or to
@@ -36,17 +36,20 @@ Maps a buffer that a process of the same user has exported, without a copy.
 If this process has the buffer already, it gets the same `Buffer` back. Nothing orders the
 work of different processes on a buffer: use a shareable semaphore for that.
 
-With a GPU as `device`, host memory is pinned for that GPU. Another GPU's memory is mapped
-for it, which needs peer access and makes no context on the other GPU. With no `device`, and
-when unpickling, the GPU that has the memory is opened.
+If `device` is a GPU and the buffer is in host memory, the buffer is pinned for that GPU. If
+the buffer is on another GPU, it is mapped for `device`. That needs peer access, and creates no
+context on the other GPU. With no `device`, and when unpickling, a GPU's buffer is opened on
+the GPU that has it.
 
-- Holders answer on an abstract Unix socket, without the GIL, so both processes must be on
-  one host and in one network namespace. Otherwise, or if the opener cannot see the GPU,
-  this raises `ValueError`; with no answer in 20 s, `TimeoutError`.
-- Pinning shared host memory needs a GPU that reaches registered memory at its host address,
-  as do `Isolated` calls on a GPU. Otherwise it raises `DeviceError`.
-- A buffer takes two file descriptors in each holder, and one for each message on its way.
-  After a `MemoryError` for those, raise `ulimit -n`.
+- The opener asks a holder for the memory over an abstract Unix socket, and the holder needs no
+  GIL to answer. So both processes must be on one host and in one network namespace. If they
+  are not, or if the opener cannot see the GPU, `open` raises `ValueError`. If no holder
+  answers within 20 s, it raises `TimeoutError`.
+- To pin shared host memory, the GPU must be able to access registered memory at its host
+  address. If it cannot, `open` raises `DeviceError`. `Isolated` calls on a GPU have the same
+  requirement.
+- A buffer takes two file descriptors in each holder, and one more for each `multiprocessing`
+  message that is carrying it. If they run out, you get a `MemoryError`: raise `ulimit -n`.
 )doc")
       .def("_pickled_handle", typed<py::Bytes(bool)>(&buffer_pickled_handle), "in_transit"_a);
 

@@ -20,27 +20,33 @@ HOSTLINE_TOPIC(steps, module) {
             task_feed(self, stream, values);
           },
           nb::kw_only(), "stream"_a = nb::none(), "values"_a, R"doc(
-Makes the replays that you queue after this call `fn(*args, **values)`, until the next feed.
+Sets keyword arguments of a captured or recorded call's function, for later replays.
 
-It is for a captured or recorded call, and never waits for a replay. Each feed replaces all
-values of the last one. A skip, a failure or a timeout cannot put values and replays out of
-step.
+Every replay that you queue after `feed` runs `fn(*args, **values)`, until the next `feed`.
+Replays that are already queued on a stream keep their values, even if one of them is skipped,
+fails or times out. A feed replaces all the values of the previous one, so pass every keyword
+each time. It never waits for a replay, and any thread may call it.
 
-- **A command buffer on streams.** A feed with no `stream` goes to later replays on every
-  stream. A feed with a `stream` is that stream's own, so two streams can each have their own
-  values. A stream that has none of its own gets the latest feed.
-- **A framework's CUDA graph.** hostline cannot see its replays, so the feed takes its place in
-  `stream`, by default the current one. That must be the stream that replays the graph. The
-  graph has one set of values at a time, so to replay on two streams at once, capture it twice.
-- **A device's queue.** Its replay gets the latest feed that a stream has reached. Order
-  `Device.queue_execute` after the feed with `Stream.signal`.
+What `stream` means depends on how you replay the call:
 
-Values pass by reference, arrays too, so leave them unchanged until their replays have run. An
-`Isolated` method gets them pickled, as they are now. They are let go once later feeds have
-replaced them and their replays have ended.
+- **With a framework's CUDA graph,** such as torch's, the feed is queued on `stream`, and takes
+  effect when that stream reaches it. `stream` must be the stream that replays the graph, and
+  is the current one by default. A graph has only one set of values at a time. To replay a step
+  on two streams at once, capture it twice.
+- **With `Stream.execute`,** a feed with no `stream` sets the values for every stream. A feed
+  with a `stream` sets that stream's own values, so two streams can run one command buffer with
+  different values. A stream that has no values of its own uses those of the latest feed.
+- **With `Device.queue_execute`,** a replay uses the latest feed that any stream has reached
+  when the replay runs. So call `Stream.signal` after the feed, and make `queue_execute` wait
+  for that signal.
 
-Raises `TypeError` for a name that `fn` lacks and for a `Native`. Raises `ValueError` under
-capture, and for a task that is closed or runs only once. Any thread may call it.
+The values are not copied, even if they are arrays. Do not change them until their replays have
+run. An `Isolated` method is the exception: its values are pickled when you call `feed`.
+hostline releases the values once a later feed has replaced them and their replays have ended.
+
+It raises `TypeError` if `fn` does not take one of the keywords, or is a `Native`. It raises
+`ValueError` during a capture, if the task is closed, or if the call was neither captured nor
+recorded.
 )doc");
 
   nb::borrow<Class<PyStream>>(module.attr("Stream"))
@@ -51,7 +57,7 @@ capture, and for a task that is closed or runs only once. Any thread may call it
           },
           "commands"_a.none(),
           R"doc(
-Queues one run of a command buffer that has ended.
+Queues one run of a command buffer. Call the buffer's `end` first.
 
 The buffer is kept alive until the run is over. Its commands fail as they would if you had
 queued them one by one. Raises `ValueError` while the stream is being captured.
@@ -60,7 +66,7 @@ queued them one by one. Raises `ValueError` while the stream is being captured.
   nb::borrow<Class<PyCommandBuffer>>(module.attr("CommandBuffer"))
       .def("join", typed<void(py::Task)>(&commands_join), "task"_a.none(),
            R"doc(
-Records the wait for one of this buffer's `join=False` calls, which then fills its `out`.
+Records the wait for a `join=False` call of this buffer. The call's `out` is filled there.
 
 Join each such call once, before `end`.
 )doc")
@@ -73,15 +79,15 @@ as the buffer's own commands do.
 
 **On a GPU**, `end` calls `fn` once, and raises whatever it raises.
 
-- The stream is being captured, and is torch's and CuPy's current stream. What they
-  allocate comes from a pool that the buffer holds.
+- The stream is being captured, and is torch's and CuPy's current stream. Arrays that torch or
+  CuPy allocates in `fn` come from a pool that the buffer holds.
 - As for any CUDA graph, run the code once beforehand, and never wait for the GPU in it.
 - The buffer keeps `fn` alive, and with it the arrays that `fn` refers to.
-- torch draws random numbers only in its own graphs.
+- `fn` cannot use torch's random numbers, which torch can capture only in its own graphs.
 
-**On the CPU device**, a worker thread calls `fn` in every run, without the caller's torch
-modes. What `fn` queues is done before the next command. If it raises, it fails as a
-recorded call does.
+**On the CPU device**, a worker thread calls `fn` in every run. The caller's torch modes, such
+as `no_grad`, do not apply there. The work that `fn` queues is done before the next command
+starts. If `fn` raises, that counts as the failure of a recorded call.
 )doc");
 }
 

@@ -19,13 +19,14 @@ _waiting: dict[Task, tuple[object, list[tuple[Callback, contextvars.Context]]]] 
 
 @method_of(Task)
 def add_done_callback(self: Task, fn: Callable[[Task], object]) -> None:
-    """Calls `fn(task)` once `result` would not wait: at once if so, or else later on a worker.
+    """Calls `fn(task)` when the task has ended, which is when `result` would no longer wait.
 
-    Later callbacks run one at a time, in the order in which they were added to their task. Each
-    runs in the context that added it, and no stream waits for it. An exception that it raises is
-    printed. To reach an event loop from it, use `call_soon_threadsafe`.
+    If the task has ended already, `fn` runs at once. Otherwise it runs later on a worker thread,
+    and no stream waits for it. Such callbacks run one at a time, in the order in which they were
+    added to their task. Each runs in the `contextvars` context that added it. If `fn` raises, the
+    exception is printed. To reach an event loop from `fn`, use `call_soon_threadsafe`.
 
-    A captured task is never done, so it raises `ValueError`.
+    It raises `ValueError` for a captured call, which can always be replayed again.
     """
     is_ready = self._is_ready()
     if not callable(fn):

@@ -54,7 +54,8 @@ class CallbackTimeout(CallbackError):
     - The function returned, but its future, its coroutine or the work of a deferred `Native` had
       not finished. A coroutine cannot run while its loop's thread is blocked, as in
       `synchronize()`.
-    - An earlier run timed out and is still running. Replays fail at once until that one ends.
+    - An earlier run of the same call timed out and is still running. Replays fail at once until
+      that one ends.
     - The function could not start, because an earlier `notify` or `join=False` function of its
       stream is still running. Give that slow function a stream of its own.
     - The process was stopped, as by Ctrl-Z or a debugger, and a spinning kernel reached its own

@@ -34,12 +34,15 @@ class MemoryType(enum.IntFlag):
 class BufferUsage(enum.IntFlag):
     """What a buffer may be used for. Any other use is refused.
 
-    Without `TRANSFER`, work raises `ValueError`. Without `MAPPING`, host memory raises
-    `BufferError` from `map`, `numpy`, the buffer protocol and DLPack. Without `SHARING`, which
-    `shareable=True` adds, `export` raises `BufferError` and pickling `TypeError`.
+    - Without `TRANSFER`, queuing work on the buffer raises `ValueError`.
+    - Without `MAPPING`, a buffer in host memory raises `BufferError` from `map`, `numpy`, the
+      buffer protocol and DLPack.
+    - Without `SHARING`, `export` raises `BufferError`, and pickling raises `TypeError`.
+      `shareable=True` adds that flag.
 
-    A GPU's own memory cannot be mapped. It drops `MAPPING` from `DEFAULT`, refuses it without
-    `TRANSFER`, and needs no flag for DLPack.
+    A GPU's own memory cannot be mapped, so a buffer there never has `MAPPING`, even with `DEFAULT`.
+    Asking for `MAPPING` without `TRANSFER` is an error there. Exporting such a buffer through
+    DLPack needs no flag.
     """
 
     __module__ = "hostline"

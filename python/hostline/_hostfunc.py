@@ -38,8 +38,8 @@ def hostfunc(
     Its arguments reach it untouched: a tensor stays a tensor, and is neither copied nor converted.
     So it should read and write only pinned or other host memory. Use `call` to pass a GPU's arrays.
 
-    If it raises, the program stops, as for a `call` with no `on_error`. `max_stall`, `name` and
-    `spin` are those of `call`.
+    If it raises, its failure is handled like that of a `call` with no `on_error`. `max_stall`,
+    `name` and `spin` are those of `call`.
     """
     if fn is None:
         return functools.partial(hostfunc, max_stall=max_stall, name=name, spin=spin)
@@ -82,8 +82,9 @@ def launch_hostfunc(
     It takes both forms of TensorRT-LLM's binding. The newer one has a bool `low_latency` before
     `fn`, which changes nothing here, since every call takes the fast way.
 
-    It returns `None`, or if `free_user_data` is false a handle for `free_hostfunc_user_data`.
-    Either way, queued work and graphs keep `fn` and its arguments alive. Any thread may call it.
+    If `free_user_data` is true, it returns `None`. Otherwise it returns a handle, which you pass to
+    `free_hostfunc_user_data`. Either way, queued work and graphs keep `fn` and its arguments alive.
+    Any thread may call it.
     """
     function: Any = fn
     if isinstance(fn, bool) and args:

@@ -28,12 +28,12 @@ class Selection:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """The array's, with the selection's limit along `axis`."""
+        """The array's shape, except that along `axis` it is the most slices that can be taken."""
         return _describe_selection(self)[0]
 
     @property
     def dtype(self) -> Any:
-        """The array's."""
+        """The array's dtype."""
         return _describe_selection(self)[1]
 
     def __repr__(self) -> str:
@@ -53,17 +53,18 @@ def select(
     stream, so a graph can take other slices in each replay.
 
     A selection can be either side of `copy` and `convert`, the destination of `fill`, or an
-    argument or output of a call. Along `axis`, its shape has its *limit*: an int `count`, or else
-    the length of `index`.
+    argument or output of a call. Its extent along `axis` is its *limit*, the most slices that it
+    can take. The limit is `count` if that is an int, and otherwise the length of `index`.
 
     - Other slices are neither read nor written.
     - A slice that a destination names twice gets unspecified contents.
-    - In a copy, a side with no count follows the other side's. Unequal counts fail the work with a
-      `ValueError`.
+    - In a copy, a side with no count uses the count of the other side. Unequal counts fail the work
+      with a `ValueError`.
 
     An index below 0 or past the end fails the work with an `IndexError`, and so does a count past
     the limit. Nothing out of bounds is touched. With a bad index, a copy still moves the other
-    slices, and a slice whose source is missing has unspecified contents. Work that is done on
-    return raises the error. Queued work fails as a call does, with the error as its `__cause__`.
+    slices, and a slice whose source is missing has unspecified contents. A function that blocks
+    until its work is done raises the error itself. Queued work fails as a call does, with the error
+    as its `__cause__`.
     """
     return Selection(array, index, count, axis)

@@ -64,10 +64,11 @@ class Span:
 def span(name: str) -> Span:
     """Names a `with` block, or a function that it decorates, for traces, NVTX and errors.
 
-    The block is an NVTX range, and a span of the host's time in every trace that is open when it
-    ends. A call or a copy that is queued, captured or recorded in it carries the names of the
-    spans around it, such as `"decode/mask"`, into traces and into its failures. It waits for
-    nothing.
+    The block becomes an NVTX range. It also appears, with its times on the host, in every trace
+    that is open when the block ends. A span never waits for queued work.
+
+    A call or a copy that is queued, captured or recorded in the block remembers the names of the
+    spans around it, such as `"decode/mask"`. Traces and failure messages show those names.
 
     Each thread and each asyncio task has spans of its own. NVTX knows only threads, so its ranges
     are right only if no other task's span begins or ends during an `await`. Inside

@@ -31,7 +31,7 @@ def _print(key: str, arrays: list[NumPyArray]) -> None:
 
 @method_of(Device)
 def profile(self: Device, path: PathLike, mode: str = "device") -> AbstractContextManager[None]:
-    """`begin_profiling` and `end_profiling` around a `with` block.
+    """Traces a `with` block, by calling `begin_profiling` before it and `end_profiling` after it.
 
     After Ctrl-C the trace ends at once, with the work that has finished by then.
     """

@@ -60,9 +60,9 @@ class Isolated(Remote):
     - Other arguments are pickled once, and unpickled for each replay. So give large or changing
       state to the factory.
     - With no `out`, the return value is pickled.
-    - An exception becomes the `__cause__` of the `CallbackError`, and a direct call raises it as it
-      is. Its own `__cause__` has the traceback from the other process. An exception that cannot be
-      pickled arrives as an `Error` with its text.
+    - If the method raises, its exception becomes the `__cause__` of the `CallbackError`. A direct
+      call raises the exception itself. That exception's own `__cause__` has the traceback from the
+      other process. An exception that cannot be pickled arrives as an `Error` with its text.
 
     **The process** is a fresh interpreter with this one's `sys.path`, environment and working
     directory. It imports only hostline and what the pickles name. An exception from the factory is
@@ -70,9 +70,9 @@ class Isolated(Remote):
 
     - For a class at the top level of the main script, it imports that script. So keep the rest of
       the script under `if __name__ == "__main__":`.
-    - What it cannot import, such as a closure or a class from a notebook, is sent through
-      cloudpickle, with copies of the globals that it uses. A class is sent only once, and an
-      instance that comes back has your own class.
+    - Anything that the process cannot import, such as a closure or a class from a notebook, is sent
+      through cloudpickle, with copies of the globals that it uses. A class is sent only once. If an
+      instance of it comes back, that is an instance of your original class.
     - It has no terminal, so `breakpoint()` raises there, unless `PYTHONBREAKPOINT` is set.
 
     **Threads.** Calls that do not overlap run on the process's main thread, where the factory ran.
@@ -80,8 +80,8 @@ class Isolated(Remote):
     overlap if they come from different streams, are direct, or follow a timeout. They then run on
     further threads, under the process's one GIL. So an object that several streams use must be
     thread-safe, and parallel work needs several processes. Each run starts in the default
-    floating-point mode, with a fresh copy of the process's `contextvars`. Only the factory and
-    direct calls change those.
+    floating-point mode, with a fresh copy of the process's `contextvars`. So a change to a context
+    variable lasts only if the factory or a direct call makes it.
 
     **The process ends**
 
@@ -89,11 +89,14 @@ class Isolated(Remote):
     - when nothing refers to it any more (queued and captured calls do refer to it);
     - when this process ends, even if it is killed.
 
-    It outlives each signal that this process handles or ignores. So when a scheduler sends SIGTERM
-    to the whole job, your handler can still ask it for its state. Ctrl-C interrupts only your wait,
-    unless it leaves the `with` block, which then ends the process at once. If the process dies, its
-    calls fail at once with its exit status, until `restart`. After `fork` it stays with the parent,
-    and calls from the forked process raise.
+    The child process survives any signal that your process handles or ignores. So when a scheduler
+    sends SIGTERM to the whole job, your handler can still ask it for its state. Ctrl-C only
+    interrupts your wait. But if the `KeyboardInterrupt` leaves the `with` block, the child ends at
+    once.
+
+    If the child dies, its calls fail at once with its exit status, until you call `restart`. If
+    your process forks, the child still serves only the original process, and calls from the fork
+    raise.
     """
 
     __module__ = "hostline"
@@ -143,9 +146,9 @@ class Isolated(Remote):
     def close(self, timeout: float | None = 10.0) -> None:
         """Gives queued calls `timeout` seconds, fails those that are left, and ends the process.
 
-        New calls raise, and later replays of captured calls fail, so synchronize first. The process
-        gets two seconds to exit, or is killed at once if a method is still running. Closing twice
-        does nothing.
+        After `close`, new calls raise and replays of captured calls fail, so synchronize first. The
+        process gets two seconds to exit, or is killed at once if a method is still running. Closing
+        twice does nothing.
         """
         self._process.close(timeout)
 
@@ -164,10 +167,12 @@ class Isolated(Remote):
 def restart(isolated: Isolated) -> None:
     """Builds an isolated object again in a new process, after a death or a hang.
 
-    It kills the old process if that still runs, and gives the factory its arguments as they were
-    at first. Captured and recorded calls, and methods that you hold, go on working. Calls that are
-    unfinished fail, as do calls and replays until this returns. What the factory raises is raised
-    here, and you may try again. It blocks for as long as `Isolated` did. Any thread may call it.
+    It kills the old process if that still runs, and gives the factory its arguments as they were at
+    first. Captured and recorded calls, and methods that you hold, go on working. Calls that have
+    not finished fail, and so does any call or replay that runs before `restart` returns.
+
+    If the factory raises, `restart` raises that exception, and you may try again. It blocks until
+    the object is built, as `Isolated(...)` does. Any thread may call it.
     """
     if not isinstance(isolated, Isolated):
         raise TypeError(f"restart: pass an Isolated itself, not {isolated!r:.80}")

@@ -59,7 +59,7 @@ class Benchmark:
         return self._set("run_once", v)
 
     def set_skip_time(self, duration_seconds: SupportsFloat) -> Benchmark:
-        """Skips states whose warm-up is quicker than this. Negative: none."""
+        """Skips states whose warm-up is quicker than this. A negative value skips none."""
         return self._set("skip_time", duration_seconds)
 
     def set_timeout(self, duration_seconds: SupportsFloat) -> Benchmark:
@@ -79,7 +79,7 @@ class Benchmark:
         return self._set("cold_warmup_runs", count)
 
     def set_cold_max_warmup_walltime(self, duration_seconds: SupportsFloat) -> Benchmark:
-        """Limits the wall time of the warm-up. Negative: no limit."""
+        """Limits the wall time of the warm-up. A negative value means no limit."""
         return self._set("cold_max_warmup_walltime", duration_seconds)
 
     def set_throttle_threshold(self, threshold: SupportsFloat) -> Benchmark:

@@ -58,8 +58,9 @@ def run_all_benchmarks(argv: list[str] | None = None) -> BenchmarkResult:
     sample, as float32 files in the folders `PATH-bin` and `PATH-freqs-bin`. Files are replaced
     atomically after each state; past 200 states, Markdown's tables wait for the end of the run.
 
-    An axis has up to 100,000 values, and a run 1,000,000 states. A measurement ends with a warning
-    at 2²³ samples. The results keep 2²⁴ in all, after which states have `None`.
+    An axis has up to 100,000 values, and a run 1,000,000 states. A measurement that reaches 2²³
+    samples ends there, with a warning. The results keep up to 2²⁴ samples in all, and the `samples`
+    of later states are `None`.
     """
     argv = [] if argv is None else argv
     if not isinstance(argv, list) or not all(isinstance(arg, str | os.PathLike) for arg in argv):

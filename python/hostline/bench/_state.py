@@ -88,15 +88,21 @@ class State:
         for the GPU. With `timer=True` the launcher is `fn(launch, timer)`, and only what lies
         between `timer.start()` and `timer.stop()` counts.
 
-        On a GPU, each cold sample flushes L2, holds the stream with a kernel while the launcher
-        queues its work, and times that work between events; so launch cost is in "CPU Time" and not
-        in "GPU Time". With `sync=True` the stream is not held; without it, a launcher that waits
-        fails with a deadlock. The batch measurement is the mean of launches made back to back, with
-        a warm cache, and Python's launch rate can be its limit. A timer's stretches add up.
+        On a GPU, each cold sample flushes the L2 cache, and blocks the stream with a kernel while
+        the launcher queues its work. That work is then timed between two events. So the cost of
+        launching shows in "CPU Time", but not in "GPU Time". A launcher that waits for the GPU
+        would deadlock with the blocking kernel, and fails. `sync=True` leaves that kernel out.
 
-        A CPU-only benchmark uses the host's clock, and waits for work left on the CPU device unless
-        `timer=True`. `--profile` makes one launch, between the profiler's start and stop. What
-        `measure` would warn of goes to the log. Tracers and profilers are paused meanwhile.
+        The batch measurement is the mean time of launches that are made back to back, with a warm
+        cache. For short work, it may only show how fast Python can launch. If a launcher starts and
+        stops its timer several times, those stretches are added up.
+
+        A CPU-only benchmark uses the host's clock. Its time includes waiting for any work that is
+        left on the CPU device, unless `timer=True`.
+
+        Under `--profile`, `exec` makes one launch, between the profiler's start and stop. Where
+        `measure` would issue a warning, `exec` writes to the log. Python's tracers and profilers
+        are paused while it measures.
         """
         trial = self._live
         if not callable(fn):
@@ -164,7 +170,7 @@ class State:
                 )
 
     def get_int64(self, name: str, default_value: SupportsInt | None = None) -> int:
-        """The value of an integer axis. That of a power-of-two axis is the power."""
+        """The value of an integer axis. For a power-of-two axis it is 2**n, not n."""
         return int(self._lookup(name, "int64", default_value))
 
     def get_float64(self, name: str, default_value: SupportsFloat | None = None) -> float:
@@ -284,11 +290,11 @@ class State:
         self._set("cold_warmup_runs", cold_warmup_runs)
 
     def get_cold_max_warmup_walltime(self) -> float:
-        """The limit on the warm-up's wall time. Negative: none."""
+        """The limit on the warm-up's wall time. A negative value means no limit."""
         return self._live.settings.cold_max_warmup_walltime
 
     def set_cold_max_warmup_walltime(self, duration_seconds: SupportsFloat) -> None:
-        """Sets the limit on the warm-up's wall time. Negative: none."""
+        """Sets the limit on the warm-up's wall time. A negative value means no limit."""
         self._set("cold_max_warmup_walltime", duration_seconds)
 
     def get_timeout(self) -> float:
@@ -332,10 +338,10 @@ class State:
         self._set("disable_blocking_kernel", flag)
 
     def get_blocking_kernel_timeout(self) -> float:
-        """How long the blocker waits for the launcher. Negative: a day."""
+        """How long the blocking kernel waits for the launcher. A negative value means a day."""
         return self._live.settings.blocking_kernel_timeout
 
     def set_blocking_kernel_timeout(self, duration: SupportsFloat) -> None:
-        """Sets how long the blocker waits for the launcher. Negative: a day."""
+        """Sets how long the blocking kernel waits for the launcher. A negative time means a day."""
         self._set("blocking_kernel_timeout", duration)
         self._set("early_deadlock_check", False)

@@ -259,8 +259,8 @@ class SubBenchmarkResult(Sequence[SubBenchmarkState]):
     def centers(self, estimator: Callable[[array[float]], _T]) -> dict[str, _T | None]:
         """Each state's `center`, by its name.
 
-        No two share a name: with several GPUs it starts with `Device=`, and a state that was run
-        again ends in `#2`.
+        The names are unique. With several GPUs, each name starts with `Device=`. If a state was run
+        a second time, its name ends in `#2`.
         """
         return {name: state.center(estimator) for name, state in self._by_name()}
 
