@@ -82,6 +82,7 @@ def test_nothing_but_its_waits_holds_an_operation(device, line):
     release.set()
     assert slow.wait(1, PATIENCE)
     assert y.numpy() == [1]
+    never.fail("the test is over")
 
 
 def test_failure_skips_the_work_and_carries_its_cause(device, line):
@@ -141,6 +142,14 @@ def test_held_work_keeps_its_arrays_until_nobody_can_signal_it(device, line):
     with pytest.raises(hl.SemaphoreError, match="dropped before its signal"):
         line.query()
     eventually_dead(alive)
+
+
+def test_work_with_no_signal_is_named_if_its_semaphore_is_dropped(device):
+    lost = device.create_semaphore()
+    device.queue_call(explode, wait=(lost, 1))
+    del lost
+    with pytest.raises(hl.SemaphoreError, match=r"explode failed.*dropped before its signal"):
+        device.synchronize(PATIENCE)
 
 
 def test_an_overtaken_signal_changes_nothing(device, line):

@@ -17,6 +17,8 @@ struct Details {
     /// The failed work that is behind it, with that failure's first line. It may refer to Python
     /// objects, so the exit takes it away.
     cause: Mutex<Option<(String, Failure)>>,
+    /// Whether the semaphore was dropped before its signal, so that nobody can ask it about this.
+    is_of_dropped: bool,
 }
 
 impl LetGo for Details {
@@ -27,7 +29,20 @@ impl LetGo for Details {
 
 impl SemaphoreFailure {
     pub fn new(message: impl Into<String>) -> SemaphoreFailure {
-        SemaphoreFailure(Arc::new(Details { message: message.into(), cause: Mutex::default() }))
+        let (message, cause) = (message.into(), Mutex::default());
+        SemaphoreFailure(Arc::new(Details { message, cause, is_of_dropped: false }))
+    }
+
+    /// What the waiters of a semaphore get when its last handle is dropped.
+    pub fn of_dropped() -> SemaphoreFailure {
+        let message =
+            "a semaphore that this work waits for was dropped before its signal; keep it alive";
+        let (message, cause) = (message.into(), Mutex::default());
+        SemaphoreFailure(Arc::new(Details { message, cause, is_of_dropped: true }))
+    }
+
+    pub fn is_of_dropped(&self) -> bool {
+        self.0.is_of_dropped
     }
 
     pub fn caused_by(error: &anyhow::Error) -> SemaphoreFailure {

@@ -234,9 +234,7 @@ impl fmt::Display for Semaphore {
 impl Drop for Shared {
     fn drop(&mut self) {
         let Some(counter) = self.counter.existing() else { return };
-        let failure = SemaphoreFailure::new(
-            "a semaphore that this work waits for was dropped before its signal; keep it alive",
-        );
+        let failure = SemaphoreFailure::of_dropped();
         let mut woken = Woken::new();
         counter.fail(failure.clone(), &mut woken);
         Propagation::run(|next| next.wake(woken, None, &WaitEnd::Failed(failure)));

@@ -50,16 +50,16 @@ impl Dependent for Operation {
             Ok(()) if self.work.is_some() => self.dispatch(),
             // The exit has failed the wait, so the work is named as dropped.
             Err(_) if self.work.is_some() && is_exiting() => {
-                let name = match &self.work {
-                    Some(Op::Call(call)) => format!(
-                        "the call of {}",
-                        call.signature.options.name.clone().unwrap_or_else(|| call.function.name())
-                    ),
-                    _ => self.name.into(),
-                };
                 let error = Kind::Runtime.error("the process is exiting, and its wait never ended");
-                Failure::of_error(&name, unordered(&self.entry.device), error)
+                Failure::of_error(&self.work_name(), unordered(&self.entry.device), error)
                     .list_for_semaphores();
+                self.finish(&waits, next);
+            }
+            // No semaphore is left that could tell the program that the work was skipped.
+            Err(ref failure)
+                if self.work.is_some() && self.signals.is_empty() && failure.is_of_dropped() =>
+            {
+                report(&self.entry.device, &self.work_name(), &[], failure.to_error());
                 self.finish(&waits, next);
             }
             _ => self.finish(&waits, next),
@@ -126,6 +126,13 @@ impl Operation {
         let waits: SemaphoreValues =
             promised.filter(|(semaphore, value)| semaphore.last_value() < *value).collect();
         Propagation::run(|next| next.hold(self, &waits, Until::Reached));
+    }
+
+    /// Names work that has not started, by its function if it has one.
+    fn work_name(&self) -> String {
+        let Some(Op::Call(call)) = &self.work else { return self.name.into() };
+        let name = call.signature.options.name.clone().unwrap_or_else(|| call.function.name());
+        format!("the call of {name}")
     }
 
     fn finish(mut self: Box<Self>, outcome: &Outcome, next: &mut Propagation) {
