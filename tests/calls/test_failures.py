@@ -1,6 +1,7 @@
 """Failure is never silent, and nothing hangs."""
 
 import gc
+import re
 import threading
 import weakref
 
@@ -89,6 +90,23 @@ def test_failures_past_the_limit_are_counted():
     failures = take_failures()
     assert len(failures) == 1024
     assert "6 later failures were not kept" in str(failures[-1])
+
+
+def test_failures_of_dropped_streams_are_counted_and_a_live_stream_keeps_its_own():
+    cpu = hl.device("cpu")
+    live = cpu.create_stream()
+    for index in range(4000):
+        hl.call(explode, stream=live if index == 1500 else cpu.create_stream(), on_error=0)
+        if index % 20 == 0:
+            eventually(hl.call(int, stream=live).done)
+    with pytest.raises(hl.CallbackError, match="boom"):
+        live.synchronize()
+    with pytest.raises(hl.CallbackError, match="boom"):
+        cpu.synchronize()
+    failures = take_failures()
+    counted = re.findall(r"(\d+) later failures were not kept", "".join(map(str, failures)))
+    assert len(failures) < 3 * 1024
+    assert 2 + len(failures) + sum(map(int, counted)) == 4000
 
 
 def test_a_failure_with_no_task_is_printed_at_a_limited_rate(device, run_script):

@@ -83,6 +83,22 @@ def test_only_the_signals_behind_a_failure_fail_and_their_work_is_skipped(stream
     assert later.wait(1, PATIENCE)
 
 
+def test_a_failure_that_passes_through_many_streams_keeps_a_short_message():
+    cpu = hl.device("cpu")
+    streams = [cpu.create_stream() for _ in range(500)]
+    links = [cpu.create_semaphore() for _ in streams]
+    for stream, before, after in zip(streams[1:], links, links[1:], strict=False):
+        stream.wait(before, 1)
+        stream.signal(after, 1)
+    hl.call(explode, stream=streams[0])
+    streams[0].signal(links[0], 1)
+    with pytest.raises(hl.SemaphoreError, match=r"explode failed.*boom") as caught:
+        links[-1].wait(1, PATIENCE)
+    assert len(str(caught.value)) < 1000
+    assert isinstance(caught.value.__cause__, ValueError)
+    cpu.synchronize(PATIENCE)
+
+
 def test_a_failure_that_is_raised_meanwhile_still_fails_the_signal(stream):
     go, done = (stream.device.create_semaphore() for _ in "ab")
     with held(stream):

@@ -29,6 +29,10 @@ use crate::threads::streams::StreamState;
 use crate::threads::{thread_number, unique_id};
 use crate::{Fault, Kind};
 
+/// A message spells out a chain of at most this many earlier failures. Of a longer one it gives
+/// the two ends.
+const MAX_SPELLED_OUT: u64 = 3;
+
 /// A function's error with more to print than its message, such as a traceback.
 #[derive(Debug)]
 pub struct Report {
@@ -107,6 +111,12 @@ impl Submission {
         }
     }
 
+    /// Its handles of the streams where the work ran and was joined.
+    fn streams(&self) -> impl Iterator<Item = &Arc<StreamState>> {
+        let join = self.join.as_ref().and_then(|join| join.get());
+        std::iter::once(&self.stream).chain(join.map(|join| &join.stream))
+    }
+
     /// Whether the work ran or was joined on `stream`, or is a replay that may have run there.
     fn concerns(&self, stream: &StreamState) -> bool {
         self.is_ahead_of(stream, u64::MAX)
@@ -134,6 +144,9 @@ struct Record {
     error: anyhow::Error,
     /// Whether the failure is raised *from* `error`. Otherwise `error` only explains it.
     is_cause: bool,
+    /// If `error` passes on an earlier failure: the first of that chain, and how many steps back
+    /// that one is.
+    origin: Option<(Failure, u64)>,
     /// Which run of a call failed.
     run: Option<u64>,
     submission: Submission,
@@ -160,10 +173,15 @@ impl Failure {
         submission: Submission,
     ) -> Failure {
         let (not_kept, raised_with, is_printed, is_queues) = Default::default();
+        let origin = error.downcast_ref::<Failure>().map(|earlier| match &earlier.0.origin {
+            Some((first, steps)) => (first.clone(), steps + 1),
+            None => (earlier.clone(), 1),
+        });
         let record = Record {
             heading,
             error,
             is_cause,
+            origin,
             run,
             submission,
             not_kept,
@@ -222,7 +240,13 @@ impl Failure {
     /// The error that a failed call is raised from. A timeout has none.
     pub fn cause(&self) -> Option<&anyhow::Error> {
         // A stream's wait fails because of the work that has failed its semaphore.
-        self.own_cause().or_else(|| self.0.error.downcast_ref::<Failure>()?.cause())
+        self.chain().find_map(Failure::own_cause)
+    }
+
+    /// This failure, the one that it passes on, and so on. Each stream that a failure has gone
+    /// through adds one, so nothing may walk the chain by recursion.
+    fn chain(&self) -> impl Iterator<Item = &Failure> {
+        std::iter::successors(Some(self), |failure| failure.0.earlier())
     }
 
     /// As [`Failure::cause`], but not a cause that belongs to another failure.
@@ -256,16 +280,39 @@ impl Failure {
 }
 
 impl Record {
+    /// The failure that this one passes on.
+    fn earlier(&self) -> Option<&Failure> {
+        self.error.downcast_ref()
+    }
+
     fn details(&self) -> &str {
-        let of_cause = || self.error.downcast_ref::<Failure>().map_or("", Failure::details);
-        self.error.downcast_ref::<Report>().map_or_else(of_cause, |report| &report.details)
+        let first = self.origin.as_ref().map_or(self, |(first, _)| &first.0);
+        let report = self.error.downcast_ref::<Report>().or_else(|| first.error.downcast_ref());
+        report.map_or("", |report| &report.details)
+    }
+}
+
+impl Drop for Record {
+    /// Frees the chain in a loop, since it can be longer than the stack allows.
+    fn drop(&mut self) {
+        let Some(earlier) = self.earlier().cloned() else { return };
+        self.error = anyhow::Error::msg("");
+        let mut next = Some(earlier);
+        while let Some(record) = next.and_then(|failure| Arc::into_inner(failure.0)) {
+            next = record.earlier().cloned();
+        }
     }
 }
 
 impl fmt::Display for Failure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Record { error, not_kept, raised_with, .. } = &*self.0;
-        write!(f, "{error:#}")?;
+        let Record { error, origin, not_kept, raised_with, .. } = &*self.0;
+        match origin {
+            Some((first, steps)) if *steps > MAX_SPELLED_OUT => {
+                write!(f, "{error}, and {steps} steps before, {}: {first}", first.0.heading)?
+            }
+            _ => write!(f, "{error:#}")?,
+        }
         match (raised_with.load(Ordering::Relaxed), not_kept.load(Ordering::Relaxed)) {
             (0, 0) => Ok(()),
             (0, count) => write!(f, " ({count} later failures were not kept)"),

@@ -3,6 +3,7 @@
 //! Any thread may call anything here. Nothing blocks, and no failure is dropped under the lock.
 
 use std::collections::{HashMap, HashSet};
+use std::mem::{Discriminant, discriminant};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
@@ -18,6 +19,7 @@ use crate::threads::watchdog::{Alarm, Expire};
 use crate::threads::{lock, pool, push_weak, thread_number};
 
 /// Past this many, a failure is only counted, in the newest one of its stream or captured call.
+/// The first failure of a stream is kept all the same, until [`Lists::merge_abandoned`].
 const MAX_UNSEEN: usize = 1024;
 /// How long a task or a semaphore has to raise a failure before it is printed.
 const PRINT_DELAY: Duration = Duration::from_millis(900);
@@ -84,7 +86,9 @@ impl Failure {
     pub(crate) fn list(&self, is_held: bool) {
         let entry = self.entry(is_held);
         let prints_now = entry.reminder.is_none();
-        let _left_over = with_lists(|lists| (lists.fail_watches(&entry), lists.add(entry)));
+        let _left_over = with_lists(|lists| {
+            (lists.fail_watches(&entry), lists.add(entry), lists.merge_abandoned())
+        });
         if prints_now {
             // Only a function's own thread can afford to wait: the watchdog and pollers cannot.
             self.0.print(self.is_functions_own() && pool::on_worker());
@@ -113,16 +117,17 @@ impl Failure {
         with_lists(|lists| lists.unseen.iter().any(|entry| entry.failure.is(self)))
     }
 
-    /// Takes it out of the store, with the failure that has caused it if there is one. A binding
+    /// Takes it out of the store, with the failures that it passes on. A binding
     /// calls this for each failure that it raises, so a semaphore's waiter counts as a route too.
     pub fn mark_seen(&self) {
-        let _seen = with_lists(|lists| {
-            if self.0.is_queues.swap(false, Relaxed) {
-                lists.failed_queues.remove(&self.0.submission.stream.set.id);
-            }
-            (lists.take(|entry| entry.failure.is(self)), lists.take_of_queue(&self.0))
-        });
-        self.0.error.downcast_ref::<Failure>().inspect(|cause| cause.mark_seen());
+        for failure in self.chain() {
+            let _seen = with_lists(|lists| {
+                if failure.0.is_queues.swap(false, Relaxed) {
+                    lists.failed_queues.remove(&failure.0.submission.stream.set.id);
+                }
+                (lists.take(|entry| entry.failure.is(failure)), lists.take_of_queue(&failure.0))
+            });
+        }
     }
 }
 
@@ -152,6 +157,45 @@ impl Lists {
         }
         self.unseen.push(entry);
         None
+    }
+
+    /// Bounds the list for a program that makes a stream for each request and checks none of them.
+    ///
+    /// A failure on a stream that nothing else refers to is only counted, in an earlier one of the
+    /// same device and severity. The oldest and the newest [`MAX_UNSEEN`] are left alone, the latter
+    /// because another library's stream can come back. Returns the entries that were taken out.
+    fn merge_abandoned(&mut self) -> Vec<Entry> {
+        let count = self.unseen.len();
+        if count < 3 * MAX_UNSEEN || !count.is_multiple_of(MAX_UNSEEN) {
+            return Vec::new();
+        }
+        let mut listed_handles = HashMap::<u64, usize>::new();
+        for stream in self.unseen.iter().flat_map(|entry| entry.submission().streams()) {
+            *listed_handles.entry(stream.id).or_default() += 1;
+        }
+        let is_abandoned = |entry: &Entry| {
+            let is_only_listed =
+                |it: &Arc<StreamState>| Some(&Arc::strong_count(it)) == listed_handles.get(&it.id);
+            let submission = entry.submission();
+            !entry.is_held
+                && submission.captured.is_none()
+                && submission.streams().all(is_only_listed)
+        };
+        let mut counters = HashMap::<(u64, Discriminant<Severity>), Failure>::new();
+        let merge = |entry: &mut Entry| {
+            if !is_abandoned(entry) {
+                return false;
+            }
+            let Submission { stream, severity, .. } = entry.submission();
+            let kind = (stream.set.id, discriminant(severity));
+            let counter = counters.entry(kind).or_insert_with(|| entry.failure.clone());
+            let is_merged = !counter.is(&entry.failure);
+            if is_merged {
+                counter.0.not_kept.fetch_add(1 + entry.failure.0.not_kept.load(Relaxed), Relaxed);
+            }
+            is_merged
+        };
+        self.unseen.extract_if(MAX_UNSEEN..count - MAX_UNSEEN, merge).collect()
     }
 
     fn take(&mut self, is_wanted: impl Fn(&Entry) -> bool) -> Vec<Entry> {
