@@ -392,11 +392,12 @@ def test_a_dead_context_fails_what_was_issued(run_script):
         cu.standin.kill_context()
         with pytest.raises(hl.SemaphoreError, match="ILLEGAL_ADDRESS"):
             line.wait(2)
+        print("raised")
 
-    run_script(
-        child,
-        status=1,
-    )
+    # The signal and the copy race to fail the semaphore. If the copy loses, its own failure is
+    # never raised, and the status is 1.
+    result = run_script(child, status=None)
+    assert result.stdout == "raised\n" and result.returncode in (0, 1)
 
 
 @pytest.mark.standin
