@@ -50,30 +50,37 @@ def bench_spin(stream: StreamLike, seconds: float) -> None:
 
 class Task:
     """
-    A queued call, or all replays of a captured one. Dropping it cancels nothing.
+    The handle of a queued call. A captured call has one task for all its replays.
 
-    Any thread may use it, and asyncio can await it.
+    Dropping a task cancels nothing. Any thread may use it, and asyncio can await it.
 
     CUDA does not tell the host which stream a graph was replayed on. That has three effects:
 
     - `Stream.synchronize` waits for the notifications of every graph on its GPU, and raises their
       failures.
-    - A captured function takes turns with the functions of the stream that it was captured on.
+    - A captured function runs in turn with the other functions of the stream that it was captured
+      on, one at a time, whichever stream replays it.
     - If two replays of one call overlap on different streams, they run one after the other.
     """
 
     def result(self, timeout: float | None = None) -> Any:
         """
-        Waits until `out` is written, and returns the function's value (`None` with `out`).
+        Waits until the call has ended and `out` is written, and returns what the function returned.
 
-        Raises `CallbackError` if the call failed, and `TimeoutError` after `timeout` seconds. For a
-        `join=False` call that is not joined yet, it waits only for the function. A captured task does
-        not wait, and raises its oldest failure that nobody has seen. In asyncio, use `await task`.
+        If the call has an `out`, it returns `None`. It raises `CallbackError` if the call failed, and
+        `TimeoutError` after `timeout` seconds. In asyncio, use `await task` instead.
+
+        - For a `join=False` call that you have not joined yet, it waits only for the function. `out`
+          is not written until the join.
+        - For a captured call, it does not wait. It raises the oldest failure of a replay that has not
+          been raised yet, if there is one.
         """
 
     def done(self) -> bool:
         """
-        Whether the function has ended or failed; for a captured task, at least once.
+        Whether the function has ended, failed or been skipped.
+
+        For a captured call, it is true once the first replay has got that far.
         """
 
     @property
@@ -94,7 +101,9 @@ class Task:
 
     def close(self) -> None:
         """
-        Lets go of the function. A run that has not started fails, as do later replays.
+        Releases the call's function, so that a graph no longer keeps it alive.
+
+        A run that has not started yet fails, and so does every later replay.
         """
 
     def _print_failures(self) -> None: ...
@@ -103,27 +112,33 @@ class Task:
 
     def feed(self, *, stream: StreamLike | None = None, **values: Any) -> None:
         """
-        Makes the replays that you queue after this call `fn(*args, **values)`, until the next feed.
+        Sets keyword arguments of a captured or recorded call's function, for later replays.
 
-        It is for a captured or recorded call, and never waits for a replay. Each feed replaces all
-        values of the last one. A skip, a failure or a timeout cannot put values and replays out of
-        step.
+        Every replay that you queue after `feed` runs `fn(*args, **values)`, until the next `feed`.
+        Replays that are already queued on a stream keep their values, even if one of them is skipped,
+        fails or times out. A feed replaces all the values of the previous one, so pass every keyword
+        each time. It never waits for a replay, and any thread may call it.
 
-        - **A command buffer on streams.** A feed with no `stream` goes to later replays on every
-          stream. A feed with a `stream` is that stream's own, so two streams can each have their own
-          values. A stream that has none of its own gets the latest feed.
-        - **A framework's CUDA graph.** hostline cannot see its replays, so the feed takes its place in
-          `stream`, by default the current one. That must be the stream that replays the graph. The
-          graph has one set of values at a time, so to replay on two streams at once, capture it twice.
-        - **A device's queue.** Its replay gets the latest feed that a stream has reached. Order
-          `Device.queue_execute` after the feed with `Stream.signal`.
+        What `stream` means depends on how you replay the call:
 
-        Values pass by reference, arrays too, so leave them unchanged until their replays have run. An
-        `Isolated` method gets them pickled, as they are now. They are let go once later feeds have
-        replaced them and their replays have ended.
+        - **With a framework's CUDA graph,** such as torch's, the feed is queued on `stream`, and takes
+          effect when that stream reaches it. `stream` must be the stream that replays the graph, and
+          is the current one by default. A graph has only one set of values at a time. To replay a step
+          on two streams at once, capture it twice.
+        - **With `Stream.execute`,** a feed with no `stream` sets the values for every stream. A feed
+          with a `stream` sets that stream's own values, so two streams can run one command buffer with
+          different values. A stream that has no values of its own uses those of the latest feed.
+        - **With `Device.queue_execute`,** a replay uses the latest feed that any stream has reached
+          when the replay runs. So call `Stream.signal` after the feed, and make `queue_execute` wait
+          for that signal.
 
-        Raises `TypeError` for a name that `fn` lacks and for a `Native`. Raises `ValueError` under
-        capture, and for a task that is closed or runs only once. Any thread may call it.
+        The values are not copied, even if they are arrays. Do not change them until their replays have
+        run. An `Isolated` method is the exception: its values are pickled when you call `feed`.
+        hostline releases the values once a later feed has replaced them and their replays have ended.
+
+        It raises `TypeError` if `fn` does not take one of the keywords, or is a `Native`. It raises
+        `ValueError` during a capture, if the task is closed, or if the call was neither captured nor
+        recorded.
         """
 
     def _is_ready(self) -> bool: ...
@@ -135,13 +150,14 @@ class Task:
 
     def add_done_callback(self, fn: Callable[[Task], object]) -> None:
         """
-        Calls `fn(task)` once `result` would not wait: at once if so, or else later on a worker.
+        Calls `fn(task)` when the task has ended, which is when `result` would no longer wait.
 
-        Later callbacks run one at a time, in the order in which they were added to their task. Each
-        runs in the context that added it, and no stream waits for it. An exception that it raises is
-        printed. To reach an event loop from it, use `call_soon_threadsafe`.
+        If the task has ended already, `fn` runs at once. Otherwise it runs later on a worker thread,
+        and no stream waits for it. Such callbacks run one at a time, in the order in which they were
+        added to their task. Each runs in the `contextvars` context that added it. If `fn` raises, the
+        exception is printed. To reach an event loop from `fn`, use `call_soon_threadsafe`.
 
-        A captured task is never done, so it raises `ValueError`.
+        It raises `ValueError` for a captured call, which can always be replayed again.
         """
 
     def remove_done_callback(self, fn: Callable[[Task], object]) -> int:
@@ -157,19 +173,30 @@ def _call_here(fn: Any, args: Any, out: Any, copies: bool) -> None: ...
 
 def current_run() -> int:
     """
-    Inside a callback: which replay this is, from 0, counting failed ones too.
+    Inside a host function, returns the number of the replay that is running.
+
+    The first is 0. Replays that failed or were skipped count too.
     """
 
 def check() -> None:
     """
-    Raises the oldest failure that nobody has seen. Never waits.
+    Raises the oldest failure of queued work that has not been raised yet. It never waits.
 
-    A failure is seen once it has been raised: by this, `Task.result`, a `synchronize`, a wait for
-    a semaphore that it has failed, or the next call. For a call with no `on_error`, the exception
-    also counts the other such failures of its stream, which are then seen too.
+    Call it once in each step of a loop that only replays a graph, since torch's `replay` and
+    `synchronize` do not raise hostline's failures.
 
-    A failure that nobody has seen is printed to stderr within a second, five times in ten seconds
-    at most. Up to 1,024 are kept, and the rest are counted in the newest one's message.
+    `check` leaves out a failure that one of these has already raised:
+
+    - an earlier `check`, `Task.result`, or one of hostline's `synchronize` methods;
+    - a wait for a semaphore that failed because of it;
+    - a later call on the same stream.
+
+    If several calls with no `on_error` have failed on one stream, one exception covers them all.
+    It is that of the oldest, and its message says how many others failed.
+
+    A failure that has not been raised within a second is printed to stderr. At most five are
+    printed in ten seconds. hostline keeps up to 1,024 failures that have not been raised. It only
+    counts further ones, in the message of the newest failure that it has kept.
     """
 
 def copy(src: Operands, dst: Operands, *, stream: StreamLike | None = None, name: str | None = None) -> None:
@@ -179,27 +206,29 @@ def copy(src: Operands, dst: Operands, *, stream: StreamLike | None = None, name
     The copy is bit-exact: nothing is converted or broadcast. Either side may be a `select`.
     `name` shows in traces and errors.
 
-    **When it runs.** It is queued on the stream, can be captured, and keeps its arrays alive.
-    With an ordinary host array and no `stream` it is done on return instead, and Ctrl-C may
-    leave the destination partly written.
+    **When it runs.** It is queued on the stream, can be captured, and keeps its arrays alive. If
+    you pass no `stream` and an array is in unpinned host memory, `copy` instead blocks until it is
+    done. Ctrl-C during that wait may leave the destination partly written.
 
     **Overlap.** If `src` and `dst` share bytes, the result is that of copying through a
     temporary. Only the destination's elements are written. The gaps between the source's
     elements may be read, but nothing before its first element or after its last.
 
-    **Lists.** Two lists of up to 1,048,576 items are copied pair by pair, as one piece of
-    work. All pairs are checked before any is written. No pair may write what another reads or
-    writes, its index and count included. That raises `ValueError` for dense arrays. You must
-    keep apart the slices that selections take, and arrays that interleave.
+    **Lists.** Two lists of up to 1,048,576 items are copied pair by pair, as one piece of work.
+    All pairs are checked before any is written. No pair may write memory that another pair reads
+    or writes, which includes the index and count of a selection. For dense arrays, hostline checks
+    that and raises `ValueError`. It cannot check the slices that selections take, or arrays that
+    interleave, so you must keep those apart yourself.
 
-    **Errors.** Unequal dtypes raise `TypeError`. `ValueError` is raised for unequal shapes,
-    for strides whose span overflows 63 bits, and for a destination that is read-only or
-    overlaps itself. It is also raised if the search for such an overlap takes about a million
-    steps; slices and transposes take a few.
+    **Errors.** Unequal dtypes raise `TypeError`. `ValueError` is raised for unequal shapes, for
+    strides whose span overflows 63 bits, and for a destination that is read-only or overlaps
+    itself. It is also raised if the destination's strides are so irregular that about a million
+    steps of search cannot rule out such an overlap. Slices and transposes need only a few steps.
 
-    **On a GPU**, pinned host memory is the faster choice. With pageable memory the stream has
-    to wait for the host's part of the copy, though that needs no GIL. One thread's copies on
-    one stream share the staging below, and a graph keeps its own.
+    **On a GPU**, pinned host memory is the faster choice. With pageable memory the stream has to
+    wait for the host's part of the copy, though that needs no GIL. A copy to or from a GPU may
+    need temporary *staging* memory, as the table shows. The copies that one thread queues on one
+    stream share that memory, and a graph keeps its own.
 
     | The other array | Staging |
     |---|---|
@@ -209,23 +238,27 @@ def copy(src: Operands, dst: Operands, *, stream: StreamLike | None = None, name
     | Pageable | Up to 64 MiB pinned, and 32 MiB in the GPU |
     | In another GPU | Up to 32 MiB in each |
 
-    A broadcast source crosses the bus once. Selections, lists and conversions need no staging
-    between a GPU and pinned memory, and leave most of the GPU to other work; with pageable
-    memory or another GPU they go through a temporary of the pair's size.
+    If the source is broadcast, its repeated elements cross the bus only once. Between a GPU and
+    pinned memory, selections, lists and conversions need no staging, and leave most of the GPU
+    free for other work. With pageable memory or another GPU, they go through a temporary array as
+    large as the data that is copied.
     """
 
 def convert(src: Operands, dst: Operands, *, scale: Factor | None = None, bias: Factor | None = None, stream: StreamLike | None = None, name: str | None = None) -> None:
     """
-    `dst = src * scale + bias` in one pass, between any two real dtypes.
+    Computes `dst = src * scale + bias` in one pass, between any two real dtypes.
 
-    It takes what `copy` takes, and is queued as that is. `scale` and `bias` are
-    numbers, or arrays that broadcast to the shape and are read when the work runs.
+    It takes the same arrays as `copy`, and is queued in the same way. `scale` and `bias` are
+    numbers, or arrays that broadcast to the destination's shape. Such arrays are read when the
+    work runs. Complex types and fp4 are refused.
 
-    Arithmetic is float32, or float64 where either side has more than 24 bits of
-    precision: a multiply and then an add, so all devices give the same bits, a NaN's
-    aside. With neither, integer to integer is exact. Rounding is to nearest even.
-    Integers and fp8 saturate at their largest finite values, infinities too, and NaN
-    becomes 0 in an integer. Complex types and fp4 are refused.
+    - The arithmetic is in float32, or in float64 if either dtype has more than 24 bits of
+      precision. With no `scale` or `bias`, integers are converted to integers exactly.
+    - The multiplication and the addition are not fused, so every device gives the same bits.
+      Only the bits of a NaN may differ.
+    - Results are rounded to the nearest value, and ties to the even one.
+    - In an integer or fp8 destination, a value that is out of range becomes the nearest finite
+      one, and so does an infinity. In an integer destination, NaN becomes 0.
     """
 
 def fill(dst: Array, value: Any, *, stream: StreamLike | None = None, name: str | None = None) -> None:
@@ -239,14 +272,14 @@ def _describe_selection(selection: Any) -> tuple[tuple[int, ...], Any]: ...
 
 def transpose(x: Array, axes: Integers | None = None, *, out: Array | None = None, stream: StreamLike | None = None) -> Array:
     """
-    A dense copy with its axes reordered as by `numpy.transpose`.
+    Returns a dense copy of `x`, with its axes reordered as by `numpy.transpose`.
 
     The result is `out`, or else a new array of the same kind as `x` (NumPy, torch, CuPy or JAX;
     otherwise a `BufferView`). It is queued as `copy` is.
 
-    On a GPU, torch's and CuPy's results come from their own allocators. `out` saves an
-    allocation and its page faults, and may be `x`. Axes that repeat, are out of range or are
-    too few raise `ValueError`.
+    A new torch or CuPy array on a GPU comes from that framework's own allocator. Passing `out`
+    saves the allocation and its page faults, and `out` may be `x` itself. It raises `ValueError`
+    unless `axes` names each axis of `x` exactly once.
     """
 
 def contiguous(x: Array, *, stream: StreamLike | None = None) -> Array:
@@ -261,30 +294,42 @@ class Device:
     """
     The CPU, or one GPU. `hostline.device` opens one.
 
-    Its `queue_` methods take `wait` and `signal`: a `Fence`, a `(semaphore, value)` pair, or a
-    list of those. Nothing else orders such an operation: not the order of queuing, and not the
-    stream on which a framework writes its arrays. Tie it to a stream with `Stream.signal` or
-    `Semaphore.import_timepoint`. It never blocks, keeps its arrays alive, and may be queued
-    before the work that it waits for, on any device. A host copy of up to 64 KiB that is ready
-    is done at once.
+    Besides its streams, a device has a *queue*, whose operations are ordered only by semaphores.
+    Each `queue_` method takes `wait` and `signal`, and each of those is a `Fence`, a
+    `(semaphore, value)` pair, or a list of them.
 
-    - If a wait fails, the work is skipped and its signals fail with the same message, down a
-      chain of any length. So to cancel held work and free what it holds, fail a semaphore that
-      it waits for.
-    - If a function raises or passes `max_stall`, or memory runs out, the signals fail, with the
-      exception as the `__cause__`. With no signal it is printed, and `check` or `synchronize`
-      raises it.
-    - If the last reference to an awaited semaphore goes, and nothing queued signals it, its
-      waits fail, unless it is shareable.
-    - A signal that would not rise, or that the operation also waits for, is a `ValueError`, and
-      nothing is queued. One that a higher value overtakes later changes nothing.
+    Nothing else orders a queue operation: neither the order in which you queue it, nor the stream
+    on which a framework writes its arrays. To run it after a stream's work, make it wait for a
+    `Stream.signal` or a `Semaphore.import_timepoint`.
 
-    Waiting work is held on the host, where it makes no CUDA call and parks no stream. The
-    exception is a GPU's copy, or command buffer without functions, that waits for another such
-    operation already issued, or for exactly the value of an issued `Stream.signal` or an
-    imported event. That is issued at once, behind a CUDA event, and cannot be recalled: if its
-    wait fails afterwards, it runs and its signals fail. What waits for a function is always
-    held until the function has succeeded.
+    Queuing never blocks, and the operation keeps its arrays alive. You may queue it before the
+    work that it waits for, which can be on any device. A host copy of up to 64 KiB is done at once
+    if it has nothing to wait for.
+
+    **Failures**
+
+    - If a semaphore in `wait` fails, the operation is skipped and its signals fail with the same
+      message. That carries on down a chain of any length. So to cancel waiting work and free its
+      arrays, fail a semaphore that it waits for.
+    - If a function raises or exceeds `max_stall`, or memory runs out, the signals fail, with the
+      exception as the `__cause__`. If the operation has no signal, the failure is printed, and
+      `check` or `synchronize` raises it.
+    - If you drop the last reference to a semaphore that no queued work will signal, the operations
+      that wait for it fail. That does not apply to a shareable semaphore.
+    - Queuing raises `ValueError`, and queues nothing, if a signal's value is not above its
+      semaphore's current one, or if the operation waits for its own signal. If the semaphore
+      passes that value after you have queued the operation, the signal has no effect.
+
+    **Where work waits.** An operation normally waits on the host, where it makes no CUDA call and
+    blocks no stream. On a GPU, a copy or a command buffer without functions is sent to the GPU at
+    once, behind a CUDA event, if what it waits for is one of these:
+
+    - another such operation that has already been sent;
+    - exactly the value of a `Stream.signal` that has been sent to a GPU, or of an imported event.
+
+    Work that has been sent cannot be recalled. If its wait fails afterwards, it still runs, and
+    its signals fail. An operation that waits for a host function stays on the host until that
+    function has succeeded.
     """
 
     @property
@@ -312,10 +357,11 @@ class Device:
 
     def synchronize(self, timeout: float | None = None) -> None:
         """
-        Waits for the work queued so far on every stream, and raises an unseen failure.
+        Waits for the work queued so far on every stream of the device.
 
-        It waits for queue operations until none can go on without a further signal. Raises
-        `TimeoutError` after `timeout` seconds; the work goes on.
+        It also waits for queue operations, except those that cannot go on without a further signal. It
+        raises any failure of that work that has not been raised yet. After `timeout` seconds it raises
+        `TimeoutError`, and the work goes on.
         """
 
     def __str__(self) -> str: ...
@@ -332,9 +378,9 @@ class Device:
         """
         Starts a Chrome-format trace of the work queued from now on, which Perfetto opens.
 
-        It replaces the file, or raises `ValueError`. Devices of one GPU share one trace, and one
-        that is open at exit is flushed. While no device is profiled, work pays only for the load of
-        a flag.
+        It replaces the file at `path`, and raises `ValueError` if it cannot. Devices of the same GPU
+        share one trace. A trace that is still open when the program exits is flushed then. While no
+        device is being profiled, the only cost to queued work is reading a flag.
 
         With `mode="device"`, a GPU's spans show when it ran the work, at the cost of two timed
         events and a marker each. With `mode="queue"` they show when the host issued it, and nothing
@@ -348,9 +394,9 @@ class Device:
         | `host` | Signals from the host |
         | `spans` | Each `hostline.span` that ends during the trace, in the host's time |
 
-        Spans that overlap get further rows, such as `queue (2)`, and an arrow leads from a signal
-        to the work that waited for it. Of a CUDA graph that you capture yourself, the trace has
-        each replay's functions. For other libraries' kernels, use `begin_external_capture`.
+        Spans that overlap get further rows, such as `queue (2)`, and an arrow leads from a signal to
+        the work that waited for it. For a CUDA graph that you capture yourself, the trace shows the
+        host functions of each replay. For other libraries' kernels, use `begin_external_capture`.
 
         | A span's argument | Meaning |
         |---|---|
@@ -365,9 +411,9 @@ class Device:
         | `waits`, `signals` | Its timepoints |
         | `error` | The message of failed work |
 
-        A call's category is `call`; on a GPU, a span of category `doorbell` is the same call as the
-        GPU saw it. The file's `otherData` has `format` (`"hostline-trace"`), `version` (1),
-        `device`, `mode` and `dropped_spans`.
+        A call's span has the category `call`. On a GPU, the call has a second span, of category
+        `doorbell`, which shows it as the GPU saw it. The file's `otherData` has `format`
+        (`"hostline-trace"`), `version` (1), `device`, `mode` and `dropped_spans`.
         """
 
     def flush_profiling(self) -> None:
@@ -382,21 +428,23 @@ class Device:
         """
         Waits for the traced work, writes it, and ends the trace.
 
-        Raises `TimeoutError` after `timeout` seconds. After that, or a failed write, the trace goes
-        on with nothing lost.
+        Raises `TimeoutError` after `timeout` seconds. After a timeout or a failed write, the trace
+        stays open and nothing is lost, so you can try again.
         """
 
     def _end_profiling_now(self) -> None: ...
 
     def begin_external_capture(self, provider: str, file_path: PathLike | None = None, label: str | None = None) -> None:
         """
-        For `"nsight"`: starts the CUDA profiler and an NVTX range named `label`.
+        Starts the CUDA profiler, and an NVTX range named `label`. `provider` must be `"nsight"`.
 
-        Nsight names its own report; `file_path` gets a trace in the mode `"queue"`.
+        Run the program under `nsys profile --capture-range=cudaProfilerApi`. Nsight chooses the name
+        of its own report. If you give `file_path`, hostline also writes its own trace there, in the
+        mode `"queue"`.
 
-        Run the program under `nsys profile --capture-range=cudaProfilerApi`. The default label is
-        `hostline`, and the CPU device has the range alone. Each `hostline.span`, the queuing of
-        each call and copy, and each run of a function is an NVTX range too.
+        The default label is `hostline`. On the CPU device, only the range is started. Each
+        `hostline.span`, the queuing of each call and copy, and each run of a function is an NVTX range
+        too.
         """
 
     def end_external_capture(self) -> None:
@@ -404,7 +452,7 @@ class Device:
 
     def queue_copy(self, src: Operands, dst: Operands, wait: Timepoints | None = None, signal: Timepoints | None = None) -> None:
         """
-        Copies when `wait` is reached, and then gives `signal`. Nothing else orders the copy.
+        Copies once `wait` is reached, and then signals `signal`. Nothing else orders the copy.
 
         `wait` and `signal` are each a `Fence`, a `(semaphore, value)` pair or a list of pairs. You
         may queue a wait before the signal that ends it. Queuing never blocks, and a waiting
@@ -434,22 +482,22 @@ class Device:
         """
         Runs command buffers one after another. `wait` and `signal` are as for `queue_copy`.
 
-        The signals come after the buffers' notifications and traces too. An empty list does
+        The signals also wait for the buffers' `notify` functions and traces. An empty list does
         nothing but pass `wait` on to `signal`.
 
         If a command fails, the rest of its buffer still runs. Later buffers are skipped, and the
         signals fail.
 
-        `Task.feed` goes through a stream. To feed a run in a queue, call `Stream.signal` after the
-        feed, and have the run wait for that signal.
+        A `Task.feed` takes effect only when a stream reaches it. To feed a run in a queue, call
+        `Stream.signal` after the feed, and have the run wait for that signal.
         """
 
     def queue_alloca(self, nbytes: int, wait: Timepoints | None = None, signal: Timepoints | None = None) -> Buffer:
         """
         Returns a buffer that gets its memory when `wait` is reached. Its contents are unspecified.
 
-        You can queue work on the buffer at once. Mapping or exporting it raises `BufferError`
-        before `signal`, and after its release.
+        You can queue work on the buffer at once. You can map or export it only between `signal` and
+        its release by `queue_dealloca`. At other times, that raises `BufferError`.
         """
 
     def queue_dealloca(self, buffer: Buffer, wait: Timepoints | None = None, signal: Timepoints | None = None) -> None:
@@ -489,7 +537,7 @@ class Device:
 
     def profile(self, path: PathLike, mode: str = 'device') -> AbstractContextManager[None]:
         """
-        `begin_profiling` and `end_profiling` around a `with` block.
+        Traces a `with` block, by calling `begin_profiling` before it and `end_profiling` after it.
 
         After Ctrl-C the trace ends at once, with the work that has finished by then.
         """
@@ -507,11 +555,11 @@ class Stream:
 
     def synchronize(self, timeout: float | None = None) -> None:
         """
-        Waits for the work queued so far, and raises a failure that nobody has seen.
+        Waits for the work queued so far, including the functions of `notify` and `join=False` calls.
 
-        That work includes `notify` and `join=False` functions. Raises `TimeoutError` after
-        `timeout` seconds; the work goes on. From a callback on its own device it raises `Error`,
-        since it would deadlock.
+        It raises any failure of that work that has not been raised yet. After `timeout` seconds it
+        raises `TimeoutError`, and the work goes on. Inside a host function of the same device it
+        raises `Error`, since the wait would deadlock.
         """
 
     def query(self) -> bool:
@@ -530,7 +578,7 @@ class Stream:
 
     def execute(self, commands: CommandBuffer) -> None:
         """
-        Queues one run of a command buffer that has ended.
+        Queues one run of a command buffer. Call the buffer's `end` first.
 
         The buffer is kept alive until the run is over. Its commands fail as they would if you had
         queued them one by one. Raises `ValueError` while the stream is being captured.
@@ -540,32 +588,33 @@ class Stream:
         """
         Signals `value` after the work queued so far. Raises `ValueError` under capture.
 
-        If some of that work fails, the semaphore fails instead, so that no waiter reads what was
-        never written. That holds for a copy, a `wait`, and a call with no `on_error`. A failure
-        that was raised to you before this call does not count.
+        If some of that work fails, the semaphore fails instead, so that no waiter reads what was never
+        written. The work that counts is a copy, a `wait`, or a call with no `on_error`. A failure does
+        not count if it was raised before you called `signal`.
 
         The signal does not wait for `notify`, or for a `join=False` call before its join. If one
         of those fails later, the semaphore fails then.
 
-        hostline cannot see which stream replays a graph. So a failed replay, of a command buffer
-        too, fails the pending signals of every stream on its device.
+        hostline cannot see which stream replays a graph. So if a replay of a graph or a command buffer
+        fails, the pending signals of every stream on its device fail.
         """
 
     def wait(self, semaphore: Semaphore, value: int, max_stall: float | None = None) -> None:
         """
         Makes later work wait until the semaphore reaches `value`. It holds no thread.
 
-        If the semaphore fails, or after `max_stall` seconds, the stream goes on. The signals
-        behind the wait then fail, and `synchronize` raises `SemaphoreError` or `CallbackTimeout`.
-        A semaphore that has failed already raises here. So does a stream that is being captured.
+        If the semaphore fails, or after `max_stall` seconds, the stream goes on. The signals behind
+        the wait then fail, and `synchronize` raises `SemaphoreError` or `CallbackTimeout`. `wait`
+        itself raises if the semaphore has failed already, or if the stream is being captured.
 
         On a GPU there are two cases:
 
         - If the signal has been queued on a GPU, the stream waits for its CUDA event, with no
           time limit.
-        - Otherwise the stream parks, as in a call with `spin=False`. That suits a signal from the
-          host. A parked stream can hold up GPU work that is queued after it, so wait for such
-          work with a queue operation instead.
+        - Otherwise the stream waits for the host, as it does in a call with `spin=False`. That suits a
+          signal that comes from the host. But such a wait can hold up GPU work that is queued later,
+          even on other streams. So if the signal depends on such work, wait for it with a queue
+          operation instead.
         """
 
     def _prepare_wait(self, timeout: float | None = None) -> tuple[Fence, Optional[float]]: ...
@@ -582,15 +631,15 @@ class Stream:
 
 def device(uri: DeviceLike | None = None) -> Device:
     """
-    Opens a device. Equal spellings give one object.
+    Opens a device. Two names for the same device give the same object.
 
     `uri` is `"cpu"`, `"cpu://?threads=2"`, `"cuda"` (the thread's current GPU), `"cuda:1"`,
     `"cuda://GPU-<uuid>"` or a `torch.device`. `None` is the current GPU if there is one, else
     the CPU.
 
-    `threads` caps the threads of one copy. A GPU is used through its primary context; if it
-    cannot be opened, `DeviceError` says why. If `None` gives the CPU although a GPU driver is
-    installed, one `RuntimeWarning` says why.
+    `threads` limits how many threads one copy on the host may use. hostline uses a GPU through its
+    primary context, and raises `DeviceError` with the reason if it cannot open that. If `None`
+    gives the CPU although a GPU driver is installed, a `RuntimeWarning` says why, once.
     """
 
 def as_stream(stream: StreamLike) -> Stream:
@@ -605,7 +654,8 @@ def current_stream(device: DeviceLike | None = None) -> Stream:
     The stream that `stream=None` means on a device.
 
     It is the current torch or CuPy stream where that framework is using the GPU, else
-    the device's default stream. Inside `CommandBuffer.launch` it is that launch's.
+    the device's default stream. Inside the function of a `CommandBuffer.launch`, it is
+    the stream that the function was given.
     """
 
 def _describe_cpu() -> tuple[str, int]: ...
@@ -621,9 +671,9 @@ class Allocator:
     uses it.
 
     You may also drop a tensor over GPU or pinned memory while another library's work still uses
-    it, on any stream. Memory that was exported, mapped or asked for its `address` is reused only
-    after hostline has waited for the whole GPU. `Device.synchronize` and `trim` are such waits,
-    and hostline makes one itself once it holds more than 256 MiB.
+    it, on any stream. Once memory has been exported, mapped or asked for its `address`, hostline
+    waits for the whole GPU before it reuses that memory. `Device.synchronize` and `trim` make such
+    a wait. hostline also makes one itself when it holds more than 256 MiB of such dropped memory.
     """
 
     @property
@@ -641,14 +691,16 @@ class Allocator:
 
     def allocate_buffer_copy(self, array: Array, memory_type: MemoryType | None = None, usage: BufferUsage | None = None, dtype: DTypeLike | None = None) -> BufferView:
         """
-        A dense copy of an array, done on return.
+        Allocates a dense copy of an array, and returns when the copy is done.
 
         `dtype` reinterprets the bytes, as `numpy.ndarray.view` does. It does not convert.
         """
 
     def allocate_host_staging_buffer_copy(self, data: Array) -> Buffer:
         """
-        A copy of bytes or an array in host memory that the device reaches, done on return.
+        Copies bytes or an array into new host memory that the device can access.
+
+        It returns when the copy is done.
         """
 
     def trim(self) -> None:
@@ -661,12 +713,14 @@ class Allocator:
     @property
     def statistics(self) -> dict[str, int]:
         """
-        `{host,device}_bytes_{peak,allocated,freed}`, in bytes as they were asked for.
+        A dictionary of byte counts, with the keys `{host,device}_bytes_{peak,allocated,freed}`.
 
-        It counts `empty`, `zeros`, `Buffer` and `queue_alloca` too. `DEVICE_LOCAL` memory is the
-        device's, also on the CPU, and the rest is the host's. A buffer is freed when its last view,
-        export and queued use have gone. Idle cached blocks, staging and buffers opened from other
-        processes are not counted.
+        The sizes are those that were asked for, before rounding. Memory from `empty`, `zeros`,
+        `Buffer` and `queue_alloca` is counted too. `DEVICE_LOCAL` memory counts under `device_`, even
+        on the CPU, and all other memory under `host_`.
+
+        A buffer counts as freed once no view, export or queued work uses it. Idle blocks in the cache,
+        staging memory and buffers opened from other processes are not counted.
         """
 
     @property
@@ -677,19 +731,22 @@ class Allocator:
 
 class Driver:
     """
-    The devices of one kind. Each that it creates is new, with an allocator of its own.
+    Lists and creates the devices of one kind: the CPU, or CUDA's GPUs.
 
-    Devices of one GPU share its primary context, and their arrays mix freely. `allocators` is a
-    list of layers; in either order the debug layer lies above the cache, and shareable buffers
-    pass through neither.
+    Each `create_` method returns a new `Device`, with an allocator of its own. Devices of the same
+    GPU share its primary context, so you can mix their arrays freely.
+
+    `allocators` lists layers to add to the new device's allocator. If you give both layers, the
+    debug layer wraps the cache, whatever their order in the list. Shareable buffers bypass both.
 
     - `"caching"` keeps up to 1 GiB of freed blocks, and `"caching:268435456"` that many bytes.
-      Sizes are rounded up to one of four steps for each power of two, and to 256 bytes. Past
-      the limit, the longest idle go first. If memory runs out, the cache is emptied and the
-      allocation tried again. A hit makes no driver call.
-    - `"debug"` fills new memory that is not zeroed with `0xCD`, freed memory with `0xDD`, and
-      256 bytes on each side of a buffer with `0xFD`. A write to those guards is found when the
-      buffer is freed: it is printed with its offset, and the next `Allocator.trim` raises it.
+      Sizes are rounded up to one of four steps for each power of two, and to 256 bytes. Past the
+      limit, the blocks that have been idle longest are freed first. If memory runs out, hostline
+      empties the cache and tries again. An allocation from the cache makes no driver call.
+    - `"debug"` fills new memory that is not zeroed with `0xCD`, freed memory with `0xDD`, and 256
+      bytes on each side of a buffer with `0xFD`. If something has written to those guard bytes,
+      hostline finds that when the buffer is freed. It prints the offset, and the next
+      `Allocator.trim` raises an error.
     """
 
     @property
@@ -698,27 +755,29 @@ class Driver:
 
     def query_available_devices(self) -> list[dict[str, Any]]:
         """
-        The `device_id`, `path` and `name` of each device. It opens none.
+        Returns the `device_id`, `path` and `name` of each device, without opening any.
 
         A GPU's `path` is its UUID, so its URI is `f"cuda://{path}"`.
         """
 
     def create_default_device(self, allocators: Sequence[str] | None = None) -> Device:
         """
-        The CPU, or the thread's current GPU.
+        Creates a device for the CPU, or for this thread's current GPU.
 
         `allocators` names layers: `"caching"`, `"caching:<limit in bytes>"` and `"debug"`.
         """
 
     def create_device(self, device_id: SupportsIndex | dict[str, Any], params: dict[str, Any] | None = None, allocators: Sequence[str] | None = None) -> Device:
         """
-        The device with an id, or of an entry of `query_available_devices`.
+        Creates a device from its id, or from an entry of `query_available_devices`.
 
         `params` are those of a URI, such as `{"threads": 2}` for the CPU.
         """
 
     def create_device_by_uri(self, uri: str, allocators: Sequence[str] | None = None) -> Device:
-        """The device of this driver that `hostline.device` knows by `uri`."""
+        """
+        Creates a device of this driver from a `uri`, as `hostline.device` spells it.
+        """
 
     def __repr__(self) -> str: ...
 
@@ -727,7 +786,9 @@ def drivers() -> list[str]:
 
 def driver(name: str) -> Driver:
     """
-    The driver of a name. Raises `DeviceError`, with the reason, if it cannot be used.
+    Returns the driver called `name`, which is `"cpu"` or `"cuda"`.
+
+    It raises `DeviceError`, with the reason, if that driver cannot be used.
     """
 
 def _finish_work(is_abrupt: bool) -> None: ...
@@ -781,7 +842,9 @@ class Buffer:
 
     @property
     def capacity(self) -> int:
-        """The size after rounding. Views reach `nbytes`."""
+        """
+        The size after the allocator's rounding. A view can use only the first `nbytes`.
+        """
 
     @property
     def memory_type(self) -> MemoryType:
@@ -797,13 +860,14 @@ class Buffer:
 
     @property
     def device(self) -> Device:
-        """The device that holds the memory: the CPU if it is pinned."""
+        """The device that holds the memory. For pinned memory that is the CPU."""
 
     def fill_zero(self, offset: SupportsIndex = 0, length: SupportsIndex | None = None, *, stream: StreamLike | None = None) -> None:
         """
         Zeroes `length` bytes from `offset`, by default up to the end.
 
-        On host memory with no `stream` it is done on return, and otherwise queued.
+        For host memory with no `stream`, it returns when the bytes are zeroed. Otherwise it queues the
+        work and returns at once.
         """
 
     def view(self, shape: Integers, dtype: DTypeLike, strides: Integers | None = None, offset: SupportsIndex = 0) -> BufferView:
@@ -836,14 +900,14 @@ class Buffer:
         It does not wait for work on the buffer.
 
         A process *holds* a buffer from when it exports or opens it until it drops it. The memory and
-        the handle stay valid while any process holds the buffer. The kernel frees both with the last
-        holder, so a crash leaves nothing behind. A forked child can use the host buffers that it
-        inherits, but holds one only after exporting it again.
+        the handle stay valid while any process holds the buffer. The operating system frees both when
+        the last holder has gone, so a crash leaves nothing behind. A forked child can use the host
+        buffers that it inherits, but holds one only after exporting it again.
 
         A handle or a pickle keeps nothing alive, so keep the buffer until it has been opened. The
         queues, pipes and pools of `multiprocessing` do that for you. A worker that is about to exit
-        waits up to two seconds for its buffers to be received. One that is received after its last
-        holder has gone raises `ValueError` when it is used.
+        waits up to two seconds for its buffers to be received. A buffer that is received after its
+        last holder has gone raises `ValueError` when it is used.
 
         Host memory is an anonymous file of whole pages, and takes no room in `/dev/shm`. GPU memory
         comes from CUDA's virtual memory API. Its size is rounded up to the GPU's granularity, or to
@@ -858,17 +922,20 @@ class Buffer:
         If this process has the buffer already, it gets the same `Buffer` back. Nothing orders the
         work of different processes on a buffer: use a shareable semaphore for that.
 
-        With a GPU as `device`, host memory is pinned for that GPU. Another GPU's memory is mapped
-        for it, which needs peer access and makes no context on the other GPU. With no `device`, and
-        when unpickling, the GPU that has the memory is opened.
+        If `device` is a GPU and the buffer is in host memory, the buffer is pinned for that GPU. If
+        the buffer is on another GPU, it is mapped for `device`. That needs peer access, and creates no
+        context on the other GPU. With no `device`, and when unpickling, a GPU's buffer is opened on
+        the GPU that has it.
 
-        - Holders answer on an abstract Unix socket, without the GIL, so both processes must be on
-          one host and in one network namespace. Otherwise, or if the opener cannot see the GPU,
-          this raises `ValueError`; with no answer in 20 s, `TimeoutError`.
-        - Pinning shared host memory needs a GPU that reaches registered memory at its host address,
-          as do `Isolated` calls on a GPU. Otherwise it raises `DeviceError`.
-        - A buffer takes two file descriptors in each holder, and one for each message on its way.
-          After a `MemoryError` for those, raise `ulimit -n`.
+        - The opener asks a holder for the memory over an abstract Unix socket, and the holder needs no
+          GIL to answer. So both processes must be on one host and in one network namespace. If they
+          are not, or if the opener cannot see the GPU, `open` raises `ValueError`. If no holder
+          answers within 20 s, it raises `TimeoutError`.
+        - To pin shared host memory, the GPU must be able to access registered memory at its host
+          address. If it cannot, `open` raises `DeviceError`. `Isolated` calls on a GPU have the same
+          requirement.
+        - A buffer takes two file descriptors in each holder, and one more for each `multiprocessing`
+          message that is carrying it. If they run out, you get a `MemoryError`: raise `ulimit -n`.
         """
 
     def _pickled_handle(self, in_transit: bool) -> bytes: ...
@@ -886,10 +953,11 @@ class BufferView:
     | NumPy | `np.asarray`, `np.from_dlpack` | Host memory. Its DLPack has no bfloat16 or fp8 |
     | torch | `torch.from_dlpack` | No negative strides. It ignores the read-only flag |
     | CuPy | `cupy.from_dlpack`, `cupy.asarray` | It ignores the read-only flag |
-    | JAX | `jax.numpy.from_dlpack` | Dense views, which it takes for constant |
+    | JAX | `jax.numpy.from_dlpack` | Dense views only. JAX assumes that they never change |
 
-    `__dlpack__` needs `copy=True` for strides that are not whole elements, and for a read-only
-    view if the consumer gives no `max_version`. With `stream=-1` it orders no GPU work.
+    `__dlpack__` needs `copy=True` in two cases: if a stride is not a whole number of elements, and
+    if the view is read-only and the consumer gives no `max_version`. With `stream=-1`, the
+    consumer is not made to wait for any GPU work.
     """
 
     @property
@@ -918,7 +986,7 @@ class BufferView:
 
     @property
     def device(self) -> Device:
-        """The device that holds the memory: the CPU if it is pinned."""
+        """The device that holds the memory. For pinned memory that is the CPU."""
 
     @property
     def buffer(self) -> Buffer:
@@ -969,10 +1037,10 @@ class BufferView:
         """
         Returns a NumPy array over host memory, or a copy of a GPU's memory.
 
-        For a GPU's memory it waits for the work that is queued on it. For hostline's host memory it
-        waits for the writes that hostline has queued to it on streams, as every export does. That
-        leaves out graphs and a device's `queue_` operations, and it never waits inside a host
-        function.
+        For a GPU's memory it waits for the work that is queued on it. For host memory that hostline
+        allocated, it waits for the writes that hostline has queued on streams, as every export does.
+        It does not wait for the writes of a graph's replay or of a device's `queue_` operations.
+        Inside a host function it never waits.
         """
 
     def __array__(self, dtype: Any | None = None, copy: bool | None = None) -> NumPyArray:
@@ -1003,22 +1071,27 @@ def empty(shape: Integers, dtype: DTypeLike, device: DeviceLike | None = None, p
     """
     Allocates a dense array of unspecified contents.
 
-    `device=None` is the current GPU if there is one, else the CPU. With `pinned` it is host
-    memory that GPUs copy at full speed, and without a wait.
+    `device=None` is the current GPU if there is one, else the CPU. With `pinned=True`, the array
+    is in pinned host memory. A GPU copies such memory at full speed, and the copy does not block
+    your thread.
 
     Pinned memory has the CPU as its `device`, and with no GPU it is ordinary memory. Host
     memory is aligned to 64 bytes.
     """
 
 def zeros(shape: Integers, dtype: DTypeLike, device: DeviceLike | None = None, pinned: bool = False) -> BufferView:
-    """As `empty`, with zeros that are in place on return."""
+    """
+    Allocates a dense array of zeros. The arguments are as for `empty`.
+
+    The zeros have been written when it returns, so any stream may read them.
+    """
 
 def asview(array: Array) -> BufferView:
     """
-    A view of an array or a DLPack capsule, never a copy. Read-only stays read-only.
+    Returns a view of an array or a DLPack capsule. It never copies.
 
-    A capsule can be imported once. One whose type, shape, device or version is refused stays
-    unconsumed.
+    The view of a read-only array is read-only. A capsule can be imported only once. If hostline
+    refuses a capsule for its type, shape, device or version, the capsule is not consumed.
     """
 
 class _Span:
@@ -1091,7 +1164,7 @@ class CommandBuffer:
 
     def join(self, task: Task) -> None:
         """
-        Records the wait for one of this buffer's `join=False` calls, which then fills its `out`.
+        Records the wait for a `join=False` call of this buffer. The call's `out` is filled there.
 
         Join each such call once, before `end`.
         """
@@ -1105,15 +1178,15 @@ class CommandBuffer:
 
         **On a GPU**, `end` calls `fn` once, and raises whatever it raises.
 
-        - The stream is being captured, and is torch's and CuPy's current stream. What they
-          allocate comes from a pool that the buffer holds.
+        - The stream is being captured, and is torch's and CuPy's current stream. Arrays that torch or
+          CuPy allocates in `fn` come from a pool that the buffer holds.
         - As for any CUDA graph, run the code once beforehand, and never wait for the GPU in it.
         - The buffer keeps `fn` alive, and with it the arrays that `fn` refers to.
-        - torch draws random numbers only in its own graphs.
+        - `fn` cannot use torch's random numbers, which torch can capture only in its own graphs.
 
-        **On the CPU device**, a worker thread calls `fn` in every run, without the caller's torch
-        modes. What `fn` queues is done before the next command. If it raises, it fails as a
-        recorded call does.
+        **On the CPU device**, a worker thread calls `fn` in every run. The caller's torch modes, such
+        as `no_grad`, do not apply there. The work that `fn` queues is done before the next command
+        starts. If `fn` raises, that counts as the failure of a recorded call.
         """
 
 def _wait_for_couriers(timeout: float) -> None: ...
@@ -1127,8 +1200,9 @@ class Event:
 
     `wait_event` of a torch or CuPy stream accepts it. Keep it alive while its handle is in use.
 
-    Its methods raise the semaphore's failure, or pass it on. The bare handle cannot carry a
-    failure, so if another library waits for the handle, ask the semaphore afterwards.
+    If the semaphore fails, `query` and `synchronize` raise that failure, and `wait` passes it on
+    to the stream. A bare CUDA event cannot carry a failure. So if another library waits for the
+    event, check for a failure afterwards with `Semaphore.query`.
     """
 
     @property
@@ -1162,7 +1236,7 @@ class Semaphore:
     """
     A rising 64-bit counter, from `Device.create_semaphore`.
 
-    Any thread and any device may use it, and other processes if it is shareable.
+    Any thread and any device may use it. Other processes may too, if it is shareable.
 
     A host function that would have to wait for a semaphore of its own device gets an error,
     since that could deadlock. A forked child can use only its parent's shareable semaphores.
@@ -1178,25 +1252,31 @@ class Semaphore:
         """
         Opens a semaphore that a process of the same user has exported. Pickling does the same.
 
-        Waits, fences, queues, streams, asyncio and failure all work across processes. Its `device`
-        is the CPU by default, and any device may use it.
+        Waits, fences, queues, streams, asyncio and failure all work across processes. The semaphore's
+        `device` is the CPU by default, but any device may use it.
 
-        A process holds it from creating or opening it until it drops it; queued work counts as a
-        reference. A forked worker of `multiprocessing` holds an inherited one from its first use.
-        Any other fork can use it, and holds it only by opening it.
+        A process *holds* the semaphore from when it creates or opens it until it drops it and has no
+        queued work that uses it. A forked worker of `multiprocessing` holds an inherited semaphore
+        from when it first uses it. Any other forked child can use the semaphore, but holds it only if
+        it opens it.
 
-        - If a holder drops it or exits normally (by returning, `sys.exit` or C's `exit`), it goes
-          on. That holder's queued work that would signal it gets two seconds, and then fails it.
-        - If a holder is killed, crashes, or calls `os._exit` or `exec`, it fails within 0.1 s, with
-          that process's id in the message.
-        - If a holder ends by an uncaught exception, it fails and names the exception. Where
-          `multiprocessing` has handled a worker's exception before its exit handlers run, as on
-          Python 3.13, the exit counts as normal.
+        A holder can leave in three ways:
 
-        Another process gets a failure's message, up to 64 KiB, and not its `__cause__`. It sees a
-        GPU's signal once the signaller's host has, and cannot export that value as an event
-        earlier. Nothing runs while nothing waits; a process that waits looks for lost holders every
-        40 ms.
+        - If the holder drops it or exits normally (by returning, `sys.exit` or C's `exit`), the
+          semaphore goes on working. At an exit, the holder's queued work that would signal it gets two
+          seconds. If that work has not run by then, the semaphore fails.
+        - If the holder is killed, crashes, or calls `os._exit` or `exec`, the semaphore fails within
+          0.1 s. The message has that process's id.
+        - If the holder ends by an uncaught exception, the semaphore fails with a message that names
+          the exception. On some versions of Python, such as 3.13, `multiprocessing` handles a worker's
+          exception before the exit handlers run. That counts as a normal exit.
+
+        Other processes get up to 64 KiB of a failure's message, but not its `__cause__`. They see a
+        GPU's signal only after the signalling process has seen it on the host, and cannot export that
+        value as an event any earlier.
+
+        While a process waits for the semaphore, it checks every 40 ms whether a holder has died. While
+        nothing waits, the semaphore uses no CPU.
         """
 
     def _pickled_handle(self, in_transit: bool) -> bytes: ...
@@ -1210,7 +1290,9 @@ class Semaphore:
 
     def signal(self, value: int) -> None:
         """
-        Raises the value. Raises `ValueError` unless `value` is above the current one.
+        Sets the semaphore to `value`.
+
+        Raises `ValueError` unless `value` is above the current value.
         """
 
     def wait(self, value: int, timeout: float | None = None) -> bool:
@@ -1222,16 +1304,18 @@ class Semaphore:
 
     def fail(self, message: str) -> None:
         """
-        Makes every wait and query raise `SemaphoreError` with the first such message.
+        Fails the semaphore, so that every wait and query raises `SemaphoreError`.
 
+        The error has `message`, unless the semaphore had failed already.
         Queued work that waits for the semaphore is skipped, and its signals fail too.
         """
 
     def import_timepoint(self, value: int, event: Any) -> None:
         """
-        Signals `value` when a recorded CUDA event ends: torch's, CuPy's, or a handle.
+        Signals `value` when a CUDA event that has been recorded completes.
 
-        The event may be recorded again or destroyed at once.
+        `event` is a torch or CuPy event, or a handle. You may record it again or destroy it
+        as soon as this returns.
         """
 
     def export_timepoint(self, value: int) -> Event:
@@ -1240,9 +1324,9 @@ class Semaphore:
 
         Raises `ValueError` if the signal of that value has not been issued to a GPU yet.
 
-        Queue operations behind a call wait on the host, so that they can be skipped if it fails.
-        If the event needs such operations, they are all issued now. After a failure they then
-        still run, though their signals fail.
+        A queue operation that waits for a call normally stays on the host, so that it can be skipped
+        if the call fails. If the event depends on such operations, they are all sent to the GPU now.
+        They then run even if the call fails, though their signals still fail.
         """
 
     def __repr__(self) -> str: ...
@@ -1256,7 +1340,10 @@ class Semaphore:
 
 class Fence:
     """
-    The highest value for each of some semaphores. An empty fence is reached.
+    A set of timepoints, each of which is a semaphore and a value.
+
+    A fence is reached when every one of its semaphores has reached its value, so an
+    empty fence is always reached. It keeps only the highest value for each semaphore.
     """
 
     def __init__(self) -> None:
@@ -1281,7 +1368,12 @@ class Fence:
         """How many semaphores it has."""
 
     def signal(self) -> None:
-        """Signals every timepoint, or none if one has failed or would not rise."""
+        """
+        Signals every timepoint.
+
+        If a semaphore has failed or has already reached its value, it raises an error and
+        signals none.
+        """
 
     def fail(self, message: str) -> None:
         """Fails every semaphore."""
