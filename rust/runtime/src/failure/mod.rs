@@ -282,12 +282,13 @@ impl Failure {
 impl Record {
     /// The failure that this one passes on.
     fn earlier(&self) -> Option<&Failure> {
-        self.error.downcast_ref()
+        self.error.downcast_ref::<Failure>()
     }
 
     fn details(&self) -> &str {
         let first = self.origin.as_ref().map_or(self, |(first, _)| &first.0);
-        let report = self.error.downcast_ref::<Report>().or_else(|| first.error.downcast_ref());
+        let report =
+            self.error.downcast_ref::<Report>().or_else(|| first.error.downcast_ref::<Report>());
         report.map_or("", |report| &report.details)
     }
 }
