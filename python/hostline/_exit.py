@@ -20,6 +20,14 @@ import threading
 
 from hostline import _core
 
+_is_interrupted = False
+
+
+def note_interrupt() -> None:
+    """Says that Ctrl-C is ending this process, though the `KeyboardInterrupt` was caught."""
+    global _is_interrupted
+    _is_interrupted = True
+
 
 def is_worker() -> bool:
     """Whether `multiprocessing` has started this process. Asking does not import it."""
@@ -36,8 +44,12 @@ def fatal_exception() -> BaseException | None:
     return None if isinstance(error, SystemExit) else error
 
 
+def _is_abrupt() -> bool:
+    return _is_interrupted or fatal_exception() is not None
+
+
 def _finish_work() -> None:
-    _core._finish_work(is_abrupt=fatal_exception() is not None)
+    _core._finish_work(is_abrupt=_is_abrupt())
 
 
 def _is_forked_worker() -> bool:
@@ -49,7 +61,7 @@ def _shut_down_threads() -> None:
     caller = sys._getframe().f_back
     status = caller.f_locals.get("exitcode") if caller and is_worker() else None
     try:
-        _core._finish_work(is_abrupt=status == 1 or fatal_exception() is not None)
+        _core._finish_work(is_abrupt=status == 1 or _is_abrupt())
     finally:
         _python_shutdown()
     if _is_forked_worker():

@@ -11,6 +11,8 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
+from hostline._exit import note_interrupt
+
 from . import _compare, _options, _timing
 from ._axes import parse_float64
 from ._benchmark import registry
@@ -116,6 +118,7 @@ def _bench(arguments: argparse.Namespace) -> int:
         if not registry.was_asked:
             run_all_benchmarks(argv)
     except KeyboardInterrupt:
+        note_interrupt()
         return _INTERRUPTED
     except NotSaved:
         return _BAD_INPUT

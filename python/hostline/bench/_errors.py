@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
+
+from hostline._exit import note_interrupt
 
 from .results import BenchmarkResult
 
@@ -31,6 +35,13 @@ class Interrupted(SystemExit, KeyboardInterrupt):
     def __init__(self, results: BenchmarkResult) -> None:
         super().__init__(130)
         self.results = results
+
+    def __getattribute__(self, name: str) -> Any:
+        # Python leaves no trace of an uncaught `SystemExit`. But it reads `code` when no frame is
+        # left to catch it, which tells this Ctrl-C from one that the program has handled.
+        if name == "code" and sys._getframe().f_back is None:
+            note_interrupt()
+        return super().__getattribute__(name)
 
 
 @contextmanager
