@@ -46,7 +46,7 @@ impl Drop for Sink {
 }
 
 /// The second field is another library's stream object, if the runtime's stream keeps one alive.
-pub struct PyStream(pub OnDevice<Stream>, Option<Held>);
+pub struct PyStream(pub OnDevice<Stream>, Option<PythonOwned<Held>>);
 
 impl Traverse for PyStream {
     fn traverse(&self, gil: Gil, visit: &mut dyn FnMut(&Object)) {
@@ -94,7 +94,8 @@ pub fn wrap_stream(gil: Gil, stream: Stream) -> Result<Object> {
 
 /// If `owner` is given, `stream` must be a new wrapper whose owner is a reference to that object.
 pub fn wrap_foreign_stream(gil: Gil, stream: Stream, owner: Option<&Object>) -> Result<Object> {
-    STREAM.wrap(PyStream(OnDevice::new(gil, stream, Stream::device), owner.cloned().map(Held::new)))
+    let owner = owner.map(|owner| PythonOwned::new(gil, Held::new(owner.clone())));
+    STREAM.wrap(PyStream(OnDevice::new(gil, stream, Stream::device), owner))
 }
 
 pub fn unwrap_stream(object: &Object) -> Option<&Stream> {
