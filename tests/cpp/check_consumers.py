@@ -184,4 +184,7 @@ def test_a_build_without_nvcc():
     prefix, log = install_and_move(unset, **({"HOSTLINE_NVCC": "OFF"} if has_toolkit else {}))
     assert "no nvcc, so building the CPU device alone" in log
     app = build(HERE / "consumer", "find", CMAKE_PREFIX_PATH=prefix)[0] / "app"
-    assert re.match("42 on cpu\nbridge: .*found no nvcc", run(app, env=ON_STANDIN))
+    warning, result, refusal = run(app, env=ON_STANDIN).splitlines()
+    assert re.search("default device is the CPU, because .*found no nvcc", warning)
+    assert result == "42 on cpu"
+    assert re.match("bridge: .*found no nvcc", refusal)

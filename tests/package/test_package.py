@@ -74,6 +74,8 @@ def test_stubtest_finds_the_same_names_in_stub_and_module(run_script, tmp_path):
     # stubtest cannot see into nanobind's functions and classes; the test above covers those.
     opaque = r"is not a function|metaclass differs|@final|@disjoint_base|__init__ is inconsistent"
     opaque += "|stub is a staticmethod"
+    # Only the modules `copy` and `pickle` call these, so the stub leaves them out.
+    opaque += r"|\.__(copy|deepcopy|reduce)__ is not present in stub"
     if sys.version_info < (3, 12):
         opaque += "|buffer__ is not present at runtime"
     assert "hostline._core.copy is not a function" in output

@@ -59,7 +59,7 @@ def test_a_skipped_kernel_fails_its_test_and_a_choice_lists_it(run_script, tmp_p
 
         def test_free():
             with cu.Latch(cu.Stream(), limit=0.1), cu.context(), cu.standin.choose("free", False):
-                cu.call("cuMemFree_v2", cu.create("cuMemAlloc_v2", 16))
+                cu.call("cuMemFreeHost", cu.create("cuMemHostAlloc", 16, 0))
     """)
     options = ["-p", "conftest", "--standin", "--list-affected", tmp_path / "list", tmp_path]
     main = "import pytest, sys; sys.exit(pytest.main(['--rootdir', sys.argv[-1], *sys.argv[1:]]))"
