@@ -56,13 +56,18 @@ def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, Any, None]:
 def hostline_benchmark(request: pytest.FixtureRequest) -> Benchmark:
     """Times a callable, as `hostline.bench.measure` does, and records the figure for this test.
 
-    The test's parameters become axes: numbers, text, dtypes and shapes by their values, and
-    functions and other objects by their ids. `name=` tells several measurements of one test apart.
+    Call it as `hostline_benchmark(fn)`, with any keywords of `measure`. If one test makes several
+    measurements, give each a `name=`.
 
-    `--hostline-json FILE` saves the figures. `--hostline-compare REF` ends pytest with status 1 if
-    one is slower than in REF, or is missing. If FILE is REF, only a run that passes replaces it.
+    Each parameter of a parametrized test becomes an axis in the results. A number, a string, a
+    dtype or a shape is recorded by its value. Any other object is recorded by its pytest id.
 
-    What a test registers with `bench.register` is dropped when it ends.
+    - `--hostline-json FILE` saves the figures.
+    - `--hostline-compare REF` compares them with the file REF. pytest then exits with status 1 if a
+      measurement is slower than in REF, or if REF has one that this run lacks.
+    - If FILE and REF are the same file, only a run that passes replaces it.
+
+    A benchmark that a test registers with `bench.register` is removed when that test ends.
     """
     from ._plugin import Benchmark
 

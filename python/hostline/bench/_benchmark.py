@@ -51,15 +51,15 @@ class Benchmark:
         return self._add(Axis.of(name, "string", values))
 
     def set_is_cpu_only(self, is_cpu_only: bool) -> Benchmark:
-        """Times on the host's clock alone, with no need of a GPU or a driver."""
+        """Times the benchmark on the host's clock alone, so that it needs no GPU or driver."""
         return self._set("is_cpu_only", is_cpu_only)
 
     def set_run_once(self, v: bool) -> Benchmark:
-        """Takes one sample with no warm-up, between the profiler's start and stop."""
+        """Runs the launcher once with no warm-up, for a profiler such as Nsight."""
         return self._set("run_once", v)
 
     def set_skip_time(self, duration_seconds: SupportsFloat) -> Benchmark:
-        """Skips states whose warm-up is quicker than this. A negative value skips none."""
+        """Skips states whose warm-up launch takes less than this. A negative value skips none."""
         return self._set("skip_time", duration_seconds)
 
     def set_timeout(self, duration_seconds: SupportsFloat) -> Benchmark:
@@ -67,15 +67,15 @@ class Benchmark:
         return self._set("timeout", duration_seconds)
 
     def set_batch_target_time(self, duration_seconds: SupportsFloat) -> Benchmark:
-        """Sets how much GPU time the batch measurement gathers."""
+        """Sets how many seconds of GPU time the batch measurement runs for."""
         return self._set("batch_target_time", duration_seconds)
 
     def set_min_samples(self, count: SupportsInt) -> Benchmark:
-        """Sets how many samples are taken before the stopping criterion is asked."""
+        """Sets the least number of samples to take, whatever the stopping criterion says."""
         return self._set("min_samples", count)
 
     def set_cold_warmup_runs(self, count: SupportsInt) -> Benchmark:
-        """Sets how many launches precede the samples. There is at least one."""
+        """Sets how many warm-up launches precede the samples. There is at least one."""
         return self._set("cold_warmup_runs", count)
 
     def set_cold_max_warmup_walltime(self, duration_seconds: SupportsFloat) -> Benchmark:
@@ -83,11 +83,14 @@ class Benchmark:
         return self._set("cold_max_warmup_walltime", duration_seconds)
 
     def set_throttle_threshold(self, threshold: SupportsFloat) -> Benchmark:
-        """Discards samples taken under this fraction of the default SM clock. 0 keeps all."""
+        """Discards samples in which the GPU ran below this fraction of its default clock rate.
+
+        0 keeps all samples.
+        """
         return self._set("throttle_threshold", threshold)
 
     def set_throttle_recovery_delay(self, delay_seconds: SupportsFloat) -> Benchmark:
-        """Sets the pause after a throttled sample."""
+        """Sets how long to pause after a throttled sample, so that the GPU can recover."""
         return self._set("throttle_recovery_delay", delay_seconds)
 
     def set_stopping_criterion(self, criterion: str) -> Benchmark:
@@ -104,7 +107,7 @@ class Benchmark:
         return self._set_parameter(name, value)
 
     def set_criterion_param_string(self, name: str, value: str) -> Benchmark:
-        """Sets a text parameter of the selected criterion. None of the three has one."""
+        """Exists because NVBench has it. No stopping criterion here takes a text parameter."""
         return self._set_parameter(name, value)
 
     def _add(self, axis: Axis) -> Benchmark:

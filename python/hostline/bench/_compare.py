@@ -33,36 +33,46 @@ _MEANINGS: dict[Status, str] = {
 
 @dataclass(frozen=True)
 class ComparisonRow:
-    """The verdict on one state. Times are seconds; figures are None unless both runs have one."""
+    """The comparison of one state between two runs.
+
+    Times are in seconds. `change`, `noise` and the times are `None` unless both runs have a time.
+    """
 
     benchmark: str
+    """The benchmark's name."""
     state: str
-    """Its name, such as `N=2^10 Q=0.5`."""
+    """The state's name, such as `N=2^10 Q=0.5`."""
     status: Status
+    """The verdict. `compare` lists the possible ones."""
     change: float | None = None
-    """As a fraction: 0.05 means that it takes 5% longer."""
+    """The change in time, as a fraction: 0.05 means that the new run takes 5% longer."""
     noise: float | None = None
     """The largest change that the two runs' noise would explain, as a fraction."""
     statistic: str | None = None
-    """What was compared, such as "GPU median"."""
+    """Which statistic was compared, such as `"GPU median"`."""
     ref_time: float | None = None
+    """That statistic in the reference run."""
     new_time: float | None = None
+    """That statistic in the new run."""
     parameters: dict[str, int | float | str] = field(default_factory=dict, hash=False)
-    """Its axis values."""
+    """The value of each axis in this state."""
 
 
 class Comparison(list[ComparisonRow]):
-    """A row for each state that both runs have. `str` gives the tables of `hostline compare`.
+    """The result of `compare`: a list with a row for each state that both runs have.
 
-    `only_in_ref` and `only_in_new` name the other states. `missing` names those that REF timed and
-    NEW did not, be they absent or skipped. `notes` has what else may bear on the verdicts.
+    Printing it gives the tables of the command `hostline compare`.
     """
 
     def __init__(self) -> None:
         self.only_in_ref: list[str] = []
+        """The names of the states that only the reference run has."""
         self.only_in_new: list[str] = []
+        """The names of the states that only the new run has."""
         self.missing: list[str] = []
+        """The states that the reference run timed, and that the new run lacks or has skipped."""
         self.notes: list[str] = []
+        """Remarks that may affect the verdicts, such as that the runs used different GPUs."""
         self._tables: dict[str, list[Row]] = {}
 
     @property
@@ -85,28 +95,28 @@ class Comparison(list[ComparisonRow]):
 def compare(ref: Source, new: Source, threshold: float = DEFAULT_THRESHOLD) -> Comparison:
     """Compares two runs, each a result file or a `BenchmarkResult`.
 
-    States match by benchmark and axis values. A change is `SLOW` or `FAST` if it is beyond both
-    `threshold`, which is in percent, and the noise. A file that is absent raises `OSError`, and
-    one that is damaged `ValueError`.
+    States are matched by their benchmark's name and their axis values. `threshold` is the smallest
+    change that counts, in percent. A missing file raises `OSError`, and a damaged one `ValueError`.
 
     | Status | Meaning |
     |---|---|
     | `SAME` | The change is within the threshold |
-    | `SLOW`, `FAST` | It is beyond both the threshold and the noise |
-    | `NOISY` | Beyond the threshold only, or a CPU median moved and the quickest samples did not |
+    | `SLOW`, `FAST` | The change is larger than both the threshold and the noise |
+    | `NOISY` | The change is larger than the threshold, but noise could explain it |
     | `FAIL` | The state fails in `new`, and did not in `ref` |
-    | `NO DATA` | It was skipped, or has no time that both share |
+    | `NO DATA` | One run skipped the state, or the runs have no statistic in common |
 
-    It compares the first of these figures that both runs have:
+    It compares the first of these statistics that both runs have:
 
-    - The minimum of CPU-only times, because other work on a host only ever adds time. It is used if
-      it lies within 25% of the tenth percentile. The noise is the distance between those two
-      figures in the slower run.
+    - The minimum of CPU-only times, because other work on a host only ever adds time. The minimum
+      is used only if it lies within 25% of the tenth percentile. The noise is the distance between
+      those two figures in the slower run. If the median moved and the minimum did not, the status
+      is `NOISY`.
     - The median of cold GPU times, or of CPU-only times. A run's noise is half its interquartile
-      range, or half the median's 95% interval if that is wider. The two runs' noises are added in
-      quadrature.
-    - The mean, which is all that older NVBench files have. The noise is the two standard
-      deviations, added in quadrature.
+      range, or half the median's 95% interval if that is wider.
+    - The mean, which is all that older NVBench files have. A run's noise is its standard deviation.
+
+    For a median or a mean, the two runs' noises are combined as the root of their sum of squares.
 
     CPU-only runs also record how fast and how busy the host was. A slowdown of up to 90% that the
     host can explain counts as noise, so on a busy host small slowdowns are often `NOISY`. The

@@ -13,9 +13,9 @@ from .results import BenchmarkResult
 
 
 class NVBenchRuntimeError(RuntimeError):
-    """A flag or an output path was refused, or a state failed.
+    """`run_all_benchmarks` refused a flag or an output path, or one of its states failed.
 
-    After a failed state, `results` holds the whole run.
+    If a state failed, `results` holds the results of the whole run.
     """
 
     results: BenchmarkResult | None = None

@@ -29,22 +29,28 @@ _WARM_UP_CALLS = 2
 
 @dataclass(frozen=True, eq=False)
 class Measurement:
-    """What `measure` found. Times are seconds for one call."""
+    """The result of `measure`. All times are in seconds, for one call of the function."""
 
     median: float
+    """The median of the samples. This is the figure to report."""
     interval: tuple[float, float]
-    """A 95% confidence interval for the median, under the conditions of this run."""
+    """A 95% confidence interval for the median. It does not cover differences between runs."""
     mean: float
+    """The mean of the samples."""
     stdev: float
+    """The standard deviation of the samples."""
     samples: NDArray[np.float64]
-    """In the order taken. Each is the mean of `calls_per_sample` calls."""
+    """The samples in the order of measurement. Each is the mean of `calls_per_sample` calls."""
     calls_per_sample: int
+    """How many calls were timed together for each sample."""
     device: str
-    """Such as "cpu" or "cuda:0"."""
+    """The device on which the function was timed, such as `"cpu"` or `"cuda:0"`."""
     method: Literal["clock", "events", "graph"]
-    """The host's clock, CUDA events around one call, or events around a graph of calls."""
+    """How the function was timed. `measure` describes the three methods."""
     cache: Literal["warm", "cold"]
+    """`"cold"` if the caches were emptied before each call, and otherwise `"warm"`."""
     warnings: tuple[str, ...]
+    """The text of each warning that was issued about this measurement."""
     _summaries: dict[str, BenchmarkResultSummary] = field(default_factory=dict)
 
     def __repr__(self) -> str:
@@ -57,18 +63,32 @@ class Measurement:
 
 @dataclass(frozen=True, eq=False)
 class FunctionComparison:
-    """What `compare_functions` found."""
+    """The result of `compare_functions`."""
 
     ratio: float
-    """The time of `new` over that of `ref`, as a median of their turns: 1.05 means 5% longer."""
+    """The time of `new` divided by the time of `ref`: 1.05 means that `new` takes 5% longer.
+
+    Each pair of turns gives one such ratio, and this is their median.
+    """
     interval: tuple[float, float]
     """A 95% confidence interval for the ratio."""
     status: Literal["SLOW", "FAST", "SAME", "NOISY"]
-    """`SLOW` or `FAST` if the ratio is beyond the threshold, and the interval beyond half of it.
-    `SAME` if the ratio is within the threshold, and the interval within twice that."""
+    """The verdict on `new`. With `threshold=5`, for example:
+
+    | Status | The ratio is | And its whole interval is |
+    |---|---|---|
+    | `SLOW` | More than 5% above 1 | More than 2.5% above 1 |
+    | `FAST` | More than 5% below 1 | More than 2.5% below 1 |
+    | `SAME` | Within 5% of 1 | Within 10% of 1 |
+
+    In any other case the status is `NOISY`: the samples vary too much to tell.
+    """
     ref: Measurement
+    """The times of the reference function."""
     new: Measurement
+    """The times of the new function."""
     warnings: tuple[str, ...]
+    """The text of each warning that was issued about either function."""
 
     def __repr__(self) -> str:
         low, high = self.interval
@@ -90,35 +110,45 @@ def measure(
     max_time: float = 1.0,
     precision: float = 0.01,
 ) -> Measurement:
-    """Times `fn()`, calling it as often as that takes.
+    """Calls `fn()` many times, and returns how long one call takes.
 
     **Where.** `device=None` means the GPU that this process is using, or else the CPU. On a GPU,
-    the work that `fn` queues on `stream` is timed. By default hostline picks that stream, and makes
-    it the current one in torch and CuPy. It waits for CUDA's default stream.
+    `measure` times the work that `fn` queues on `stream`. If you pass no stream, hostline picks one
+    and makes it the current stream of torch and CuPy. That stream waits for CUDA's default stream,
+    so work on the default stream is timed too.
 
-    **What is timed** is given by the result's `method`:
+    **What is timed** depends on the method, which the result's `method` names:
 
-    - `"graph"`: a CUDA graph of up to 128 calls, or of one call with a cold cache. This counts GPU
-      work and the gaps between kernels. The Python in `fn` runs only during the capture. It is the
-      default on a GPU with `cache="warm"`, if `fn` can be captured; `graph` forces either way.
-    - `"events"`: one call, queued behind a kernel that holds the stream. This counts GPU work, and
-      a few microseconds for the CUDA events.
-    - `"clock"`: all that `fn` does before it returns, on the host's clock. If it leaves work on the
-      CPU device, each sample waits for that, with a warning. For JAX, time `lambda:
-      f(x).block_until_ready()` with `device="cpu"`.
+    - `"graph"`: up to 128 calls are captured in a CUDA graph, and its replays are timed. This
+      counts GPU work and the gaps between kernels. The Python in `fn` runs only during the capture.
+      This is the default on a GPU, if the cache is warm and `fn` can be captured. Pass `graph=True`
+      to require it, or `graph=False` to rule it out. With a cold cache the graph has one call.
+    - `"events"`: one call is timed between two CUDA events. A kernel holds the stream while `fn`
+      queues its work, so this counts only GPU work, and a few microseconds for the events.
+    - `"clock"`: the host's clock times all that `fn` does before it returns. If `fn` leaves work
+      queued on the CPU device, each sample waits for that work, and you get a warning. For JAX,
+      time `lambda: f(x).block_until_ready()` with `device="cpu"`.
 
     `cache="cold"` empties the caches before every call. Tracers and profilers, such as `pytest
     --cov`, cProfile or a debugger, see one call of `fn`, and are then paused until the end.
 
-    **How long.** Sampling lasts for `min_time` seconds, and takes at least six samples. It goes on
-    for up to `max_time` while the times drift, or while the 95% interval reaches further from the
-    median than the fraction `precision`. While the times drift, the older half counts as warm-up.
+    **How long.** Sampling lasts for at least `min_time` seconds and six samples. It then goes on,
+    for up to `max_time` seconds in all, while either of these holds:
 
-    **Doubts.** Anything that casts doubt on the figure is issued as a `RuntimeWarning`: drift,
-    throttling, work that is left on another stream, queue work that has failed, or a result that is
-    not ready, such as a future or a JAX array. An `async def` function or a generator raises
-    `TypeError`, because calling it runs none of its body. A function that queues nothing on the
-    GPU's stream is timed on the host with a warning, or refused if you named a GPU.
+    - The median is not yet precise. `precision=0.01` asks for a 95% confidence interval that lies
+      within 1% of the median.
+    - The times are drifting up or down. The older half of the samples is then dropped as warm-up.
+
+    **Warnings.** You get a `RuntimeWarning` for anything that makes the result doubtful:
+
+    - The times still drift at the end, or the GPU has throttled.
+    - `fn` leaves work on another stream, or its work in a device's queue has failed.
+    - `fn` returns something that is not ready, such as a future or a JAX array.
+    - `fn` queues nothing on the GPU's stream, and so was timed on the host. If you named a GPU,
+      this is an error instead.
+
+    An `async def` function or a generator raises `TypeError`, because calling it runs none of its
+    body.
     """
     plan = _Plan("measure", [fn], device, stream, cache, graph, min_time, max_time, precision)
     fields = plan.run(lambda: _core.bench_measure(fn, plan.timed, plan.options))
@@ -140,17 +170,22 @@ def compare_functions(
     max_time: float = 2.0,
     precision: float = 0.01,
 ) -> FunctionComparison:
-    """Times `ref()` and `new()` in short turns, and gives the ratio of their times.
+    """Times `ref()` and `new()` in alternation, and returns the ratio of their times.
 
-    Both meet the same machine, so the verdict holds on a busy host, where two runs made one after
-    the other cannot be compared. `threshold` is the smallest change that counts, in percent.
+    The two take short turns, so any other load on the machine slows both alike. The verdict thus
+    holds on a busy host, where two separate runs cannot be compared. `threshold` is the smallest
+    change that counts, in percent. The other arguments are those of `measure`.
 
-    The other arguments are those of `measure`. Past `min_time`, sampling goes on for up to
-    `max_time` while the interval is wider than `precision` or includes the threshold. It also goes
-    on if a few calls took much longer than the rest. If those keep coming from one function, you
-    get a warning, since a median hides them.
+    Sampling lasts for at least `min_time` seconds, and calls each function at least a dozen times.
+    It then goes on, for up to `max_time` seconds in all, while any of these holds:
 
-    Each is called at least a dozen times. If only one can be captured in a graph, neither is.
+    - The ratio's confidence interval is wider than `precision`.
+    - The interval includes the threshold, so the verdict could go either way.
+    - A few calls took much longer than the rest. If such calls keep coming from one function, you
+      get a warning, since a median hides them.
+
+    Both functions are timed by the same method. So if only one of them can be captured in a CUDA
+    graph, neither is timed in a graph.
     """
     operation, functions = "compare_functions", [ref, new]
     fraction = as_fraction(operation, threshold)

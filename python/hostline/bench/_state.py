@@ -31,7 +31,7 @@ class CudaStream:
 
 @with_camel_case
 class Launch:
-    """The argument of a launcher."""
+    """The argument that `State.exec` passes to its launcher, which gives it the stream."""
 
     def __init__(self, state: State) -> None:
         self._state = state
@@ -42,7 +42,7 @@ class Launch:
 
 
 class Timer:
-    """Marks the part of a launcher that counts, under `exec(..., timer=True)`."""
+    """Marks the part of a launcher that is timed. `State.exec(..., timer=True)` passes one."""
 
     def __init__(self) -> None:
         self._usable = True
@@ -58,7 +58,11 @@ class Timer:
 
 @with_camel_case
 class State:
-    """One run of a benchmark function. Every method raises once that function has returned."""
+    """The argument of a benchmark function. It stands for one combination of the axes' values.
+
+    The function reads those values, as with `get_int64`, prepares its data, and calls `exec` to
+    time the work. Once the function has returned, every method raises `RuntimeError`.
+    """
 
     def __init__(self, trial: Trial) -> None:
         self._trial: Trial | None = trial
@@ -84,18 +88,21 @@ class State:
     ) -> None:
         """Measures `fn(launch)`, which queues its work on `launch.get_stream()`.
 
-        `batched=False` leaves out the batch measurement. `sync=True` is for a launcher that waits
-        for the GPU. With `timer=True` the launcher is `fn(launch, timer)`, and only what lies
-        between `timer.start()` and `timer.stop()` counts.
+        `fn` is called the *launcher*. On a GPU, `exec` makes two measurements of it:
 
-        On a GPU, each cold sample flushes the L2 cache, and blocks the stream with a kernel while
-        the launcher queues its work. That work is then timed between two events. So the cost of
-        launching shows in "CPU Time", but not in "GPU Time". A launcher that waits for the GPU
-        would deadlock with the blocking kernel, and fails. `sync=True` leaves that kernel out.
+        - **Cold samples.** Each one flushes the L2 cache, and blocks the stream with a kernel while
+          the launcher queues its work. That work is then timed between two events. So the cost of
+          launching shows in "CPU Time", but not in "GPU Time".
+        - **The batch.** This is the mean time of launches that are made back to back, with a warm
+          cache. For short work, it may only show how fast Python can launch. `batched=False` leaves
+          it out.
 
-        The batch measurement is the mean time of launches that are made back to back, with a warm
-        cache. For short work, it may only show how fast Python can launch. If a launcher starts and
-        stops its timer several times, those stretches are added up.
+        If the launcher waits for the GPU, pass `sync=True`, which leaves out the blocking kernel.
+        Such a launcher would otherwise deadlock with that kernel, so the state fails.
+
+        To time only a part of the launcher, pass `timer=True`. It is then called as
+        `fn(launch, timer)`, and only what lies between `timer.start()` and `timer.stop()` counts.
+        If it starts and stops the timer several times, those stretches are added up.
 
         A CPU-only benchmark uses the host's clock. Its time includes waiting for any work that is
         left on the CPU device, unless `timer=True`.
@@ -119,7 +126,7 @@ class State:
             marks._usable = False
 
     def skip(self, reason: str) -> None:
-        """Leaves this state out, for a reason that is recorded. A later `exec` does nothing."""
+        """Skips this state, and records `reason` in the results. A later `exec` does nothing."""
         self._live.skip_reason = as_string(reason)
 
     def is_skipped(self) -> bool:
@@ -143,7 +150,7 @@ class State:
         return self._live.device
 
     def has_printers(self) -> bool:
-        """Always true while the state lasts: results are kept even under `--quiet`."""
+        """Always returns `True`, since results are recorded even under `--quiet`."""
         return self._live is not None
 
     def get_stream(self) -> CudaStream:
@@ -152,7 +159,7 @@ class State:
         return self._stream
 
     def set_stream(self, stream_provider: Any) -> None:
-        """Times another stream: anything with `__cuda_stream__`, which is kept alive."""
+        """Times your own stream, which is any object with `__cuda_stream__`, and keeps it alive."""
         trial = self._live
         if isinstance(stream_provider, CudaStream):
             raise TypeError("State.set_stream: a CudaStream already belongs to a state")
@@ -212,13 +219,13 @@ class State:
         return self._live.name(color)
 
     def get_short_description(self) -> str:
-        """The benchmark's name, then the state's in brackets."""
+        """The benchmark's name followed by the state's, such as `sort [N=2^10]`."""
         return self._live.title()
 
     def add_element_count(
         self, count: SupportsInt, column_name: str | None = None, *, column: str | None = None
     ) -> None:
-        """Adds to the items that one launch handles, which gives the Elem/s column."""
+        """Adds to the count of items that one launch handles, for the Elem/s column."""
         trial, items = self._live, int(as_count(count))
         trial.element_count = as_int64(trial.element_count + items)
         if name := column_name or column:
@@ -233,11 +240,11 @@ class State:
         return self._live.element_count
 
     def add_global_memory_reads(self, nbytes: SupportsInt, column_name: str = "") -> None:
-        """Adds to the bytes that one launch moves, which gives the bandwidth columns."""
+        """Adds to the count of bytes that one launch reads, for the bandwidth columns."""
         self._add_traffic("reads", nbytes, column_name)
 
     def add_global_memory_writes(self, nbytes: SupportsInt, column_name: str = "") -> None:
-        """Adds to the bytes that one launch moves, which gives the bandwidth columns."""
+        """Adds to the count of bytes that one launch writes, for the bandwidth columns."""
         self._add_traffic("writes", nbytes, column_name)
 
     def _add_traffic(self, direction: str, nbytes: SupportsInt, column_name: str) -> None:
@@ -247,7 +254,7 @@ class State:
             trial.add_column(f"gmem/{direction}", as_string(column_name), size, "bytes")
 
     def add_summary(self, column_name: str, value: SupportsInt | SupportsFloat | str) -> None:
-        """Adds a column with an integer, a float or a string."""
+        """Adds a column of your own to the results. `value` is an integer, a float or a string."""
         cell: Value
         if isinstance(value, numbers.Integral):
             cell = int(value)
@@ -256,9 +263,9 @@ class State:
         self._live.add_column("python", as_string(column_name), cell)
 
     def collect_cupti_metrics(self) -> None:
-        """Has `exec` also report DRAM use, load and store efficiency, and L1 and L2 hit rates.
+        """Makes `exec` also report DRAM use, load and store efficiency, and cache hit rates.
 
-        It needs the extra `cupti`, and the right to read the GPU's counters.
+        It needs `pip install 'hostline[cupti]'`, and permission to read the GPU's counters.
         """
         self._live.wants_cupti = True
 
@@ -274,19 +281,19 @@ class State:
         return self._live.settings.stopping_criterion
 
     def get_min_samples(self) -> int:
-        """How many samples are taken before the stopping criterion is asked."""
+        """The least number of samples to take, whatever the stopping criterion says."""
         return self._live.settings.min_samples
 
     def set_min_samples(self, min_samples_count: SupportsInt) -> None:
-        """Sets how many samples are taken before the stopping criterion is asked."""
+        """Sets the least number of samples to take, whatever the stopping criterion says."""
         self._set("min_samples", min_samples_count)
 
     def get_cold_warmup_runs(self) -> int:
-        """How many launches precede the samples."""
+        """How many warm-up launches precede the samples."""
         return self._live.settings.cold_warmup_runs
 
     def set_cold_warmup_runs(self, cold_warmup_runs: SupportsInt) -> None:
-        """Sets how many launches precede the samples."""
+        """Sets how many warm-up launches precede the samples."""
         self._set("cold_warmup_runs", cold_warmup_runs)
 
     def get_cold_max_warmup_walltime(self) -> float:
@@ -306,11 +313,11 @@ class State:
         self._set("timeout", duration)
 
     def get_batch_target_time(self) -> float:
-        """How much GPU time the batch measurement gathers."""
+        """How many seconds of GPU time the batch measurement runs for."""
         return self._live.settings.batch_target_time
 
     def set_batch_target_time(self, duration_seconds: SupportsFloat) -> None:
-        """Sets how much GPU time the batch measurement gathers."""
+        """Sets how many seconds of GPU time the batch measurement runs for."""
         self._set("batch_target_time", duration_seconds)
 
     def get_throttle_threshold(self) -> float:
@@ -330,11 +337,11 @@ class State:
         self._set("run_once", run_once_flag)
 
     def get_disable_blocking_kernel(self) -> bool:
-        """Whether the stream runs freely while the launcher queues its work."""
+        """Whether cold samples leave out the kernel that blocks the stream."""
         return self._live.settings.disable_blocking_kernel
 
     def set_disable_blocking_kernel(self, flag: bool) -> None:
-        """Sets whether the stream runs freely while the launcher queues its work."""
+        """Sets whether cold samples leave out the kernel that blocks the stream."""
         self._set("disable_blocking_kernel", flag)
 
     def get_blocking_kernel_timeout(self) -> float:

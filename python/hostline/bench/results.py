@@ -2,18 +2,24 @@
 
 The classes are those of `cuda.bench.results`. All of them can be copied and pickled.
 
-A file is read up to 2 GiB, which is about 300,000 states. The JSON is NVBench's version 1.0.0.
-hostline adds `meta.version.hostline.format`, which is 1, and these summaries:
+A `BenchmarkResult` maps each benchmark's name to a `SubBenchmarkResult`, which is a sequence of
+states. A state's figures are its *summaries*, and each summary has a *tag* that names it:
+
+    state = BenchmarkResult.from_json("run.json")["my_benchmark"][0]
+    seconds = state.summaries["nv/cold/time/gpu/mean"].value
+
+A file may have up to 2 GiB, which is about 300,000 states. Its format is version 1.0.0 of NVBench's
+JSON. hostline adds `meta.version.hostline.format`, which is 1, and these summaries:
 
 | Tag under `hostline/` | Meaning |
 |---|---|
 | `{cold,cpu_only}/time/{cpu,gpu}/median/{low,high}` | The 95% interval of the median |
 | `cpu_only/time/cpu/p10` | The tenth percentile, or the fifth quickest sample if that is slower |
-| `cpu_only/host/reference/{min,median}` | The time of fixed work that is run between the samples |
+| `cpu_only/host/reference/{min,median}` | The time of a fixed task, which shows the host's speed |
 | `cpu_only/host/wait` | The share of the time spent waiting for a core |
-| `cold/throttled` | The share of samples that were kept although throttled |
-| `measure/method` | How the pytest fixture took the times; a GPU's are under the `cold` tags |
-| `measure/warnings` | What it warned of meanwhile |
+| `cold/throttled` | The share of samples that were kept although the GPU was throttled |
+| `measure/method` | The `method` of the pytest fixture, whose GPU times are under the `cold` tags |
+| `measure/warnings` | The warnings of the pytest fixture's measurement |
 """
 
 from __future__ import annotations
@@ -49,7 +55,7 @@ _SAMPLE_TAGS = (("nv/json/bin:", "sample_times"), ("nv/json/freqs-bin:", "sample
 
 @dataclass(frozen=True)
 class BenchmarkResultDevice:
-    """A GPU. `data` has all that the file says about it."""
+    """A GPU that the run used. `data` is its whole entry in the JSON file."""
 
     id: int
     name: str
@@ -58,7 +64,10 @@ class BenchmarkResultDevice:
 
 @dataclass(frozen=True, slots=True)
 class BenchmarkResultSummary:
-    """One figure of a state. Times are seconds, and percentages fractions."""
+    """One figure of a state, such as its mean GPU time.
+
+    Times are in seconds. A figure that tables show in percent is a fraction here.
+    """
 
     tag: str
     name: str | None
@@ -76,7 +85,7 @@ class BenchmarkResultSummary:
         return self.data[key]
 
     def get(self, key: str, default: Any = None) -> Any:
-        """An entry of `data`, or `default`."""
+        """Returns `data[key]`, or `default` if there is no such entry."""
         return self.data.get(key, default)
 
 
@@ -105,10 +114,11 @@ def _spellings(axis: Node) -> dict[str, str]:
 
 
 class SubBenchmarkState:
-    """One state: `summaries` by tag, `parameters` by axis, and `samples` in seconds if kept.
+    """The results of one state of a benchmark.
 
-    `node` is its part of the JSON file, and `powers_of_two` has the names of such axes. NVBench's
-    arguments work too: `(state, axes_names, axes_values, json_dir)`.
+    You normally get one by indexing a `SubBenchmarkResult`. To build one yourself, pass the state's
+    part of the JSON file as `node`, and the names of its power-of-two axes as `powers_of_two`.
+    NVBench's arguments work too: `(state, axes_names, axes_values, json_dir)`.
     """
 
     @with_keywords(state="node", axes_names="powers_of_two")
@@ -126,15 +136,20 @@ class SubBenchmarkState:
         self.is_skipped = bool(optional(node, "is_skipped", int))
         self.skip_reason = optional(node, "skip_reason", str)
         self.summaries = {s.tag: s for s in map(_parse_summary, items(node, "summaries", dict))}
+        """The state's figures, by their tags."""
         self.parameters: dict[str, Any] = {}
+        """The value of each axis, by the axis's name."""
         self.point: dict[str, str] = {}
+        """The value of each axis as text, as it would be typed after `-a`."""
         if not isinstance(powers_of_two, Mapping):
             powers_of_two = {name: f"{name}[pow2]" for name in powers_of_two}
         for triple in self.axis_values:
             name = required(triple, "name", str)
             self._add_axis(triple, powers_of_two.get(name, name), (axes_values or {}).get(name, {}))
         self.samples: array[float] | None = None
+        """The time of each sample in seconds, or `None` if the samples were not kept."""
         self.frequencies: array[float] | None = None
+        """The GPU's clock rate in each sample, or `None` if the rates were not kept."""
         if json_dir is not None:
             self._load_samples(Path(json_dir))
 
@@ -159,7 +174,7 @@ class SubBenchmarkState:
 
     @property
     def failed(self) -> bool:
-        """Whether an error, not the benchmark, skipped the state."""
+        """Whether the state was skipped because of an error, and not by `State.skip`."""
         return self.is_skipped and str(self.skip_reason).startswith("Unexpected error")
 
     def name(self) -> str:
@@ -167,13 +182,13 @@ class SubBenchmarkState:
         return " ".join(f"{key}={value}" for key, value in self.point.items()) or self.state_name
 
     def center(self, estimator: Callable[[array[float]], _T]) -> _T | None:
-        """`estimator(samples)`, or None without samples."""
+        """Returns `estimator(samples)`, as in `center(np.median)`, or `None` with no samples."""
         return None if self.samples is None else estimator(self.samples)
 
     def center_with_frequencies(
         self, estimator: Callable[[array[float], array[float]], _T]
     ) -> _T | None:
-        """`estimator(samples, frequencies)`, or None without both."""
+        """Returns `estimator(samples, frequencies)`, or `None` if either was not kept."""
         if self.samples is None or self.frequencies is None:
             return None
         return estimator(self.samples, self.frequencies)
@@ -208,10 +223,11 @@ class SubBenchmarkState:
 
 
 class SubBenchmarkResult(Sequence[SubBenchmarkState]):
-    """One benchmark: a sequence of its states.
+    """The results of one benchmark, as a sequence of its states.
 
-    `node`, which NVBench calls `bench`, is its part of the JSON file. Given that file's folder as
-    `json_dir`, it reads the samples too.
+    You normally get one from a `BenchmarkResult`. To build one yourself, pass the benchmark's part
+    of the JSON file as `node`, which NVBench calls `bench`. To read the samples too, pass that
+    file's folder as `json_dir`.
     """
 
     @with_keywords(bench="node")
@@ -257,7 +273,7 @@ class SubBenchmarkResult(Sequence[SubBenchmarkState]):
             yield name if seen[name] == 1 else f"{name} #{seen[name]}".strip(), state
 
     def centers(self, estimator: Callable[[array[float]], _T]) -> dict[str, _T | None]:
-        """Each state's `center`, by its name.
+        """Returns a dict from each state's name to its `center(estimator)`.
 
         The names are unique. With several GPUs, each name starts with `Device=`. If a state was run
         a second time, its name ends in `#2`.
@@ -267,7 +283,7 @@ class SubBenchmarkResult(Sequence[SubBenchmarkState]):
     def centers_with_frequencies(
         self, estimator: Callable[[array[float], array[float]], _T]
     ) -> dict[str, _T | None]:
-        """Each state's `center_with_frequencies`, under the names that `centers` gives."""
+        """Does what `centers` does, with each state's `center_with_frequencies`."""
         return {name: state.center_with_frequencies(estimator) for name, state in self._by_name()}
 
 
@@ -281,7 +297,7 @@ class BenchmarkResult(Mapping[str, SubBenchmarkResult]):
 
     @classmethod
     def empty(cls, *, metadata: Any = None) -> BenchmarkResult:
-        """A result with no benchmarks. `metadata` is the caller's, and is only stored."""
+        """Returns a result with no benchmarks. `metadata` is any value that you want stored."""
         return cls(metadata=metadata)
 
     @classmethod
@@ -290,8 +306,9 @@ class BenchmarkResult(Mapping[str, SubBenchmarkResult]):
     ) -> BenchmarkResult:
         """Reads a file of at most 2 GiB, written by `--json` or `--jsonbin`.
 
-        Anything else raises `ValueError`, as does a file of samples that has the wrong size. Where
-        that file is absent, the state's samples are None.
+        Any other file raises `ValueError`. `--jsonbin` puts each state's samples in a file of their
+        own. If that file is missing, the state's `samples` is `None`. If it has the wrong size,
+        `ValueError` is raised.
         """
         result = cls(metadata=metadata)
         result._read(Path(json_path), with_samples=True)
@@ -336,11 +353,11 @@ class BenchmarkResult(Mapping[str, SubBenchmarkResult]):
         return self.subbenches[name]
 
     def centers(self, estimator: Callable[[array[float]], _T]) -> dict[str, dict[str, _T | None]]:
-        """Each benchmark's `centers`, by its name."""
+        """Returns a dict from each benchmark's name to its `centers(estimator)`."""
         return {name: benchmark.centers(estimator) for name, benchmark in self.items()}
 
     def centers_with_frequencies(
         self, estimator: Callable[[array[float], array[float]], _T]
     ) -> dict[str, dict[str, _T | None]]:
-        """Each benchmark's `centers_with_frequencies`, by its name."""
+        """Returns a dict from each benchmark's name to its `centers_with_frequencies`."""
         return {name: b.centers_with_frequencies(estimator) for name, b in self.items()}
