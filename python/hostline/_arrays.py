@@ -12,7 +12,10 @@ def explain_subclass(array: Any) -> str | None:
         return None  # Its fields may be attributes, and its type is refused.
     mask = getattr(array, "mask", None)
     if isinstance(mask, np.ndarray | np.bool_) and mask.any():
-        return "has a mask that hides some elements; pass x.filled(value), or data and mask apart"
+        return (
+            "has a mask that hides some elements; pass x.filled(value), or pass the data and the "
+            "mask as two arrays"
+        )
     for name in ("unit", "units"):
         if getattr(array, name, None) is not None:
             return f"has {name} that its bytes do not carry; pass its bare values"
@@ -29,7 +32,7 @@ def explain_jax_array(array: Any) -> str | None:
     if len(array.sharding.device_set) > 1:
         return "it is sharded or replicated; pass one shard, such as x.addressable_data(0)"
     if array.dtype.name in ("int1", "uint1", "int2", "uint2", "int4", "uint4"):
-        return f"{array.dtype} is not of whole bytes; pass x.astype('int8')"
+        return f"{array.dtype} is not a whole number of bytes; pass x.astype('int8')"
     return None
 
 

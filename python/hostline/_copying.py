@@ -40,7 +40,7 @@ def _refusal(action: str, remedy: str) -> Callable[..., NoReturn]:
 def _define(owner: Any, *, deepcopy: str | None = None, pickle: str | None = None) -> None:
     """Each keyword that is given refuses that operation, and is the remedy in its message."""
     owner.__copy__ = _itself
-    owner.__deepcopy__ = _refusal("has no deep copy", deepcopy) if deepcopy else _itself
+    owner.__deepcopy__ = _refusal("cannot be deep-copied", deepcopy) if deepcopy else _itself
     if pickle:
         owner.__reduce__ = _refusal("cannot be pickled", pickle)
 

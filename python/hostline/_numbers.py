@@ -37,7 +37,9 @@ def convert(value: object, dtype: np.dtype[Any]) -> NDArray[Any]:
         is_number = natural.dtype.kind not in "SUTMm" and natural.dtype.type is not np.void
         is_complex = _is_complex(natural.dtype)
     if not is_number or (is_complex and not _is_complex(dtype)):
-        raise TypeError(f"{value!r:.80} cannot be written as {dtype}; give numbers of that kind")
+        raise TypeError(
+            f"{value!r:.80} cannot be written as {dtype}; give numbers that this dtype can hold"
+        )
     with np.errstate(all="ignore"):
         return _cast(value, natural, dtype)
 
@@ -109,7 +111,7 @@ def _whole(number: Any, dtype: np.dtype[Any]) -> int:
 
 
 def _misfit(number: object, dtype: np.dtype[Any]) -> ValueError:
-    remedy = "give a number in its range, and as a float if it may be rounded"
+    remedy = "give a number in its range, and write an integer as a float to allow rounding"
     if dtype.kind in "biu":
         remedy = "give whole numbers in its range"
     return ValueError(f"{number!r:.80} does not fit {dtype}; {remedy}")

@@ -44,7 +44,9 @@ def pure_callback(
     JAX may leave out a call whose results are unused, or repeat one.
     """
     if vmap_method not in VMAP_METHODS:
-        raise ValueError(f"pure_callback: vmap_method is {vmap_method!r}; use {VMAP_METHODS}")
+        raise ValueError(
+            f"pure_callback: vmap_method is {vmap_method!r}; use one of {VMAP_METHODS}"
+        )
     options = {"sharding": sharding, "vmap_method": vmap_method}
     return _bind(pure_callback_p, callback, result_shape_dtypes, (args, kwargs), options)
 
@@ -75,7 +77,8 @@ def _bind(
     for dtype in (np.dtype(result.dtype) for result in results):
         if jax.dtypes.canonicalize_dtype(dtype) != dtype:
             raise ValueError(
-                f"{primitive.name}: a result has dtype {dtype}; use 32 bits, or set jax_enable_x64"
+                f"{primitive.name}: a result has dtype {dtype}; use a 32-bit dtype, or set "
+                "jax_enable_x64"
             )
     avals = tuple(jax.core.ShapedArray(result.shape, result.dtype) for result in results)
     traced = Callback.traced_here(callback, argument_tree)

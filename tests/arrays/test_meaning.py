@@ -96,7 +96,7 @@ REFUSED = {
     "hides some": lambda x: Proxy(np.ma.masked_equal(x.numpy(), 3)),
     "units": lambda x: Proxy(x.numpy(), units="m"),
     "no memory at its address": lambda x: Exporter(zero_gradient(x).detach()),
-    "whole bytes": lambda _: jax.numpy.ones(4, "int4"),
+    "whole number of bytes": lambda _: jax.numpy.ones(4, "int4"),
 }
 
 

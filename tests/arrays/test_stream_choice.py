@@ -70,7 +70,7 @@ def test_on_a_named_stream_a_copy_is_queued_and_keeps_its_arrays(cuda):
 @pytest.mark.standin
 def test_arrays_of_two_gpus_need_a_stream(cuda):
     source, result = on(cuda, VALUES), hl.empty(6, "int32", "cuda:1")
-    with pytest.raises(ValueError, match="on cuda:0 and on cuda:1; say where with stream="):
+    with pytest.raises(ValueError, match="on cuda:0 and on cuda:1; pass stream= to choose"):
         hl.copy(source, result)
     hl.copy(source, result, stream=cuda.create_stream())
     assert_same(result, VALUES)
@@ -82,7 +82,7 @@ def test_arrays_of_two_gpus_need_a_stream(cuda):
         (np.zeros(6, np.int64), None, TypeError, "int64 and the destination int32"),
         (np.zeros(5, np.int32), None, ValueError, r"\(5,\) and the destination \(6,\)"),
         (np.zeros(6, ">i4"), None, TypeError, "^copy: src: dtype >i4"),
-        ([0] * 6, None, TypeError, "^copy: src is a list and dst is a BufferView"),
+        ([0] * 6, None, TypeError, "^copy: src is of type list and dst of type BufferView"),
         (None, None, TypeError, "^copy: src must be an array"),
         (np.zeros(6, np.int32), "now", TypeError, "^copy: stream must be"),
     ],
@@ -118,7 +118,7 @@ def test_a_frameworks_current_stream_is_used_and_waited_for(framework):
 
     with cu.capture(stream) as graph:
         hl.copy(array, out)
-        with pytest.raises(ValueError, match="cannot be captured"):
+        with pytest.raises(ValueError, match="not be captured"):
             hl.copy(array, np.empty((2, 3), np.int32))
     framework.add(array, 1)
     graph.replay()

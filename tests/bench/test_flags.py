@@ -81,7 +81,7 @@ def test_axis_syntax(seen, spec, values):
         ("--stopping-criterion entropy --min-time 1", "--min-time 1.*select 'stdrel'"),
         ("--stopping-criterion sample-count --target-samples 0", "positive"),
         ("--min-time 1 --stopping-criterion entropy", "undo --min-time 1"),
-        ("--stopping-criterion entropy --stopping-criterion stdrel", "select once"),
+        ("--stopping-criterion entropy --stopping-criterion stdrel", "choose it once"),
         ("--min-sample 3", "unrecognized.*--min-sample"),
         ("--json", "--json"),
         ("--jsonbin stdout", "--jsonbin stdout.*path"),

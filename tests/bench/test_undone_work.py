@@ -139,7 +139,7 @@ def test_work_that_was_queued_before_is_not_the_functions():
     hl.call(release.wait, stream=stream)
     try:
         assert bench.measure(int, device="cpu", **QUICK).median < 1
-        with pytest.warns(RuntimeWarning, match="did not end within seconds"):
+        with pytest.warns(RuntimeWarning, match="still running several seconds later"):
             bench.measure(lambda: hl.call(int, stream=stream), device="cpu", **QUICK)
     finally:
         release.set()

@@ -199,7 +199,7 @@ def test_waits_time_out_and_the_work_goes_on(device, stream):
 
 def test_current_run(stream):
     assert hl.call(hl.current_run, stream=stream).result() == 0
-    with pytest.raises(hl.Error, match="not running a callback"):
+    with pytest.raises(hl.Error, match="not running a host function"):
         hl.current_run()
 
 
@@ -259,7 +259,11 @@ def test_launch_hostfunc_passes_its_arguments_untouched(device, stream):
         ({"out": np.zeros(1, int), "on_error": np.nan}, ValueError, "does not fit int64"),
         ({"out": np.zeros(1), "on_error": "1"}, TypeError, 'a number or "keep"'),
         ({"out": np.zeros(1), "on_error": [None]}, TypeError, "cannot be written as float64"),
-        ({"out": np.zeros(1), "on_error": (1, 2)}, ValueError, "2 values for 1 outputs"),
+        (
+            {"out": np.zeros(1), "on_error": (1, 2)},
+            ValueError,
+            "2 values, but the number of outputs is 1",
+        ),
         ({"stream": "default"}, TypeError, "stream must be"),
     ],
 )

@@ -85,7 +85,7 @@ def test_misuse_leaves_the_buffer_and_the_stream_usable(device, stream):
         (lambda: stream.execute([commands]), TypeError, "must be a CommandBuffer"),
         (commands.end, ValueError, "late has join=False and no join"),
         (task.join, ValueError, r"commands\.join\(task\)"),
-        (lambda: other.join(task), ValueError, "awaits no join in this command buffer"),
+        (lambda: other.join(task), ValueError, "this command buffer has no unjoined call"),
         (lambda: commands.join(None), TypeError, "must be a Task"),
         (lambda: commands.launch(3), TypeError, "a function of a stream"),
     ]

@@ -31,8 +31,8 @@ def test_a_failed_call_fills_out_and_the_stream_goes_on(device, stream):
     [
         ([np.ones(2, np.int64)], TypeError, "result 1 has dtype int64 but its output has int32"),
         ([np.ones(3, np.int32)], ValueError, r"result 1 has shape \(3,\) but its output has"),
-        ([], ValueError, "1 results for the 2 entries"),
-        ([None], TypeError, "result 1: its value must be an array"),
+        ([], ValueError, "tuple of length 1, but out= has length 2"),
+        ([None], TypeError, "result 1: the returned value must be an array"),
         ([[0.5, 1]], ValueError, "does not fit int32"),
         ([["1", "2"]], TypeError, "cannot be written as int32"),
     ],
@@ -161,7 +161,9 @@ def test_waiting_for_its_own_device_inside_a_callback_raises(device, stream):
         lambda: hl.call(later.append, x, np.zeros(1)),
     ]
     for wait in waits:
-        with pytest.raises(hl.CallbackError, match="inside a callback would deadlock") as caught:
+        with pytest.raises(
+            hl.CallbackError, match="inside a host function would deadlock"
+        ) as caught:
             hl.call(wait, stream=stream).result()
         assert type(caught.value.__cause__) is hl.Error
     stream.synchronize()

@@ -46,7 +46,7 @@ def test_a_call_cannot_slip_out_of_a_torch_capture(torch):
     with torch.cuda.graph(torch.cuda.CUDAGraph()):
         x.add_(1)
         for arrays in ([np.zeros(1)], [x, np.zeros(1)]):
-            with pytest.raises(ValueError, match="slip out of the capture"):
+            with pytest.raises(ValueError, match="would run once now and not be captured"):
                 hl.call(print, *arrays)
 
 

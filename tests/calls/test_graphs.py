@@ -231,7 +231,7 @@ def test_a_capture_that_ends_without_the_join(stream):
     x = cu.zeros(1)
     with cu.capture(stream) as graph:
         task = hl.call(explode, out=x, join=False, stream=stream)
-    with pytest.raises(ValueError, match="join inside it"):
+    with pytest.raises(ValueError, match="join it inside the same capture"):
         task.join()
     with pytest.raises(hl.CallbackError, match=r"ended without task\.join"):
         task.result()

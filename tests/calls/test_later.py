@@ -309,7 +309,7 @@ def test_an_async_function_is_refused_where_its_loop_cannot_run_it(stream):
         with pytest.raises(hl.Error, match="would block the event loop.*pass stream="):
             hl.call(triple, np.ones(1))
         task = hl.call(triple, 1, stream=stream)
-        with pytest.raises(hl.Error, match="would block the event loop.*await the task"):
+        with pytest.raises(hl.Error, match="would block the event loop.*await (the|its) task"):
             task.result()
         assert await task == 3
         with pytest.raises(hl.CallbackError, match="pass the async def function itself"):

@@ -236,7 +236,7 @@ def test_an_operation_imports_each_array_of_a_selection_once():
 )
 def test_a_list_may_not_write_what_another_pairs_selection_is_sure_to_use(stream, pairs):
     arrays = [Twin([0, 1, 2], memory_of(stream.device)).array for _ in range(4)]
-    with pytest.raises(ValueError, match="writes what pair"):
+    with pytest.raises(ValueError, match="writes memory that pair"):
         hl.copy(*pairs(*arrays), stream=stream)
 
 
@@ -343,13 +343,21 @@ def test_bad_selections(keywords, error, message):
 @pytest.mark.parametrize(
     ("operands", "error", "message"),
     [
-        (lambda a, b: ([a[0], a[1]], [b[0]]), ValueError, "2 sources and 1 destinations"),
+        (
+            lambda a, b: ([a[0], a[1]], [b[0]]),
+            ValueError,
+            "length 2, and the list of destinations 1",
+        ),
         (lambda a, b: ([a[0]], b[0]), TypeError, "two lists"),
         (lambda a, b: ([a[0], a[1]], [b[0], b[1, :2]]), ValueError, r"pair 1.*shape \(4,\)"),
         (lambda a, b: ([a[0], a[1]], [b[0], b[1].view("u8")]), TypeError, "pair 1.*use convert"),
         (lambda a, b: ([a[0], None], [b[0], b[1]]), TypeError, "item 1"),
-        (lambda a, b: ([a[0], a[1]], [b[0], b[0]]), ValueError, "writes what pair . writes"),
-        (lambda a, b: ([a[0], b[0]], [b[0], b[1]]), ValueError, "pair 0 writes what pair 1 reads"),
+        (lambda a, b: ([a[0], a[1]], [b[0], b[0]]), ValueError, "writes memory that pair . writes"),
+        (
+            lambda a, b: ([a[0], b[0]], [b[0], b[1]]),
+            ValueError,
+            "pair 0 writes memory that pair 1 reads",
+        ),
         (lambda a, b: (hl.select(a, [0]), b), ValueError, r"shape \(1, 4\)"),
     ],
 )
@@ -418,7 +426,7 @@ def test_ctrl_c_ends_a_copy_of_many_minutes(run_script, work):
 
 def test_a_list_may_not_write_its_own_scale():
     scale = np.ones(3)
-    with pytest.raises(ValueError, match="pair 0 writes what pair 1 reads"):
+    with pytest.raises(ValueError, match="pair 0 writes memory that pair 1 reads"):
         hl.convert([np.ones(3), np.ones(3)], [scale, np.zeros(3)], scale=scale)
 
 

@@ -52,7 +52,7 @@ def test_a_call_takes_arrays_of_either_gpu(gpus):
         stream.synchronize()
         assert_same(outs[0], 2 * values.T)
         assert_same(outs[1], values.T**2)
-    with pytest.raises(ValueError, match="say where with stream="):
+    with pytest.raises(ValueError, match="pass stream= to choose"):
         hl.call(print, *args)
     with pytest.raises(ValueError, match="a stream of its GPU"):
         hl.call(print, out=args[0], stream=gpus[1].stream)

@@ -339,7 +339,7 @@ def test_launch_hostfunc():
 @pytest.mark.parametrize(
     ("step", "message"),
     [
-        (new_object, "made in the graph cannot reach"),
+        (new_object, "cannot be passed to a host function"),
         (assigning, "count assigns to amount"),
     ],
 )

@@ -180,7 +180,7 @@ def test_a_gradient_is_refused_when_it_is_asked_for(run):
     with torch.enable_grad():
         y = run(model)(torch.ones(4))
         close(y, plain(torch.ones(4)))
-        with pytest.raises(RuntimeError, match="OnHost: a gradient.*pure_callback"):
+        with pytest.raises(RuntimeError, match="OnHost: the backward pass.*pure_callback"):
             y.sum().backward()
 
 

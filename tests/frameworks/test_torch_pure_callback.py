@@ -275,18 +275,18 @@ def test_a_bad_vjp(vjp, message):
 
 def test_a_gradient_with_no_vjp(run):
     y = run(lambda x: pure_callback(np.sin, x, x))(random(3))
-    with pytest.raises(RuntimeError, match="gradient was asked of sin, which has no vjp"):
+    with pytest.raises(RuntimeError, match="backward pass has reached sin, which has no vjp"):
         y.sum().backward()
 
 
 def test_other_derivatives_are_refused():
     x = random(1)
     (gradient,) = torch.autograd.grad(wave(x, x), x, create_graph=True)
-    with pytest.raises(RuntimeError, match="a second derivative was asked"):
+    with pytest.raises(RuntimeError, match="has no second derivative"):
         gradient.backward()
-    with pytest.raises(RuntimeError, match="a second derivative was asked"):
+    with pytest.raises(RuntimeError, match="has no second derivative"):
         torch.func.grad(torch.func.grad(lambda x: wave(x, x)))(x[0])
-    with pytest.raises(NotImplementedError, match="no forward-mode derivative"):
+    with pytest.raises(NotImplementedError, match="forward-mode derivatives are not supported"):
         torch.func.jvp(wave, (x, x), (x, x))
 
 

@@ -145,7 +145,7 @@ def test_an_exception_comes_with_its_traceback(worker, stream):
     cause = caught.value.__cause__
     assert type(cause) is KeyError and 'raise KeyError("boom")' in str(cause.__cause__)
     assert out.numpy() == -1
-    with pytest.raises(hl.Error, match="not running a callback"):
+    with pytest.raises(hl.Error, match="not running a host function"):
         worker.run()
 
 

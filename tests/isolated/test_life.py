@@ -324,7 +324,9 @@ def test_the_main_script_is_imported_only_for_what_it_defines(tmp_path, as_modul
 def test_a_main_script_with_no_guard_is_refused(run_script, tmp_path):
     unguarded = source_of(main_script).replace("__name__ == '__main__'", "True")
     (tmp_path / "script.py").write_text(unguarded)
-    assert "put that under `if __name__" in run_script(tmp_path / "script.py", status=1).stderr
+    assert (
+        "that starts it under `if __name__" in run_script(tmp_path / "script.py", status=1).stderr
+    )
 
 
 @pytest.mark.parametrize("name", ["SIGTERM", "SIGUSR1", "SIGHUP"])

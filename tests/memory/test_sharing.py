@@ -209,7 +209,7 @@ def test_a_holder_checks_the_user_too(peers):
     peer = peers()
     handle = peer("(b := hl.Buffer(1, 'cpu', shareable=True)).export()")
     peer("os.seteuid(65534)")
-    with pytest.raises(ValueError, match="holders refuse this process"):
+    with pytest.raises(ValueError, match="hold the handle refuse this one"):
         hl.Buffer.open(handle)
 
 
@@ -239,7 +239,7 @@ def test_only_a_shareable_buffer_leaves_its_process(device):
     for array in private, hl.asview(private):
         with pytest.raises(TypeError, match="is not shareable"):
             pickle.dumps(array)
-    with pytest.raises(TypeError, match="has no deep copy"):
+    with pytest.raises(TypeError, match="cannot be deep-copied"):
         copy.deepcopy(shared(b"abc", device))
 
 

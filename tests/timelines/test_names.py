@@ -60,7 +60,7 @@ def test_a_failure_has_the_names_of_the_line_that_made_the_call(where, way, form
         step = Step(where, way, form, explode, out=put([0], where), name="grammar")
         step.start()
     (failure,) = step.wait()
-    assert "the call of grammar failed" in str(failure)
+    assert "the host function grammar failed" in str(failure)
     assert "(in the span decode/mask): ValueError: boom" in str(failure)
 
 

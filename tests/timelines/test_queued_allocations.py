@@ -44,7 +44,7 @@ def test_every_part_of_work_can_lie_in_one(pending, inside):
     assert (hl.call(work).result() if inside else work()) == [5, 6, 7, 8]
     assert out.tolist() == [80, 60]
     assert hl.call(list, hl.select(data, index, count=count), when=count).result() == [8, 6]
-    with pytest.raises(ValueError, match="writes what pair"):
+    with pytest.raises(ValueError, match="writes memory that pair"):
         hl.copy([out, out], [words[:2], words[1:3]])
 
 

@@ -278,7 +278,10 @@ def test_exit_does_not_wait_for_a_value_that_never_comes(device, run_script):
 
     result = run_script(child, device.uri)
     assert result.stdout == "ready\n"
-    assert "the call of print failed" in result.stderr and "queue_copy failed (9" in result.stderr
+    assert (
+        "the host function print failed" in result.stderr
+        and "queue_copy failed (9" in result.stderr
+    )
 
 
 def test_nothing_keeps_a_scripts_globals_alive_at_exit(device, run_script, tmp_path):

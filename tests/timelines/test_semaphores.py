@@ -156,7 +156,7 @@ def test_failing_the_second_member_ends_the_wait_while_the_first_is_pending(devi
 def test_a_callback_cannot_wait_for_its_own_device(stream):
     semaphore = stream.device.create_semaphore(1)
     assert hl.call(semaphore.wait, 1, stream=stream).result()
-    with pytest.raises(hl.CallbackError, match="inside a callback would deadlock"):
+    with pytest.raises(hl.CallbackError, match="inside a host function would deadlock"):
         hl.call(semaphore.wait, 2, stream=stream).result()
 
 

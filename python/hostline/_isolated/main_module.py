@@ -82,8 +82,9 @@ def adopt(origin: Origin) -> None:
 def refuse_while_loading() -> None:
     if _is_loading:
         raise RuntimeError(
-            "Isolated: the new process imports the main script to find what it defines, and the "
-            "script starts another; put that under `if __name__ == '__main__':`"
+            "Isolated: the new process imports the main script to find what it defines, and that "
+            "script starts another Isolated; put the code that starts it under `if __name__ == "
+            "'__main__':`"
         )
 
 

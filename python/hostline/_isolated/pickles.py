@@ -54,8 +54,8 @@ def dump_with_shared(value: object, what: str, is_reply: bool = False) -> tuple[
         raise
     except Exception as error:
         raise TypeError(
-            f"{what} cannot be pickled for another process ({error}); pass what it is made "
-            "from, and make it there"
+            f"{what} cannot be pickled for another process ({error}); pass the values that it is "
+            "built from, and build it in that process"
         ) from error
     # The pickle of a shareable object names a function of hostline's, so most need no search.
     met = pickler.memo.copy().values() if b"hostline." in pickled else ()

@@ -65,7 +65,9 @@ class OnHost(eager.ConvertibleModule):
                 "write like=lambda x: torch.empty(shape, dtype=dtype, device='meta')"
             )
         if unknown := sorted(call_options.keys() - _OPTIONS):
-            raise TypeError(f"OnHost: it has no option {unknown[0]!r}; it takes {_OPTIONS}")
+            raise TypeError(
+                f"OnHost: there is no option {unknown[0]!r}; the options are {_OPTIONS}"
+            )
         if isinstance(module, torch.nn.Module):
             _untie_from_other_modules(module)
             self.training = module.cpu().training
@@ -120,8 +122,8 @@ class OnHost(eager.ConvertibleModule):
         if not likes:
             queuing.refuse_tracers()  # The arguments may be proxies of torch.fx.
             raise TypeError(
-                "OnHost: it cannot tell the results' shapes and dtypes; pass like=, a function "
-                "that gives tensors like the results"
+                "OnHost: the results' shapes and dtypes cannot be inferred from the arguments; "
+                "pass like=, a function that gives tensors like the results"
             )
         devices = [it.device for it in tensors or likes if not (it.is_cpu or it.is_meta)]
         device = devices[0] if devices else "cpu"
@@ -251,7 +253,7 @@ def _load_weights(
 
 def _raise_no_gradient(cotangent: Any, inputs: Sequence[Any]) -> list[Any]:
     raise RuntimeError(
-        "OnHost: a gradient was asked of a module that runs without gradients; detach its "
+        "OnHost: the backward pass has reached a module that runs without gradients; detach its "
         "arguments, or use hostline.torch.pure_callback with a vjp"
     )
 

@@ -186,7 +186,7 @@ class _Differentiable(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> None:
         raise NotImplementedError(
-            "pure_callback: it has no forward-mode derivative; use reverse mode, with vjp="
+            "pure_callback: forward-mode derivatives are not supported; use reverse mode, with vjp="
         )
 
 
@@ -243,7 +243,7 @@ def _batch(
     count, method = spec.arguments + spec.cotangents, spec.vmap_method
     if method is None:
         raise NotImplementedError(
-            f"pure_callback: under vmap it needs vmap_method; pass one of {VMAP_METHODS[:-1]}"
+            f"pure_callback: a call under vmap needs vmap_method; pass one of {VMAP_METHODS[:-1]}"
         )
     if any(axis is not None for axis in axes[0][count:]):
         raise NotImplementedError(

@@ -132,12 +132,12 @@ def _is_differentiable(tensor: Any) -> bool:
 def _no_gradient(spec: Spec, fn: object) -> str:
     if spec.order > 1:
         return (
-            f"pure_callback: a second derivative was asked of {name_of(fn)}, whose vjp runs on the "
+            f"pure_callback: {name_of(fn)} has no second derivative, because its vjp runs on the "
             "host; write an autograd.Function whose backward is a pure_callback with its own vjp"
         )
     return (
-        f"pure_callback: a gradient was asked of {name_of(fn)}, which has no vjp; pass vjp=, or "
-        "detach its arguments"
+        f"pure_callback: the backward pass has reached {name_of(fn)}, which has no vjp; pass "
+        "vjp=, or detach its arguments"
     )
 
 

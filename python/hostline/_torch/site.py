@@ -45,9 +45,9 @@ from hostline._torch.private import eager
 _keys = itertools.count()
 
 _NO_COROUTINE_IN_GRAPHS = (
-    "Inductor waits for the GPU whenever it records a CUDA graph, so it cannot hold an async def "
-    "function; run the steps on another thread than the loop's, with a plain function that returns "
-    "asyncio.run_coroutine_threadsafe(coroutine, loop)"
+    "Inductor waits for the GPU whenever it records a CUDA graph, so that graph cannot hold an "
+    "async def function; run the compiled steps on a thread other than the event loop's, and "
+    "pass a plain function that returns asyncio.run_coroutine_threadsafe(coroutine, loop)"
 )
 
 
@@ -276,7 +276,11 @@ def queue_call(staged: Staged, parts: Parts) -> Queued:
         refuse_side_stream(stream)
         on_host |= as_stream(stream).device.kind == "cpu"
         if on_host and "join" in keywords:
-            _refuse_coroutine(fn, "compiled code on the host waits for it, so call it eagerly")
+            _refuse_coroutine(
+                fn,
+                "call it outside torch.compile, since compiled code on the host always waits for "
+                "its calls",
+            )
     if plan.uses_cuda_graphs and not on_host:
         _refuse_coroutine(fn, _NO_COROUTINE_IN_GRAPHS)
     # Compiled code reuses the memory of a host tensor as soon as the operator returns. So the call

@@ -51,7 +51,8 @@ def staged_in(step: Any) -> dict[int, Any]:
         return _live[tuple(step.tolist())].staged
     except KeyError:
         raise RuntimeError(
-            "hostline: the graph needs a host function that no longer exists. Either the graph was "
-            "saved and loaded, which hostline's operators do not support, or a hook on saved "
-            "tensors changed the values of a host tensor of 8 elements; leave that one as it is"
+            "hostline: the graph needs a host function that no longer exists. Either the graph "
+            "was saved and loaded, which hostline's operators do not support, or a hook on saved "
+            "tensors changed the values of a host tensor of 8 elements; make the hook leave such "
+            "a tensor unchanged"
         ) from None

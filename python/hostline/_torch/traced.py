@@ -47,7 +47,9 @@ class CompiledTask:
         operator, key, tokens, outs = found
         after = [] if after is None else after if isinstance(after, (tuple, list)) else [after]
         if not all(isinstance(tensor, torch.Tensor) for tensor in after):
-            raise TypeError("Task.join: in compiled code, after must be a tensor or several")
+            raise TypeError(
+                "Task.join: in compiled code, after must be a tensor, or a tuple or list of tensors"
+            )
         getattr(operators, operator)(key, list(tokens), as_tensors(after), as_tensors(outs))
 
     def __getattr__(self, name: str) -> NoReturn:

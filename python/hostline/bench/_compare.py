@@ -148,8 +148,8 @@ def compare(ref: Source, new: Source, threshold: float = DEFAULT_THRESHOLD) -> C
             comparison.notes.append(f"GPU {index} is {was} in REF, and {now} in NEW.")
     if any(row.status == "NOISY" for row in comparison):
         comparison.notes.append(
-            "What is too noisy may be the machine's doing. To decide, run both versions in one "
-            "process with bench.compare_functions."
+            "The noise may come from other work on the machine. To decide, run both versions in "
+            "one process with bench.compare_functions."
         )
     return comparison
 

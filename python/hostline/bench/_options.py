@@ -30,14 +30,18 @@ def percent(text: str) -> float:
 
 # Flags that set the field of `Settings` with the same name.
 _SETTINGS: dict[str, tuple[Callable[[str], Any], str, str]] = {
-    "min-samples": (parse_int64, "N", "samples before the stopping criterion is asked (10)"),
+    "min-samples": (parse_int64, "N", "least number of samples to take (10)"),
     "timeout": (parse_float64, "S", "wall time allowed for each measurement (15)"),
     "skip-time": (parse_float64, "S", "skip states whose warm-up is quicker (off)"),
     "cold-warmup-runs": (parse_int64, "N", "launches before the samples (1)"),
-    "cold-max-warmup-walltime": (parse_float64, "S", "wall time allowed for them (no limit)"),
+    "cold-max-warmup-walltime": (
+        parse_float64,
+        "S",
+        "wall time allowed for the warm-up (no limit)",
+    ),
     "throttle-threshold": (percent, "PERCENT", "discard samples under this SM clock (75)"),
     "throttle-recovery-delay": (parse_float64, "S", "pause after such a sample (0.05)"),
-    "batch-target-time": (parse_float64, "S", "GPU time that the batch gathers (0.5)"),
+    "batch-target-time": (parse_float64, "S", "GPU time of the batch measurement (0.5)"),
     "min-time": (parse_float64, "S", "stdrel: time that the samples must add up to (0.5)"),
     "max-noise": (percent, "PERCENT", "stdrel: noise to get under (0.5)"),
     "max-angle": (parse_float64, "DEGREES", "entropy: slope to get under (0.048)"),
@@ -204,7 +208,10 @@ def _apply_scope(selection: Selection, options: Sequence[Option]) -> None:
     for option in options:
         with blamed_on(f"{option.typed} (benchmark {selection.benchmark._name!r})"):
             if option.key == "stopping-criterion" and settled_by:
-                raise ValueError(f"it would undo {settled_by}; select once, before any parameter")
+                raise ValueError(
+                    f"choosing a criterion here would undo {settled_by}; choose it once, before "
+                    "any of its parameters"
+                )
             _apply(selection, option.key, option.value)
         if option.key == "stopping-criterion" or option.key in _PARAMETERS:
             settled_by = option.typed

@@ -56,9 +56,13 @@ def plot(
     chosen = [b for b in chosen if any(_point(state, None, quantity) for state in b)]
     if not chosen:
         remedy = "; add_element_count and add_global_memory_reads give rates"
-        raise ValueError(f"-y {quantity}: no state has that" + remedy * (quantity in _RATES))
+        raise ValueError(
+            f"-y {quantity}: no state has that quantity" + remedy * (quantity in _RATES)
+        )
     if len(chosen) > MAX_PANELS:
-        raise ValueError(f"{len(chosen)} benchmarks, and the limit is {MAX_PANELS}; choose with -b")
+        raise ValueError(
+            f"there are {len(chosen)} benchmarks, and the limit is {MAX_PANELS}; choose with -b"
+        )
     columns = math.ceil(math.sqrt(len(chosen) / 2))
     rows = math.ceil(len(chosen) / columns)
     with matplotlib.rc_context(_STYLE):

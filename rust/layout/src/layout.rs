@@ -88,7 +88,8 @@ impl Layout {
         require!(
             fits && own.len() == 0,
             Value,
-            "shape {} does not broadcast to {}; counted from the last axis, give each extent or 1",
+            "shape {} does not broadcast to {}; counted from the last axis, each extent must be \
+             equal or 1",
             Tuple(&self.shape),
             Tuple(shape)
         );

@@ -36,8 +36,8 @@ pub fn check_may_wait(operation: &str, streams: &StreamSet) -> Result<()> {
     require!(
         CURRENT.get().is_none_or(|(_, own)| own != streams.id),
         Runtime,
-        "{operation} inside a callback would deadlock, since it waits for the callback's own \
-         device; wait outside the callback"
+        "{operation} inside a host function would deadlock, since the device may be waiting for \
+         that function; move this out of the host function"
     );
     Ok(())
 }

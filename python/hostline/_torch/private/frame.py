@@ -206,7 +206,10 @@ class Frame:
         if (source := source_of(variable)) is not None:
             return self._value(source)
         if id(variable) in self._being_read:
-            raise CannotPass(f"a value made in the graph refers to itself; {_REMEDY}")
+            raise CannotPass(
+                "a value that the compiled function creates refers to itself, and so cannot be "
+                f"passed to a host function; {_REMEDY}"
+            )
         self._being_read.add(id(variable))
         recipe = self._made_in_graph(variable)
         self._being_read.remove(id(variable))
@@ -220,7 +223,10 @@ class Frame:
             return self._function(variable)
         if isinstance(variable, variables.CellVariable):
             if (stored := self._tracer.stored(variable, "cell_contents")) is None:
-                raise CannotPass(f"a function uses a local that is not yet assigned; {_REMEDY}")
+                raise CannotPass(
+                    "a host function uses a local variable of the compiled function that is not "
+                    f"yet assigned; {_REMEDY}"
+                )
             contents = self.read(stored)
             return lambda parts: types.CellType(contents(parts))
         if isinstance(variable, variables.FunctoolsPartialVariable):
@@ -235,7 +241,10 @@ class Frame:
         if self._tracer.can_rebuild(variable):
             return self._value(variable)
         name = kind.__name__
-        raise CannotPass(f"a {name} made in the graph cannot reach a host function; {_REMEDY}")
+        raise CannotPass(
+            f"a {name} that the compiled function creates cannot be passed to a host function; "
+            f"{_REMEDY}"
+        )
 
     def _computed(self, variable: Variable) -> Recipe:
         """The recipe for a number or a tensor that the graph computes, and that is no array."""
@@ -262,7 +271,10 @@ class Frame:
         assigned = {it.argval for it in dis.get_instructions(code) if it.opname == "STORE_DEREF"}
         for name, cell in zip(code.co_freevars, cells, strict=True):
             if name in assigned and source_of(cell) is None:
-                raise CannotPass(f"{code.co_name} assigns to {name}, a local; {_REMEDY}")
+                raise CannotPass(
+                    f"{code.co_name} assigns to {name}, a local variable of the compiled "
+                    f"function; {_REMEDY}"
+                )
         closure = _each(tuple, map(self.read, cells))
         defaults, keyword_defaults = (
             (lambda _: None) if part is None else self.read(part)

@@ -53,8 +53,8 @@ impl<'a> HostStopwatch<'a> {
     pub fn warning(&self) -> Option<&'static str> {
         if self.gave_up.get() {
             return Some(
-                "The function queues work on the CPU device that did not end within seconds, and \
-                 that work is not in the times.",
+                "The function queues work on the CPU device that was still running several \
+                 seconds later, and that work is not in the times.",
             );
         }
         if Device::cpu().failed_operations() > self.earlier_failures {

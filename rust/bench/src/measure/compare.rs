@@ -96,8 +96,8 @@ pub fn compare(
             let mut measurements = [first?, second?];
             if let Totals::LongCalls { side, ratio } = totals {
                 measurements[side].warnings.push(format!(
-                    "Some of its calls take far longer than the rest, and the ratio, a median, \
-                     leaves them out. Over all calls the ratio is {ratio:.2}."
+                    "Some of its calls take far longer than the rest. The ratio is a median, so \
+                     it leaves them out. Over all calls the ratio is {ratio:.2}."
                 ));
             }
             return Ok(Comparison { ratio, interval, status, measurements });

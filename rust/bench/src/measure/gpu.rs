@@ -58,7 +58,8 @@ impl<'a> GpuSampler<'a> {
                 }
                 Err(error) => warnings.push(format!(
                     "The function cannot be captured in a graph ({error:#}), so single launches \
-                     were timed, which adds a few microseconds. Pass graph=False to choose that."
+                     were timed, which adds a few microseconds. Pass graph=False to do so without \
+                     this warning."
                 )),
             }
         }

@@ -70,8 +70,8 @@ impl Run<'_> {
         require!(
             !sample.stalled,
             Runtime,
-            "deadlock: the launcher waited for the GPU while the stream was blocked. It \
-             synchronises, copies pageable memory, loads a kernel or queues over a thousand \
+            "deadlock: the launcher waited for the GPU while the stream was blocked. That happens \
+             if it synchronises, copies pageable memory, loads a kernel or queues over a thousand \
              launches. Pass sync=True to exec; if the launcher is only slow, raise \
              set_blocking_kernel_timeout"
         );
@@ -117,8 +117,8 @@ impl Run<'_> {
             self.report.warn(StrayWork::WARNING.into());
         } else if self.timer.timed_nothing(Quartiles::of(&series.times).median)? {
             self.report.warn(
-                "The times are those of an empty stream, so the launcher may be using another. \
-                 Launch on launch.get_stream(), or name yours with state.set_stream."
+                "The times are those of an empty stream, so the launcher may be using another \
+                 stream. Launch on launch.get_stream(), or name yours with state.set_stream."
                     .into(),
             );
         }

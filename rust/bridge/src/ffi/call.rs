@@ -162,8 +162,8 @@ impl Task {
             require!(
                 !self.0.is_captured(),
                 Value,
-                "the call of {} is captured or recorded, so it is never done; follow it with a \
-                 notification instead",
+                "the call of {} is captured or recorded, so it is never done; to hear of each \
+                 replay, put a notify after the call",
                 self.0.name()
             );
             let run = done_callbacks::prepare(move || {

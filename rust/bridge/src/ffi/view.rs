@@ -205,7 +205,7 @@ impl View {
             require!(
                 !view.is_readonly(),
                 Buffer,
-                "{view} is read-only, which a DLManagedTensor cannot say; ask for a \
+                "{view} is read-only, and a DLManagedTensor has no flag for that; ask for a \
                  DLManagedTensorVersioned"
             );
             Ok(view.to_dlpack::<DLManagedTensor>(false)?.into_raw() as usize)
@@ -277,7 +277,11 @@ impl View {
     fn map(&self, dtype: DType, alignment: usize, for_writing: bool) -> Result<usize, CxxError> {
         let view = &self.0;
         guard("View.span", || {
-            require!(view.is_host(), Buffer, "the host cannot touch {view}; copy it to the host");
+            require!(
+                view.is_host(),
+                Buffer,
+                "{view} is in a GPU's memory, which the host cannot read; copy it to the host"
+            );
             let address = self.lend(dtype, for_writing)?;
             require!(
                 view.layout().is_empty() || self.is_dense() && address.is_multiple_of(alignment),

@@ -177,7 +177,8 @@ unsafe fn read_indices(
             (0..extent as i128).contains(&value),
             Index,
             "index {value}, at position {position}, is out of range for axis {axis} of the \
-             selected {name}, which has {extent} slices; use indices from 0 to one less than that"
+             selected {name}, which has {extent} slices; use indices from 0 up to, but not \
+             including, {extent}"
         );
         list.push(value as isize);
     }

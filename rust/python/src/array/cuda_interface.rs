@@ -26,7 +26,11 @@ pub(super) fn import(array: &Object, interface: &Object) -> Result<(View, Produc
     let data = entry(name!(c"data"))?;
     let (first, readonly) = match data.items().as_deref() {
         Ok([first, readonly]) => (first.to_int("the data's address")?, readonly.is_true()?),
-        _ => return Err(data.wrong_type("the interface's data", "(address, read_only)")),
+        _ => {
+            return Err(
+                data.wrong_type("the data of __cuda_array_interface__", "(address, read_only)")
+            );
+        }
     };
     let gpu = without_gil(array.gil(), || match layout.is_empty() {
         true => gpu::current_index().map(Some),
@@ -41,8 +45,8 @@ pub(super) fn import(array: &Object, interface: &Object) -> Result<(View, Produc
         None => Producer::Nothing,
         Some(Ok(0)) => fail!(
             Value,
-            "the interface's stream is 0, which is ambiguous; give 1 for the legacy default \
-             stream, 2 for the per-thread one, or None"
+            "the stream of __cuda_array_interface__ is 0, which is ambiguous; give 1 for the \
+             legacy default stream, 2 for the per-thread one, or None"
         ),
         Some(handle) => {
             let gpu = gpu.map(|_| &device);

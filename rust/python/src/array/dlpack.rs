@@ -176,7 +176,8 @@ pub fn capsule(gil: Gil, view: &View, versioned: bool, copied: bool) -> Result<O
     require!(
         !view.is_readonly(),
         Buffer,
-        "{view} is read-only, which legacy DLPack cannot say; pass max_version=(1, 0) or copy=True"
+        "{view} is read-only, and a legacy DLPack capsule has no flag for that; pass \
+         max_version=(1, 0) or copy=True"
     );
     capsule_as::<DLManagedTensor>(gil, view, copied)
 }

@@ -126,7 +126,7 @@ impl Imports {
         require!(
             !(is_list(index) && index.items()?.iter().any(is_bool)),
             Type,
-            "the index holds bools; give positions, and not a mask"
+            "the index holds bools, and masks are not supported; give integer positions"
         );
         let values = convert::integers::<i64>(index, "index")?;
         let bytes = Vec::from_iter(values.iter().flat_map(|value| value.to_ne_bytes()));
@@ -200,7 +200,8 @@ impl Imports {
         require!(
             is_list(src) == is_list(dst),
             Type,
-            "src is a {} and dst is a {}; give two arrays or selections, or two lists of them",
+            "src is of type {} and dst of type {}; give two arrays or selections, or two lists of \
+             them",
             src.type_name(),
             dst.type_name()
         );

@@ -34,7 +34,11 @@ pub fn resolve(stream: &Object, arrays: &[&Array]) -> Result<ChosenStream> {
         (None, Some(gpu)) => {
             if let Some(other) = on_gpus().find(|array| !array.view.device().same_hardware(gpu)) {
                 let other = other.view.device();
-                fail!(Value, "the arrays are on {gpu} and on {other}; say where with stream=");
+                fail!(
+                    Value,
+                    "the arrays are on {gpu} and on {other}; pass stream= to choose the GPU that \
+                     runs the work"
+                );
             }
             let from = |origin| on_gpus().find(|array| array.origin == origin);
             let stream = match from(Origin::Torch)

@@ -119,7 +119,8 @@ impl Convention {
             fail!(
                 Type,
                 "it returned a coroutine, which nothing would await; pass the async def function \
-                 itself, with its arguments after it, and not from an Isolated object"
+                 itself, with its arguments after it. A method of an Isolated object cannot be \
+                 async"
             );
         }
         Ok(Invocation { returned, arrays })
@@ -166,14 +167,16 @@ impl Convention {
             Outs::Tuple(is_array) => is_array,
         };
         if !is_sequence(returned) {
-            let expected = format!("a tuple of {}, as out= is", is_array.len());
-            return Err(returned.wrong_type("its result", &expected));
+            let expected =
+                format!("a tuple of {} items, one for each entry of out=", is_array.len());
+            return Err(returned.wrong_type("the function's result", &expected));
         }
         let items = returned.items()?;
         require!(
             items.len() == is_array.len(),
             Value,
-            "it returned {} results for the {} entries of out=; return one for each",
+            "it returned a tuple of length {}, but out= has length {}; return one for each entry \
+             of out=",
             items.len(),
             is_array.len()
         );
@@ -182,7 +185,10 @@ impl Convention {
             if is_array {
                 results.push(item);
             } else if !item.is_none() {
-                return Err(item.wrong_type(&format!("result {index}"), "None, as in out="));
+                return Err(item.wrong_type(
+                    &format!("result {index}"),
+                    "None, because that entry of out= is None",
+                ));
             }
         }
         Ok(results)
@@ -206,7 +212,7 @@ fn check_in_place(returned: &Object, outs: &[View]) -> Result<()> {
             view.nbytes() == 0 || view.is_host() && is_in_outs(view.address()),
             Value,
             "it has in_place=True, but returned an array that is not its out; write the result \
-             with out[...] = result, or leave out in_place"
+             with out[...] = result, or drop in_place=True"
         );
         Ok(())
     };
@@ -231,7 +237,7 @@ impl Results {
                 self.lenders.push(result);
             }
             None => {
-                let array = array::require_for(&result, "its value", Lease::UntilReturn)?;
+                let array = array::require_for(&result, "the returned value", Lease::UntilReturn)?;
                 self.views.push(array.view.resolved()?.into_owned());
             }
         }

@@ -77,7 +77,8 @@ impl CppFunction {
         require!(
             !self.read_feed.is_empty(),
             Type,
-            "{call} is a C++ function that takes no values; give its to_python a read_feed"
+            "{call} is a C++ function that takes no values; to feed it, pass a read_feed function \
+             to hl::to_python"
         );
         let mut values = Owned::default();
         let request = FeedRequest { keywords: keywords.as_ptr(), values: &raw mut values };

@@ -74,7 +74,11 @@ pub fn values_for(function: &dyn Function, call: &str, values: &Object) -> Resul
         return function.values_for(call, values);
     }
     let Some(method) = function.downcast_ref::<IsolatedMethod>() else {
-        fail!(Type, "{call} is native, and takes no Python values; reach them through user_data");
+        fail!(
+            Type,
+            "{call} is native, and takes no Python values; pass it data through the Native's \
+             user_data"
+        );
     };
     method.names.check(values, call, || gil.str(&method.parameters))?;
     let what = gil.str(&format!("a value that is fed to {call}"))?;

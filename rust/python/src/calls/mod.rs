@@ -134,7 +134,8 @@ fn set_on_error(outs: &mut [Output], form: &Outs, on_error: &Object) -> Result<(
     require!(
         values.len() == outs.len(),
         Value,
-        "on_error has {} values for {} outputs; give one value, or one for each output",
+        "on_error has {} values, but the number of outputs is {}; give one value, or one for each \
+         output",
         values.len(),
         outs.len()
     );

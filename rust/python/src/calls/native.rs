@@ -79,12 +79,17 @@ impl Native {
     pub fn new(native: &Object, convention: &Convention) -> Result<Native> {
         for (index, arg) in convention.args.iter().enumerate() {
             if let Some(arg) = arg.as_ref().and_then(|arg| arg.get(native.gil()).optional()) {
-                let expected = "an array or None; a Native function gets the rest by user_data";
+                let expected =
+                    "an array or None (a Native function gets other data through user_data)";
                 return Err(arg.wrong_type(&format!("argument {index}"), expected));
             }
         }
         let address: usize = native.getattr(name!(c"address"))?.to_int("address")?;
-        require!(address != 0, Value, "the Native function's address is null; give a function's");
+        require!(
+            address != 0,
+            Value,
+            "the Native function's address is null; give the address of a C function"
+        );
         Ok(Native {
             address,
             user_data: native.getattr(name!(c"user_data"))?.to_int("user_data")?,

@@ -324,7 +324,7 @@ fn bench_spin(stream: &Object, seconds: f64) -> Result<(), Raised> {
     guard("spin", |gil| {
         let (stream, time) = (read_stream(stream)?, Duration::try_from_secs_f64(seconds)?);
         let Some(stream) = stream.as_ref().and_then(Stream::gpu) else {
-            fail!(Value, "it needs a GPU's stream");
+            fail!(Value, "this measurement needs the stream of a GPU");
         };
         without_gil(gil, || spin(&stream.enqueue()?, time))
     })

@@ -210,7 +210,7 @@ pub fn unwrap_task(object: &Object) -> Option<&PyTask> {
 }
 
 fn current_run() -> Result<u64, Raised> {
-    let outside = "this thread is not running a callback; call it inside one";
+    let outside = "this thread is not running a host function; call current_run inside one";
     guard("current_run", |_| {
         calls::current_run().ok_or_else(|| hostline_runtime::Kind::Runtime.error(outside))
     })

@@ -92,7 +92,7 @@ impl<'a> Target<'a> {
 pub fn submit_to_stream(gil: Gil, op: Op, chosen: &ChosenStream) -> Result<Option<PyTask>> {
     let stream = &chosen.stream;
     if let (Op::Call(call), true) = (&op, chosen.done_on_return) {
-        let remedy = "this call is done on return, so pass stream= and await the task";
+        let remedy = "pass stream= so that the call does not block, and await its task";
         refuse_to_block_loop(gil, &*call.function, remedy)?;
     }
     let current = match &op {

@@ -395,11 +395,15 @@ fn event_query(event: &PyEvent) -> Result<bool, Raised> {
 fn event_synchronize(event: &PyEvent, timeout: &Object) -> Result<(), Raised> {
     guard("Event.synchronize", |gil| {
         let deadline = convert::deadline(timeout)?;
-        Device::gpu(event.0.context().index())?.check_may_wait("synchronize")?;
+        Device::gpu(event.0.context().index())?.check_may_wait("waiting")?;
         let (semaphore, value) = (&*event.1, event.2);
         match without_gil(gil, || semaphore.wait(value, deadline))? {
             true => Ok(()),
-            false => fail!(Timeout, "the event has not ended at the timeout; its work goes on"),
+            false => fail!(
+                Timeout,
+                "the event had not completed at the timeout; its work goes on, and you can wait \
+                 again"
+            ),
         }
     })
 }

@@ -181,7 +181,7 @@ pub(super) fn remarks(view: &View) -> String {
 fn view_len(view: &PyView) -> Result<usize, Raised> {
     guard("len", |_| match view.0.shape().first() {
         Some(&extent) => Ok(extent),
-        None => fail!(Type, "{} has no axes; use its shape", *view.0),
+        None => fail!(Type, "{} has no axes, and so no length; use its shape or size", *view.0),
     })
 }
 
@@ -228,7 +228,12 @@ fn view_numpy(view: &PyView) -> Result<Object, Raised> {
 
 fn view_array(view: &PyView, dtype: &Object, copy: &Object) -> Result<Object, Raised> {
     guard("BufferView.__array__", |gil| {
-        require!(view.0.is_host(), Type, "{} is a GPU's; copy it with numpy()", *view.0);
+        require!(
+            view.0.is_host(),
+            Type,
+            "{} is in a GPU's memory, which NumPy cannot read; copy it to the host with numpy()",
+            *view.0
+        );
         let array = map_as_numpy(gil, &view.0)?;
         // Unless a copy is asked for, NumPy itself converts the result to `dtype`. With
         // `copy=False` it raises if that needs a copy.

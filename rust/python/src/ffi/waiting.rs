@@ -102,7 +102,7 @@ fn stream_prepare_wait(object: &Object, timeout: &Object) -> Result<Object, Rais
     guard("Stream.synchronize_async", |gil| {
         let stream = unwrap_stream(object).ok_or_else(|| object.wrong_type("self", "a Stream"))?;
         let timeout = seconds(timeout)?;
-        stream.device().check_may_wait("synchronize_async")?;
+        stream.device().check_may_wait("waiting")?;
         let fence =
             fence_to_object(gil, queue_on(gil, stream.device(), || stream.when_synchronized())?)?;
         gil.tuple([Ok(fence), Ok(timeout)])
@@ -122,7 +122,8 @@ fn task_is_ready(task: &Object) -> Result<bool, Raised> {
         require!(
             !task.is_captured(),
             Value,
-            "the task of {} stands for all its replays, and so is never done; use hl.notify",
+            "the task of {} stands for all its replays, and so is never done; to hear of each \
+             replay, capture an hl.notify after the call",
             task.name()
         );
         Ok(task.is_ready())

@@ -194,7 +194,11 @@ impl Buffer {
     pub fn dtype(&self) -> Result<DType> {
         match DTYPES.iter().find(|(code, _)| *code == self.dtype) {
             Some((_, name)) => DType::parse(name),
-            None => fail!(Type, "XLA's type {} is not whole bytes; cast the array", self.dtype),
+            None => fail!(
+                Type,
+                "the elements of XLA's type {} are not a whole number of bytes; cast the array",
+                self.dtype
+            ),
         }
     }
 }

@@ -28,7 +28,7 @@ pub fn run(callback: &Callback, frame: &CallFrame) -> Result<()> {
     let with_traceback = |gil| call(gil, callback, frame).map_err(|error| report(gil, error));
     as_run(Some(0), None, || with_gil(with_traceback))
         .unwrap_or_else(|| Err(Kind::Runtime.error("Python is shutting down")))
-        .with_context(|| format!("the call of {} failed", callback.function.name()))
+        .with_context(|| format!("the host function {} failed", callback.function.name()))
 }
 
 fn call(gil: Gil, callback: &Callback, frame: &CallFrame) -> Result<()> {
@@ -43,7 +43,7 @@ fn call(gil: Gil, callback: &Callback, frame: &CallFrame) -> Result<()> {
     require!(
         results.len() == frame.results().count(),
         Value,
-        "it gave too few or too many results"
+        "it returned the wrong number of results; return one for each output"
     );
     results.iter().zip(frame.results()).try_for_each(|(result, out)| write(result, out))
 }

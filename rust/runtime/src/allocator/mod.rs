@@ -89,7 +89,7 @@ impl<'a> Allocator<'a> {
         if self.device.kind() == DeviceKind::Cpu {
             return self.heap.trim(self.heap.pinner.existing().copied().unwrap_or(HOST));
         }
-        self.device.check_may_wait("trim")?;
+        self.device.check_may_wait("waiting")?;
         self.heap.trim(self.device.supplier())
     }
 

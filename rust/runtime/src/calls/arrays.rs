@@ -328,7 +328,7 @@ pub(crate) fn check_results(results: &[View], outs: &[View]) -> Result<()> {
     require!(
         results.len() == outs.len(),
         Value,
-        "it returned {} arrays for {} outputs; return one for each",
+        "it returned {} arrays, but the number of outputs is {}; return one for each",
         results.len(),
         outs.len()
     );
@@ -336,7 +336,7 @@ pub(crate) fn check_results(results: &[View], outs: &[View]) -> Result<()> {
         require!(
             result.is_host(),
             Type,
-            "result {index} is {result}; return an array in host memory"
+            "result {index} is in a GPU's memory ({result}); return an array in host memory"
         );
         require!(
             result.dtype() == out.dtype(),
@@ -348,7 +348,8 @@ pub(crate) fn check_results(results: &[View], outs: &[View]) -> Result<()> {
         require!(
             result.shape() == out.shape(),
             Value,
-            "result {index} has shape {} but its output has {}; return that shape",
+            "result {index} has shape {} but its output has {}; return an array of the output's \
+             shape",
             Tuple(result.shape()),
             Tuple(out.shape())
         );

@@ -165,7 +165,7 @@ impl Signature {
         require!(
             *mode != Mode::Notify || self.outs.is_empty(),
             Value,
-            "notify: it has no outputs; use a call"
+            "notify: a notification cannot have outputs; use call instead"
         );
         when.iter().try_for_each(|flag| check_integer("when", flag, true))?;
         for Output { operand, on_error } in &self.outs {
@@ -268,7 +268,7 @@ impl Call {
     /// As [`Call::queue`], but done on return, and a failure is returned. Of an unjoined call, the
     /// snapshots are done on return, and the rest on return from a join that names no stream.
     pub(crate) fn run(self, stream: &Stream) -> Result<Task> {
-        stream.check_may_wait("a call that is done on return")?;
+        stream.check_may_wait("with no stream= this call would block, and waiting")?;
         let mode = self.signature.options.mode;
         let task = self.queue_task(stream, true)?.done_on_return();
         let waited = match mode {

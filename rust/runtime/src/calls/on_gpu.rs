@@ -183,7 +183,11 @@ pub(super) fn queue(
 ) -> Result<Option<super::Join>> {
     let (stream, context, capture) = (work.stream(), work.context(), work.capture_id());
     let nbytes = Stager::lay_out(signature, task.is_captured, None)?.nbytes;
-    require!(nbytes < 1 << 62, Memory, "call: its arrays are too large to stage; pass less");
+    require!(
+        nbytes < 1 << 62,
+        Memory,
+        "call: the arrays are too large to copy to pinned memory; pass smaller ones"
+    );
     let own = task.function().and_then(|function| function.staging(nbytes, Some(context)));
     let memory = own.unwrap_or_else(|| context.staging(nbytes, true))?;
     let mailbox = Mailbox::new(memory.clone());
@@ -367,8 +371,10 @@ impl Join {
             Value,
             "join: the call of {name} was {}",
             match self.capture {
-                Some(_) => "captured, and this stream is not in that capture; join inside it",
-                None => "queued outside this capture; join it outside too",
+                Some(_) =>
+                    "captured, and this stream is not in that capture; join it inside the same \
+                     capture",
+                None => "queued outside this capture; join it outside the capture too",
             }
         );
         // Waiting for a stream that is being captured would draw this one into its capture.
@@ -377,7 +383,8 @@ impl Join {
                 || self.capture.is_some()
                 || !origin.is_capturing()?,
             Value,
-            "join: the stream of the call of {name} is now being captured; join before or after that"
+            "join: the stream of the call of {name} is now being captured; join before or after \
+             that capture"
         );
         // A parked stream must never wait for GPU work that might not have started.
         work.wait_for_stream(source)?;

@@ -48,41 +48,41 @@ impl fmt::Display for Reason {
             Reason::Raised(error) => write!(f, "{error:#}"),
             Reason::Slow { waited, had_gil } => write!(
                 f,
-                "it {} but had not finished after max_stall, {waited:?}, so its result is \
+                "it {} but had not finished after max_stall ({waited:?}), so its result is \
                  discarded; raise max_stall, or find what it waits for",
                 if *had_gil { "got the GIL and started" } else { "started" }
             ),
             Reason::Starved(waited, holder) => write!(
                 f,
-                "it never got the GIL within max_stall, {waited:?}. {} held the GIL, perhaps while \
-                 waiting for this stream, as the first launch of a compiled kernel does; warm such \
-                 kernels up first, or use hl.Isolated, hl.Native or hl.notify",
+                "it never got the GIL within max_stall ({waited:?}). {} held the GIL, perhaps \
+                 while waiting for this stream, as the first launch of a compiled kernel does; \
+                 warm such kernels up first, or use hl.Isolated, hl.Native or hl.notify",
                 holder.as_ref().map_or("Another thread".into(), |holder| holder.to_string())
             ),
             Reason::NoTurn(waited) => write!(
                 f,
-                "it never started within max_stall, {waited:?}, because an earlier notify or \
-                 join=False function of its stream is still running; shorten that one, or give \
-                 it a stream of its own"
+                "it never started within max_stall ({waited:?}), because an earlier notify or \
+                 join=False function of its stream is still running; shorten that one, or give it \
+                 a stream of its own"
             ),
             Reason::StillPending(waited) => write!(
                 f,
-                "the function returned, but its future, coroutine or completion had not finished \
-                 after max_stall, {waited:?}, so a later result is discarded; raise max_stall, or \
-                 find what should finish it"
+                "it returned, but its future, coroutine or completion had not finished after \
+                 max_stall ({waited:?}), so its result is discarded; raise max_stall, or find \
+                 what should finish it"
             ),
             Reason::NoSignal(waited) => write!(
                 f,
-                "the semaphore had not reached that value after max_stall, {waited:?}; raise \
+                "the semaphore had not reached that value after max_stall ({waited:?}); raise \
                  max_stall, or find what should signal it"
             ),
             Reason::Unanswered => f.write_str(
-                "the function deferred its run, which was then dropped unfinished; call finish \
-                 or fail on it",
+                "it deferred its run, which was then dropped unfinished; call finish or fail on \
+                 the deferred run",
             ),
             Reason::StillRunning => f.write_str(
-                "an earlier run of it timed out and is still running, or has yet to finish writing \
-                 out; raise max_stall, or find what that run waits for",
+                "an earlier run of it timed out and is still running, or is still writing its \
+                 outputs; raise max_stall, or find what that run waits for",
             ),
             Reason::GpuGaveUp(why) => why.fmt(f),
             Reason::NeverJoined => f.write_str(

@@ -235,9 +235,9 @@ impl TaskState {
 
     pub fn failure_of(&self, run: u64, reason: Reason) -> Failure {
         let message = match (self.is_captured, self.is_internal) {
-            (true, _) => format!("the call of {} failed in replay {run}", self.name),
+            (true, _) => format!("the host function {} failed in replay {run}", self.name),
             (_, true) => format!("{} failed", self.name),
-            _ => format!("the call of {} failed", self.name),
+            _ => format!("the host function {} failed", self.name),
         } + &in_span(self.span.as_ref());
         let (kind, error, is_cause) = match reason {
             Reason::Raised(error) if self.is_internal => (Kind::of(&error), error, false),

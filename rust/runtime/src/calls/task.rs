@@ -96,7 +96,10 @@ impl Drop for ReadyCallback {
 
 impl Task {
     pub(super) fn new(state: Arc<TaskState>, join: Option<Join>, stream: Stream) -> Task {
-        let joining = join.map_or(Joining::Impossible("make it with join=False"), Joining::Pending);
+        let joining = join.map_or(
+            Joining::Impossible("pass join=False to the call if you want to join it later"),
+            Joining::Pending,
+        );
         Task {
             state,
             joining: Mutex::new(joining),
@@ -161,7 +164,8 @@ impl Task {
         require!(
             self.wait(deadline)?,
             Timeout,
-            "result: the call of {} has not finished at the timeout; it goes on",
+            "result: the call of {} had not finished at the timeout; it goes on, and you can wait \
+             again",
             self.name()
         );
         self.state.take_failure()
@@ -184,7 +188,7 @@ impl Task {
     /// Returns false at the deadline.
     fn wait(&self, deadline: Deadline) -> Result<bool> {
         if !self.done() && !deadline.remaining().is_zero() {
-            self.stream.check_may_wait("Task.result")?;
+            self.stream.check_may_wait("waiting")?;
         }
         while let Some((end, timepoint)) = self.state.next_end() {
             let is_reached = match (end, self.stream.gpu()) {
@@ -260,8 +264,8 @@ impl Task {
             None => on_cpu::in_order(stream, reach)?,
             Some(work) if work.is_captured() => fail!(
                 Value,
-                "feed: the stream is being captured, and values belong to one step; feed between \
-                 replays"
+                "feed: the stream is being captured, and a feed cannot be part of a graph; feed \
+                 after the capture, before each replay"
             ),
             Some(mut work) => work.tell_host(reach)?,
         }
@@ -279,7 +283,7 @@ impl Task {
         let stream = stream.unwrap_or(&self.stream);
         self.check_stream("join", stream)?;
         if waits {
-            stream.check_may_wait("a join that is done on return")?;
+            stream.check_may_wait("with no stream= this join would block, and waiting")?;
         }
         let mut joining = lock(&self.joining);
         match &*joining {

@@ -309,9 +309,11 @@ impl fmt::Display for Failure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Record { error, origin, not_kept, raised_with, .. } = &*self.0;
         match origin {
-            Some((first, steps)) if *steps > MAX_SPELLED_OUT => {
-                write!(f, "{error}, and {steps} steps before, {}: {first}", first.0.heading)?
-            }
+            Some((first, steps)) if *steps > MAX_SPELLED_OUT => write!(
+                f,
+                "{error}, because of a failure {steps} steps earlier, where {}: {first}",
+                first.0.heading
+            )?,
             _ => write!(f, "{error:#}")?,
         }
         match (raised_with.load(Ordering::Relaxed), not_kept.load(Ordering::Relaxed)) {

@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
 use super::{Failure, Record, Severity, Submission, stderr};
 use crate::Kind;
@@ -332,6 +332,7 @@ pub(crate) fn raise_unhandled(stream: &StreamState) -> Result<()> {
         },
         |_, other| other.concerns(stream),
     )
+    .context("earlier work on this stream has failed")
 }
 
 /// Whether the program has yet to see a failure that it has no plan for.

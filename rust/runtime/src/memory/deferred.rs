@@ -82,8 +82,8 @@ struct State {
 
 impl State {
     fn check_not_released(&self, kind: Kind) -> Result<()> {
-        let message = "the buffer has been released by queue_dealloca; make the deallocation wait \
-                       for this use";
+        let message = "the buffer has been released by queue_dealloca; make queue_dealloca wait for the \
+             work that uses the buffer";
         if self.released { Err(kind.error(message)) } else { Ok(()) }
     }
 }

@@ -47,7 +47,11 @@ impl Request {
             (request.place, request.memory_type) = locate(device, wanted)?;
         }
         request.usage = request.place.allowing(usage);
-        require!(!usage.is_empty(), Value, "usage has no flag; give one, such as DEFAULT");
+        require!(
+            !usage.is_empty(),
+            Value,
+            "usage has no flags set; give at least one, such as BufferUsage.DEFAULT"
+        );
         require!(
             request.usage == usage || usage.contains(BufferUsage::DEFAULT),
             Value,
@@ -75,7 +79,7 @@ impl Request {
 
 fn locate(device: &Device, wanted: MemoryType) -> Result<(Place, MemoryType)> {
     const HOST: MemoryType = MemoryType::HOST_LOCAL.union(MemoryType::HOST_VISIBLE);
-    require!(!wanted.is_empty(), Value, "memory_type has no flag; give one, or None");
+    require!(!wanted.is_empty(), Value, "memory_type has no flags set; give at least one, or None");
     if device.kind() == DeviceKind::Cpu {
         return Ok((Place::Host, wanted | HOST | MemoryType::DEVICE_VISIBLE));
     }

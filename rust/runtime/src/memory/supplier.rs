@@ -63,10 +63,12 @@ pub(crate) fn os_error(error: impl Into<io::Error>) -> anyhow::Error {
     let error = error.into();
     match error.raw_os_error() {
         Some(libc::EMFILE | libc::ENFILE) => Kind::Memory.error(
-            "too many open files, of which a shareable buffer takes two; drop some buffers, or \
-             raise the limit with `ulimit -n`",
+            "too many open files (each shareable buffer takes two); drop some buffers, or raise \
+             the limit with `ulimit -n`",
         ),
-        Some(libc::ENOMEM) => Kind::Memory.error("cannot map shared memory; free some"),
+        Some(libc::ENOMEM) => {
+            Kind::Memory.error("cannot map shared memory; free some memory, or ask for less")
+        }
         _ => Kind::Runtime.error(format_args!("cannot share memory: {error}")),
     }
 }

@@ -163,13 +163,13 @@ impl View {
         require!(
             !self.readonly,
             Value,
-            "{operation}: the destination, {self}, is read-only; pass a writable array"
+            "{operation}: the destination ({self}) is read-only; pass a writable array"
         );
         require!(
             !self.layout.overlaps_itself(),
             Value,
-            "{operation}: elements of the destination, {self} with strides {}, overlap each other; \
-             pass an array whose elements are distinct",
+            "{operation}: elements of the destination ({self}, with strides {}) overlap each \
+             other; pass an array whose elements are distinct",
             Tuple(self.layout.strides())
         );
         Ok(())

@@ -239,9 +239,8 @@ impl Op {
             (Target::DoneOnReturn { stream, current }, _) => (
                 stream,
                 *current,
-                "with an ordinary host array and no stream this work is done on return, which \
-                 cannot be captured, so it would slip out of the capture; use pinned memory or \
-                 pass stream=",
+                "this work has an unpinned host array and no stream=, so it would run once now \
+                 and not be captured; use pinned memory or pass stream=",
             ),
             (Target::Stream(stream), Op::Signal(..) | Op::Wait { .. }) => (
                 stream,
@@ -252,7 +251,8 @@ impl Op {
             (Target::Stream(stream), Op::Execute(_)) => (
                 stream,
                 None,
-                "a graph cannot launch another; queue the commands themselves in the capture",
+                "a command buffer cannot run inside another graph; queue the commands themselves \
+                 in the capture",
             ),
             _ => return Ok(()),
         };
@@ -304,6 +304,7 @@ impl Op {
 
     /// The error for a target that does not take this kind of work.
     fn not_for(&self, target: &str) -> anyhow::Error {
-        Kind::Value.error(format_args!("{}: it is not available for {target}", self.name()))
+        Kind::Value
+            .error(format_args!("{}: this operation is not available for {target}", self.name()))
     }
 }

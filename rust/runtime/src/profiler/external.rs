@@ -34,7 +34,11 @@ impl Device {
             "the provider {provider:?} is unknown; use \"nsight\""
         );
         let label = label.unwrap_or("hostline");
-        require!(!label.contains('\0'), Value, "the label {label:?} holds a NUL; leave that out");
+        require!(
+            !label.contains('\0'),
+            Value,
+            "the label {label:?} contains a NUL character; remove it"
+        );
         let mut captures = lock(CAPTURES.get());
         require!(
             !captures.contains_key(&self.streams().id),

@@ -40,7 +40,7 @@ impl Device {
     /// nothing lost.
     pub fn end_profiling(&self, deadline: Deadline) -> Result<()> {
         let session = self.session("end_profiling")?;
-        self.check_may_wait("end_profiling")?;
+        self.check_may_wait("waiting")?;
         require!(
             self.wait_for_queues(deadline)? && session.wait(deadline)?,
             Timeout,

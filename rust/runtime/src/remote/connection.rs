@@ -173,7 +173,10 @@ impl Connection {
         }
         let open = || {
             let index = self.channels.open().with_context(|| {
-                format!("{MAX_CHANNELS} calls are running in the isolated process; wait for one")
+                format!(
+                    "{MAX_CHANNELS} calls are running in the isolated process; wait for one of \
+                     them to finish"
+                )
             })?;
             End::new(index, Side::Parent)
         };

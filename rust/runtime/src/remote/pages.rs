@@ -35,8 +35,8 @@ pub(super) struct Pages {
 pub(super) fn shortage<E: Display>(nbytes: usize) -> impl FnOnce(E) -> anyhow::Error {
     move |error| {
         Kind::Memory.error(format_args!(
-            "cannot share {nbytes} bytes with the isolated process ({error}); pass less, or \
-             synchronize more often"
+            "cannot share {nbytes} bytes with the isolated process ({error}); pass smaller \
+             arrays, or synchronize more often"
         ))
     }
 }

@@ -107,7 +107,7 @@ impl Server {
         if end.round_trip(&self.channels)? {
             let error = Kind::Runtime.error(
                 "the isolated process cannot start a thread for a call that overlaps another; \
-                 raise its limit, or make fewer calls at once",
+                 raise the limit on threads (ulimit -u), or make fewer calls at once",
             );
             write_reply(&Err(Thrown::plain(&error)), end.compose())?;
             end.abandon(&self.channels);

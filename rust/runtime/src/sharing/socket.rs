@@ -86,7 +86,10 @@ pub(super) fn fetch(name: Name) -> Result<Option<Parcel>> {
             return Ok(Some(parcel));
         }
     }
-    fail!(Value, "the handle's holders refuse this process; run all as the same user")
+    fail!(
+        Value,
+        "the processes that hold the handle refuse this one; run them all as the same user"
+    )
 }
 
 /// `None` if the holder has hung up.
@@ -106,8 +109,8 @@ fn receive(holder: &UnixStream, deadline: Deadline) -> Result<Option<Parcel>> {
     require!(
         answered,
         Timeout,
-        "no holder of the handle has answered in {} s; see whether they are stopped, or have too \
-         many open files",
+        "no process that holds the handle has answered in {} s; check whether they are stopped, \
+         or have too many open files",
         PATIENCE.as_secs()
     );
     if length == 0 {

@@ -119,7 +119,7 @@ impl Stream {
     /// Waits for the work queued so far, calls that the stream did not wait for included, then
     /// returns its oldest failure that nobody has seen. Any thread may call it.
     pub fn synchronize(&self, deadline: Deadline) -> Result<()> {
-        self.device.check_may_wait("synchronize")?;
+        self.device.check_may_wait("waiting")?;
         require!(
             self.wait(deadline)?,
             Timeout,

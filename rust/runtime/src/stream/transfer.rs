@@ -49,7 +49,9 @@ impl Stream {
             return self.transfer_here(transfer, self.device().host_threads());
         }
         let (operation, first) = (transfer.operation(), FirstFailure::default());
-        self.device().check_may_wait(&format!("a {operation} that is done on return"))?;
+        self.device().check_may_wait(&format!(
+            "with no stream= this {operation} would block, and waiting"
+        ))?;
         self.transfer_diverted(transfer, Some(&first.divert()))?;
         self.backend().wait(Deadline::NEVER)?;
         let failure = first.take();

@@ -142,7 +142,7 @@ pub(super) fn wait_for_all(timepoints: &[SemaphoreValue], deadline: Deadline) ->
         }
         for (semaphore, value) in timepoints {
             if !semaphore.is_reached(*value)? {
-                semaphore.device().check_may_wait("a wait for a semaphore")?;
+                semaphore.device().check_may_wait("waiting for a semaphore")?;
             }
         }
         sleep_until_settled(timepoints, deadline)?;

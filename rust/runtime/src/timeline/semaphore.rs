@@ -218,8 +218,8 @@ impl Semaphore {
 fn does_not_rise(operation: &str, value: u64, current: u64) -> Result<()> {
     fail!(
         Value,
-        "{operation}: the value {value} does not rise above the semaphore's {current}; signal a \
-         higher one"
+        "{operation}: the value {value} does not rise above the semaphore's current value, \
+         {current}; signal a higher one"
     )
 }
 

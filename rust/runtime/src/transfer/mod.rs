@@ -85,7 +85,7 @@ impl Transfer {
         factors: [Option<Factor>; 2],
     ) -> Result<Transfer> {
         Transfer::new("convert", sources, destinations, |src, dst| {
-            let conversion = Conversion::new(src.dtype(), dst.dtype()).context("convert")?;
+            let conversion = Conversion::new(src.dtype(), dst.dtype())?;
             for (factor, what) in factors.iter().zip(["convert: the scale", "convert: the bias"]) {
                 if let Some(Factor::Array(view)) = factor {
                     Real::of(view.dtype()).context(what)?;
@@ -138,14 +138,15 @@ impl Transfer {
         require!(
             count == destinations.len(),
             Value,
-            "{operation}: there are {count} sources and {} destinations; give one of each for \
-             every pair",
+            "{operation}: the list of sources has length {count}, and the list of destinations \
+             {}; give one of each for every pair",
             destinations.len()
         );
         require!(
             count <= MAX_PAIRS,
             Value,
-            "{operation}: {count} pairs are more than {MAX_PAIRS}; split the lists, or use select"
+            "{operation}: the lists have {count} pairs, and the limit is {MAX_PAIRS}; split the \
+             lists, or use select"
         );
         let pairs = sources.zip(destinations).map(|(src, dst)| Pair { src, dst, convert: None });
         let mut transfer = Transfer::of(operation, pairs.collect());
@@ -379,8 +380,8 @@ fn same_dtype(src: &Operand, dst: &Operand) -> Result<Option<Arc<Convert>>> {
     require!(
         src.dtype() == dst.dtype(),
         Type,
-        "copy: the source has dtype {} and the destination {}; a copy does not convert, so use \
-         convert",
+        "copy: the source has dtype {} and the destination {}; copy does not change dtypes, so \
+         use convert instead",
         src.dtype(),
         dst.dtype()
     );
@@ -397,7 +398,8 @@ pub(crate) fn check_reach<'a>(
         require!(
             view.is_host() || device.kind() != DeviceKind::Cpu,
             Value,
-            "{operation}: the CPU device cannot reach {view}; use {} or one of its streams",
+            "{operation}: the CPU device cannot reach an array on a GPU ({view}); use {} or one \
+             of its streams",
             view.device()
         );
     }

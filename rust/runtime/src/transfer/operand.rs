@@ -65,7 +65,7 @@ impl Operand {
             (if axis < 0 { rank.checked_add_signed(axis) } else { Some(axis as usize) })
                 .filter(|&axis| axis < rank)
         else {
-            fail!(Value, "select: {view} has no axis {axis}; name one of its {rank} axes")
+            fail!(Value, "select: {view} has no axis {axis}; give an axis below its rank, {rank}")
         };
         let mut limit = index.as_ref().map_or(Ok(view.shape()[axis]), check_index)?;
         match &count {
@@ -74,7 +74,7 @@ impl Operand {
                 require!(
                     (0..=limit as i64).contains(&count),
                     Index,
-                    "select: the count is {count}, but there are {limit} slices to take; use a \
+                    "select: the count is {count}, but the selection's limit is {limit}; use a \
                      count from 0 to {limit}"
                 );
                 limit = count as usize;

@@ -98,7 +98,8 @@ fn sweep(operation: &str, pairs: &[Pair]) -> Result<()> {
             require!(
                 other.span.end <= access.span.start || !access.conflicts_with(other),
                 Value,
-                "{operation}: pair {} writes what pair {} {}; keep them apart, or use two calls",
+                "{operation}: pair {} writes memory that pair {} {}; make sure that the pairs do \
+                 not overlap, or use two calls",
                 writer.pair,
                 user.pair,
                 if user.writes { "writes" } else { "reads" }

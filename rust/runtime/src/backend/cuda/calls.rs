@@ -190,8 +190,8 @@ impl Driver for Cuda {
             let module = module.with_context(|| {
                 format!(
                     "cannot load the kernels, which were compiled with nvcc {major}.{minor}; the \
-                     GPU must be sm_75 or later, and one that this build has no machine code for \
-                     needs a driver for CUDA {major}.{minor} or later"
+                     GPU must be sm_75 or later. If this build has no machine code for that GPU, \
+                     the driver must support CUDA {major}.{minor} or later"
                 )
             })?;
             for name in *names {
@@ -400,8 +400,8 @@ impl Driver for Cuda {
             fail!(
                 Device(CUresult::CUDA_ERROR_NOT_SUPPORTED as i32),
                 "cuda:{gpu} cannot reach shared host memory at its host address, which Isolated \
-                 calls and pinned shareable buffers need; use a plain call, or a buffer that is \
-                 not both"
+                 calls and pinned shareable buffers need; call without Isolated, and do not make \
+                 a buffer both pinned and shareable"
             );
         }
         let flags = sys::CU_MEMHOSTREGISTER_PORTABLE | sys::CU_MEMHOSTREGISTER_DEVICEMAP;

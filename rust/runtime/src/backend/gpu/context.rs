@@ -48,7 +48,8 @@ impl Context {
         require!(
             index < count,
             Value,
-            "there is no device {name}:{index}; the driver sees {count}, numbered from 0"
+            "there is no device {name}:{index}; the driver's count of GPUs is {count}, and they \
+             are numbered from 0"
         );
         let slot = &OPEN.get_or_init(|| vec![OnceLock::new(); count])[index];
         let _opening = slot.get().is_none().then(|| lock(&OPENING));

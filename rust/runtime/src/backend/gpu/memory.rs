@@ -93,7 +93,7 @@ impl Supplier for Context {
 
 /// A flush can wait for every GPU, and a GPU may be waiting for the host function that asks.
 fn check_may_flush() -> Result<()> {
-    Context::all_open().try_for_each(|gpu| callback::check_may_wait("trim", &gpu.streams.set))
+    Context::all_open().try_for_each(|gpu| callback::check_may_wait("waiting", &gpu.streams.set))
 }
 
 /// Holds an allocation back while too much dropped memory has yet to be given back.

@@ -103,8 +103,8 @@ impl CommandBuffer {
             let Some(position) = found else {
                 fail!(
                     Value,
-                    "join: the call of {} awaits no join in this command buffer; record it here \
-                     with join=False, and join it once",
+                    "join: this command buffer has no unjoined call of {}; record it here with \
+                     join=False, and join it once",
                     task.name()
                 );
             };

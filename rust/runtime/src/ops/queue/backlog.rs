@@ -45,7 +45,7 @@ impl Device {
     /// Waits for the work queued so far on all streams and for the queue operations that need no
     /// further signal, then returns the oldest failure that nobody has seen. Any thread may call it.
     pub fn synchronize(&self, deadline: Deadline) -> Result<()> {
-        self.check_may_wait("synchronize")?;
+        self.check_may_wait("waiting")?;
         require!(
             self.context().map_or(Ok(true), |context| context.wait(deadline))?
                 && self.streams().wait(deadline)?

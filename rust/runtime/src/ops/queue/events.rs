@@ -70,8 +70,8 @@ impl Semaphore {
             None => fail!(
                 Value,
                 "export_timepoint: the signal of the value {value} has not been issued to a GPU \
-                 (the semaphore is at {}), and an event cannot stand for work that is still on the \
-                 host; export after queuing it, or use stream.wait",
+                 (the semaphore is at {}), and an event cannot stand for work that is still on \
+                 the host; queue the signal on a GPU first, or use stream.wait",
                 self.last_value()
             ),
         }

@@ -69,7 +69,7 @@ pub(super) fn submit(device: &Device, work: Op, order: Order) -> Result<()> {
     require!(
         !matches!(&work, Op::Call(call) if call.signature.options.mode != Mode::Blocking),
         Value,
-        "{name}: a queue has no later point at which to join a call; leave join at true"
+        "{name}: a call in a device's queue cannot be joined later; leave out join=False"
     );
     order.validate(name)?;
     hostline_layout::cpu::settings()?;

@@ -52,7 +52,11 @@ impl Page {
     /// The index of the first slot that `take` gets.
     pub fn take_slot(&self, take: impl FnMut(&Slot) -> bool) -> Result<usize> {
         let Some(index) = self.slots.iter().position(take) else {
-            fail!(Memory, "{MAX_PROCESSES} processes hold the semaphore; drop it in some");
+            fail!(
+                Memory,
+                "{MAX_PROCESSES} processes hold the semaphore, which is the limit; drop it in \
+                 some of them"
+            );
         };
         self.slots_used.fetch_max(index as u32 + 1, AcqRel);
         Ok(index)

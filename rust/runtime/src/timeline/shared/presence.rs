@@ -78,8 +78,8 @@ impl List {
         require!(
             self.entries.len() < MAX_ENTRIES,
             Memory,
-            "this process has {MAX_ENTRIES} shareable semaphores; drop some, and use more values \
-             of the others"
+            "this process has {MAX_ENTRIES} shareable semaphores, which is the limit; drop some, \
+             and reuse the others with higher values"
         );
         Ok(())
     }
