@@ -3,18 +3,18 @@
 #include "kernel.cuh"
 
 struct BlockParams {
-  const uint64_t* released;  // Written by the host: the latest ticket that may pass.
-  uint64_t* expired;         // Written here: the latest ticket that ran out of time.
-  uint64_t ticket;
+  const uint64_t* released;  // Written by the host: the latest sample that may pass.
+  uint64_t* expired;         // Written here: the latest sample that ran out of time.
+  uint64_t sample;           // The number of the sample that this launch holds back.
   uint64_t timeout_ns;
 };
 
 // Holds the stream while the host queues the work to time, which then runs without gaps.
 HOSTLINE_KERNEL(hostline_bench_block, BlockParams, 1) {
   const uint64_t start = now_ns();
-  while (load_relaxed(params.released) < params.ticket) {
+  while (load_relaxed(params.released) < params.sample) {
     if (now_ns() - start > params.timeout_ns) {
-      store_release(params.expired, params.ticket);
+      store_release(params.expired, params.sample);
       return;
     }
     relax();

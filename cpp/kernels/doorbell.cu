@@ -6,7 +6,7 @@
 // One block runs the kernel. Its thread 0 talks to the host, and all threads move the arrays. Each
 // load from memory costs about a microsecond of the stream's stall, so a run makes only two
 // dependent trips before it rings: one for its turn, its flag and the board's backlog, and one for
-// its ticket and its arguments. Every loop that waits has a time limit.
+// its serial and its arguments. Every loop that waits has a time limit.
 #include "kernel.cuh"
 
 namespace {
@@ -53,8 +53,9 @@ struct Board {
   alignas(128) uint64_t trouble;  // The time of the last loss. A change alerts the host.
 };
 
-// Hands out the board's slots. It is in device memory, one for each GPU.
-struct Tickets {
+// Gives each ring its serial number, which picks its slot on the board. Each GPU has one of these,
+// in device memory.
+struct Serials {
   unsigned long long next;
   unsigned long long taken;  // A copy of `Board::taken`, which is slow to read.
 };
@@ -95,7 +96,7 @@ struct DoorbellParams {
   uint32_t phases;
   uint32_t key;  // Tells the host which call rings.
   State* state;
-  Tickets* tickets;
+  Serials* serials;
   Board* board;
   Mailbox* mailbox;
   const uint8_t* flag;  // The call's `when`, of `flag_bytes` bytes.
@@ -180,21 +181,21 @@ struct Run {
   }
 
   // Waits until the board is less than half full. A GPU runs fewer kernels at once than the other
-  // half has slots, so every ticket that is taken after this check finds its slot free.
+  // half has slots, so every serial that is taken after this check finds its slot free.
   __device__ void await_room() {
-    volatile Tickets* tickets = params.tickets;
+    volatile Serials* serials = params.serials;
     wait_until([&] {
       const unsigned long long taken = load_acquire(&params.board->taken);
-      atomicMax(&params.tickets->taken, taken);
-      return tickets->next - taken < kSlots / 2;
+      atomicMax(&params.serials->taken, taken);
+      return serials->next - taken < kSlots / 2;
     });
   }
 
   // Finds the run's number and verdict. All loads are issued before any is used, so that together
   // they cost one trip to memory.
   __device__ void prepare() {
-    const volatile Tickets* tickets = params.tickets;
-    uint64_t next = tickets->next, taken = tickets->taken, turn = 0;
+    const volatile Serials* serials = params.serials;
+    uint64_t next = serials->next, taken = serials->taken, turn = 0;
     uint32_t flag[8] = {!is(kBegin) || params.flag_bytes == 0};
     if (is(kBegin)) {
 #pragma unroll
@@ -245,12 +246,12 @@ struct Run {
     if (__ldcv(&params.state->lost_up_to) >= number) verdict = kOverlapping;
   }
 
-  __device__ uint64_t take_ticket() const { return atomicAdd(&params.tickets->next, 1ull); }
+  __device__ uint64_t take_serial() const { return atomicAdd(&params.serials->next, 1ull); }
 
-  // The low bits of the ticket let the host tell this ring from the slot's previous one.
-  __device__ void ring(uint64_t ticket, Ring kind) const {
+  // The low bits of the serial let the host tell this ring from the slot's previous one.
+  __device__ void ring(uint64_t serial, Ring kind) const {
     const uint64_t word = uint64_t{params.key} << 32 | number % (1 << 16) << 16 | kind << 15;
-    store_release(&params.board->slots[ticket % kSlots], word | (ticket + 1) % (1 << 15));
+    store_release(&params.board->slots[serial % kSlots], word | (serial + 1) % (1 << 15));
   }
 
   __device__ void await_answer() {
@@ -300,9 +301,9 @@ __device__ inline void run_phases(const DoorbellParams& params) {
   }
   __syncthreads();
   if (run.is(kSend) && before_ring == kRuns) {
-    uint64_t ticket = 0;
+    uint64_t serial = 0;
     if (leads) {
-      ticket = run.take_ticket();
+      serial = run.take_serial();
       store_relaxed(&params.mailbox->request, run.number);
       // The gate closes before the ring, so that the host's opening of it cannot come first.
       if (run.is(kGated)) store_relaxed(&params.mailbox->gate, 1);
@@ -312,13 +313,13 @@ __device__ inline void run_phases(const DoorbellParams& params) {
     // what the other threads have written (PTX ISA 8.9.4 and 8.9.5).
     __syncthreads();
     if (leads) {
-      run.ring(ticket, kArrived);
+      run.ring(serial, kArrived);
       rang = true;
       if (run.is(kAwaitSnapshot)) run.wait_until([&] { return run.reply() / 4 >= run.number; });
     }
   }
   if (run.is(kJoin) && leads && run.verdict == kRuns && !run.is_answered()) {
-    run.ring(run.take_ticket(), kJoining);
+    run.ring(run.take_serial(), kJoining);
   }
   if (run.is(kAwaitAnswer) && before_ring != kSkipped) {
     if (leads) {

@@ -41,7 +41,7 @@ struct Staging {
 // All that one order of the actors works on.
 struct World {
   Board board;
-  Tickets tickets;
+  Serials serials;
   State state;
   Staging staging;
   // A real graph has one of each. One for each replay shows whose result a replay gets.
@@ -68,7 +68,7 @@ void launch(int replay, uint32_t phases) {
   DoorbellParams params{.phases = phases | kReplayed,
                         .key = 7,
                         .state = &world.state,
-                        .tickets = &world.tickets,
+                        .serials = &world.serials,
                         .board = &world.board,
                         .mailbox = &world.staging.mailbox,
                         .flag = &world.flags[replay],
@@ -112,9 +112,9 @@ void reply(uint64_t number, Status status) {
 void run_host() {
   for (uint64_t argument = 0;;) {
     const bool is_over = load(&world.ended, model::kRelaxed) == kReplays;
-    const uint64_t ticket = world.board.taken,
-                   word = load_acquire(&world.board.slots[ticket % kSlots]);
-    if (word % (1 << 15) != ticket + 1) {
+    const uint64_t serial = world.board.taken,
+                   word = load_acquire(&world.board.slots[serial % kSlots]);
+    if (word % (1 << 15) != serial + 1) {
       if (is_over) return;
       model::wait_for_change(false);
       continue;
@@ -132,7 +132,7 @@ void run_host() {
       if (has_phase(kAwaitAnswer)) world.staging.result.write(argument + 1);
       reply(world.last_number, kSucceeded);
     }
-    store_release(&world.board.taken, ticket + 1);
+    store_release(&world.board.taken, serial + 1);
   }
 }
 
@@ -159,7 +159,7 @@ void try_order(uint64_t seed) {
   schedule = {seed, static_cast<int>(seed % 5 % 4), seed % 5 == 4 ? model::kLimitNs * 3 / 5 : 0};
   memset(static_cast<void*>(&world), 0, sizeof world);
   // The board wraps round, and the GPU's copy of `taken` is stale enough to need a new reading.
-  world.board.taken = world.tickets.next = kSlots - 2;
+  world.board.taken = world.serials.next = kSlots - 2;
   world.staging.on_error.value = kOnError;
   for (int replay = 0; replay < kReplays; ++replay) {
     world.arguments[replay].value = argument_of(replay);

@@ -176,13 +176,13 @@ impl Gpu {
         lock(&self.directory).add((argument, 0), &self.has_entries)
     }
 
-    fn ring(&self, ticket: u64, key: u32, argument: usize) {
-        while ticket - self.taken.load(Ordering::Acquire) >= 2 {
+    fn ring(&self, serial: u64, key: u32, argument: usize) {
+        while serial - self.taken.load(Ordering::Acquire) >= 2 {
             thread::yield_now();
         }
         self.arguments[argument].set(7);
-        self.slots[ticket as usize % 2]
-            .store(u64::from(key) << 32 | (ticket + 1), Ordering::Release);
+        self.slots[serial as usize % 2]
+            .store(u64::from(key) << 32 | (serial + 1), Ordering::Release);
     }
 
     /// Returns the rings that each removed entry had.
@@ -201,7 +201,7 @@ fn replay_against_close() {
     loom::model(|| {
         let gpu = Gpu::new();
         let (slow, closed) = (gpu.register(0), gpu.register(1));
-        // Another stream has the earlier ticket, and may write it later.
+        // Another stream has the earlier serial, and may write it later.
         let other = spawn(&gpu, move |gpu| gpu.ring(0, slow, 0));
         let poller = spawn(&gpu, Gpu::serve);
         gpu.ring(1, closed, 1);
@@ -236,7 +236,7 @@ fn staging_is_refilled_only_after_its_ring_is_taken() {
         let gpu = Gpu::new();
         let keys = [gpu.register(0), gpu.register(1)];
         let kernels = spawn(&gpu, move |gpu| {
-            (0..3).for_each(|ticket| gpu.ring(ticket as u64, keys[ticket % 2], ticket % 2));
+            (0..3).for_each(|serial| gpu.ring(serial as u64, keys[serial % 2], serial % 2));
         });
         while gpu.board().taken() < 3 {
             gpu.serve();

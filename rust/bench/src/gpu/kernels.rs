@@ -11,9 +11,9 @@ use hostline_runtime::gpu::Enqueue;
 #[repr(C)]
 #[derive(Default)]
 pub struct Mailbox {
-    /// The latest ticket that may pass the blocker.
+    /// The number of the latest sample that the blocking kernel may let through.
     pub released: AtomicU64,
-    /// The latest ticket that waited in vain.
+    /// The number of the latest sample whose blocking kernel ran out of time.
     pub expired: AtomicU64,
     /// Nanoseconds and cycles, before the work and after it.
     pub readings: [[AtomicU64; 2]; 2],
@@ -33,9 +33,9 @@ unsafe fn launch<const N: usize>(
 
 /// # Safety
 /// `mailbox` is pinned, and outlives the kernel.
-pub unsafe fn block(work: &Enqueue, mailbox: &Mailbox, ticket: u64, limit: Duration) -> Result<()> {
+pub unsafe fn block(work: &Enqueue, mailbox: &Mailbox, sample: u64, limit: Duration) -> Result<()> {
     let (released, expired) = (mailbox.released.as_ptr() as u64, mailbox.expired.as_ptr() as u64);
-    let params = [released, expired, ticket, limit.as_nanos() as u64];
+    let params = [released, expired, sample, limit.as_nanos() as u64];
     // SAFETY: the caller keeps the mailbox alive.
     unsafe { launch(work, "hostline_bench_block", (1, 1), params) }
 }

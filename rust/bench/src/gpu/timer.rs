@@ -40,7 +40,8 @@ pub struct StreamTimer<'a> {
     events: [Event; 2],
     mailbox: Buffer,
     scratch: OnceCell<Buffer>,
-    ticket: Cell<u64>,
+    /// Numbers the samples that block the stream, so that each is released by its own number.
+    sample: Cell<u64>,
     host_clock: HostClock,
 }
 
@@ -66,7 +67,7 @@ impl<'a> StreamTimer<'a> {
             events: [Event::new(context, true)?, Event::new(context, true)?],
             mailbox,
             scratch: OnceCell::new(),
-            ticket: Cell::new(0),
+            sample: Cell::new(0),
             host_clock: HostClock::new(),
         })
     }
@@ -82,7 +83,7 @@ impl<'a> StreamTimer<'a> {
 
     /// Lets the stream past the blocker.
     pub fn release(&self) {
-        self.mailbox().released.store(self.ticket.get(), Release);
+        self.mailbox().released.store(self.sample.get(), Release);
     }
 
     /// Waits for the stream, without holding up the embedder.
@@ -127,14 +128,14 @@ impl Stopwatch for StreamTimer<'_> {
                 self.flush_now()?;
             }
             self.host_clock.restart();
-            self.ticket.set(self.ticket.get() + 1);
+            self.sample.set(self.sample.get() + 1);
             let (work, mailbox) = (self.on_gpu.enqueue()?, self.mailbox());
             // SAFETY: the mailbox is pinned, and `drop` keeps it alive for the work still queued.
             unsafe {
                 match self.gate.get() {
                     Gate::Open => {}
                     Gate::Blocker(limit) => {
-                        kernels::block(&work, mailbox, self.ticket.get(), limit)?
+                        kernels::block(&work, mailbox, self.sample.get(), limit)?
                     }
                     Gate::Delay(time) => kernels::spin(&work, time)?,
                 }
@@ -164,7 +165,7 @@ impl Stopwatch for StreamTimer<'_> {
                 host_time: self.host_clock.seconds(),
                 time: stop.seconds_since(start)?,
                 frequency: self.frequency(),
-                stalled: self.mailbox().expired.load(Acquire) == self.ticket.get(),
+                stalled: self.mailbox().expired.load(Acquire) == self.sample.get(),
             })
         })
     }

@@ -80,7 +80,7 @@ pub struct Run {
 enum Source {
     /// The function is running, and the `Run` lives on its thread's stack.
     Running(*const calls::Run),
-    Deferred(Box<calls::Pending>),
+    Pending(Box<calls::Pending>),
 }
 
 impl Source {
@@ -88,7 +88,7 @@ impl Source {
         match self {
             // SAFETY: `Function::run` drops its `Run` before the reference that it was given ends.
             Source::Running(run) => unsafe { &**run },
-            Source::Deferred(pending) => pending,
+            Source::Pending(pending) => pending,
         }
     }
 }
@@ -149,7 +149,7 @@ impl Run {
 
     fn defer(&self) -> Result<Box<Run>, CxxError> {
         self.while_open("Run.defer", |run, args| {
-            Ok(Box::new(Run::new(Source::Deferred(run.defer()?.into()), args.clone())))
+            Ok(Box::new(Run::new(Source::Pending(run.defer()?.into()), args.clone())))
         })
     }
 

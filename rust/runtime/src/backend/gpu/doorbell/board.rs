@@ -7,7 +7,7 @@ use std::sync::PoisonError;
 use crate::threads::sync::{AtomicU64, Condvar, MutexGuard, Ordering};
 
 /// From its top, a slot holds the call's key (32 bits), the low 16 bits of the run's number, the kind
-/// of ring (1 bit), and a *stamp*: this many low bits of the ticket plus one. The stamp tells a new
+/// of ring (1 bit), and a *stamp*: this many low bits of the serial plus one. The stamp tells a new
 /// ring from what the slot held before.
 const STAMP_BITS: u32 = 15;
 
@@ -32,8 +32,8 @@ pub fn reply(mailbox: &AtomicU64, index: u64, status: Status) {
     mailbox.fetch_max((index + 1) << 2 | status as u64, Ordering::Release);
 }
 
-/// A circular queue of rings. A kernel writes the slot of its ticket. The host reads the slots in
-/// ticket order, and writes in `taken` how many it has read.
+/// A circular queue of rings. A ring's serial number picks its slot. The host reads the slots in
+/// that order, and writes in `taken` how many it has read.
 #[derive(Clone, Copy)]
 pub struct Board<'a> {
     pub slots: &'a [AtomicU64],
@@ -41,14 +41,14 @@ pub struct Board<'a> {
 }
 
 impl Board<'_> {
-    fn read(self, ticket: u64) -> Option<(u32, Ring)> {
-        let word = self.slots[ticket as usize % self.slots.len()].load(Ordering::Acquire);
+    fn read(self, serial: u64) -> Option<(u32, Ring)> {
+        let word = self.slots[serial as usize % self.slots.len()].load(Ordering::Acquire);
         let ring = if word >> STAMP_BITS & 1 == 0 {
             Ring::Arrived((word >> 16) as u16)
         } else {
             Ring::Joining
         };
-        (word ^ (ticket + 1)).is_multiple_of(1 << STAMP_BITS).then_some(((word >> 32) as u32, ring))
+        (word ^ (serial + 1)).is_multiple_of(1 << STAMP_BITS).then_some(((word >> 32) as u32, ring))
     }
 
     pub fn taken(self) -> u64 {
@@ -59,13 +59,13 @@ impl Board<'_> {
         self.read(self.taken()).is_some()
     }
 
-    /// Returns the value that `taken` must reach to cover all rings so far. A later ticket can be
+    /// Returns the value that `taken` must reach to cover all rings so far. A later serial can be
     /// written before an earlier one, so this looks past gaps.
     pub fn horizon(self) -> u64 {
         let taken = self.taken();
         let newest = (taken..taken + self.slots.len() as u64).rfind(|at| self.read(*at).is_some());
         // A slot that was reused during the scan has been taken, which the second load sees.
-        newest.map_or(0, |ticket| ticket + 1).max(self.taken())
+        newest.map_or(0, |serial| serial + 1).max(self.taken())
     }
 }
 
@@ -135,12 +135,12 @@ impl<Entry> Directory<Entry> {
     /// Hands over the rings in order, and frees each slot only once its ring has been acted on.
     pub fn take_rings(&mut self, board: Board, mut act: impl FnMut(&mut Entry, Ring)) {
         let first = board.taken();
-        for ticket in first..first + board.slots.len() as u64 {
-            let Some((key, ring)) = board.read(ticket) else { return };
+        for serial in first..first + board.slots.len() as u64 {
+            let Some((key, ring)) = board.read(serial) else { return };
             if let Some(entry) = self.entries.get_mut(&key) {
                 act(entry, ring);
             }
-            board.taken.store(ticket + 1, Ordering::Release);
+            board.taken.store(serial + 1, Ordering::Release);
         }
     }
 

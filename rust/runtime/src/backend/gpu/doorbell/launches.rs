@@ -134,7 +134,7 @@ impl Doorbell {
         params.has_one_limit = poller.has_display_watchdog.into();
         params.phases = if is_captured { REPLAYED } else { 0 } | if is_gated { GATED } else { 0 };
         params.state = state.as_ref().map_or(0, Buffer::address);
-        (params.board, params.tickets) = (poller.board.address, poller.tickets.address);
+        (params.board, params.serials) = (poller.board.address, poller.serials.address);
         let key = poller.register(mailbox.clone(), handler, is_captured)?;
         params.key = key.number;
 

@@ -9,7 +9,7 @@
 //! | Name | Memory | One for each | Holds |
 //! |---|---|---|---|
 //! | Board | Pinned | GPU | A queue of *rings*. The host watches its next slot, and no other word |
-//! | Tickets | Device | GPU | The counter that gives each ring its slot |
+//! | Serials | Device | GPU | The counter that gives each ring its *serial* number, and so its slot |
 //! | Mailbox | Pinned | Call | The host's reply and the gate, then the *staging*: copies of the arrays |
 //! | State | Device | Call | Whose turn it is, and what one launch of a run tells the next |
 //!

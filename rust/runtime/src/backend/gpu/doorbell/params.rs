@@ -44,7 +44,7 @@ pub struct Params {
     pub phases: u32,
     pub key: u32,
     pub state: usize,
-    pub tickets: usize,
+    pub serials: usize,
     pub board: usize,
     pub mailbox: usize,
     pub flag: usize,

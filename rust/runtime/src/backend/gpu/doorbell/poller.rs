@@ -103,7 +103,7 @@ pub(in crate::backend::gpu) struct Poller {
     /// Whether the driver has stream memory operations, which a wait at a mailbox's gate needs.
     has_memory_operations: bool,
     pub(super) board: Memory,
-    pub(super) tickets: Memory,
+    pub(super) serials: Memory,
     /// Zeroed device memory, and how many calls have their state in it.
     states: Mutex<(Arc<Memory>, usize)>,
     spin: Duration,
@@ -148,7 +148,7 @@ impl Poller {
             has_memory_operations: tried.is_ok(),
             has_display_watchdog: context.attribute(Attribute::HasDisplayWatchdog)? != 0,
             board,
-            tickets: Memory::zeroed(context, 16, false)?,
+            serials: Memory::zeroed(context, 16, false)?,
             states: Mutex::new((Poller::slab_of_states(context)?, 0)),
             spin: settings()?.spin,
             shared: Mutex::new(Shared {
