@@ -55,9 +55,9 @@ def test_it_keeps_the_functions_name_and_passes_on_its_options():
     assert Decoder.advance.__qualname__ == "Decoder.advance"
     assert inspect.getdoc(Decoder.advance) == "Notes its arguments."
     device = hl.device()
-    with pytest.raises(hl.CallbackError, match="call of explode failed.*boom"):
+    with pytest.raises(hl.CallbackError, match="host function explode failed.*boom"):
         hl.hostfunc(explode)(), device.synchronize()
-    with pytest.raises(hl.CallbackTimeout, match="call of nap failed"):
+    with pytest.raises(hl.CallbackTimeout, match="host function nap failed"):
         hl.hostfunc(max_stall=0.05, name="nap", spin=False)(time.sleep)(0.5), device.synchronize()
     with pytest.raises(TypeError, match="hostfunc: fn must be a callable"):
         hl.hostfunc(30)

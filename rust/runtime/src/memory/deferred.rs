@@ -82,8 +82,8 @@ struct State {
 
 impl State {
     fn check_not_released(&self, kind: Kind) -> Result<()> {
-        let message = "the buffer has been released by queue_dealloca; make queue_dealloca wait for the \
-             work that uses the buffer";
+        let message = "the buffer has been released by queue_dealloca; make queue_dealloca wait \
+             for the work that uses the buffer";
         if self.released { Err(kind.error(message)) } else { Ok(()) }
     }
 }
@@ -117,13 +117,6 @@ impl Buffer {
             "the buffer's deallocation has been queued already; deallocate it once"
         );
         Ok(())
-    }
-
-    /// Undoes [`Buffer::claim_release`].
-    pub fn unclaim_release(&self) {
-        if let Some(shell) = self.shell() {
-            lock(&shell.state).release_claimed = false;
-        }
     }
 
     /// Drops a deferred buffer's memory. Work in flight and mappings keep that memory until they

@@ -31,8 +31,8 @@ fn load() -> Result<Loaded, Fault> {
     static FIRST: AtomicU32 = AtomicU32::new(u32::MAX);
     // The driver's locks may be held by a thread that this forked process does not have.
     if FIRST.fetch_min(generation(), SeqCst) < generation() {
-        let message = "this process was forked while another thread was starting the GPUs' driver, and \
-             cannot use it; start the child with the spawn method";
+        let message = "this process was forked while another thread was starting the GPUs' driver, \
+             and cannot use it; start the child with the spawn method";
         return Err(Fault { kind: Kind::Device(NOT_INITIALIZED), message: message.into() });
     }
     let attempts = VENDORS.iter().map(|vendor| match (vendor.load)() {
