@@ -8,30 +8,31 @@ from pathlib import Path
 
 import pytest
 
-pytestmark = pytest.mark.standin
-
-SCRIPT = """
-import sys
 import cuda_driver as cu
 from hostline import bench
 
-def kernel(state):
-    stream = cu.Stream(handle=state.get_stream().addressof())
-    def marked(launch, timer):
-        timer.start()
-        cu.spin(stream, 1000)
-        timer.stop()
-    state.collect_cupti_metrics()
-    if state.get_int64("Timer"):
-        state.exec(marked, timer=True)
-    else:
-        state.exec(lambda _: cu.spin(stream, 1000), batched=False)
+pytestmark = pytest.mark.standin
 
-if "hide" in sys.argv:
-    sys.path[:] = [entry for entry in sys.path if not entry.endswith("-packages")]
-bench.register(kernel).add_int64_axis("Timer", [0, 1]).set_timeout(0)
-bench.run_all_benchmarks("-d 0 --json stdout --md stderr".split())
-"""
+
+def program(hide_packages=False):
+    def kernel(state):
+        stream = cu.Stream(handle=state.get_stream().addressof())
+
+        def marked(launch, timer):
+            timer.start()
+            cu.spin(stream, 1000)
+            timer.stop()
+
+        state.collect_cupti_metrics()
+        if state.get_int64("Timer"):
+            state.exec(marked, timer=True)
+        else:
+            state.exec(lambda _: cu.spin(stream, 1000), batched=False)
+
+    if hide_packages:
+        sys.path[:] = [entry for entry in sys.path if not entry.endswith("-packages")]
+    bench.register(kernel).add_int64_axis("Timer", [0, 1]).set_timeout(0)
+    bench.run_all_benchmarks(["-d", "0", "--json", "stdout", "--md", "stderr"])
 
 
 @pytest.fixture(scope="module")
@@ -63,7 +64,7 @@ def test_five_metrics_are_collected_over_as_many_passes_as_they_need(run_script,
         "L1HitRate": "l1tex__t_sector_hit_rate.pct",
         "L2HitRate": "lts__t_sector_hit_rate.pct",
     }
-    for summaries in summaries_of(run_script(SCRIPT, env=cupti)):
+    for summaries in summaries_of(run_script(program, env=cupti)):
         assert summaries["nv/cupti/sample_size"] == ("Samples", "3")
         for column, metric in metrics.items():
             assert summaries[f"nv/cupti/{metric}"] == (column, str(len(metric) / 100))
@@ -74,7 +75,7 @@ def test_pypis_cupti_for_cuda_12_is_found(run_script, mock_library, headers, tmp
     (tmp_path / "nvidia/cuda_cupti").mkdir(parents=True)
     (tmp_path / "nvidia/cuda_cupti/lib").symlink_to(built["LD_LIBRARY_PATH"].split(":")[0])
     env = {"PYTHONPATH": f"{tmp_path}:{os.environ['PYTHONPATH']}"}
-    for summaries in summaries_of(run_script(SCRIPT, "hide", env=env)):
+    for summaries in summaries_of(run_script(program, True, env=env)):
         assert summaries["nv/cupti/sample_size"] == ("Samples", "3")
 
 
@@ -84,11 +85,13 @@ def test_pypis_cupti_for_cuda_12_is_found(run_script, mock_library, headers, tmp
 )
 def test_without_cupti_the_timings_are_kept(run_script, request, lacking, advice):
     if lacking == "permission":
-        result = run_script(SCRIPT, env=request.getfixturevalue("cupti") | {"MOCK_CUPTI_DENY": "1"})
+        result = run_script(
+            program, env=request.getfixturevalue("cupti") | {"MOCK_CUPTI_DENY": "1"}
+        )
     elif ctypes.util.find_library("cupti"):
         pytest.skip("CUPTI is installed for the whole system")
     else:
-        result = run_script(SCRIPT, "hide")
+        result = run_script(program, True)
     assert "Warn: No CUPTI metrics" in result.stderr
     assert advice in result.stderr
     for summaries in summaries_of(result):

@@ -6,13 +6,14 @@ import os
 import pty
 import subprocess
 import sys
-import textwrap
+from pathlib import Path
 
 import pytest
 
 from hostline import bench
 from hostline.bench import _options
 from hostline.bench._benchmark import registry
+from support.programs import source_of
 
 
 @pytest.fixture
@@ -151,25 +152,30 @@ def test_stdout_holds_one_output_at_most(seen, capsys, monkeypatch):
     assert "\033[1;33mWarn:" in err
 
 
-SCRIPT = """
-import sys
-from hostline import bench
+def register_divide():
+    def divide(state):
+        n = state.get_int64("N")
+        state.exec(lambda _: 1 / n)
 
-def divide(state):
-    n = state.get_int64("N")
-    state.exec(lambda _: 1 / n)
-
-if __name__ == "__main__":
     bench.register(divide).set_is_cpu_only(True).set_run_once(True).add_int64_axis("N", [1, 2])
-"""
 
 
-@pytest.mark.parametrize("ending", ["", "run_all_benchmarks(sys.argv)", "run_all_benchmarks([])"])
+def benchmark_file(runs_with):
+    """A user's script. It runs its benchmark with the flags `runs_with`, unless that is None."""
+    if __name__ == "__main__":
+        register_divide()
+        if runs_with is not None:
+            bench.run_all_benchmarks(sys.argv if runs_with == "argv" else runs_with)
+
+
+@pytest.mark.parametrize("runs_with", [None, "argv", []])
 @pytest.mark.parametrize(("flags", "status"), [("-a N=3", 0), ("-a N=0", 1), ("-a N=x", 2)])
-def test_the_bench_command_runs_a_file_once(command, tmp_path, monkeypatch, ending, flags, status):
+def test_the_bench_command_runs_a_file_once(
+    command, tmp_path, monkeypatch, runs_with, flags, status
+):
     monkeypatch.setattr(sys, "argv", [])
     monkeypatch.setattr(sys, "path", list(sys.path))
-    (tmp_path / "b.py").write_text(SCRIPT + (ending and f"    bench.{ending}\n"))
+    (tmp_path / "b.py").write_text(source_of(benchmark_file, runs_with))
     result, out, err = command("bench", tmp_path / "b.py", *flags.split())
     assert (result, out.count("Run: "), bool(err)) == (status, int(status < 2), status > 0)
 
@@ -185,14 +191,15 @@ def test_the_bench_command_needs_a_file(command, tmp_path):
 
 @pytest.mark.standin
 def test_cpu_benchmarks_need_no_driver_and_a_failure_shows_in_the_status(run_script):
-    script = SCRIPT + textwrap.dedent("""
+    def program():
+        register_divide()
         bench.run_all_benchmarks(["-q"])
         assert bench.measure(int, min_time=0).device == "cpu"
-        assert "libcuda" not in open("/proc/self/maps").read()
+        assert "libcuda" not in Path("/proc/self/maps").read_text()
         bench.register(lambda state: state.exec(print)).set_name("kernel")
         bench.run_all_benchmarks()
-    """)
-    result = run_script(script, status=1, env={"LD_LIBRARY_PATH": None, "HOSTLINE_STANDIN": None})
+
+    result = run_script(program, status=1, env={"LD_LIBRARY_PATH": None, "HOSTLINE_STANDIN": None})
     assert result.stdout.count("Pass: CpuOnly") == 2
     assert "1 of 3 states failed" in result.stderr
     assert "set_is_cpu_only" in result.stderr
@@ -210,7 +217,7 @@ def test_registered_functions_let_go_of_their_arrays_at_exit(run_script):
 
 def test_a_terminal_shows_progress_and_the_time_left():
     screen, terminal = pty.openpty()
-    script = SCRIPT + "    bench.run_all_benchmarks(['-q'])"
+    script = source_of(benchmark_file, ["-q"])
     subprocess.run([sys.executable, "-c", script], stderr=terminal, check=True, timeout=120)
     os.close(terminal)
     shown = b""
@@ -225,7 +232,7 @@ def test_a_terminal_shows_progress_and_the_time_left():
 @pytest.mark.standin
 def test_clock_flags_act_on_the_latest_devices_and_run_nothing(run_script, mock_library):
     env = mock_library("mock_nvml.cpp", "libnvidia-ml.so.1")
-    script = SCRIPT + "    bench.run_all_benchmarks(sys.argv)"
+    script = source_of(benchmark_file, "argv")
     flags = "-d 1 --pm 1 --lgc max -d 0 --lgc base --lgc reset"
     result = run_script(script, *flags.split(), env=env)
     calls = [line.split() for line in result.stderr.splitlines()]

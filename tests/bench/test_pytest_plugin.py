@@ -5,35 +5,35 @@ import importlib.util
 import json
 import os
 import re
-import textwrap
+import sys
+import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from hostline.bench.results import BenchmarkResult
+from support.programs import source_of
 
 ROOT = Path(__file__).parents[2]
-SUITE = """
-    import os, time
-    import numpy as np
-    import pytest
 
-    QUICK = {"device": "cpu", "min_time": 0, "max_time": 0}
+
+def sweep_suite():
+    quick = {"device": "cpu", "min_time": 0, "max_time": 0}
 
     @pytest.mark.parametrize("n", [1, np.int8(2)])
     @pytest.mark.parametrize(
         "kind", [None, 0.5, np.float32, (3, "é"), pytest.param(object(), id="opaque")]
     )
     def test_sweep(hostline_benchmark, n, kind):
-        assert len(hostline_benchmark(int, **QUICK).samples) == 6
+        assert len(hostline_benchmark(int, **quick).samples) == 6
 
     class TestSleep:
         def test_twice(self, hostline_benchmark):
             seconds = float(os.environ.get("SLEEP", 1e-4))
-            hostline_benchmark(lambda: time.sleep(seconds), **QUICK)
-            hostline_benchmark(int, **QUICK)
-            hostline_benchmark(int, name="named", **QUICK)
-"""
+            hostline_benchmark(lambda: time.sleep(seconds), **quick)
+            hostline_benchmark(int, **quick)
+            hostline_benchmark(int, name="named", **quick)
 
 
 @pytest.fixture(scope="module")
@@ -60,15 +60,16 @@ def run_pytest(run_script, entry_point):
     return run
 
 
-def write_suite(folder, source):
-    (folder / "test_it.py").write_text(textwrap.dedent(source), encoding="utf-8")
+def write_suite(folder, suite):
+    """Writes the body of the function `suite` as the folder's test file."""
+    (folder / "test_it.py").write_text(source_of(suite), encoding="utf-8")
     return folder
 
 
 @pytest.fixture(scope="module")
 def first_run(run_pytest, tmp_path_factory):
     """The folder of a suite, the result file of a run of it, and what that run printed."""
-    folder = write_suite(tmp_path_factory.mktemp("suite"), SUITE)
+    folder = write_suite(tmp_path_factory.mktemp("suite"), sweep_suite)
     ref = tmp_path_factory.mktemp("elsewhere") / "ref.json"
     return folder, ref, run_pytest(folder, "--hostline-json", ref)
 
@@ -107,10 +108,7 @@ def test_a_vanished_benchmark_fails_the_run_unless_that_is_allowed(first_run, ru
 
 
 def test_functions_of_one_name_keep_their_own_rows(run_pytest, tmp_path):
-    suite = """
-        import numpy as np
-        import pytest
-
+    def suite():
         @pytest.fixture(params=[{}], ids=["plain-old"])
         def config(request): ...
 
@@ -118,7 +116,7 @@ def test_functions_of_one_name_keep_their_own_rows(run_pytest, tmp_path):
         @pytest.mark.parametrize("other, n", [(np.max, 1), (max, 1), (min, 2)])
         def test(hostline_benchmark, config, fn, other, n):
             hostline_benchmark(int, device="cpu", min_time=0, max_time=0)
-    """
+
     run_pytest(write_suite(tmp_path, suite), "--hostline-json", "r.json")
     (states,) = BenchmarkResult.from_json(tmp_path / "r.json").values()
     points = [state.parameters for state in states]
@@ -127,13 +125,11 @@ def test_functions_of_one_name_keep_their_own_rows(run_pytest, tmp_path):
 
 
 def test_a_doubt_stays_with_its_figure_and_a_failed_test_spares_the_reference(run_pytest, tmp_path):
-    suite = """
-        import os
-
+    def suite():
         def test(hostline_benchmark):
             hostline_benchmark(lambda: map(abs, [1]), device="cpu", min_time=0, max_time=0)
             assert "WRONG" not in os.environ
-    """
+
     flags = "--disable-warnings", "--hostline-json", "r.json", "--hostline-threshold=1e9"
     doubt = "The function returned an unfinished map"
     assert re.search(f"^Warn: .*{doubt}", run_pytest(write_suite(tmp_path, suite), *flags), re.M)
@@ -161,15 +157,16 @@ def test_the_results_of_xdists_workers_are_gathered(first_run, run_pytest, tmp_p
     ],
 )
 def test_a_bad_option_ends_the_run_before_any_test(run_pytest, tmp_path, option, value, cause):
-    printed = run_pytest(write_suite(tmp_path, "def test(): 1 / 0"), f"{option}={value}", status=4)
+    def suite():
+        def test():
+            pytest.fail("no test should run")
+
+    printed = run_pytest(write_suite(tmp_path, suite), f"{option}={value}", status=4)
     assert re.fullmatch(f"ERROR: {option}: .*{cause}.*", printed.strip())
 
 
 def test_other_runs_import_nothing_and_registered_benchmarks_do_not_leak(run_pytest, tmp_path):
-    suite = """
-        import sys
-        import pytest
-
+    def suite():
         def test_nothing_is_imported():
             assert not {"hostline", "numpy"} & set(sys.modules)
 
@@ -190,7 +187,7 @@ def test_other_runs_import_nothing_and_registered_benchmarks_do_not_leak(run_pyt
         @pytest.mark.parametrize("name", ["c", "d"])
         def test_with_a_fixtures(shared, name):
             assert run(name) == ["shared", name]
-    """
+
     printed = run_pytest(write_suite(tmp_path, suite))
     assert "5 passed" in printed and "hostline" not in printed
 

@@ -10,24 +10,25 @@ import pytest
 
 import hostline as hl
 from support.call_tools import PATIENCE
+from support.programs import source_of
 
 pytestmark = pytest.mark.skipif(
     sysconfig.get_config_var("Py_GIL_DISABLED") == 1, reason="there is no GIL"
 )
 
-STEP = """
-def {name}(queue, sleep):
-    tasks = queue()
-    for _ in (
-        1,
-    ):{gap}
-        word = sleep(600_000)
-        word += 1
-    return elsewhere(tasks)
 
-def elsewhere(tasks):
-    return tasks
-"""
+def step_and_elsewhere():
+    """The source from which `define` makes a function with any name, file and line numbers."""
+
+    def step(queue, sleep):
+        tasks = queue()
+        for _ in (1,):
+            word = sleep(600_000)
+            word += 1
+        return elsewhere(tasks)
+
+    def elsewhere(tasks):
+        return tasks
 
 
 @pytest.fixture(autouse=True)
@@ -44,8 +45,12 @@ def queue():
 
 
 def define(name, file, gap=0):
+    """Returns a step that sleeps with the GIL on line `7 + gap` of `file`."""
+    source = source_of(step_and_elsewhere).replace("def step(", f"def {name}(")
+    before, loop, after = source.partition("for _ in (1,):")
+    padding = "\n" * (5 + gap - before.count("\n"))
     scope = {}
-    exec(compile(STEP.format(name=name, gap="\n" * gap), file, "exec"), scope)
+    exec(compile(before + loop + padding + after, file, "exec"), scope)
     return functools.partial(scope[name], queue, ctypes.PyDLL(None).usleep)
 
 

@@ -1,20 +1,24 @@
 """`hostline selftest`."""
 
+import ctypes
 import json
+import sys
 
 import pytest
 
+import hostline as hl
 from hostline._selftest.checks import CHECKS
+from support.programs import source_of
 
 
 @pytest.fixture
 def selftest(run_script, tmp_path):
-    """Gives the printed report and the stored one. `site` is code that each check starts with."""
+    """Gives the printed report and the stored one. Each check starts by running `site`."""
 
     def run(*arguments, status=0, site=None, env=None):
         script = "import runpy; runpy.run_module('hostline')"
         if site:
-            (tmp_path / "sitecustomize.py").write_text(site)
+            (tmp_path / "sitecustomize.py").write_text(source_of(site))
             script = f"import sys; sys.path.insert(0, {str(tmp_path)!r}); {script}"
         path = tmp_path / "report.json"
         result = run_script(script, "selftest", *arguments, "--json", path, status=status, env=env)
@@ -35,19 +39,26 @@ def test_every_check_passes(selftest, device):
     assert ("matrix_share" in printed) == bool(checks["speed.copies"]["figures"]) == is_real
 
 
-FAULTS = """
-import ctypes, sys, hostline as hl
-def hang(*args, **kwargs): ctypes.PyDLL(None).pause()
-def crash(*args, **kwargs): ctypes.string_at(0)
-if "calls.eager" in sys.orig_argv: hl.call = hang
-if "calls.unjoined" in sys.orig_argv: hl.call = crash
-if "copies.device" in sys.orig_argv: hl.copy = lambda *args, **kwargs: None
-"""
+def faults():
+    """Makes three checks go wrong, each in its own way."""
+
+    def hang(*args, **kwargs):
+        ctypes.PyDLL(None).pause()
+
+    def crash(*args, **kwargs):
+        ctypes.string_at(0)
+
+    if "calls.eager" in sys.orig_argv:
+        hl.call = hang
+    if "calls.unjoined" in sys.orig_argv:
+        hl.call = crash
+    if "copies.device" in sys.orig_argv:
+        hl.copy = lambda *args, **kwargs: None
 
 
 def test_a_hang_a_crash_and_a_wrong_answer_hide_no_other_check(selftest):
     names = ["calls.eager", "calls.unjoined", "copies.device", "timelines.commands", "driver.timer"]
-    printed, checks = selftest(*names, "--device=cpu", "--timeout=2", site=FAULTS, status=1)
+    printed, checks = selftest(*names, "--device=cpu", "--timeout=2", site=faults, status=1)
     hung, crashed, wrong, right, skipped = map(checks.get, names)
     assert "did not end within 2 s" in hung["note"] and "in hang" in hung["output"]
     assert "Segmentation fault" in crashed["note"] and "in crash" in crashed["output"]

@@ -8,9 +8,15 @@ from pathlib import Path
 import pytest
 
 import cuda_driver as cu
+from support.programs import source_of
 
 TESTS = Path(__file__).parents[1]
-SKIPS_A_KERNEL = "import cupy; cupy.zeros(3) + 1"
+
+
+def skip_a_kernel():
+    import cupy
+
+    _ = cupy.zeros(3) + 1
 
 
 def test_torchs_operators_run_in_stream_order_and_in_graphs():
@@ -39,7 +45,7 @@ def test_run_counts_skipped_kernels_and_does_not_fail():
     pytest.importorskip("cupy")
     hidden = ("LD_LIBRARY_PATH", "PYTHONPATH", "STANDIN_JOURNAL")
     env = {name: value for name, value in os.environ.items() if name not in hidden}
-    command = [TESTS / "standin/run", sys.executable, "-c", SKIPS_A_KERNEL]
+    command = [TESTS / "standin/run", sys.executable, "-c", source_of(skip_a_kernel)]
     result = subprocess.run(command, env=env, capture_output=True, text=True, check=True)
     assert result.stderr.startswith("stand-in libcuda: skipped 1 of cupy_add")
 
@@ -47,20 +53,20 @@ def test_run_counts_skipped_kernels_and_does_not_fail():
 @pytest.mark.standin
 def test_a_skipped_kernel_fails_its_test_and_a_choice_lists_it(run_script, tmp_path):
     pytest.importorskip("cupy")
-    (tmp_path / "test_inner.py").write_text(f"""if True:
-        import pytest, cuda_driver as cu
 
+    def suite():
         def test_unmarked():
-            {SKIPS_A_KERNEL}
+            skip_a_kernel()
 
         @pytest.mark.skips_kernels
         def test_marked():
-            {SKIPS_A_KERNEL}
+            skip_a_kernel()
 
         def test_free():
             with cu.Latch(cu.Stream(), limit=0.1), cu.context(), cu.standin.choose("free", False):
                 cu.call("cuMemFreeHost", cu.create("cuMemHostAlloc", 16, 0))
-    """)
+
+    (tmp_path / "test_inner.py").write_text(source_of(suite))
     options = ["-p", "conftest", "--standin", "--list-affected", tmp_path / "list", tmp_path]
     main = "import pytest, sys; sys.exit(pytest.main(['--rootdir', sys.argv[-1], *sys.argv[1:]]))"
     printed = run_script(main, "-c", os.devnull, *options, status=1).stdout

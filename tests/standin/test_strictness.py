@@ -61,25 +61,24 @@ def test_eight_parked_streams_stop_another(parked, stops):
 
 
 def test_a_blocking_launch_returns_when_its_kernel_has_ended(run_script):
-    script = """
-        import cuda_driver as cu
-        assert cu.Latch(stream := cu.Stream(), limit=0.01).expired
+    def program():
+        stream = cu.Stream()
+        assert cu.Latch(stream, limit=0.01).expired
         with cu.capture(stream) as graph:
             latch = cu.Latch(stream, limit=0.01)
         assert not latch.expired
         graph.replay()
         assert latch.expired
-    """
-    run_script(script, env={"CUDA_LAUNCH_BLOCKING": "1"})
+
+    run_script(program, env={"CUDA_LAUNCH_BLOCKING": "1"})
 
 
 def test_a_call_from_an_exit_handler_is_refused(run_script):
-    script = """
-        import ctypes, cuda_driver as cu
+    def program():
         cu.synchronize()
         ctypes.CDLL(None).__cxa_atexit(ctypes.CDLL("libcuda.so.1").cuInit, None, None)
-    """
-    assert "cuInit: called after exit" in run_script(script, env={"STANDIN_LOG": "1"}).stderr
+
+    assert "cuInit: called after exit" in run_script(program, env={"STANDIN_LOG": "1"}).stderr
 
 
 def test_a_pool_keeps_freed_memory_until_the_host_synchronises():
