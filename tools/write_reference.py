@@ -18,6 +18,16 @@ ROOT = Path(__file__).resolve().parents[1]
 FOLDER = ROOT / "docs" / "reference"
 NOTICE = "<!-- `make api` writes this page from the docstrings and contents.yml. -->"
 LINE_LENGTH = 100
+# Users get these objects from hostline, so the reference leaves out their constructors.
+MADE_BY_HOSTLINE = {
+    "Benchmark",
+    "Comparison",
+    "CudaStream",
+    "Launch",
+    "State",
+    "Submitted",
+    "Timer",
+}
 STARS = {griffe.ParameterKind.var_positional: "*", griffe.ParameterKind.var_keyword: "**"}
 
 
@@ -67,7 +77,7 @@ def declaration(name: str, member: Any, forms: list[Any]) -> str:
     if member.is_function:
         return "\n".join(signature(name, form, with_result=True) for form in forms)
     if member.is_class:
-        constructors = forms_of(member, "__init__")
+        constructors = [] if name in MADE_BY_HOSTLINE else forms_of(member, "__init__")
         bases = ", ".join(map(str, member.bases))
         lines = [f"class {name}({bases})"] if bases else []
         return "\n".join(lines + [signature(name, it, with_result=False) for it in constructors])

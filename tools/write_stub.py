@@ -65,7 +65,9 @@ def tidy(stub: str) -> str:
     """Types `*args`, and drops `| None` where `None` is let through only for a better error."""
     stub = re.sub(r"(?m)^( *def .*[( ]\*\w+)(?=[,)])", r"\1: Any", stub)
     stub = re.sub(r"(?m)^( *def .* \*\*\w+)(?=\))", r"\1: Any", stub)
-    return re.sub(r" \| None(?=[,)]| = (?!None))", "", stub)
+    needless_none = re.compile(r" \| None(?=[,)]| = (?!None))")
+    # Only signatures are changed, since a table in a docstring can have the same characters.
+    return re.sub(r"(?m)^ *def .*", lambda line: needless_none.sub("", line[0]), stub)
 
 
 if __name__ == "__main__":

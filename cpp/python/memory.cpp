@@ -31,8 +31,9 @@ any order and on any thread.
           "capacity", &buffer_capacity,
           "The size after the allocator's rounding. A view can use only the first `nbytes`.")
       .def_prop_ro("memory_type", typed<py::MemoryType()>(&buffer_memory_type),
-                   "Whose memory it is, and who can reach it.")
-      .def_prop_ro("usage", typed<py::BufferUsage()>(&buffer_usage), "What it may be used for.")
+                   "Which of the host and the device owns the memory, and which can access it.")
+      .def_prop_ro("usage", typed<py::BufferUsage()>(&buffer_usage),
+                   "The operations that the buffer allows.")
       .def_prop_ro("address", &buffer_address, "The address of the first byte.")
       .def_prop_ro("device", typed<py::Device()>(&buffer_device),
                    "The device that holds the memory. For pinned memory that is the CPU.")
@@ -107,8 +108,8 @@ consumer is not made to wait for any GPU work.
            "A type of another size changes the last axis, which must be dense.")
       .def("map", typed<py::MemoryView()>(&view_map),
            "The elements of host memory, for use in a `with` block. It does not copy.\n\n"
-           "It first waits for queued writes, as `numpy` does. Types that the buffer protocol "
-           "lacks show as unsigned integers.")
+           "It first waits for queued writes, as the method `numpy` does. If the buffer "
+           "protocol\nhas no format for the dtype, the elements appear as unsigned integers.")
       .def("numpy", typed<py::NumPyArray()>(&view_numpy),
            R"doc(
 Returns a NumPy array over host memory, or a copy of a GPU's memory.

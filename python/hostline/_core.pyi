@@ -232,7 +232,7 @@ def copy(src: Operands, dst: Operands, *, stream: StreamLike | None = None, name
 
     | The other array | Staging |
     |---|---|
-    | In the same GPU, unless they overlap |
+    | In the same GPU | None, unless they overlap |
     | Pinned, with gaps or of up to 64 KiB | None |
     | Pinned otherwise | Up to 32 MiB in the GPU |
     | Pageable | Up to 64 MiB pinned, and 32 MiB in the GPU |
@@ -848,11 +848,13 @@ class Buffer:
 
     @property
     def memory_type(self) -> MemoryType:
-        """Whose memory it is, and who can reach it."""
+        """
+        Which of the host and the device owns the memory, and which can access it.
+        """
 
     @property
     def usage(self) -> BufferUsage:
-        """What it may be used for."""
+        """The operations that the buffer allows."""
 
     @property
     def address(self) -> int:
@@ -1030,7 +1032,8 @@ class BufferView:
         """
         The elements of host memory, for use in a `with` block. It does not copy.
 
-        It first waits for queued writes, as `numpy` does. Types that the buffer protocol lacks show as unsigned integers.
+        It first waits for queued writes, as the method `numpy` does. If the buffer protocol
+        has no format for the dtype, the elements appear as unsigned integers.
         """
 
     def numpy(self) -> NumPyArray:

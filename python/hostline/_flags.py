@@ -4,7 +4,7 @@ import enum
 
 
 class MemoryType(enum.IntFlag):
-    """Whose memory a buffer is, and who can reach it.
+    """Flags for where a buffer's memory is, and whether the host and the device can access it.
 
     A buffer has at least the flags that were asked for. On the CPU all memory is the host's. On a
     GPU:
@@ -24,11 +24,11 @@ class MemoryType(enum.IntFlag):
     HOST_LOCAL = 1
     """The host's own memory."""
     HOST_VISIBLE = 2
-    """The host can reach it."""
+    """The host can access the memory."""
     DEVICE_LOCAL = 4
     """The device's own memory."""
     DEVICE_VISIBLE = 8
-    """The device can reach it. Host memory that a GPU reaches is pinned."""
+    """The device can access the memory. For a GPU, host memory with this flag is pinned."""
 
 
 class BufferUsage(enum.IntFlag):
@@ -48,9 +48,9 @@ class BufferUsage(enum.IntFlag):
     __module__ = "hostline"
 
     TRANSFER = 1
-    """Copies, fills and calls."""
+    """The buffer can be used in copies, fills and calls."""
     MAPPING = 2
-    """Direct access by the host. Only host-visible memory keeps this flag."""
+    """The host can access the buffer directly. Only host-visible memory keeps this flag."""
     SHARING = 4
-    """Export to other processes."""
+    """The buffer can be exported to other processes."""
     DEFAULT = TRANSFER | MAPPING

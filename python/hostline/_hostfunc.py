@@ -80,7 +80,7 @@ def launch_hostfunc(
     """Queues `fn(*args, **kwargs)`, with its arguments untouched. Later work waits for it.
 
     It takes both forms of TensorRT-LLM's binding. The newer one has a bool `low_latency` before
-    `fn`, which changes nothing here, since every call takes the fast way.
+    `fn`, which changes nothing here, since every call already has low latency.
 
     If `free_user_data` is true, it returns `None`. Otherwise it returns a handle, which you pass to
     `free_hostfunc_user_data`. Either way, queued work and graphs keep `fn` and its arguments alive.

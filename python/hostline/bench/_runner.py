@@ -34,20 +34,28 @@ _MAX_SAMPLES_KEPT = 1 << 24
 def run_all_benchmarks(argv: list[str] | None = None) -> BenchmarkResult:
     """Runs the registered benchmarks under NVBench's flags, and returns the results.
 
-    Bad flags raise `NVBenchRuntimeError` before anything is measured. If a state fails, the others
-    run and the outputs are written; then that error is raised, with the `results`. Ctrl-C saves
-    what is finished, and exits with status 130.
+    Pass `sys.argv` as `argv` to take the flags from the command line. `--help` lists the flags, and
+    `--help-axis` the syntax of `-a`. `-b NAME` selects a benchmark. A flag before the first `-b`
+    applies to all benchmarks, and a later flag to the benchmark of the `-b` before it. Flags
+    override a `Benchmark`'s settings, and a `State`'s setters override flags.
 
-    If an output cannot be written, a file that was there before is put back, and one line on stderr
-    names it. The other outputs go on; then that error is raised, and ends a script with status 2.
+    **Errors**
 
-    `--help` lists the flags, and `--help-axis` the syntax of `-a`. A flag before the first `-b`
-    applies to all benchmarks, and a later one to the `-b` before it. Flags override a `Benchmark`'s
-    settings, and a `State`'s setters override flags. `hostline bench` exits with 1 for a failed
-    state, and 2 for a bad flag or path or a failed write.
+    - A bad flag raises `NVBenchRuntimeError` before anything is measured.
+    - If a state fails, the other states still run and the outputs are written. Then
+      `NVBenchRuntimeError` is raised, and its `results` has the whole run.
+    - If an output cannot be written, one line on stderr names it, and a file that was there before
+      is put back. The other outputs are still written. Then `NVBenchRuntimeError` is raised, which
+      ends a script with status 2.
+    - Ctrl-C saves the finished states, and exits with status 130.
 
-    Once there are `--min-samples`, the `--stopping-criterion` decides; `--timeout` overrides it,
-    with a warning. Samples under `--throttle-threshold` of the default SM clock are discarded.
+    The command `hostline bench` exits with 1 for a failed state. It exits with 2 for a bad flag, a
+    bad path or a failed write.
+
+    **When sampling stops.** A measurement takes at least `--min-samples` samples, and then goes on
+    until its `--stopping-criterion` is met. `--timeout` ends it sooner, with a warning. A sample is
+    discarded if the GPU ran below `--throttle-threshold` of its default clock rate. The criteria
+    are these, with their flags' defaults in brackets:
 
     - `stdrel`, the default, stops when the samples add up to `--min-time` (0.5), and their noise is
       under `--max-noise` (0.5%) or has stopped changing.
