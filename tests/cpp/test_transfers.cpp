@@ -25,7 +25,7 @@ TEST(a_bad_index_throws_at_once_or_fails_as_a_call_does) {
   hl::Transfer::copy({past}, {out}).named("offload").run(stream);
   THROWS(hl::CallbackError, "offload failed: index 2", stream.synchronize());
   THROWS(hl::TypeError, "float32", hl::take(values, hl::zeros({1}, "float32", device)));
-  THROWS(hl::ValueError, "2 sources", hl::Transfer::copy({out, out}, {out}));
+  THROWS(hl::ValueError, "length 2", hl::Transfer::copy({out, out}, {out}));
   CHECK(download(out) == Ints{0});
 }
 

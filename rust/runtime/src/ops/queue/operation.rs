@@ -132,7 +132,7 @@ impl Operation {
     fn work_name(&self) -> String {
         let Some(Op::Call(call)) = &self.work else { return self.name.into() };
         let name = call.signature.options.name.clone().unwrap_or_else(|| call.function.name());
-        format!("the call of {name}")
+        format!("the host function {name}")
     }
 
     fn finish(mut self: Box<Self>, outcome: &Outcome, next: &mut Propagation) {
