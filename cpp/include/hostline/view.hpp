@@ -135,7 +135,8 @@ class View : public detail::Handle<bridge::View> {
   /// Returns the address of the first element on the view's device. `T` may also be void.
   ///
   /// For hostline's own host memory, this, `span`, `to_vector` and `to_dlpack` first wait for the
-  /// writes to it that hostline has queued on streams. Inside a host function they never wait.
+  /// writes to it that hostline has queued on streams. Inside a host function they never wait,
+  /// and neither do those of a `Run`'s arrays on another thread.
   template <typename T = void>
   T* data() const {
     if constexpr (std::is_void_v<T>) {

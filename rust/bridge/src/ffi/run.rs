@@ -100,7 +100,7 @@ fn has_ended() -> anyhow::Error {
 fn nth(views: &[runtime::View], index: usize) -> Result<Box<View>> {
     let count = views.len();
     require!(index < count, Index, "there is no array {index}; the call has {count}");
-    Ok(Box::new(View(views[index].clone())))
+    Ok(Box::new(View(views[index].clone().for_run())))
 }
 
 impl Run {

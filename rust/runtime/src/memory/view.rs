@@ -16,6 +16,9 @@ pub struct View {
     layout: Layout,
     dtype: DType,
     readonly: bool,
+    /// Whether a call's function was given this view. Its readers then wait for no queued write,
+    /// on any thread, since that write may be the call's own.
+    pub(super) is_of_run: bool,
 }
 
 impl View {
@@ -33,7 +36,7 @@ impl View {
             Tuple(layout.strides()),
             buffer.nbytes()
         );
-        Ok(View { buffer, offset, layout, dtype, readonly: false })
+        Ok(View { buffer, offset, layout, dtype, readonly: false, is_of_run: false })
     }
 
     /// Another library's array, whose first element is at `first`.
@@ -68,7 +71,7 @@ impl View {
     pub fn with_layout(&self, shift: isize, layout: Layout) -> Result<View> {
         let offset = if layout.is_empty() { 0 } else { self.offset.wrapping_add_signed(shift) };
         let view = View::new(self.buffer.clone(), offset, layout, self.dtype)?;
-        Ok(view.with_readonly(self.readonly))
+        Ok(View { readonly: self.readonly, is_of_run: self.is_of_run, ..view })
     }
 
     /// Reorders the axes as `numpy.transpose` does, without a copy.
@@ -92,6 +95,11 @@ impl View {
     pub fn with_readonly(mut self, readonly: bool) -> View {
         self.readonly |= readonly;
         self
+    }
+
+    /// Marks the view as one that a call's function is given; see [`View::pending_writes`].
+    pub fn for_run(self) -> View {
+        View { is_of_run: true, ..self }
     }
 
     /// Returns the view as a captured graph holds it. For another library's GPU memory that is just

@@ -82,10 +82,12 @@ impl PendingWrites {
 impl View {
     /// Returns the writes that hostline has queued on streams between this view's first byte and
     /// its last, or `None` if there are none. Inside a host function it is always `None`, since
-    /// the writes may be queued behind that function.
+    /// the writes may be queued behind that function. The same goes for a run's own arrays on any
+    /// thread, to which the function may have handed its work.
     pub fn pending_writes(&self) -> Option<PendingWrites> {
         let ends = self.buffer().queued_writes().overlapping(self.byte_range());
-        (!ends.is_empty() && !in_callback() && !pool::on_worker()).then_some(PendingWrites(ends))
+        let must_wait = !ends.is_empty() && !self.is_of_run && !in_callback() && !pool::on_worker();
+        must_wait.then_some(PendingWrites(ends))
     }
 
     /// The buffer's bytes from this view's lowest to its highest.
