@@ -423,3 +423,23 @@ def test_copies_and_imported_events_keep_to_the_hardware_queues(run_script, queu
         assert 1 <= cu.standin.live()["streams"] - before <= max(int(queues or 8), 2)
 
     run_script(child, queues, env={"CUDA_DEVICE_MAX_CONNECTIONS": queues})
+
+
+def test_synchronize_ends_while_the_queue_is_kept_busy(device, line):
+    def queue_the_next():
+        if not stop.is_set():
+            device.queue_call(queue_the_next)
+
+    stop, never, ran = threading.Event(), device.create_semaphore(), []
+    queue_the_next()
+    device.queue_call(int, **step(never, 1))
+    for link in reversed(range(20)):
+        device.queue_call(ran.append, link, **step(line, link))
+    try:
+        device.synchronize(PATIENCE)
+        assert ran == list(range(20))
+    finally:
+        stop.set()
+        never.signal(1)
+        assert never.wait(2, PATIENCE)
+        device.synchronize(PATIENCE)

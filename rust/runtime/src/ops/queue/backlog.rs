@@ -3,32 +3,33 @@
 //! An operation becomes active only when its waits are over. One that is held may never run, so
 //! only the exit waits for it, and gives up when nothing runs.
 
-use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
+use std::collections::BTreeSet;
+use std::sync::Mutex;
 use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicU64, AtomicUsize};
 
 use anyhow::Result;
 
 use super::device_state::QueueState;
 use super::placement::Placement;
 use crate::threads::process::PerProcess;
-use crate::threads::timeline::{Ticket, Timeline, TimelineSet};
-use crate::threads::wait;
+use crate::threads::timeline::Ticket;
+use crate::threads::{lock, wait};
 use crate::{Deadline, Device, failure, require};
 
 /// The most unfinished operations of one device.
 const MAX_BACKLOG: usize = 1 << 22;
 
-/// The timelines of all devices' queues.
-static QUEUES: TimelineSet = TimelineSet::new();
+/// How many operations have been submitted to all devices' queues. It gives each its number.
+static SUBMITTED: AtomicU64 = AtomicU64::new(0);
+/// The active operations of all devices, with the one that was submitted first in front.
+static ACTIVE: PerProcess<Mutex<BTreeSet<Key>>> = PerProcess::new();
 /// How many ready operations are sure to end, or to be issued to a GPU, soon.
 static UNISSUED: PerProcess<AtomicUsize> = PerProcess::new();
 
-pub(super) fn new_timeline(device: &Device) -> Arc<Timeline> {
-    let timeline = device.streams().add_timeline();
-    QUEUES.insert(&timeline);
-    timeline
-}
+/// An operation's number, and how often it has been active before. The count is needed because an
+/// operation that is held again may become active before its earlier [`Active`] is dropped.
+type Key = (u64, u32);
 
 /// Whether no further signal will be issued to a GPU unless the program, or a function, acts.
 pub(super) fn is_all_issued() -> bool {
@@ -37,8 +38,7 @@ pub(super) fn is_all_issued() -> bool {
 
 /// Whether no queue has an operation whose waits are over.
 pub(crate) fn are_all_idle() -> bool {
-    // A chain can move to a queue that the first look has already passed.
-    (0..2).all(|_| QUEUES.unfinished().is_empty())
+    lock(ACTIVE.get()).is_empty()
 }
 
 impl Device {
@@ -66,17 +66,15 @@ impl Device {
         self.queue_state().failed.load(SeqCst)
     }
 
-    /// Waits for its operations that need no further signal. Returns false at the deadline.
+    /// Waits for the operations submitted so far that need no further signal. Returns false at the
+    /// deadline. Later operations do not count, so a thread that keeps submitting cannot starve it.
     pub(crate) fn wait_for_queues(&self, deadline: Deadline) -> Result<bool> {
-        let active = &self.queue_state().active;
-        // An operation that ends can start others, which have later timepoints.
-        while !active.is_idle() {
-            if !active.latest().wait(deadline)? {
-                return Ok(false);
-            }
-        }
-        // What is left is held, but another device's operations may yet signal it.
-        wait::poll(deadline, || Ok(self.backlog() == 0 && active.is_idle() || are_all_idle()))
+        let (end, submitted) = (self.queue_state().all.latest(), SUBMITTED.load(SeqCst));
+        // An active operation of any device may yet signal one that is held here.
+        let may_go_on = || lock(ACTIVE.get()).first().is_some_and(|first| first.0 < submitted);
+        // Nothing announces that the rest is held, so the wait for the end is made in slices.
+        let slice = || deadline.min(Deadline::after(wait::LONGEST_SPIN));
+        wait::poll(deadline, || Ok(end.is_reached() || !may_go_on() || end.wait(slice())?))
     }
 }
 
@@ -87,8 +85,15 @@ pub(super) struct BacklogEntry {
     /// Set from when the operation is ready until it has been issued.
     pub unissued: Option<Unissued>,
     /// Set from when its waits are over.
-    ticket: Option<Ticket>,
-    _holds_up_exit: Ticket,
+    active: Option<Active>,
+    next_key: Key,
+    _unfinished: Ticket,
+}
+
+/// Counts an operation as active, in [`ACTIVE`] and on its device's timeline.
+struct Active {
+    key: Key,
+    _ticket: Ticket,
 }
 
 /// Counts an operation as ready and not yet issued. Drop it after making its promises.
@@ -97,9 +102,10 @@ pub(super) struct Unissued(());
 impl BacklogEntry {
     pub fn new(device: &Device, placement: Placement, name: &str) -> Result<BacklogEntry> {
         let backlog = device.queue_state().backlog.fetch_add(1, SeqCst);
-        let (_holds_up_exit, device) = (device.queue_state().all.issue(), device.clone());
+        let next_key = (SUBMITTED.fetch_add(1, SeqCst), 0);
+        let (_unfinished, device) = (device.queue_state().all.issue(), device.clone());
         let entry =
-            BacklogEntry { device, placement, unissued: None, ticket: None, _holds_up_exit };
+            BacklogEntry { device, placement, unissued: None, active: None, next_key, _unfinished };
         require!(
             backlog < MAX_BACKLOG,
             Memory,
@@ -116,10 +122,13 @@ impl BacklogEntry {
 
     /// Has `synchronize` wait for the operation from now on.
     pub fn activate(&mut self) {
-        if self.ticket.is_some() {
+        if self.active.is_some() {
             return;
         }
-        self.ticket = Some(self.state().active.issue());
+        let key = self.next_key;
+        self.next_key.1 += 1;
+        lock(ACTIVE.get()).insert(key);
+        self.active = Some(Active { key, _ticket: self.state().active.issue() });
         // A function can take any time, so nobody waits for what follows it to be issued.
         if self.placement != Placement::OwnStream {
             UNISSUED.get().fetch_add(1, SeqCst);
@@ -129,13 +138,19 @@ impl BacklogEntry {
 
     /// Undoes [`BacklogEntry::activate`] once the result is dropped.
     pub fn deactivate(&mut self) -> impl Sized + use<> {
-        (self.unissued.take(), self.ticket.take())
+        (self.unissued.take(), self.active.take())
     }
 }
 
 impl Drop for BacklogEntry {
     fn drop(&mut self) {
         self.state().backlog.fetch_sub(1, SeqCst);
+    }
+}
+
+impl Drop for Active {
+    fn drop(&mut self) {
+        lock(ACTIVE.get()).remove(&self.key);
     }
 }
 

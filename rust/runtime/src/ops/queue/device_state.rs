@@ -3,7 +3,6 @@
 use std::sync::atomic::AtomicUsize;
 use std::sync::{Arc, Mutex};
 
-use super::backlog;
 use super::own_streams::OwnStreams;
 use super::shared_streams::{SharedStreams, streams_of_a_kind};
 use super::workers::Workers;
@@ -37,7 +36,7 @@ impl Device {
         let make = || QueueState {
             backlog: AtomicUsize::new(0),
             failed: AtomicUsize::new(0),
-            active: backlog::new_timeline(self),
+            active: self.streams().add_timeline(),
             all: add_exit_timeline(),
             copiers: Workers::new(HOST_COPIES_AT_ONCE),
             issuer: Workers::new(1),
