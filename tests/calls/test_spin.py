@@ -8,7 +8,7 @@ import pytest
 
 import cuda_driver as cu
 import hostline as hl
-from support.call_tools import PATIENCE, explode, put, take_failures
+from support.call_tools import PATIENCE, eventually, explode, put, take_failures
 
 # The kernel carries the first, and the second goes by copies.
 SIZES = [256, 20_000]
@@ -139,3 +139,51 @@ def test_a_stopped_process_is_named_or_else_waited_for(run_script, spin):
         if spin
         else printed == "[1.]\n"
     )
+
+
+@pytest.mark.standin
+def test_a_stopped_process_is_waited_for_if_only_the_host_can_write_an_output(run_script):
+    def program():
+        def stop():
+            with cu.standin.virtual_time():
+                cu.spin(other, 100e9)
+                other.synchronize()
+            time.sleep(0.5)
+            return [1]
+
+        stream, other = hl.device("cuda").create_stream(), cu.Stream()
+        on_host, seen = hl.zeros(1, "float32", "cpu", pinned=True), cu.zeros(1)
+        cu.spin(other, 0)
+        hl.call(stop, out=on_host, stream=stream, on_error=7)
+        hl.copy(on_host, seen, stream=stream)
+        stream.synchronize(PATIENCE)
+        assert seen.numpy().tolist() == [1]
+
+    run_script(program)
+
+
+@pytest.mark.standin
+@pytest.mark.parametrize("join", [True, False])
+def test_max_stall_covers_the_wait_for_a_worker(run_script, join):
+    def program(join):
+        cpu, stream, go = hl.device("cpu"), cu.Stream(), threading.Event()
+        # The poller leaves the gathering of this many bytes to a worker.
+        rows = hl.select(np.ones((2, 1 << 20), "f4"), [1, 0])
+        out = np.zeros(1, "f4")
+        with cu.capture(stream) as graph:
+            options = {"spin": False, "max_stall": 0.2, "on_error": 7, "join": join}
+            task = hl.call(lambda _: [1], rows, out=out, stream=stream, **options)
+            if not join:
+                task.join()
+        for _ in range(1024):
+            hl.call(go.wait, stream=cpu.create_stream(), max_stall=2 * PATIENCE)
+        try:
+            graph.replay()
+            eventually(lambda: out[0] == 7)
+            stream.synchronize()
+        finally:
+            go.set()
+        with pytest.raises(hl.CallbackTimeout, match="no thread was free"):
+            task.result()
+
+    run_script(program, join)

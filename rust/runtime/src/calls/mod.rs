@@ -9,6 +9,7 @@ mod arrays;
 mod call;
 mod feeds;
 mod function;
+mod hand_over;
 mod on_cpu;
 mod on_gpu;
 mod probe;

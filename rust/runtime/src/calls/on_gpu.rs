@@ -12,7 +12,7 @@ use super::reason::Reason;
 use super::run_state::{RunState, Waiter};
 use super::site::{Site, Source};
 use super::state::{Closer, End, TaskState};
-use super::{Mode, Options, Output, Signature};
+use super::{Mode, Options, Output, Signature, hand_over};
 use crate::backend::gpu::{
     CallPlan, Doorbell, Enqueue, GaveUp, Handler, Loss, Mailbox, Receive, Wait,
 };
@@ -200,6 +200,7 @@ pub(super) fn queue(
     };
     let reads_host = args.iter().any(|(_, source)| *source == Source::Itself)
         || outs.iter().any(|(out, source)| is_users((&out.operand, *source)));
+    let has_host_outputs = outs.iter().any(|(_, source)| *source == Source::Itself);
     let copied = args.iter().filter(|(arg, source)| {
         *source == Source::Itself && (mode != Mode::Blocking || arg.selection.is_some())
     });
@@ -228,7 +229,7 @@ pub(super) fn queue(
         awaits_join: None,
     });
     task.count_silent_runs_of(task.is_captured.then(|| mailbox.clone()));
-    let plan = CallPlan { mailbox, sends, receives, when, wait, spin, max_stall };
+    let plan = CallPlan { mailbox, sends, receives, when, wait, spin, max_stall, has_host_outputs };
     let label = || Label::new("doorbell", &task.name).within(task.span.as_ref());
     let queued = stream.traced(label, || {
         Doorbell::queue(&mut work, plan, handler, Box::new(task.ticket(End::Stream)))
@@ -298,7 +299,18 @@ impl Handler for Responder {
         }
         let awaits_join = is_unjoined && self.site.outs.iter().any(|it| it.1 == Source::Itself);
         self.awaits_join = awaits_join.then(|| run.clone());
-        let start = move || {
+        let start = move |failure: Option<Reason>| {
+            if let Some(reason) = failure {
+                run.site.end_args();
+                run.fail(reason);
+                if !awaits_join {
+                    run.attach(Waiter::Gpu(mailbox.clone()));
+                }
+                if is_unjoined {
+                    mailbox.confirm_snapshot(index);
+                }
+                return None;
+            }
             match mode {
                 Mode::Blocking => {
                     run.attach(Waiter::Gpu(mailbox));
@@ -315,7 +327,11 @@ impl Handler for Responder {
             }
             None
         };
-        if self.copies_much { Some(Box::new(|| start().map_or((), |job| job()))) } else { start() }
+        if !self.copies_much {
+            return start(None);
+        }
+        let on_worker = |failure| start(failure).map_or((), |job| job());
+        Some(hand_over::limited(self.site.max_stall(), on_worker))
     }
 
     fn joining(&mut self) -> Option<Job> {
@@ -326,7 +342,8 @@ impl Handler for Responder {
         // Attaching may write the host outputs, which can take too long for the poller's lock.
         let waiter = Waiter::Gpu(self.mailbox.clone());
         let ticket = self.stream.background_ticket(self.site.task.is_captured);
-        Some(Box::new(move || {
+        Some(hand_over::limited(self.site.max_stall(), move |failure| {
+            failure.map(|reason| run.fail(reason));
             run.attach(waiter);
             run.start_stall();
             drop((run, ticket));

@@ -15,6 +15,8 @@ pub(super) enum Reason {
     },
     Starved(Duration, Option<GilHolder>),
     NoTurn(Duration),
+    /// No worker thread was free to take the run from a GPU's poller.
+    NoWorker(Duration),
     /// The function returned, but whatever it handed its work to did not finish.
     StillPending(Duration),
     /// A stream's wait for a semaphore timed out.
@@ -64,6 +66,11 @@ impl fmt::Display for Reason {
                 "it never started within max_stall ({waited:?}), because an earlier notify or \
                  join=False function of its stream is still running; shorten that one, or give it \
                  a stream of its own"
+            ),
+            Reason::NoWorker(waited) => write!(
+                f,
+                "no thread was free for it within max_stall, {waited:?}; run fewer host functions \
+                 at once, or raise the limit on threads (ulimit -u)"
             ),
             Reason::StillPending(waited) => write!(
                 f,

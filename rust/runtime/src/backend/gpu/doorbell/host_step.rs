@@ -84,8 +84,16 @@ impl Enqueue<'_> {
             submission: self.submission(),
         });
         let (sends, receives, when) = Default::default();
-        let plan =
-            CallPlan { mailbox, sends, receives, when, wait, spin: true, max_stall: MAX_STALL };
+        let plan = CallPlan {
+            mailbox,
+            sends,
+            receives,
+            when,
+            wait,
+            spin: true,
+            max_stall: MAX_STALL,
+            has_host_outputs: false,
+        };
         self.still_keeping(|work| Doorbell::queue(work, plan, handler, Box::new(()))).map(drop)
     }
 }

@@ -6,8 +6,8 @@ use std::time::Duration;
 use anyhow::Result;
 
 use super::params::{
-    self, AWAIT_ANSWER, AWAIT_SNAPSHOT, AWAIT_STAGING, BEGIN, END, GATED, JOIN, Params, REPLAYED,
-    SEND,
+    self, AWAIT_ANSWER, AWAIT_SNAPSHOT, AWAIT_STAGING, BEGIN, END, GATED, JOIN, PATIENT, Params,
+    REPLAYED, SEND,
 };
 use super::poller::DirectoryKey;
 use super::{Handler, Mailbox};
@@ -47,6 +47,9 @@ pub(crate) struct CallPlan {
     /// the driver allows that.
     pub spin: bool,
     pub max_stall: Duration,
+    /// Whether the host writes some outputs itself. A kernel that gave up on the host could not
+    /// write their `on_error`, and its stream would go on to read stale values.
+    pub has_host_outputs: bool,
 }
 
 /// The copy of one result, from the staging to an array on the stream's GPU.
@@ -101,7 +104,7 @@ impl Doorbell {
         handler: Box<dyn Handler>,
         owner: Owner,
     ) -> Result<Arc<Doorbell>> {
-        let CallPlan { mailbox, mut sends, mut receives, when, wait, spin, max_stall } = plan;
+        let CallPlan { mailbox, mut sends, mut receives, when, wait, spin, max_stall, .. } = plan;
         let (context, is_captured) = (work.context(), work.is_captured());
         let (poller, mut params) = (context.poller(), Params::new(&mailbox));
         sends.iter().flat_map(Pair::views).try_for_each(|view| work.keep(view))?;
@@ -133,6 +136,9 @@ impl Doorbell {
         params.limit_ns = (max_stall.min(context.longest_stall(true)) + grace).as_nanos() as u64;
         params.has_one_limit = poller.has_display_watchdog.into();
         params.phases = if is_captured { REPLAYED } else { 0 } | if is_gated { GATED } else { 0 };
+        if plan.has_host_outputs && !poller.has_display_watchdog {
+            params.phases |= PATIENT;
+        }
         params.state = state.as_ref().map_or(0, Buffer::address);
         (params.board, params.serials) = (poller.board.address, poller.serials.address);
         let key = poller.register(mailbox.clone(), handler, is_captured)?;
@@ -243,7 +249,8 @@ impl Doorbell {
     fn launch(&self, work: &Enqueue, phases: u32) -> Result<()> {
         let mut params = self.params;
         params.phases |= phases;
-        let is_whole_replay = params.phases == REPLAYED | BEGIN | SEND | AWAIT_ANSWER | END;
+        let is_whole_replay =
+            params.phases & !PATIENT == REPLAYED | BEGIN | SEND | AWAIT_ANSWER | END;
         let name = if is_whole_replay { "hostline_doorbell_replay" } else { "hostline_doorbell" };
         let kernel = work.context().kernel(name)?;
         // SAFETY: this is the kernel's argument type, and all that it points to is kept.

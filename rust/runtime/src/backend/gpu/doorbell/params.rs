@@ -12,6 +12,7 @@ pub const JOIN: u32 = 1 << 5;
 pub const AWAIT_ANSWER: u32 = 1 << 6;
 pub const END: u32 = 1 << 7;
 pub const GATED: u32 = 1 << 8;
+pub const PATIENT: u32 = 1 << 9;
 
 pub const STATE_BYTES: usize = 64;
 // The offsets of the fields of a call's state that the copy kernels use.
