@@ -10,7 +10,7 @@ HOSTLINE_PYTHON_NAME(Event, "Event");
 }  // namespace
 
 HOSTLINE_TOPIC(timeline, module) {
-  Class<PyEvent>(module, "Event", nb::is_weak_referenceable(), nb::is_final(),
+  Class<PyEvent>(module, "Event", collected<PyEvent>(), nb::is_weak_referenceable(), nb::is_final(),
                  R"doc(
 A CUDA event from `Semaphore.export_timepoint`.
 
@@ -106,7 +106,7 @@ They then run even if the call fails, though their signals still fail.
       .def("__repr__", &semaphore_repr);
 
   Class<PyFence>(
-      module, "Fence", nb::is_weak_referenceable(), nb::is_final(),
+      module, "Fence", collected<PyFence>(), nb::is_weak_referenceable(), nb::is_final(),
       "A set of timepoints, each of which is a semaphore and a value.\n\n"
       "A fence is reached when every one of its semaphores has reached its value, so an\n"
       "empty fence is always reached. It keeps only the highest value for each semaphore.")

@@ -72,6 +72,12 @@ def with_failed_semaphores(engine, device):
         downstream.wait(1, PATIENCE)
 
 
+def with_failed_fences(engine, device):
+    with_failed_semaphores(engine, device)
+    engine.fences = [hl.Fence.join([(line, 1) for line in engine.lines]) for _ in range(2)]
+    del engine.lines[1:]
+
+
 def with_failed_task(engine, device):
     stream, engine.line = device.create_stream(), device.create_semaphore()
     engine.task = hl.call(engine.fail, stream=stream)
@@ -118,6 +124,7 @@ CYCLES = {
     "tensor": with_views(lambda: pytest.importorskip("torch").zeros(3)),
     "result": with_result,
     "failed semaphores": with_failed_semaphores,
+    "failed fences": with_failed_fences,
     "failed task": with_failed_task,
     "fed values": with_fed_values,
 }
@@ -145,6 +152,20 @@ def test_an_exception_stays_whole_while_anything_can_raise_it(device, holder):
         kept.wait(1)
     cause = raised.value.__cause__
     assert cause.args == ("boom",) and cause.__traceback__.tb_frame.f_locals["self"].seen == []
+
+
+def test_a_cycle_through_the_event_of_a_failed_semaphore_is_collected(cuda):
+    engine, stream, line = Engine(), cuda.create_stream(), cuda.create_semaphore()
+    with held(stream):
+        hl.call(engine.fail, stream=stream)
+        stream.signal(line, 1)
+        engine.event = line.export_timepoint(1)
+    with pytest.raises(hl.SemaphoreError, match="boom"):
+        engine.event.synchronize(PATIENCE)
+    stream.synchronize(PATIENCE)
+    reference = weakref.ref(engine)
+    del engine, line
+    eventually(lambda: gc.collect() is None or reference() is None)
 
 
 def test_a_stream_that_holds_its_wrapper_is_collected_once_no_task_has_it(cuda):

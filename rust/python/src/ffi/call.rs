@@ -93,8 +93,15 @@ impl Traverse for PyTask {
     fn traverse(&self, gil: Gil, visit: &mut dyn FnMut(&Object)) {
         let value = self.0.value().and_then(|value| value.downcast_ref::<Held>());
         value.map(|value| value.get(gil)).into_iter().for_each(&mut *visit);
-        // SAFETY: the Python object keeps `self` in a box, so `self` never moves.
+        // SAFETY: the Python object keeps `self` in a box, so `self` never moves. Its `drop`
+        // releases this field first.
         unsafe { self.2.traverse(self, gil, visit) }
+    }
+}
+
+impl Drop for PyTask {
+    fn drop(&mut self) {
+        self.2 = KeptFailure::default();
     }
 }
 

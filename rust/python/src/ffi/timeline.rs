@@ -1,5 +1,6 @@
 //! `Semaphore`, `Fence` and `Event`.
 
+use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
 use anyhow::Result;
@@ -72,6 +73,8 @@ mod bridge {
         ) -> Result<()>;
 
         type PyFence;
+        #[cxx_name = "traverse"]
+        unsafe fn traverse_fence(value: &PyFence, visit: usize, argument: usize) -> i32;
         fn fence_new() -> Result<Box<PyFence>>;
         fn fence_create_at(semaphore: &Object, value: &Object) -> Result<Box<PyFence>>;
         fn fence_join(fences: &Object) -> Result<Box<PyFence>>;
@@ -84,6 +87,8 @@ mod bridge {
         fn fence_repr(fence: &PyFence) -> String;
 
         type PyEvent;
+        #[cxx_name = "traverse"]
+        unsafe fn traverse_event(value: &PyEvent, visit: usize, argument: usize) -> i32;
         fn event_handle(event: &PyEvent) -> usize;
         fn event_query(event: &PyEvent) -> Result<bool>;
         fn event_synchronize(event: &PyEvent, timeout: &Object) -> Result<()>;
@@ -100,22 +105,84 @@ collected!(traverse_semaphore, PySemaphore);
 impl Traverse for PySemaphore {
     fn traverse(&self, gil: Gil, visit: &mut dyn FnMut(&Object)) {
         self.0.traverse(gil, visit);
-        // SAFETY: the Python object keeps `self` in a box, so `self` never moves.
+        // SAFETY: the Python object keeps `self` in a box, so `self` never moves. Its `drop`
+        // releases this field first.
         unsafe { self.1.traverse(self, gil, visit) }
+    }
+}
+
+impl Drop for PySemaphore {
+    fn drop(&mut self) {
+        self.1 = KeptFailure::default();
     }
 }
 
 impl Keeper for PySemaphore {
     fn failure(&self) -> Option<(Failure, f64)> {
-        self.0.cause_if_unshared().map(|(failure, sharers)| (failure, 1.0 / sharers as f64))
+        self.0.share_of_cause()
     }
 }
 
-/// Backs a `hostline.Fence`. The lock is never held while Python code runs or the GIL is released.
-pub struct PyFence(PythonOwned<Mutex<Fence>>);
-/// Backs a `hostline.Event`. A GPU's event cannot carry a failure, so the other two fields keep the
+/// Backs a `hostline.Fence`. The locks are never held while Python code runs or the GIL is released.
+/// The second field has an entry, by position, for each semaphore that the collector has seen failed.
+pub struct PyFence(PythonOwned<Arc<Mutex<Fence>>>, Mutex<BTreeMap<usize, Box<FailedMember>>>);
+collected!(traverse_fence, PyFence);
+
+/// Shows the collector the exception behind one semaphore of a fence.
+struct FailedMember {
+    kept: KeptFailure,
+    fence: PythonOwned<Arc<Mutex<Fence>>>,
+    position: usize,
+}
+
+impl Traverse for PyFence {
+    fn traverse(&self, gil: Gil, visit: &mut dyn FnMut(&Object)) {
+        let mut failed = lock(&self.1);
+        for (position, (semaphore, _)) in lock(&self.0).timepoints().iter().enumerate() {
+            if semaphore.share_of_cause().is_some() {
+                failed.entry(position).or_insert_with(|| {
+                    let fence = PythonOwned::new(gil, Arc::clone(&self.0));
+                    Box::new(FailedMember { kept: KeptFailure::default(), fence, position })
+                });
+            }
+        }
+        for member in failed.values() {
+            // SAFETY: the member is in a box, so it never moves, and `kept` is its first field.
+            unsafe { member.kept.traverse(&**member, gil, visit) }
+        }
+    }
+}
+
+impl Keeper for FailedMember {
+    fn failure(&self) -> Option<(Failure, f64)> {
+        lock(&self.fence).timepoints()[self.position].0.share_of_cause()
+    }
+}
+
+/// Backs a `hostline.Event`. A GPU's event cannot carry a failure, so the next two fields keep the
 /// semaphore and the value that the event stands for.
-pub struct PyEvent(Arc<Event>, PythonOwned<Semaphore>, u64);
+pub struct PyEvent(Arc<Event>, PythonOwned<Semaphore>, u64, KeptFailure);
+collected!(traverse_event, PyEvent);
+
+impl Traverse for PyEvent {
+    fn traverse(&self, gil: Gil, visit: &mut dyn FnMut(&Object)) {
+        // SAFETY: the Python object keeps `self` in a box, so `self` never moves. Its `drop`
+        // releases this field first.
+        unsafe { self.3.traverse(self, gil, visit) }
+    }
+}
+
+impl Drop for PyEvent {
+    fn drop(&mut self) {
+        self.3 = KeptFailure::default();
+    }
+}
+
+impl Keeper for PyEvent {
+    fn failure(&self) -> Option<(Failure, f64)> {
+        self.1.share_of_cause()
+    }
+}
 
 fn unwrap_semaphore(object: &Object) -> Option<&Semaphore> {
     // SAFETY: the shim returns null or a pointer into `object`, which outlives the reference.
@@ -295,7 +362,12 @@ fn semaphore_export(semaphore: &PySemaphore, value: &Object) -> Result<Box<PyEve
     guard("Semaphore.export_timepoint", |gil| {
         let (semaphore, value) = (&*semaphore.0, value_of(value)?);
         let event = without_gil(gil, || semaphore.export_timepoint(value))?;
-        Ok(Box::new(PyEvent(event, PythonOwned::new(gil, semaphore.clone()), value)))
+        Ok(Box::new(PyEvent(
+            event,
+            PythonOwned::new(gil, semaphore.clone()),
+            value,
+            KeptFailure::default(),
+        )))
     })
 }
 
@@ -324,7 +396,7 @@ fn stream_wait(
 }
 
 fn wrap_fence(gil: Gil, fence: Fence) -> Box<PyFence> {
-    Box::new(PyFence(PythonOwned::new(gil, Mutex::new(fence))))
+    Box::new(PyFence(PythonOwned::new(gil, Arc::new(Mutex::new(fence))), Mutex::default()))
 }
 
 pub fn fence_to_object(gil: Gil, fence: Fence) -> Result<Object> {

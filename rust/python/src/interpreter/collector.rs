@@ -78,6 +78,8 @@ impl Recorded {
 
     /// As [`Traverse::traverse`]. With `is_shared`, something else may yet call the functions.
     pub fn traverse(&self, gil: Gil, is_shared: bool, visit: &mut dyn FnMut(&Object)) {
+        // This may become the last owner of a `Shown`. That is safe inside the collector, because
+        // dropping a `Held` runs no Python and changes no reference count until later.
         for shown in lock(&self.0).iter().filter_map(Weak::upgrade) {
             shown.fed.traverse(gil, is_shared, visit);
             for object in shown.objects.iter().map(|held| held.get(gil)) {

@@ -41,7 +41,8 @@ unsafe impl Sync for KeptFailure {}
 
 impl KeptFailure {
     /// # Safety
-    /// `self` is a field of `keeper`, which does not move from now until it is dropped.
+    /// `self` is a field of `keeper`, which does not move from now until it is dropped. The keeper
+    /// drops `self` before its other fields, whose drop may run Python and so the collector.
     pub unsafe fn traverse(
         &self,
         keeper: &(dyn Keeper + 'static),

@@ -83,12 +83,13 @@ impl Semaphore {
         self.0.id
     }
 
-    /// For a cycle collector, if this is the semaphore's only handle: the failed work that has
-    /// failed it, and how many semaphores share its one reference to that.
-    pub fn cause_if_unshared(&self) -> Option<(Failure, usize)> {
-        let counter = self.0.counter.existing().filter(|_| Arc::strong_count(&self.0) == 1)?;
-        // One handle is the temporary here.
-        counter.failure()?.cause().map(|(cause, handles)| (cause, handles - 1))
+    /// For a cycle collector: the failed work that has failed the semaphore, and this handle's share
+    /// of one reference to that. All handles of all the semaphores that failed with it share that
+    /// reference.
+    pub fn share_of_cause(&self) -> Option<(Failure, f64)> {
+        let (cause, holders) = self.0.counter.existing()?.failure()?.cause()?;
+        // One holder is the temporary in the line above.
+        Some((cause, 1.0 / ((holders - 1) * Arc::strong_count(&self.0)) as f64))
     }
 
     /// The current value, or the failure.
