@@ -31,9 +31,10 @@ def call(
     that point of the stream. Any other argument reaches `fn` unchanged. That includes a list or a
     tuple, so pass each array as an argument of its own.
 
-    If `fn` keeps an array after it returns, it should keep a copy. For a host array, `fn` gets a
-    view of your memory, which shows your later writes. For a GPU array in a graph, it gets a buffer
-    that the next replay overwrites, and hostline warns if `fn` keeps that.
+    `fn` may keep its arrays. For a host array it gets a view of your memory, which shows your later
+    writes, as in a direct call. What it gets for a GPU array never changes. To save a copy, there
+    is one exception: if `fn` kept no GPU array in a graph's first replay, keeping one of over
+    16 KiB in a later replay fails the call. Keep `array.copy()` there.
 
     **Results.** `out` is an array, and `fn` returns one of the same shape and dtype. It can also be
     a tuple of arrays and `None`s, and `fn` then returns such a tuple. Nothing is written unless all

@@ -212,19 +212,32 @@ def test_close_lets_go_of_the_function_and_fails_later_replays(stream):
     assert x.numpy()[0] == 5
 
 
-def test_keeping_an_argument_warns_once(stream):
-    kept, x = [], cu.zeros(2)
+@pytest.mark.parametrize(("size", "first_kept"), [(2, 0), (2, 2), (20_000, 0)])
+def test_a_kept_argument_survives_later_replays(stream, size, first_kept):
+    def keep(a):
+        if hl.current_run() >= first_kept:
+            kept.append(a[1:])
+
+    kept, x = [], cu.zeros(size)
     with cu.capture(stream) as graph:
+        hl.call(keep, x, stream=stream)
+        cu.add(stream, x, 1)
         hl.call(lambda a: a[::-1], x, out=x, stream=stream)
-        hl.call(lambda a: kept.append(a[1:]), x, stream=stream)
-        hl.call(int, stream=stream)
-    with pytest.warns(RuntimeWarning, match="keep a copy") as warned:
-        graph.replay(times=3)
-        finish(stream)
-        eventually(lambda: warned.list)
-    assert len(warned) == 1
+    graph.replay(times=5)
+    finish(stream)
     graph.destroy()
-    assert [a.tolist() for a in kept] == [[0]] * 3
+    assert [set(a) for a in kept] == [{run} for run in range(first_kept, 5)]
+
+
+def test_starting_to_keep_a_large_argument_fails_that_replay(stream):
+    kept, x = [], cu.zeros(20_000)
+    with cu.capture(stream) as graph:
+        hl.call(lambda a: hl.current_run() and kept.append(a), x, stream=stream)
+        cu.add(stream, x, 1)
+    graph.replay(times=4)
+    with pytest.raises(hl.CallbackError, match=r"replay 1.*keep array\.copy\(\)"):
+        finish(stream)
+    assert [set(a) for a in kept[1:]] == [{2}, {3}]
 
 
 def test_a_capture_that_ends_without_the_join(stream):

@@ -1,20 +1,20 @@
 //! A Python callable as a call's function.
 
 use std::any::Any;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU8, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use anyhow::Result;
-use hostline_runtime::calls::{Function, Report, Run};
+use hostline_runtime::calls::{Function, Report, Run, Views, duplicate};
 use hostline_runtime::threads::pool;
-use hostline_runtime::{Kind, Owner, View};
-use pyo3_ffi::{Py_TPFLAGS_HEAPTYPE, PyErr_WriteUnraisable, PyType_GetFlags};
+use hostline_runtime::{Kind, Owner, View, require};
+use pyo3_ffi::{Py_TPFLAGS_HEAPTYPE, PyType_GetFlags};
 
 use super::feed::{Keywords, Names};
 use super::{Convention, Invocation, Target, later};
 use crate::array::lent::LentArray;
 use crate::interpreter::collector::Shown;
-use crate::interpreter::error::{self, Exception};
+use crate::interpreter::error::Exception;
 use crate::interpreter::gil::with_gil_for_step;
 use crate::interpreter::hooks;
 use crate::streams::frameworks;
@@ -22,6 +22,13 @@ use crate::{Gil, Held, Object, imported, name, without_gil};
 
 /// Results above this size are copied without the GIL.
 const BRIEF_COPY_BYTES: usize = 256 << 10;
+/// A replay's GPU arguments up to this size are copied for the function, which costs next to nothing.
+const ALWAYS_COPIED_BYTES: usize = 16 << 10;
+
+// What the replays so far have shown of whether a function keeps its arguments.
+const UNKNOWN: u8 = 0;
+const NEVER_KEPT: u8 = 1;
+const HAS_KEPT: u8 = 2;
 
 pub struct PythonFunction {
     /// For an `async def` function, this is a `hostline._coroutines.OnLoop`.
@@ -33,7 +40,8 @@ pub struct PythonFunction {
     runs_again: AtomicBool,
     name: Arc<str>,
     convention: Convention,
-    has_warned: AtomicBool,
+    /// It rises from `UNKNOWN`, through `NEVER_KEPT`, to `HAS_KEPT`.
+    keeps_args: AtomicU8,
     pub(super) shown: OnceLock<Arc<Shown>>,
 }
 
@@ -55,7 +63,7 @@ impl PythonFunction {
             names: Names::new(&convention),
             convention,
             runs_again: AtomicBool::new(false),
-            has_warned: AtomicBool::new(false),
+            keeps_args: AtomicU8::new(UNKNOWN),
             shown: OnceLock::new(),
         })
     }
@@ -71,8 +79,9 @@ impl PythonFunction {
             context: Some(&context),
             values: values.map(|it| it.values.get(gil)),
         };
-        let Invocation { returned, arrays } =
-            self.convention.invoke(target, run.args(), run.outs())?;
+        let copies = self.copy_reused_args(gil, run)?;
+        let args = copies.as_deref().unwrap_or(run.args());
+        let Invocation { returned, arrays } = self.convention.invoke(target, args, run.outs())?;
         // Without outputs, a future is a return value like any other.
         if self.is_async || self.convention.has_outs() && later::is_future(&returned)? {
             let convention = self.convention.without_args();
@@ -81,24 +90,42 @@ impl PythonFunction {
         let is_let_go = answer(run, &self.convention, &returned)?;
         // The function may have returned one of its arrays, which would then seem to be kept.
         drop(returned);
-        if is_let_go && run.is_replay() {
-            self.warn_of_kept_argument(gil, run, &arrays);
-        }
-        Ok(())
+        if is_let_go && run.is_replay() { self.check_kept_args(run, args, &arrays) } else { Ok(()) }
     }
 
-    fn warn_of_kept_argument(&self, gil: Gil, run: &Run, arrays: &[LentArray]) {
-        let mut arrays = arrays[..run.args().len()].iter().enumerate();
-        if arrays.any(|(index, array)| run.is_arg_reused(index) && array.is_kept())
-            && !self.has_warned.swap(true, Ordering::Relaxed)
-            && let Err(failure) = hooks::WARN_OF_KEPT_ARGUMENT
-                .get(gil)
-                .and_then(|warn| warn.call(&[&gil.str(&self.name)?]))
-        {
-            error::raise(&error::to_exception(gil, &failure));
-            // SAFETY: an exception is set, and the callable is alive.
-            unsafe { PyErr_WriteUnraisable(self.callable.get(gil).as_ptr()) };
+    /// Returns the arguments, with copies of those that the next replay overwrites, so that the
+    /// function may keep them. A large one is not copied for a function that is known to keep none.
+    fn copy_reused_args(&self, gil: Gil, run: &Run) -> Result<Option<Views>> {
+        if !run.is_replay() {
+            return Ok(None);
         }
+        let may_keep = self.keeps_args.load(Ordering::Relaxed) != NEVER_KEPT;
+        let copy = |(index, arg): (usize, &View)| {
+            let copy = || Ok(duplicate(arg, None)?.with_readonly(true));
+            match (run.is_arg_reused(index), arg.nbytes() <= ALWAYS_COPIED_BYTES) {
+                (true, true) => copy(),
+                (true, false) if may_keep => without_gil(gil, copy),
+                _ => Ok(arg.clone()),
+            }
+        };
+        run.args().iter().enumerate().map(copy).collect::<Result<_>>().map(Some)
+    }
+
+    /// Notes whether the function has kept a GPU's argument, and fails if that was no copy.
+    fn check_kept_args(&self, run: &Run, given: &[View], arrays: &[LentArray]) -> Result<()> {
+        let is_kept = |&at: &usize| run.is_arg_reused(at) && arrays[at].is_kept();
+        let mut kept = (0..given.len()).filter(is_kept).peekable();
+        let seen = if kept.peek().is_some() { HAS_KEPT } else { NEVER_KEPT };
+        self.keeps_args.fetch_max(seen, Ordering::Relaxed);
+        require!(
+            kept.all(
+                |at| given[at].nbytes() == 0 || given[at].address() != run.args()[at].address()
+            ),
+            Value,
+            "it kept a GPU argument of over {ALWAYS_COPIED_BYTES} bytes, which the next replay \
+             overwrites; keep array.copy() instead"
+        );
+        Ok(())
     }
 }
 
