@@ -174,6 +174,29 @@ def test_an_isolated_module_shares_its_weights_and_follows_changes(device, tmp_p
     check(is_mapped=False)
 
 
+def test_an_isolated_module_follows_changes_that_nobody_announces(device, tmp_path, monkeypatch):
+    module = nn.Sequential(mapped_linear(tmp_path / "weights.pt"), nn.Linear(4, 4), nn.LeakyReLU())
+    on_host, x = OnHost(module, isolated=True), torch.randn(8, 4)
+    changes = [
+        lambda: module[0].weight.mul_(2),
+        lambda: setattr(module[1], "weight", nn.Parameter(torch.randn(4, 4))),
+        lambda: setattr(module[1].bias, "data", torch.randn(4)),
+        lambda: module.load_state_dict({"1.bias": torch.randn(4)}, strict=False, assign=True),
+        lambda: setattr(module[2], "negative_slope", 0.5),
+        lambda: module.append(nn.Tanh()),
+        module.double,
+    ]
+    for change in changes:
+        change()
+        x = x.to(module[1].weight.dtype)
+        close(on_host(x.to(device.kind)).cpu(), module(x))
+
+    # A write to a shared weight needs no new copy of the module.
+    monkeypatch.setattr(OnHost, "refresh", None)
+    module[1].weight.add_(1)
+    close(on_host(x.to(device.kind)).cpu(), module(x))
+
+
 @pytest.mark.parametrize("run", [lambda it: it, compiled], ids=["eager", "compiled"])
 def test_a_gradient_is_refused_when_it_is_asked_for(run):
     model, plain = with_copy(nn.Linear(4, 4))

@@ -9,6 +9,7 @@ import torch
 from hostline._entry import call
 from hostline._isolated import Isolated
 from hostline._torch import operators, queuing, weights
+from hostline._torch.changes import Snapshot
 from hostline._torch.host_module import HostModule, put_tensors, take_tensors
 from hostline._torch.private import eager
 
@@ -42,8 +43,10 @@ class OnHost(eager.ConvertibleModule):
 
     With **`isolated=True`** the module runs in a process of its own, which this process's GIL
     cannot delay. That process shares the weights, and has a copy of everything else. `to`, `train`,
-    `eval` and `load_state_dict` update that copy. After any other change to `.module`, call
-    `refresh`.
+    `eval` and `load_state_dict` update that copy at once. An eager call updates it if a parameter,
+    a buffer, a child, a hook or an attribute has changed. Call `refresh` yourself in two cases: if
+    only compiled code or a CUDA graph calls the module after the change, since they run none of
+    its Python here; and after a change deep inside an attribute, such as to a NumPy array's values.
     """
 
     __module__ = "hostline.torch"
@@ -105,6 +108,17 @@ class OnHost(eager.ConvertibleModule):
         if self._is_isolated:
             _finish_queued_calls()
             self._function.adopt(self._shared.share(self.module), torch.get_num_threads())
+            self._sent = Snapshot(self.module, self._shared.unshared)
+
+    def _refresh_if_changed(self) -> None:
+        if self._sent.is_current():
+            return
+        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+            raise RuntimeError(
+                "OnHost: the module has changed, and its process cannot be updated during a "
+                "capture; call refresh() before the capture"
+            )
+        self.refresh()
 
     def _start(self) -> None:
         self._shared = weights.SharedWeights()
@@ -112,6 +126,8 @@ class OnHost(eager.ConvertibleModule):
         self.refresh()
 
     def _queue(self, args: Any, kwargs: Any, join: bool) -> "Submitted":
+        if self._is_isolated and not torch.compiler.is_compiling():
+            self._refresh_if_changed()
         tensors: list[Any] = []
         likes: list[Any] = []
         structure = take_tensors((args, kwargs), tensors)
@@ -167,7 +183,7 @@ class OnHost(eager.ConvertibleModule):
 
     def __getstate__(self) -> dict[str, Any]:
         # A copy starts a process of its own.
-        return {**super().__getstate__(), "_function": None, "_shared": None}
+        return {**super().__getstate__(), "_function": None, "_shared": None, "_sent": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)

@@ -59,6 +59,8 @@ class SharedWeights:
 
     def __init__(self) -> None:
         self._buffers: list[_Region] = []
+        self.unshared: list[Any] = []
+        """The weights that are mapped privately, so that a write reaches no other process."""
 
     def share(self, module: Any) -> Any:
         """Returns an object that another process unpickles as the module, on the same memory."""
@@ -68,6 +70,8 @@ class SharedWeights:
         self._buffers = [it for it in self._buffers if any(_find(t, [it]) for t in tensors)]
         if private := [it for it in tensors if not _find(it, [*self._buffers, *files])]:
             self._buffers.append(_move_to_new_buffer(private))
+        shared = [*self._buffers, *(it for it in files if it.can_change)]
+        self.unshared = [it for it in tensors if not _find(it, shared)]
         return copy.deepcopy(module, _reopened(tensors, [*self._buffers, *files], PickledCall))
 
 

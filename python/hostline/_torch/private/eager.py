@@ -96,3 +96,8 @@ class ConvertibleModule(torch.nn.Module):  # type: ignore[misc]
 def convert_tensors(module: Any, convert: Callable[[Any], Any]) -> None:
     """Replaces the data of each parameter and buffer, as `Module.to` does."""
     module._apply(convert)
+
+
+def count_writes(tensor: Any) -> int:
+    """How often a tensor has been written in place. It is 0 where torch keeps no such count."""
+    return 0 if tensor.is_inference() else getattr(tensor, "_version", 0)
