@@ -6,6 +6,7 @@ import decimal
 import mmap
 import os
 import platform
+import sys
 import threading
 import time
 
@@ -272,3 +273,38 @@ def test_a_function_can_stop_at_a_breakpoint(run_script, device):
 
     output = run_script(program, device.uri, env={"PYTHONBREAKPOINT": None}).stdout
     assert "(Pdb) 21" in output and "(Pdb) 42" in output
+
+
+def test_a_notebook_goes_on_after_an_error_and_an_interrupt(run_script, device):
+    def kernel(uri):
+        import asyncio
+        import signal
+
+        # As in ipykernel, the cells run in a running event loop, and an error is left in `sys`.
+        # The program must not import pytest, which the exit treats as it does a prompt.
+        async def cells():
+            try:
+                hl.call(lambda: 1 / 0, stream=stream)
+                stream.synchronize()
+            except hl.CallbackError as error:
+                sys.last_value = error
+            assert isinstance(sys.last_value.__cause__, ZeroDivisionError)
+
+            signal.signal(signal.SIGALRM, signal.default_int_handler)
+            task = hl.call(go.wait, 60, stream=stream, max_stall=120)
+            try:
+                signal.setitimer(signal.ITIMER_REAL, 0.05)
+                stream.synchronize()
+            except KeyboardInterrupt as error:
+                sys.last_value = error
+            assert isinstance(sys.last_value, KeyboardInterrupt)
+
+            go.set()
+            assert await task and hl.call(len, "abc", stream=stream).result() == 3
+
+        sys.ps1, stream, go = "In : ", hl.device(uri).create_stream(), threading.Event()
+        asyncio.run(cells())
+        # This outlasts the two seconds of an exit that an exception has caused.
+        hl.call(lambda: time.sleep(2.5) or print("saved"), stream=stream)
+
+    assert run_script(kernel, device.uri).stdout == "saved\n"
