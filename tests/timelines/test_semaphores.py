@@ -31,7 +31,7 @@ def test_every_bit_of_a_value_counts(device, value):
 @pytest.mark.parametrize(
     ("value", "error", "words"),
     [
-        (5, ValueError, "5 does not rise above the semaphore's 5"),
+        (5, ValueError, "5 does not rise above the semaphore's current value, 5"),
         (4, ValueError, "4 does not rise"),
         (-1, ValueError, "negative"),
         (2**64, ValueError, "overflows"),
