@@ -38,7 +38,7 @@ def test_one_value_rises_in_all_processes(device, peers):
     peer = holder(peers, line)
     assert peer("s.device.uri, 'shareable' in repr(s), s.export()") == ("cpu", True, line.export())
     assert peer("s.wait(4, 0.01), s.signal(5)") == (False, None)
-    with pytest.raises(ValueError, match="does not rise above the semaphore's 5"):
+    with pytest.raises(ValueError, match="does not rise above the semaphore's current value, 5"):
         line.signal(5)
     peer.tell(f"all(s.wait(n) and not s.signal(n + 1) for n in range(6, 2000, 2)), s.wait({TOP})")
     for value in range(6, 2000, 2):
