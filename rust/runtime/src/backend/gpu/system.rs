@@ -63,6 +63,12 @@ pub fn driver() -> Result<&'static dyn Driver> {
     Ok(&*loaded.driver)
 }
 
+/// Whether `error` says that the process is exiting, and hostline or the driver itself has closed
+/// the driver.
+pub(super) fn says_closed(error: &anyhow::Error) -> bool {
+    Kind::of(error) == Kind::Device(DEINITIALIZED)
+}
+
 /// Whether there is a usable driver. Asking starts it.
 pub fn is_available() -> bool {
     once(&LOADED, load);

@@ -124,7 +124,10 @@ impl Context {
         let _entered = (!watched.is_empty()).then(|| self.enter_relaxed());
         watched.retain(|_, marks| {
             while let Some(answer) = marks.front().map(|mark| mark.event.is_reached()) {
-                if let Ok(false) = answer {
+                // The exit may have closed the driver just now. That error says nothing of the work,
+                // and must not fail a call that the exit is about to wait for.
+                if answer.as_ref().map_or_else(super::system::says_closed, |is_reached| !is_reached)
+                {
                     return true;
                 }
                 reached.extend(marks.pop_front().map(|mark| (mark, answer.map(drop))));
