@@ -95,7 +95,13 @@ impl<T: Send + Sync> PerProcess<T> {
     }
 
     /// Threads that race may each call `make`; one value wins.
+    #[inline]
     pub fn get_or(&self, make: impl FnOnce() -> T) -> &T {
+        self.existing().unwrap_or_else(|| self.publish(make))
+    }
+
+    #[cold]
+    fn publish(&self, make: impl FnOnce() -> T) -> &T {
         let seen = self.current.load(Ordering::Acquire);
         if let Some(value) = self.existing() {
             return value;

@@ -158,12 +158,18 @@ impl Timepoint {
     /// Spins for as long as work keeps finishing, and returns whether this timepoint was reached.
     /// When work ends in quick succession, the end is likely to come sooner than a wake-up would.
     fn spin(&self, deadline: Deadline) -> bool {
+        const PAUSES_A_PIECE: u64 = 4;
+        const FAR: u64 = 128;
         let (counter, limit) = (&self.timeline.counter, Deadline::after(wait::LONGEST_SPIN));
         loop {
             let seen = counter.value();
             if seen >= self.value {
                 return true;
             }
+            // Each look takes the counter's cache line from the thread that does the work. So the
+            // looks are rare while much work is left, none of which ends as quickly as this pause.
+            let pauses = (self.value - seen - 1).min(FAR) * PAUSES_A_PIECE;
+            (0..pauses).for_each(|_| std::hint::spin_loop());
             let time = wait::SPIN.min(deadline.remaining()).min(limit.remaining());
             if time.is_zero() || !wait::spin(time, || counter.value() > seen) {
                 return false;

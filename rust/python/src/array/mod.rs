@@ -22,7 +22,7 @@ mod torch;
 use std::collections::VecDeque;
 
 use anyhow::{Context, Result};
-use hostline_runtime::{Layout, Owner, Stream, View, fail};
+use hostline_runtime::{Buffer, Layout, Owner, Stream, View, fail};
 use pyo3_ffi::*;
 
 use crate::interpreter::{convert, hooks};
@@ -53,20 +53,34 @@ impl Array {
         Array { view, origin, producer: Producer::Nothing }
     }
 
-    pub fn producer_stream(&self) -> Option<&Stream> {
-        if let Producer::Stream(stream) = &self.producer { Some(stream) } else { None }
+    pub fn placement(&self) -> Placement<'_> {
+        Placement { buffer: self.view.buffer(), origin: self.origin, producer: &self.producer }
+    }
+}
+
+/// Where an array lies and who makes it: all that the choice of a stream depends on.
+#[derive(Clone, Copy)]
+pub struct Placement<'a> {
+    buffer: &'a Buffer,
+    origin: Origin,
+    producer: &'a Producer,
+}
+
+impl<'a> Placement<'a> {
+    fn producer_stream(self) -> Option<&'a Stream> {
+        if let Producer::Stream(stream) = self.producer { Some(stream) } else { None }
     }
 
     /// Has later work on `stream` wait for the array's producer.
-    pub fn make_ready(&self, gil: Gil, stream: &Stream) -> Result<()> {
-        match &self.producer {
+    pub fn make_ready(self, gil: Gil, stream: &Stream) -> Result<()> {
+        match self.producer {
             Producer::Stream(producer) if producer.id() != stream.id() => {
                 without_gil(gil, || stream.order_after(producer))
             }
             Producer::Exporter(exporter)
                 if stream.gpu().is_some() && !without_gil(gil, || stream.is_capturing())? =>
             {
-                dlpack::order_after_exporter(exporter, self.view.device(), stream)
+                dlpack::order_after_exporter(exporter, self.buffer.device(), stream)
             }
             _ => Ok(()),
         }

@@ -4,24 +4,27 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use hostline_layout::cpu::{DefaultFloatMode, HostMemory};
-use hostline_runtime::{Count, DType, Factor, Operand, Transfer, View, require};
+use hostline_runtime::{Buffer, Count, DType, Factor, Operand, Transfer, View, require};
 use pyo3_ffi::{
     PyBool_Check, PyErr_CheckSignals, PyFloat_Check, PyList_Check, PyLong_Check, PyRange_Check,
     PyTuple_Check,
 };
 use smallvec::{SmallVec, smallvec};
 
-use crate::array::{self, Array, Lease, numbers, objects};
+use crate::array::target::{self, ChosenStream};
+use crate::array::{self, Array, Lease, Placement, Producer, numbers, objects};
 use crate::interpreter::object::status;
 use crate::interpreter::{convert, hooks};
+use crate::streams::frameworks::Origin;
 use crate::{Object, imported, name};
 
 /// The arrays of one operation, which [`crate::array::target::resolve`] must see.
 pub struct Imports {
     lease: Lease,
-    arrays: SmallVec<[Array; 2]>,
+    /// The parts of each array's [`Placement`]. Its view has gone to the operation.
+    arrays: SmallVec<[(Buffer, Origin, Producer); 2]>,
     /// The latest indices and counts. The selections of a list tend to share theirs.
-    controls: SmallVec<[(Object, View); SHARED_CONTROLS]>,
+    controls: Vec<(Object, View)>,
     /// The first selections. A call often has one selection as both an argument and an output.
     selections: Vec<(Object, Operand)>,
 }
@@ -53,21 +56,32 @@ pub fn name_of(name: &Object) -> Result<Option<Arc<str>>> {
 
 impl Imports {
     pub fn new(lease: Lease) -> Imports {
-        Imports {
-            lease,
-            arrays: SmallVec::new(),
-            controls: SmallVec::new(),
-            selections: Vec::new(),
-        }
+        Imports { lease, arrays: SmallVec::new(), controls: Vec::new(), selections: Vec::new() }
     }
 
-    pub fn arrays(&self) -> SmallVec<[&Array; 4]> {
-        self.arrays.iter().collect()
+    /// Chooses the stream for these arrays, as [`target::resolve`] does, and lets go of them. They
+    /// would otherwise stay alive after the work has released them.
+    pub fn choose_stream(&mut self, stream: &Object) -> Result<ChosenStream> {
+        let mut placements = SmallVec::<[Placement; 4]>::new();
+        for &(ref buffer, origin, ref producer) in &self.arrays {
+            placements.push(Placement { buffer, origin, producer });
+        }
+        let chosen = target::resolve(stream, &placements);
+        drop(placements);
+        self.arrays.clear();
+        self.controls.clear();
+        self.selections.clear();
+        chosen
+    }
+
+    #[inline]
+    fn add(&mut self, Array { view, origin, producer }: Array) -> View {
+        self.arrays.push((view.buffer().clone(), origin, producer));
+        view
     }
 
     fn array(&mut self, object: &Object, what: &'static str) -> Result<View> {
-        self.arrays.push(array::require_for(object, what, self.lease)?);
-        Ok(self.arrays[self.arrays.len() - 1].view.clone())
+        array::require_for(object, what, self.lease).map(|array| self.add(array))
     }
 
     /// An array, or a `Selection`. A selection's arrays are imported once for each operation. They
@@ -94,14 +108,12 @@ impl Imports {
     }
 
     /// As [`Imports::operand`], but `None` for what is neither.
+    #[inline]
     pub fn find_operand(&mut self, object: &Object) -> Result<Option<Operand>> {
         if is_selection(object)? {
             return self.operand(object, "array").map(Some);
         }
-        let array = array::import(object)?;
-        let operand = array.as_ref().map(|array| array.view.clone().into());
-        self.arrays.extend(array);
-        Ok(operand)
+        Ok(array::import(object)?.map(|array| self.add(array).into()))
     }
 
     /// A `when=` argument.

@@ -4,7 +4,7 @@ use anyhow::Result;
 use hostline_runtime::{Device, Stream, fail};
 use smallvec::SmallVec;
 
-use super::Array;
+use super::Placement;
 use crate::streams::frameworks::{self, Origin};
 use crate::streams::{current, gpu_in_use, start_driver, stream_of};
 use crate::{Gil, Object, without_gil};
@@ -24,16 +24,16 @@ pub fn current_gpu_stream(gil: Gil) -> Result<Option<Stream>> {
 }
 
 /// Resolves a `stream=` argument, and orders that stream after whatever produces the arrays.
-pub fn resolve(stream: &Object, arrays: &[&Array]) -> Result<ChosenStream> {
+pub fn resolve(stream: &Object, arrays: &[Placement]) -> Result<ChosenStream> {
     let gil = stream.gil();
-    let on_gpus = || arrays.iter().copied().filter(|array| !array.view.is_host());
-    let gpu = on_gpus().next().map(|array| array.view.device());
+    let on_gpus = || arrays.iter().copied().filter(|array| !array.buffer.is_host());
+    let gpu = on_gpus().next().map(|array| array.buffer.device());
     let (chosen, done_on_return) = match (stream.optional(), gpu) {
         (Some(stream), _) => (stream_of(stream, gpu)?, false),
         (None, None) => for_host_arrays(gil, arrays)?,
         (None, Some(gpu)) => {
-            if let Some(other) = on_gpus().find(|array| !array.view.device().same_hardware(gpu)) {
-                let other = other.view.device();
+            if let Some(other) = on_gpus().find(|array| !array.buffer.device().same_hardware(gpu)) {
+                let other = other.buffer.device();
                 fail!(
                     Value,
                     "the arrays are on {gpu} and on {other}; pass stream= to choose the GPU that \
@@ -43,7 +43,7 @@ pub fn resolve(stream: &Object, arrays: &[&Array]) -> Result<ChosenStream> {
             let from = |origin| on_gpus().find(|array| array.origin == origin);
             let stream = match from(Origin::Torch)
                 .or_else(|| from(Origin::CuPy))
-                .and_then(Array::producer_stream)
+                .and_then(Placement::producer_stream)
             {
                 Some(stream) => stream.clone(),
                 None => current(gil, gpu)?,
@@ -56,15 +56,15 @@ pub fn resolve(stream: &Object, arrays: &[&Array]) -> Result<ChosenStream> {
     Ok(ChosenStream { stream: chosen, done_on_return, has_tensors })
 }
 
-fn count_pageable(gil: Gil, arrays: &[&Array]) -> usize {
-    let buffers = arrays.iter().map(|array| array.view.buffer());
+fn count_pageable(gil: Gil, arrays: &[Placement]) -> usize {
+    let buffers = arrays.iter().map(|array| array.buffer);
     let on_host: SmallVec<[_; 4]> = buffers.filter(|it| it.is_host()).collect();
     let count = || on_host.iter().filter(|buffer| buffer.is_pageable()).count();
     if on_host.iter().any(|buffer| buffer.is_foreign()) { without_gil(gil, count) } else { count() }
 }
 
 /// The stream for work with no array on a GPU, and whether that work is done on return.
-fn for_host_arrays(gil: Gil, arrays: &[&Array]) -> Result<(Stream, bool)> {
+fn for_host_arrays(gil: Gil, arrays: &[Placement]) -> Result<(Stream, bool)> {
     // A callback's arguments are pinned, but work queued on a GPU would wait for the callback.
     let in_callback = hostline_runtime::calls::current_run().is_some();
     // Only a started driver can tell whether a framework's host array is pinned.
@@ -76,7 +76,7 @@ fn for_host_arrays(gil: Gil, arrays: &[&Array]) -> Result<(Stream, bool)> {
             return Ok((current(gil, &gpu)?, pageable > 0));
         }
     }
-    let mut devices = arrays.iter().map(|array| array.view.device());
+    let mut devices = arrays.iter().map(|array| array.buffer.device());
     let device = devices.find(|&device| device != Device::cpu()).unwrap_or(Device::cpu());
     let stream = if in_callback { device.current_stream() } else { device.stream() };
     Ok((stream, true))

@@ -197,7 +197,7 @@ impl Convention {
 
 /// Refuses an array that a function in place has computed and returned, instead of writing it. An
 /// array in the outputs' own memory is fine, since `np.add(a, b, out=out)` returns `out`.
-fn check_in_place(returned: &Object, outs: &[View]) -> Result<()> {
+pub(super) fn check_in_place(returned: &Object, outs: &[View]) -> Result<()> {
     let check = |value: &Object| {
         let is_in_outs = |address: usize| {
             outs.iter().any(|out| address.wrapping_sub(out.address()) < out.nbytes())

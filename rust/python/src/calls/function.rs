@@ -10,6 +10,7 @@ use hostline_runtime::threads::pool;
 use hostline_runtime::{Kind, Owner, View, require};
 use pyo3_ffi::{Py_TPFLAGS_HEAPTYPE, PyType_GetFlags};
 
+use super::convention::check_in_place;
 use super::feed::{Keywords, Names};
 use super::{Convention, Invocation, Target, later};
 use crate::array::lent::LentArray;
@@ -174,25 +175,26 @@ fn may_be_async(callable: &Object) -> Result<bool> {
 /// Answers a run with what its function returned, or what its future gave. Returns whether hostline
 /// has let go of that value's arrays.
 pub(super) fn answer(run: &Run, convention: &Convention, returned: &Object) -> Result<bool> {
+    if convention.in_place {
+        check_in_place(returned, run.outs())?;
+        write_outputs(returned.gil(), run, || run.finish(None));
+        return Ok(true);
+    }
+    if !convention.has_outs() {
+        let value = returned.optional().filter(|_| !run.is_replay());
+        run.finish(value.map(|value| Box::new(Held::new(value.clone())) as Owner));
+        return Ok(true);
+    }
     let results = convention.results(returned, run.outs())?;
     let views = &results.views[..];
-    let value = returned.optional().filter(|_| !convention.has_outs() && !run.is_replay());
-    let value = value.map(|value| Box::new(Held::new(value.clone())) as Owner);
-    let is_delivered = convention.has_outs() && !convention.in_place;
-    let write = move || {
-        if is_delivered {
-            return run.deliver(views);
-        }
-        run.finish(value);
-        Ok(())
-    };
-    let is_brief = run.outs().iter().map(View::nbytes).sum::<usize>() <= BRIEF_COPY_BYTES;
-    if is_brief {
-        write()?
-    } else {
-        without_gil(returned.gil(), write)?
-    }
+    write_outputs(returned.gil(), run, || run.deliver(views))?;
     Ok(results.are_borrowed())
+}
+
+/// Runs `write`, and lets go of the GIL for it if the run's outputs are large.
+fn write_outputs<T>(gil: Gil, run: &Run, write: impl FnOnce() -> T + Send) -> T {
+    let is_brief = run.outs().iter().map(View::nbytes).sum::<usize>() <= BRIEF_COPY_BYTES;
+    if is_brief { write() } else { without_gil(gil, write) }
 }
 
 /// Refuses to wait for an `async def` function on the thread whose event loop must run it.

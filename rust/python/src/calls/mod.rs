@@ -22,7 +22,7 @@ pub use convention::{Convention, Invocation, Outs, Target};
 pub use function::{refuse_to_block_loop, report, show};
 
 use crate::array::operands::Imports;
-use crate::array::{self, Lease, numbers};
+use crate::array::{self, numbers};
 use crate::{Held, Object};
 
 /// A call's keywords: those that name arrays, and the rest.
@@ -34,14 +34,15 @@ pub struct Keywords<'a> {
     pub options: Options,
 }
 
-pub struct Prepared {
-    pub call: Call,
-    pub imports: Imports,
-}
-
-pub fn prepare(function: &Object, args: &[Object], keywords: Keywords) -> Result<Prepared> {
+/// Makes a call, whose arrays it adds to `imports`. Those must have [`array::Lease::Long`].
+pub fn prepare(
+    function: &Object,
+    args: &[Object],
+    keywords: Keywords,
+    imports: &mut Imports,
+) -> Result<Call> {
     let Keywords { out, on_error, when, mut options } = keywords;
-    let (mut imports, mut operands) = (Imports::new(Lease::Long), Vec::with_capacity(args.len()));
+    let mut operands = Vec::with_capacity(args.len());
     let mut slots = SmallVec::with_capacity(args.len());
     for (index, arg) in args.iter().enumerate() {
         let operand = imports.find_operand(arg).with_context(|| format!("argument {index}"))?;
@@ -52,7 +53,7 @@ pub fn prepare(function: &Object, args: &[Object], keywords: Keywords) -> Result
         operands.extend(operand);
     }
     let (form, mut outs) =
-        out.map_or(Ok((Outs::None, Vec::new())), |out| import_outs(out, &mut imports))?;
+        out.map_or(Ok((Outs::None, Vec::new())), |out| import_outs(out, imports))?;
     require!(
         !options.in_place || !matches!(form, Outs::None),
         Value,
@@ -65,10 +66,7 @@ pub fn prepare(function: &Object, args: &[Object], keywords: Keywords) -> Result
     let function = function_for_one_call(function, convention)?;
     // Any other function writes its results straight into the call's staging.
     options.in_place |= !function.needs_gil();
-    Ok(Prepared {
-        call: Call { function, signature: Signature { args: operands, outs, options } },
-        imports,
-    })
+    Ok(Call { function, signature: Signature { args: operands, outs, options } })
 }
 
 /// A function that any number of calls may share.

@@ -99,7 +99,7 @@ impl PyAllocator {
     fn copy(&self, gil: Gil, request: &Request, src: &array::Array, dtype: DType) -> Result<View> {
         let stream = match src.view.is_host() && request.place() == Place::Device {
             true => streams::current(gil, &self.0)?,
-            false => target::resolve(&gil.none(), &[src])?.stream,
+            false => target::resolve(&gil.none(), &[src.placement()])?.stream,
         };
         let src = &src.view;
         array::order_export(gil, src, &stream)?;

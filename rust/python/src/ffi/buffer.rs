@@ -183,7 +183,8 @@ fn buffer_fill_zero(
         let length = length.optional().map_or(Ok(rest), |length| length.to_int("length"))?;
         let range = view_of(&buffer.0, offset, Layout::dense(&[length], 1)?, DType::UINT8)?;
         range.check_destination("fill_zero")?;
-        let mut chosen = target::resolve(stream, &[&Array::new(range.clone(), Origin::Other)])?;
+        let mut chosen =
+            target::resolve(stream, &[Array::new(range.clone(), Origin::Other).placement()])?;
         // The caller reads host bytes through a mapping, which does not wait for queued work. So a
         // fill that names no stream must be done on return, unless it is being captured.
         let is_mapped_next = range.is_host()

@@ -9,9 +9,9 @@ use std::ops::Deref;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use crate::array::Writes;
-use crate::array::operands::name_of;
-use crate::calls::{Keywords, Prepared, isolated, prepare, refuse_to_block_loop};
+use crate::array::operands::{Imports, name_of};
+use crate::array::{Lease, Writes};
+use crate::calls::{Keywords, isolated, prepare, refuse_to_block_loop};
 use crate::interpreter::collector::Traverse;
 use crate::interpreter::convert;
 use crate::interpreter::gil::PythonOwned;
@@ -190,8 +190,9 @@ fn notify(
 }
 
 fn submit(function: &Object, args: &Object, keywords: Keywords, target: &Target) -> Result<Object> {
-    let Prepared { call, imports } = prepare(function, &args.items()?, keywords)?;
-    match target.submit(Op::Call(call), imports)? {
+    let mut imports = Imports::new(Lease::Long);
+    let call = prepare(function, &args.items()?, keywords, &mut imports)?;
+    match target.submit(Op::Call(call), &mut imports)? {
         Some(task) => Ok(bridge::wrap_task(Box::new(task))?),
         None => Ok(function.gil().none()),
     }
@@ -202,7 +203,7 @@ fn submit(function: &Object, args: &Object, keywords: Keywords, target: &Target)
 fn call_here(function: &Object, args: &Object, out: &Object, copies: bool) -> Result<(), Raised> {
     guard("pure_callback", |gil| {
         let keywords = Keywords { out: Some(out), ..Keywords::default() };
-        let mut call = prepare(function, &args.items()?, keywords)?.call;
+        let mut call = prepare(function, &args.items()?, keywords, &mut Imports::new(Lease::Long))?;
         for arg in call.signature.args.iter_mut().filter(|arg| copies && arg.view.is_host()) {
             arg.view = calls::duplicate(&arg.view, None)?;
         }

@@ -47,13 +47,14 @@ fn submit(
     let mut imports = target.imports();
     let transfer = describe(&mut imports)?.named(operands::name_of(name)?);
     let transfer = transfer.within(super::span::current(name.gil())?);
-    target.submit(Op::Transfer(transfer), imports).map(drop)
+    target.submit(Op::Transfer(transfer), &mut imports).map(drop)
 }
 
 /// Copies one plain array to another. This usual case avoids the cost of lists and selections.
 #[inline(always)]
 fn copy_arrays(src: Array, dst: Array, stream: &Object) -> Result<()> {
-    let (gil, chosen) = (stream.gil(), target::resolve(stream, &[&src, &dst])?);
+    let (gil, chosen) =
+        (stream.gil(), target::resolve(stream, &[src.placement(), dst.placement()])?);
     match (super::span::current(gil)?, Transfer::copy(src.view, dst.view)) {
         // For tiny arrays, moving the transfer into an `Op` would cost as much as the copy.
         (None, Ok(ref transfer)) if ran_briefly(gil, transfer, &chosen)? => Ok(()),
@@ -124,7 +125,7 @@ fn copy_to_new(original: &Object, src: Array, stream: &Object) -> Result<Object>
     let view =
         super::view::allocate(gil, from.device(), from.shape(), from.dtype(), pinned, false)?;
     let dst = Array::new(view, origin);
-    let mut chosen = target::resolve(stream, &[&src, &dst])?;
+    let mut chosen = target::resolve(stream, &[src.placement(), dst.placement()])?;
     // JAX assumes that a host array is ready, and may read it at once.
     chosen.done_on_return |= origin == Origin::Jax && from.is_host();
     let transfer = Transfer::copy(src.view, dst.view.clone())?;

@@ -127,8 +127,10 @@ unsafe fn view_of(array: usize, stream: *const Stream) -> Result<Box<View>, CxxE
         let (gil, array) = (object.gil(), array::require(object, "array")?);
         match stream {
             _ if array.view.is_host() => {}
-            Some(stream) => array.make_ready(gil, &stream.0)?,
-            None => array.make_ready(gil, &streams::current(gil, array.view.device())?)?,
+            Some(stream) => array.placement().make_ready(gil, &stream.0)?,
+            None => {
+                array.placement().make_ready(gil, &streams::current(gil, array.view.device())?)?
+            }
         }
         Ok(View(array.view))
     };

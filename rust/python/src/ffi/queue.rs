@@ -6,8 +6,9 @@ use hostline_runtime::{Buffer, Op};
 use smallvec::{SmallVec, smallvec};
 
 use super::buffer;
-use crate::array::{self, objects::unwrap_buffer};
-use crate::calls::{Keywords, Prepared, prepare};
+use crate::array::operands::Imports;
+use crate::array::{self, Lease, objects::unwrap_buffer};
+use crate::calls::{Keywords, prepare};
 use crate::interpreter::{convert, hooks};
 use crate::streams::device_of;
 use crate::{Object, Raised, guard};
@@ -59,8 +60,9 @@ fn trace(device: &Object, key: &Object, arrays: &Object, target: &Target) -> Res
         }
         let deliver = hooks::DEBUG_SINK.get(gil)?;
         let options = Options { mode: Mode::Notify, ..Options::default() };
-        let Prepared { call, imports } =
-            prepare(deliver, &args, Keywords { options, ..Keywords::default() })?;
-        target.submit(Op::Call(call), imports).map(drop)
+        let mut imports = Imports::new(Lease::Long);
+        let call =
+            prepare(deliver, &args, Keywords { options, ..Keywords::default() }, &mut imports)?;
+        target.submit(Op::Call(call), &mut imports).map(drop)
     })
 }

@@ -64,19 +64,15 @@ impl<'a> Target<'a> {
 
     /// Submits work that imports no arrays, such as a signal or a wait.
     pub fn submit_alone(&self, op: Op) -> Result<()> {
-        self.submit(op, self.imports()).map(drop)
+        self.submit(op, &mut self.imports()).map(drop)
     }
 
     /// Submits work whose arrays came through `imports`, and returns its task if it has one.
-    pub fn submit(&self, op: Op, imports: Imports) -> Result<Option<PyTask>> {
+    #[inline]
+    pub fn submit(&self, op: Op, imports: &mut Imports) -> Result<Option<PyTask>> {
         let gil = self.object.gil();
         match self.kind {
-            TargetKind::Stream => {
-                let chosen = target::resolve(self.object, &imports.arrays())?;
-                // The imports would keep the arrays alive after the work has let go of them.
-                drop(imports);
-                submit_to_stream(gil, op, &chosen)
-            }
+            TargetKind::Stream => submit_to_stream(gil, op, &imports.choose_stream(self.object)?),
             TargetKind::Queue => {
                 let (wait, signal) =
                     (fence_of(self.wait, "wait")?, fence_of(self.signal, "signal")?);
@@ -89,6 +85,7 @@ impl<'a> Target<'a> {
 }
 
 /// Does what [`Target::submit`] does, for a stream that has been chosen already.
+#[inline]
 pub fn submit_to_stream(gil: Gil, op: Op, chosen: &ChosenStream) -> Result<Option<PyTask>> {
     let stream = &chosen.stream;
     if let (Op::Call(call), true) = (&op, chosen.done_on_return) {

@@ -113,7 +113,7 @@ fn asview(object: &Object) -> Result<Object, Raised> {
         super::buffer::intern(object)?;
         let array = array::require(object, "array")?;
         if !array.view.is_host() {
-            array.make_ready(gil, &streams::current(gil, array.view.device())?)?;
+            array.placement().make_ready(gil, &streams::current(gil, array.view.device())?)?;
         }
         wrap_view(gil, array.view)
     })

@@ -130,14 +130,8 @@ pub struct Call {
 }
 
 impl Signature {
-    /// The arrays that it only reads.
-    fn inputs(&self) -> impl Iterator<Item = &View> {
-        let controls = self
-            .args
-            .iter()
-            .chain(self.outs.iter().map(|out| &out.operand))
-            .flat_map(Operand::controls);
-        self.args.iter().map(|arg| &arg.view).chain(controls).chain(self.options.when.as_deref())
+    fn operands(&self) -> impl Iterator<Item = &Operand> {
+        self.args.iter().chain(self.outs.iter().map(|out| &out.operand))
     }
 
     pub fn destinations(&self) -> impl Iterator<Item = &View> {
@@ -145,7 +139,20 @@ impl Signature {
     }
 
     pub(crate) fn views(&self) -> impl Iterator<Item = &View> {
-        self.inputs().chain(self.destinations())
+        self.operands().flat_map(HasViews::views).chain(self.options.when.as_deref())
+    }
+
+    /// Visits the same arrays as [`Signature::views`]. Every call does this twice, and plain loops
+    /// take a third of the time of that iterator.
+    #[inline]
+    fn try_each_view<E>(&self, mut visit: impl FnMut(&View) -> Result<(), E>) -> Result<(), E> {
+        for operand in self.operands() {
+            if operand.selection.is_some() {
+                operand.controls().try_for_each(&mut visit)?;
+            }
+            visit(&operand.view)?;
+        }
+        self.options.when.as_deref().map_or(Ok(()), visit)
     }
 
     /// The most that its arguments hold.
@@ -154,7 +161,7 @@ impl Signature {
     }
 
     /// Checks all that does not depend on where it runs.
-    pub(crate) fn validate(&self) -> Result<()> {
+    fn validate(&self) -> Result<()> {
         let Options { mode, max_stall, when, .. } = &self.options;
         settings()?;
         require!(
@@ -184,14 +191,16 @@ impl Signature {
             }
         }
         hostline_layout::cpu::settings()?;
-        self.inputs().try_for_each(|view| view.check_transfer("call"))?;
         self.destinations().try_for_each(|view| view.check_destination("call"))
     }
 
     /// Checks all, for a stream of `device`.
     pub(crate) fn check(&self, operation: &str, device: &Device) -> Result<()> {
         self.validate()?;
-        check_reach(operation, device, self.views())?;
+        self.try_each_view(|view| {
+            view.check_transfer("call")?;
+            check_reach(operation, device, [view])
+        })?;
         for out in self.destinations() {
             require!(
                 out.is_host() || out.device().same_hardware(device),
@@ -208,6 +217,10 @@ impl Signature {
 impl HasViews for Signature {
     fn views(&self) -> impl Iterator<Item = &View> {
         Signature::views(self)
+    }
+
+    fn all_views(&self, test: impl Fn(&View) -> bool) -> bool {
+        self.try_each_view(|view| test(view).then_some(()).ok_or(())).is_ok()
     }
 
     fn map_views(&self, map: &mut dyn FnMut(&View) -> Result<View>) -> Result<Signature> {

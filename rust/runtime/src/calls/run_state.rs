@@ -106,7 +106,9 @@ impl RunState {
         turn: Option<Turn>,
     ) -> Arc<RunState> {
         let mut holds = Holds { _stream_turn: turn, ..Holds::default() };
-        holds.tickets.extend(ticket);
+        if let Some(ticket) = ticket {
+            holds.tickets.push(ticket);
+        }
         let (probe, race) = (Probe::new(&site, &stream), Race::new(None, holds));
         let (outputs, generation) = (OnceLock::new(), generation());
         Arc::new_cyclic(|this| {
@@ -121,6 +123,7 @@ impl RunState {
 
     /// Reads the `when` flag, the arrays and the values from `Task::feed`. Returns `None` if the
     /// run ends here, because it is skipped or has failed.
+    #[inline]
     pub(super) fn begin(&self) -> Option<Run> {
         let (site, mut args) = (&self.site, Args::default());
         let values = site.task.take_values(self.index, site.on_gpu);
@@ -156,6 +159,7 @@ impl RunState {
     /// returned [`Run`] on a worker. Returns `None` if the run is over, or has been queued behind
     /// the stream's earlier functions.
     #[must_use]
+    #[inline]
     pub(super) fn start_blocking(&self) -> Option<Run> {
         let is_behind =
             !self.site.task.is_internal && !self.stream.background().timeline().is_idle();

@@ -44,6 +44,7 @@ impl View {
     /// # Safety
     /// The layout's span around `first` lies in `place` on `device`, and is valid while `owner`
     /// lives.
+    #[inline]
     pub unsafe fn foreign(
         first: usize,
         layout: Layout,
@@ -64,7 +65,8 @@ impl View {
         );
         // SAFETY: this is the span that the caller vouches for.
         let buffer = unsafe { Buffer::foreign(first - offset, nbytes, device, place, owner) };
-        View::new(buffer, offset, layout, dtype)
+        assert_eq!(layout.itemsize(), dtype.size());
+        Ok(View { buffer, offset, layout, dtype, readonly: false })
     }
 
     /// The same memory in another layout, `shift` bytes from this view's first element.

@@ -50,8 +50,10 @@ impl HostWrites {
     /// Picks those of `destinations` that lie in hostline's host memory.
     #[inline]
     pub fn of<'a>(destinations: impl Iterator<Item = &'a View>) -> HostWrites {
+        let mut writes = HostWrites::default();
         let own = destinations.filter(|view| view.is_host() && !view.buffer().is_foreign());
-        HostWrites(own.map(|view| (view.buffer().downgrade(), view.byte_range())).collect())
+        own.for_each(|view| writes.0.push((view.buffer().downgrade(), view.byte_range())));
+        writes
     }
 
     #[inline]

@@ -279,6 +279,7 @@ impl Op {
     }
 
     /// Queues work that has been validated.
+    #[inline]
     fn queue_on(self, stream: &Stream) -> Result<Option<Task>> {
         let queued = match self {
             Op::Call(call) => return call.queue(stream).map(Some),

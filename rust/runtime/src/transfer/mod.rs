@@ -393,6 +393,7 @@ fn same_dtype(src: &Operand, dst: &Operand) -> Result<Option<Arc<Convert>>> {
 }
 
 /// Refuses a GPU's arrays for the CPU device.
+#[inline]
 pub(crate) fn check_reach<'a>(
     operation: &str,
     device: &Device,

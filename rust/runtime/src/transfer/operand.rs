@@ -105,7 +105,10 @@ impl Operand {
 
     /// Its size if a selection takes as many slices as it can.
     pub fn nbytes(&self) -> usize {
-        self.shape().iter().product::<usize>() * self.dtype().size()
+        match self.selection {
+            Some(_) => self.shape().iter().product::<usize>() * self.dtype().size(),
+            None => self.view.nbytes(),
+        }
     }
 
     /// The count, if it is read when the work runs.
