@@ -33,8 +33,8 @@ def call(
 
     `fn` may keep its arrays. For a host array it gets a view of your memory, which shows your later
     writes, as in a direct call. What it gets for a GPU array never changes. To save a copy, there
-    is one exception: if `fn` kept no GPU array in a graph's first replay, keeping one of over
-    16 KiB in a later replay fails the call. Keep `array.copy()` there.
+    is one exception: if `fn` kept no GPU array in a graph's first replay, the first one of
+    over 16 KiB that it keeps later is overwritten by the next replay, and hostline warns of that.
 
     **Results.** `out` is an array, and `fn` returns one of the same shape and dtype. It can also be
     a tuple of arrays and `None`s, and `fn` then returns such a tuple. Nothing is written unless all

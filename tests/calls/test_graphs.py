@@ -229,14 +229,15 @@ def test_a_kept_argument_survives_later_replays(stream, size, first_kept):
     assert [set(a) for a in kept] == [{run} for run in range(first_kept, 5)]
 
 
-def test_starting_to_keep_a_large_argument_fails_that_replay(stream):
+def test_starting_to_keep_a_large_argument_warns_once(stream):
     kept, x = [], cu.zeros(20_000)
     with cu.capture(stream) as graph:
         hl.call(lambda a: hl.current_run() and kept.append(a), x, stream=stream)
         cu.add(stream, x, 1)
-    graph.replay(times=4)
-    with pytest.raises(hl.CallbackError, match=r"replay 1.*keep array\.copy\(\)"):
+    with pytest.warns(RuntimeWarning, match=r"keep array\.copy\(\)") as warned:
+        graph.replay(times=4)
         finish(stream)
+    assert len(warned) == 1
     assert [set(a) for a in kept[1:]] == [{2}, {3}]
 
 

@@ -7,15 +7,15 @@ use std::sync::{Arc, OnceLock};
 use anyhow::Result;
 use hostline_runtime::calls::{Function, Report, Run, Views, duplicate};
 use hostline_runtime::threads::pool;
-use hostline_runtime::{Kind, Owner, View, require};
-use pyo3_ffi::{Py_TPFLAGS_HEAPTYPE, PyType_GetFlags};
+use hostline_runtime::{Kind, Owner, View};
+use pyo3_ffi::{Py_TPFLAGS_HEAPTYPE, PyErr_WriteUnraisable, PyType_GetFlags};
 
 use super::convention::check_in_place;
 use super::feed::{Keywords, Names};
 use super::{Convention, Invocation, Target, later};
 use crate::array::lent::LentArray;
 use crate::interpreter::collector::Shown;
-use crate::interpreter::error::Exception;
+use crate::interpreter::error::{self, Exception};
 use crate::interpreter::gil::with_gil_for_step;
 use crate::interpreter::hooks;
 use crate::streams::frameworks;
@@ -91,13 +91,17 @@ impl PythonFunction {
         let is_let_go = answer(run, &self.convention, &returned)?;
         // The function may have returned one of its arrays, which would then seem to be kept.
         drop(returned);
-        if is_let_go && run.is_replay() { self.check_kept_args(run, args, &arrays) } else { Ok(()) }
+        if is_let_go && copies.is_some() {
+            self.check_kept_args(gil, run, args, &arrays);
+        }
+        Ok(())
     }
 
     /// Returns the arguments, with copies of those that the next replay overwrites, so that the
     /// function may keep them. A large one is not copied for a function that is known to keep none.
+    /// Returns `None` if no argument is overwritten.
     fn copy_reused_args(&self, gil: Gil, run: &Run) -> Result<Option<Views>> {
-        if !run.is_replay() {
+        if !(0..run.args().len()).any(|index| run.is_arg_reused(index)) {
             return Ok(None);
         }
         let may_keep = self.keeps_args.load(Ordering::Relaxed) != NEVER_KEPT;
@@ -112,21 +116,23 @@ impl PythonFunction {
         run.args().iter().enumerate().map(copy).collect::<Result<_>>().map(Some)
     }
 
-    /// Notes whether the function has kept a GPU's argument, and fails if that was no copy.
-    fn check_kept_args(&self, run: &Run, given: &[View], arrays: &[LentArray]) -> Result<()> {
+    /// Notes whether the function has kept a GPU's argument, and warns if that was no copy. It
+    /// cannot fail the call, since garbage or a pool's thread can hold an array by accident.
+    fn check_kept_args(&self, gil: Gil, run: &Run, given: &[View], arrays: &[LentArray]) {
         let is_kept = |&at: &usize| run.is_arg_reused(at) && arrays[at].is_kept();
+        let is_original = |at: usize| given[at].address() == run.args()[at].address();
         let mut kept = (0..given.len()).filter(is_kept).peekable();
         let seen = if kept.peek().is_some() { HAS_KEPT } else { NEVER_KEPT };
         self.keeps_args.fetch_max(seen, Ordering::Relaxed);
-        require!(
-            kept.all(
-                |at| given[at].nbytes() == 0 || given[at].address() != run.args()[at].address()
-            ),
-            Value,
-            "it kept a GPU argument of over {ALWAYS_COPIED_BYTES} bytes, which the next replay \
-             overwrites; keep array.copy() instead"
-        );
-        Ok(())
+        if kept.any(|at| given[at].nbytes() > 0 && is_original(at))
+            && let Err(failure) = hooks::WARN_OF_KEPT_ARGUMENT
+                .get(gil)
+                .and_then(|warn| warn.call(&[&gil.str(&self.name)?]))
+        {
+            error::raise(&error::to_exception(gil, &failure));
+            // SAFETY: an exception is set, and the callable is alive.
+            unsafe { PyErr_WriteUnraisable(self.callable.get(gil).as_ptr()) };
+        }
     }
 }
 
