@@ -6,7 +6,7 @@
 // One block runs the kernel. Its thread 0 talks to the host, and all threads move the arrays. Each
 // load from memory costs about a microsecond of the stream's stall, so a run makes only two
 // dependent trips before it rings: one for its turn, its flag and the board's backlog, and one for
-// its serial and its arguments. Every loop that waits has a time limit, except as `kPatient` says.
+// its serial and its arguments. Every loop that waits has a time limit.
 #include "kernel.cuh"
 
 namespace {
@@ -29,8 +29,11 @@ enum Phase : uint32_t {
   kAwaitAnswer = 1 << 6,    // Wait for the answer, and write the results or `on_error`.
   kEnd = 1 << 7,            // Pass the turn to the next run.
   kGated = 1 << 8,          // The stream waits at the mailbox's gate before `kAwaitAnswer`.
-  kPatient = 1 << 9,        // Only the host can write some outputs, so never give up on the host.
+  kPatient = 1 << 9,        // Only the host can write some outputs, so wait longer for it.
 };
+
+// How much longer a `kPatient` kernel waits: an hour.
+constexpr uint64_t kPatienceNs = 3'600'000'000'000;
 
 // The host's reply is the run's number times 4, plus one of these. Numbers start at 1.
 enum Status : uint64_t { kSnapshotTaken, kSucceeded, kFailed, kNeverJoined };
@@ -169,11 +172,11 @@ struct Run {
   // Returns whether `ready` came true within the time limit. If it did not, the run is lost.
   template <typename Ready>
   __device__ bool wait_until(Ready ready, bool is_for_host = true) {
+    const uint64_t extra_ns = is_for_host && params.phases & kPatient ? kPatienceNs : 0;
     if (waiting_since == 0 || !params.has_one_limit) waiting_since = now_ns();
 #pragma unroll 1
     while (!ready()) {
-      if (now_ns() - waiting_since >= params.limit_ns &&
-          !(is_for_host && params.phases & kPatient)) {
+      if (now_ns() - waiting_since >= params.limit_ns + extra_ns) {
         verdict = kHostSilent;
         return false;
       }

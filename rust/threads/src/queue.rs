@@ -5,9 +5,7 @@
 //! something hands its turn to a callback and returns, which frees its thread.
 
 use std::cell::Cell;
-use std::mem::ManuallyDrop;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::ptr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -17,7 +15,7 @@ use hostline_layout::require;
 use crate::fifo::Fifo;
 use crate::pool;
 use crate::process::PerProcess;
-use crate::timeline::{Ticket, Timeline, Timepoint};
+use crate::timeline::{Timeline, Timepoint};
 use crate::{kept_gil, wait};
 
 /// The most steps that may wait in a stream of the CPU device.
@@ -53,7 +51,6 @@ enum Running {
     /// The step still has its turn, or has handed it on.
     Step(*const Queue, u64),
     TurnDropped,
-    TurnMadeTicket,
 }
 
 thread_local!(static RUNNING: Cell<Running> = const { Cell::new(Running::Nothing) });
@@ -170,7 +167,6 @@ impl Queue {
             kept_gil::around_step(step.runs_python, self.timeline.issued() > number, run);
             match RUNNING.replace(Running::Nothing) {
                 Running::TurnDropped => self.timeline.finish(number),
-                Running::TurnMadeTicket => {}
                 Running::Step(..) | Running::Nothing => return,
             }
             // The caller of an attended step is awake, and is likely to push another at once.
@@ -182,20 +178,6 @@ impl Queue {
 }
 
 impl Turn {
-    /// Lets the next step start, but leaves this step unfinished until the ticket is dropped.
-    pub fn into_ticket(self) -> Ticket {
-        let turn = ManuallyDrop::new(self);
-        let (ticket, is_inside) = (turn.queue.timeline.ticket_for(turn.number), turn.is_inside());
-        // SAFETY: the turn is never dropped or used again, so its queue is moved out once.
-        let queue = unsafe { ptr::read(&turn.queue) };
-        if is_inside {
-            RUNNING.set(Running::TurnMadeTicket)
-        } else {
-            queue.start_runner()
-        }
-        ticket
-    }
-
     /// Whether this thread is running the turn's own step.
     fn is_inside(&self) -> bool {
         RUNNING.get() == Running::Step(Arc::as_ptr(&self.queue), self.number)

@@ -86,11 +86,6 @@ impl Timeline {
         Timepoint { timeline: self.clone(), value }
     }
 
-    /// The ticket of a number that [`Timeline::next_number`] gave.
-    pub(crate) fn ticket_for(self: &Arc<Self>, number: u64) -> Ticket {
-        Ticket(self.at(number))
-    }
-
     pub(crate) fn has_reached(&self, value: u64) -> bool {
         self.counter.value() >= value || self.is_inherited()
     }

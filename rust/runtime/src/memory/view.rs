@@ -66,7 +66,7 @@ impl View {
         // SAFETY: this is the span that the caller vouches for.
         let buffer = unsafe { Buffer::foreign(first - offset, nbytes, device, place, owner) };
         assert_eq!(layout.itemsize(), dtype.size());
-        Ok(View { buffer, offset, layout, dtype, readonly: false })
+        Ok(View { buffer, offset, layout, dtype, readonly: false, is_of_run: false })
     }
 
     /// The same memory in another layout, `shift` bytes from this view's first element.

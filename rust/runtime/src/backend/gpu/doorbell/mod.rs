@@ -52,8 +52,8 @@
 //! The host's watchdog answers a run that has waited for `max_stall`. A kernel waits a little longer
 //! than that, which matters only if the host does nothing at all. The run is then *lost*: the kernel
 //! writes `on_error`, notes the loss in the mailbox and goes on, and the host later learns of it
-//! through [`Handler::lost`]. A wait at the gate has no limit but the watchdog. Neither has a
-//! `PATIENT` kernel's, whose call has outputs that only the host can write.
+//! through [`Handler::lost`]. A wait at the gate has no limit but the watchdog. A `PATIENT`
+//! kernel, whose call has outputs that only the host can write, waits an hour longer.
 
 mod board;
 mod host_step;
