@@ -191,9 +191,9 @@ fn share_out(
     for task in tasks {
         task.scatters.clone().map_or(Ok(()), |it| populate(it, threads, scratch, interrupt))?;
     }
-    let cuts = cuts(tasks, nbytes, threads);
+    let (cuts, bounds) = cuts(tasks, threads);
     let run_part = |part: usize, scratch| run(cuts[part], cuts[part + 1], scratch);
-    pool::run(cuts.len() - 1, threads, scratch, &run_part, interrupt)
+    pool::run(&bounds, scratch, &run_part, interrupt)
 }
 
 /// Has the system back a large destination's pages first. One part of a copy may write a little to
@@ -210,7 +210,8 @@ fn populate(
     }
     let pages = addresses.start.div_ceil(HUGE_PAGE)..addresses.end / HUGE_PAGE;
     let populate = |part: usize, _| memory::populate((pages.start + part) * HUGE_PAGE);
-    pool::run(pages.len(), threads, scratch, &populate, interrupt)
+    let bounds = Vec::from_iter((0..=threads).map(|share| share * pages.len() / threads));
+    pool::run(&bounds, scratch, &populate, interrupt)
 }
 
 /// A place among the panels of all tasks.
@@ -220,27 +221,49 @@ struct Cut {
     panel: usize,
 }
 
-/// Finds where each part starts, and where the last ends. Every cut leaves lines unfinished, so
-/// parts are long at first. They then shrink, so that the threads finish together.
-fn cuts(tasks: &[Task], mut left: usize, threads: usize) -> Vec<Cut> {
-    let (mut cuts, mut at) = (vec![Cut::default()], Cut::default());
-    while at.task < tasks.len() {
-        let mut wanted = (left / (2 * threads)).clamp(PART_BYTES[0], PART_BYTES[1]);
-        left = left.saturating_sub(wanted);
-        while let Some(task) = tasks.get(at.task).filter(|_| wanted > 0) {
-            // However few its bytes, a panel costs a cache miss.
-            let panel_bytes = (task.nbytes / task.panels()).max(64);
-            let taken = wanted.div_ceil(panel_bytes).min(task.panels() - at.panel);
-            left = left.saturating_sub((taken * panel_bytes).saturating_sub(wanted));
-            wanted = wanted.saturating_sub(taken * panel_bytes);
-            at.panel += taken;
-            if at.panel == task.panels() {
-                at = Cut { task: at.task + 1, panel: 0 };
+impl Cut {
+    /// Moves on by whole panels, until it has passed `wanted` bytes or reached the end of the last
+    /// task. Returns the bytes that it has passed.
+    fn advance(&mut self, tasks: &[Task], wanted: usize) -> usize {
+        let mut passed = 0;
+        while let Some(task) = tasks.get(self.task).filter(|_| passed < wanted) {
+            let panels = (wanted - passed).div_ceil(panel_bytes(task));
+            let panels = panels.min(task.panels() - self.panel);
+            passed += panels * panel_bytes(task);
+            self.panel += panels;
+            if self.panel == task.panels() {
+                *self = Cut { task: self.task + 1, panel: 0 };
             }
         }
-        cuts.push(at);
+        passed
     }
-    cuts
+}
+
+/// What a panel counts as. However few its bytes, it costs a cache miss.
+fn panel_bytes(task: &Task) -> usize {
+    (task.nbytes / task.panels()).max(64)
+}
+
+/// Divides the tasks into an equal share for each thread, and each share into parts. Returns where
+/// each part starts and the last ends, and the shares' bounds for [`pool::run`].
+///
+/// Every cut leaves lines unfinished, so a share's parts are long at first. They then shrink, so
+/// that the threads finish together.
+fn cuts(tasks: &[Task], threads: usize) -> (Vec<Cut>, Vec<usize>) {
+    let sizes = tasks.iter().map(|task| panel_bytes(task) * task.panels());
+    let mut left: usize = sizes.sum();
+    let (mut cuts, mut bounds, mut at) = (vec![Cut::default()], vec![0], Cut::default());
+    for later_shares in (0..threads).rev() {
+        let for_later = left / (later_shares + 1) * later_shares;
+        while left > for_later {
+            let in_share = left - for_later;
+            let wanted = (in_share / 2).clamp(PART_BYTES[0], PART_BYTES[1]).min(in_share);
+            left -= at.advance(tasks, wanted);
+            cuts.push(at);
+        }
+        bounds.push(cuts.len() - 1);
+    }
+    (cuts, bounds)
 }
 
 /// Lends `work` this thread's scratch memory, or null where none is `needed`.

@@ -2,8 +2,12 @@
 //!
 //! A caller works on its own job from the start, and waits only for parts that a helper has begun.
 //! Helpers take one part at a time from each job in turn, so callers share them evenly.
+//!
+//! A job's parts are divided into one *share* for each thread. A thread does its own share first,
+//! and then what is left of the others. So when the same arrays are copied again, each thread finds
+//! its bytes in its own core's cache.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicPtr, AtomicUsize};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
@@ -29,6 +33,7 @@ struct Job {
     /// finished.
     work: *const Work<'static>,
     parts: usize,
+    shares: Vec<Share>,
     most_helpers: usize,
     started: AtomicUsize,
     finished: AtomicUsize,
@@ -37,24 +42,39 @@ struct Job {
     caller: (Mutex<()>, Condvar),
 }
 
+/// The parts from `next` up to `end` have not been begun.
+struct Share {
+    next: AtomicUsize,
+    end: usize,
+}
+
+impl Share {
+    fn take_part(&self) -> Option<usize> {
+        self.next.fetch_update(Relaxed, Relaxed, |next| (next < self.end).then_some(next + 1)).ok()
+    }
+}
+
 // SAFETY: `work` is `Sync`, and `run` outlives every call of it.
 unsafe impl Send for Job {}
 // SAFETY: as above.
 unsafe impl Sync for Job {}
 
 impl Job {
-    /// Does the next part, and returns false if none was left.
-    fn do_part(&self, scratch: *mut u8) -> bool {
-        let part = self.started.fetch_add(1, Relaxed);
-        if part < self.parts {
-            // SAFETY: this part is unfinished, so `run` has not returned.
-            unsafe { (*self.work)(part, scratch) };
-            if self.finished.fetch_add(1, Release) + 1 == self.parts {
-                let _asleep_or_yet_to_look = lock(&self.caller.0);
-                self.caller.1.notify_one();
-            }
+    /// Does a part, and returns false if none was left. `thread` is 0 for the caller, and another
+    /// number for each helper.
+    fn do_part(&self, thread: usize, scratch: *mut u8) -> bool {
+        if self.started.fetch_add(1, Relaxed) >= self.parts {
+            return false;
         }
-        part < self.parts
+        let (earlier, from_own) = self.shares.split_at(thread % self.shares.len());
+        let part = from_own.iter().chain(earlier).find_map(Share::take_part);
+        // SAFETY: this part is unfinished, so `run` has not returned.
+        unsafe { (*self.work)(part.expect("`started` admits one taker for each part"), scratch) };
+        if self.finished.fetch_add(1, Release) + 1 == self.parts {
+            let _asleep_or_yet_to_look = lock(&self.caller.0);
+            self.caller.1.notify_one();
+        }
+        true
     }
 
     /// Lets no more parts begin, and waits for those that have.
@@ -91,7 +111,8 @@ fn spin_while(condition: impl Fn() -> bool) {
 #[derive(Default)]
 struct State {
     jobs: VecDeque<Arc<Job>>,
-    helpers: usize,
+    /// The numbers of the helpers that are running. They start from 1.
+    helpers: BTreeSet<usize>,
 }
 
 struct Pool {
@@ -128,16 +149,20 @@ impl Pool {
         state.jobs.push_back(job);
         self.offers.fetch_add(1, Relaxed);
         // Without memory or a thread to spare, the job is done by fewer.
-        while state.helpers < wanted && self.start_helper().is_ok() {
-            state.helpers += 1;
+        for number in 1..=wanted {
+            if !state.helpers.contains(&number) && self.start_helper(number).is_ok() {
+                state.helpers.insert(number);
+            }
         }
         drop(state);
         (0..wanted).for_each(|_| self.has_jobs.notify_one());
     }
 
-    fn start_helper(&'static self) -> Result<()> {
+    fn start_helper(&'static self, number: usize) -> Result<()> {
         let scratch = HostMemory::new(SCRATCH_BYTES, true)?;
-        thread::Builder::new().name("hostline-copy".into()).spawn(move || self.help(&scratch))?;
+        thread::Builder::new()
+            .name("hostline-copy".into())
+            .spawn(move || self.help(number, &scratch))?;
         Ok(())
     }
 
@@ -152,7 +177,7 @@ impl Pool {
         (woken.unwrap_or_else(PoisonError::into_inner).0, !is_idle())
     }
 
-    fn help(&self, scratch: &HostMemory) {
+    fn help(&self, number: usize, scratch: &HostMemory) {
         let _mode = DefaultFloatMode::enter();
         let mut state = lock(&self.state);
         loop {
@@ -163,7 +188,7 @@ impl Pool {
                 let was_offered;
                 (state, was_offered) = self.wait_for_offer(state);
                 if !was_offered {
-                    state.helpers -= 1;
+                    state.helpers.remove(&number);
                     return;
                 }
                 continue;
@@ -171,7 +196,7 @@ impl Pool {
             state.jobs.push_back(job.clone());
             job.helpers.fetch_add(1, Relaxed);
             drop(state);
-            job.do_part(scratch.as_ptr());
+            job.do_part(number, scratch.as_ptr());
             state = lock(&self.state);
             job.helpers.fetch_sub(1, Relaxed);
         }
@@ -190,19 +215,24 @@ fn allowed_cpus() -> usize {
     }
 }
 
-/// Calls `work` once for each of `parts` on at most `threads` threads, this one included, and
-/// returns when all are done, or when interrupted. `work` must not panic, and a part may be done twice.
+/// Calls `work` once for each part, and returns when all are done, or when interrupted. `work` must
+/// not panic, and a part may be done twice.
+///
+/// Share `n` has the parts from `bounds[n]` up to `bounds[n + 1]`, and the first bound is 0. There
+/// is at most one thread for each share, this one included.
 pub fn run(
-    parts: usize,
-    threads: usize,
+    bounds: &[usize],
     scratch: *mut u8,
     work: &Work<'_>,
     interrupt: &mut Interrupt,
 ) -> Result<()> {
+    let share = |bounds: &[usize]| Share { next: bounds[0].into(), end: bounds[1] };
+    let threads = bounds.len() - 1;
     let job = Arc::new(Job {
         // SAFETY: only the lifetime changes, and `closing` below keeps every use within it.
         work: unsafe { std::mem::transmute::<*const Work<'_>, *const Work<'static>>(work) },
-        parts,
+        parts: bounds[threads],
+        shares: bounds.windows(2).map(share).collect(),
         most_helpers: threads.min(allowed_cpus()) - 1,
         started: AtomicUsize::new(0),
         finished: AtomicUsize::new(0),
@@ -213,10 +243,10 @@ pub fn run(
     if job.most_helpers > 0 {
         Pool::of(closing.process).offer(job.clone());
     }
-    while job.do_part(scratch) {
+    while job.do_part(0, scratch) {
         // The caller's check runs signal handlers. If one forks, the child lacks the helpers' parts.
         if interrupt.poll()? && process::id() != closing.process {
-            return run(parts, threads, scratch, work, interrupt);
+            return run(bounds, scratch, work, interrupt);
         }
     }
     Ok(())
