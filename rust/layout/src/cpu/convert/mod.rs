@@ -197,6 +197,8 @@ impl BlockConverter {
                 ),
             }
             if let Some(scatter) = &self.scatter {
+                // With this end, the kernel reads nothing but the results themselves.
+                let results = Source { start: results, end: results };
                 scatter.run::<V>(results, to, &mut Prefetcher::default());
             }
         }

@@ -1,9 +1,9 @@
-//! Moves one item at a time and touches nothing else, so it suits any strides and any item size.
+//! Moves one item at a time and writes nothing else, so it suits any strides and any item size.
 
 use std::hint::black_box;
 
 use super::flush::{move_long, stream_line};
-use super::{CHUNK, Prefetcher};
+use super::{CHUNK, Prefetcher, Source};
 use crate::cpu::blocks::{copy_offsets, count};
 use crate::cpu::simd::{LINE, Vector, move_ends, move_short};
 use crate::{Axes, Axis};
@@ -15,6 +15,8 @@ pub struct Items {
     itemsize: usize,
     inner: Axis,
     outer: Vec<(isize, isize)>,
+    /// The offset of the block's highest item in the source.
+    highest: isize,
     /// Items between two reports to the prefetcher.
     group: usize,
     streams: bool,
@@ -32,6 +34,12 @@ fn inner_axis(axes: &[Axis], itemsize: usize) -> Option<usize> {
 /// Whether the inner loop repeats one item along a gapless run, which vector stores can do.
 fn is_fill(inner: Axis, itemsize: usize) -> bool {
     (inner.src, inner.dst) == (0, itemsize as isize) && matches!(itemsize, 1 | 2 | 4 | 8 | 16)
+}
+
+/// Whether an item of an odd size can take one move of the next power of two, in place of two
+/// shorter moves. The extra bytes land on the next item of the run, which then overwrites them.
+fn can_round_up(inner: Axis, itemsize: usize) -> bool {
+    inner.dst == itemsize as isize && itemsize < 32 && !itemsize.is_power_of_two()
 }
 
 /// Streams the whole lines of an item of several. Its ends come last, when their lines have arrived:
@@ -71,6 +79,8 @@ impl Items {
             0.0
         } else if one_move {
             1.0
+        } else if can_round_up(inner, itemsize) {
+            1.0 + 6.0 / inner.extent as f32
         } else {
             2.8
         };
@@ -85,6 +95,7 @@ impl Items {
             itemsize,
             inner,
             outer: copy_offsets(&outer),
+            highest: axes.iter().map(|axis| (axis.extent as isize - 1) * axis.src.max(0)).sum(),
             group: (CHUNK / itemsize).max(1),
             streams,
         }
@@ -93,11 +104,14 @@ impl Items {
     /// # Safety
     /// As for [`super::Kernel::run`].
     #[inline(always)]
-    pub unsafe fn run<V: Vector>(&self, from: *const u8, to: *mut u8, prefetcher: &mut Prefetcher) {
-        let (size, fills) = (self.itemsize, is_fill(self.inner, self.itemsize));
+    pub unsafe fn run<V: Vector>(&self, source: Source, to: *mut u8, prefetcher: &mut Prefetcher) {
+        let (from, size) = (source.start, self.itemsize);
+        let fills = is_fill(self.inner, size);
+        let rounds_up = can_round_up(self.inner, size) && source.holds(self.highest, 2 * size);
         macro_rules! each {
             ($unrolled:literal, |$from:ident, $to:ident, $prefetcher:pat_param| $body:expr) => {
                 self.each::<V, $unrolled>(
+                    self.inner.extent,
                     from,
                     to,
                     prefetcher,
@@ -106,7 +120,8 @@ impl Items {
                 )
             };
         }
-        // SAFETY: each arm moves exactly `size` bytes between the places of one item.
+        // SAFETY: each arm moves exactly `size` bytes between the places of one item, except those
+        // for which `rounds_up` has checked that there is room.
         unsafe {
             match size {
                 1 if fills => self.fill::<V, 1>(from, to, prefetcher),
@@ -120,6 +135,10 @@ impl Items {
                 8 => each!(true, |from, to, _| from.copy_to_nonoverlapping(to, 8)),
                 16 => each!(true, |from, to, _| from.copy_to_nonoverlapping(to, 16)),
                 32 => each!(false, |from, to, _| from.copy_to_nonoverlapping(to, 32)),
+                3 if rounds_up => self.round_up::<V, 4>(from, to, prefetcher),
+                5..8 if rounds_up => self.round_up::<V, 8>(from, to, prefetcher),
+                9..16 if rounds_up => self.round_up::<V, 16>(from, to, prefetcher),
+                17..32 if rounds_up => self.round_up::<V, 32>(from, to, prefetcher),
                 3 => each!(false, |from, to, _| move_ends::<2>(from, to, size)),
                 5..8 => each!(false, |from, to, _| move_ends::<4>(from, to, size)),
                 9..16 => each!(false, |from, to, _| move_ends::<8>(from, to, size)),
@@ -179,10 +198,40 @@ impl Items {
         }
     }
 
-    /// Leaves the prefetcher to `move_item` where an item is longer than a chunk.
+    /// Moves `SIZE` bytes for each item but the last of its run; see [`can_round_up`].
+    #[inline(always)]
+    unsafe fn round_up<V: Vector, const SIZE: usize>(
+        &self,
+        from: *const u8,
+        to: *mut u8,
+        prefetcher: &mut Prefetcher,
+    ) {
+        let (Axis { extent, src, dst, .. }, size) = (self.inner, self.itemsize);
+        let last = extent as isize - 1;
+        // SAFETY: the caller has checked that the source goes on for `SIZE` bytes from every item.
+        // `SIZE` is less than two items, so no move leaves its run.
+        unsafe {
+            self.each::<V, true>(
+                extent - 1,
+                from,
+                to,
+                prefetcher,
+                #[inline(always)]
+                |from, to, _| from.copy_to_nonoverlapping(to, SIZE),
+            );
+            for &(src_offset, dst_offset) in &self.outer {
+                let from = from.offset(src_offset + last * src);
+                move_short(from, to.offset(dst_offset + last * dst), size);
+            }
+        }
+    }
+
+    /// Calls `move_item` for the first `extent` items of each run. It leaves the prefetcher to
+    /// `move_item` where an item is longer than a chunk.
     #[inline(always)]
     unsafe fn each<V: Vector, const UNROLLED: bool>(
         &self,
+        extent: usize,
         from: *const u8,
         to: *mut u8,
         prefetcher: &mut Prefetcher,
@@ -193,7 +242,7 @@ impl Items {
             V::enabled(
                 #[inline(always)]
                 move || {
-                    let Axis { extent, src, dst, .. } = self.inner;
+                    let Axis { src, dst, .. } = self.inner;
                     let group = if prefetcher.is_idle() { extent } else { self.group };
                     let size = if self.itemsize > CHUNK { 0 } else { self.itemsize };
                     // Seen through, these become a chain of additions, and so one item a cycle.

@@ -137,7 +137,7 @@ impl Kernel {
         // SAFETY: the caller's conditions are those of every kernel.
         unsafe {
             match self {
-                Kernel::Items(items) => items.run::<V>(source.start, to, prefetcher),
+                Kernel::Items(items) => items.run::<V>(source, to, prefetcher),
                 Kernel::Shuffle(shuffle) => shuffle.run::<V>(source, to, prefetcher),
                 Kernel::Tiles(tiles) => tiles.run::<V>(source, to, prefetcher),
             }
