@@ -54,6 +54,12 @@ pub(super) fn queue(
             let ticket = site.task.ticket(End::Run);
             let run = RunState::new(site, stream, index, ticket, None);
             let join = Join::Cpu(run.clone());
+            // A caller that would only wait for the snapshots takes them itself. Once asleep, it
+            // could be woken on the core that the function gets, and stand behind it there.
+            if is_attended && queue.timeline().is_idle() {
+                run.start_unjoined();
+                return Ok(Some(join));
+            }
             (queue.submit(is_attended, move |_turn| run.start_unjoined()), Some(join))
         }
     };
