@@ -160,7 +160,9 @@ def conversions(side: int) -> Iterator[Workload]:
     # Whole numbers get the same answer from peers that truncate and from those that round.
     whole = np.rint(np.abs(values) * 20).clip(0, 127)
     for source, target in CONVERSIONS:
-        x = (whole if "int" in source + target else values).astype(np.dtype(source))
+        # oneDNN rounds to fp8 by way of float16, so it needs numbers that float16 holds exactly.
+        numbers = values.astype(np.float16) if "float8" in target else values
+        x = (whole if "int" in source + target else numbers).astype(np.dtype(source))
         out = x.astype(np.dtype(target))
         converted, nbytes = out.copy(), (x.nbytes + out.nbytes) // 2
         for order, axes in {"": (0, 1), ", transposed": (1, 0)}.items():

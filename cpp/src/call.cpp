@@ -44,7 +44,7 @@ Seconds default_max_stall() { return bridge::default_max_stall(); }
 
 std::string detail::name_of_line(std::string_view file, int line) {
   file.remove_prefix(file.rfind('/') + 1);
-  return "the function at " + std::string(file) + ':' + std::to_string(line);
+  return "at " + std::string(file) + ':' + std::to_string(line);
 }
 
 rust::Box<bridge::Function> CallBuilder::function(Function& function, const std::string& name) {
