@@ -5,7 +5,7 @@ use std::cell::UnsafeCell;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use rustix::io::{pread, pwrite};
@@ -32,7 +32,7 @@ const CLOSED: u32 = 1 << 30;
 /// Only the first channel spins for long, so that many streams do not mean many spinning threads.
 const BRIEF_SPIN: Duration = Duration::from_micros(50);
 /// How long the parent spins for an answer. After that, the delay of a wake-up no longer matters.
-const ANSWER_SPIN: Duration = Duration::from_millis(2);
+const ANSWER_SPIN: Duration = Duration::from_micros(500);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Side {
@@ -128,6 +128,9 @@ pub(super) struct End {
     pub index: usize,
     side: Side,
     spin: Duration,
+    /// Whether the parent's last answer took too long to spin for. It then sleeps for the next at
+    /// once: where cores are scarce, a spinning thread waits for its turn, and a woken one does not.
+    expects_slow_answer: bool,
     /// The message that is being sent. Once it has gone, this collects the one that is received.
     message: Vec<u8>,
     /// The size of the incoming message, if there was no memory for it. Its pieces are then
@@ -145,7 +148,15 @@ impl End {
             _ => BRIEF_SPIN,
         };
         let spin = spin.min(settings()?.spin);
-        Ok(End { index, side, spin, message: Vec::new(), lost: None, sent: None })
+        Ok(End {
+            index,
+            side,
+            spin,
+            expects_slow_answer: false,
+            message: Vec::new(),
+            lost: None,
+            sent: None,
+        })
     }
 
     /// Starts a message, for the caller to write. It must be this side's turn.
@@ -175,9 +186,11 @@ impl End {
     /// Sends what was composed, if anything, and receives the other side's message. Returns false
     /// if the channel is closed. After an interruption, calling it again goes on from there.
     pub fn round_trip(&mut self, channels: &Channels) -> Result<bool> {
-        let channel = channels.get(self.index);
+        let (channel, start) = (channels.get(self.index), Instant::now());
         while self.wait_for_turn(&channel.turn)? {
             if self.take_turn(channel) {
+                self.expects_slow_answer =
+                    self.side == Side::Parent && start.elapsed() > ANSWER_SPIN;
                 return Ok(true);
             }
         }
@@ -216,7 +229,8 @@ impl End {
         let is_over = |word: u32| is_mine(word) || word & CLOSED != 0;
         let period = futex::Timespec { tv_sec: 0, tv_nsec: INTERRUPT_PERIOD.as_nanos() as _ };
         let period = (self.side == Side::Parent).then_some(&period);
-        wait::spin(self.spin, || is_over(turn.load(Acquire)));
+        let spin = if self.expects_slow_answer { Duration::ZERO } else { self.spin };
+        wait::spin(spin, || is_over(turn.load(Acquire)));
         loop {
             match turn
                 .fetch_update(AcqRel, Acquire, |word| (!is_over(word)).then_some(word | ASLEEP))
