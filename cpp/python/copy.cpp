@@ -26,10 +26,9 @@ elements may be read, but nothing before its first element or after its last.
 
 **Lists.** Two lists of up to 1,048,576 items are copied pair by pair, as one piece of work.
 All pairs are checked before any is written. No pair may write memory that another pair reads
-or writes, which includes the index and count of a selection. hostline checks that, and raises
-`ValueError`, for dense arrays and for selections whose index is a list. It cannot check an index
-or a count that is read when the work runs, or arrays that interleave, so you must keep those
-apart yourself.
+or writes, which includes the index and count of a selection. For dense arrays, hostline checks
+that and raises `ValueError`. It cannot check the slices that selections take, or arrays that
+interleave, so you must keep those apart yourself.
 
 **Errors.** Unequal dtypes raise `TypeError`. `ValueError` is raised for unequal shapes, for
 strides whose span overflows 63 bits, and for a destination that is read-only or overlaps

@@ -57,9 +57,7 @@ def select(
     can take. The limit is `count` if that is an int, and otherwise the length of `index`.
 
     - Other slices are neither read nor written.
-    - The destination of a copy or a call must name each slice once. A list that repeats one raises
-      `ValueError`. An index array is not searched, and as in torch's `index_copy_`, a slice that it
-      repeats gets unspecified contents.
+    - A slice that a destination names twice gets unspecified contents.
     - In a copy, a side with no count uses the count of the other side. Unequal counts fail the work
       with a `ValueError`.
 

@@ -240,34 +240,6 @@ def test_a_list_may_not_write_what_another_pairs_selection_is_sure_to_use(stream
         hl.copy(*pairs(*arrays), stream=stream)
 
 
-@pytest.mark.parametrize(
-    "pairs",
-    [
-        lambda a, b: ([a[:2], a[2:]], [hl.select(b, [0, 3]), hl.select(b, [3, 1])]),
-        lambda a, b: ([a[:2], hl.select(b, [1, 2])], [hl.select(b, [2, 0]), a[2:]]),
-        lambda a, b: ([a[:2], a[2:]], [hl.select(b, [0, 2]), b[2:]]),
-    ],
-)
-def test_a_list_may_not_write_a_slice_that_another_pair_names(stream, pairs):
-    a, b = (Twin([0, 1, 2, 3], memory_of(stream.device)).array for _ in range(2))
-    with pytest.raises(ValueError, match="writes what pair"):
-        hl.copy(*pairs(a, b), stream=stream)
-
-
-def test_a_destination_may_not_list_a_slice_twice(stream):
-    src, dst = (Twin([1, 2, 3], memory_of(stream.device)) for _ in range(2))
-    twice = hl.select(dst.array, [2, 0, 2])
-    for write in hl.copy, hl.convert:
-        with pytest.raises(ValueError, match="names slice 2 twice"):
-            write(src.array, twice, stream=stream)
-    with pytest.raises(ValueError, match="names slice 2 twice"):
-        hl.call(np.negative, src.array, out=twice, stream=stream)
-    hl.fill(twice, 7, stream=stream)
-    hl.copy(src.array[:1], hl.select(dst.array, [0, 0], count=1), stream=stream)
-    stream.synchronize()
-    assert dst.read().tolist() == [1, 2, 7]
-
-
 def test_a_list_may_use_other_slices_of_an_array_that_it_selects_from(stream):
     pages = Twin([10, 11, 12, 13, 14], memory_of(stream.device))
     a = pages.array

@@ -176,9 +176,6 @@ impl Signature {
         );
         when.iter().try_for_each(|flag| check_integer("when", flag, true))?;
         for Output { operand, on_error } in &self.outs {
-            if operand.selection.is_some() {
-                operand.check_distinct("call")?;
-            }
             let size = operand.dtype().size();
             if let OnError::Fill(element) = on_error {
                 let repeats = 16usize.is_multiple_of(size) || element.iter().all(|byte| *byte == 0);

@@ -314,10 +314,6 @@ impl Pair {
             true => self.src.view.check_transfer(operation)?,
             false => self.inputs().try_for_each(|view| view.check_transfer(operation))?,
         }
-        // A fill writes the same value each time, and a count may end the index before a repeat.
-        if self.dst.selection.is_some() && operation != "fill" && self.src.read_count().is_none() {
-            self.dst.check_distinct(operation)?;
-        }
         self.dst.view.check_destination(operation)
     }
 

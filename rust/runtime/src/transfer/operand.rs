@@ -125,31 +125,6 @@ impl Operand {
         index.into_iter().chain(self.read_count())
     }
 
-    /// The slices that it takes, if its index is a constant and its count is fixed. An index that is
-    /// out of range is left out, and fails the work when it runs.
-    pub(super) fn known_slices(&self) -> Option<Vec<usize>> {
-        let selection = self.selection.as_ref().filter(|_| self.read_count().is_none())?;
-        let index = selection.index.as_ref().filter(|index| index.dtype().size() == 8)?;
-        let (indices, _) = index.constant_bytes()?.as_chunks();
-        let indices = indices.iter().take(selection.limit).map(|it| i64::from_ne_bytes(*it));
-        let extent = self.view.shape()[selection.axis];
-        Some(indices.filter_map(|it| usize::try_from(it).ok().filter(|it| *it < extent)).collect())
-    }
-
-    /// Refuses a destination that is known to name a slice twice. A GPU writes all slices at once,
-    /// so that slice would get a mixture of its sources.
-    pub(crate) fn check_distinct(&self, operation: &str) -> Result<()> {
-        let Some(mut slices) = self.known_slices() else { return Ok(()) };
-        slices.sort_unstable();
-        match slices.windows(2).find(|pair| pair[0] == pair[1]) {
-            Some(&[slice, _]) => fail!(
-                Value,
-                "{operation}: the destination's index names slice {slice} twice; name each once"
-            ),
-            _ => Ok(()),
-        }
-    }
-
     /// A copy of the operand in which `map` has replaced each control.
     pub fn map_controls(&self, map: &mut dyn FnMut(&View) -> Result<View>) -> Result<Operand> {
         let Some(selection) = &self.selection else { return Ok(self.clone()) };

@@ -3,9 +3,8 @@
 //! Arrays are swept in the order of their addresses, and each is compared with a few earlier ones,
 //! so the time grows with the list and not with its square. That finds any overlap of dense arrays.
 //!
-//! The slices that a constant index names are compared as arrays of their own. Which slices any
-//! other selection takes is not known until it runs. So its array conflicts only with a dense array
-//! that covers all of it, and with another pair's index, count, scale or bias.
+//! Which slices a selection takes is not known until it runs. So a selected array conflicts only
+//! with a dense array that covers all of it, and with another pair's index, count, scale or bias.
 
 use std::cmp::Reverse;
 use std::ops::Range;
@@ -13,7 +12,7 @@ use std::ops::Range;
 use anyhow::Result;
 use hostline_layout::may_share_bytes;
 
-use super::{Operand, Pair};
+use super::Pair;
 use crate::{View, require};
 
 /// How much of an array a pair uses.
@@ -76,20 +75,8 @@ pub(super) fn check(operation: &str, pairs: &[Pair]) -> Result<()> {
     if pairs.len() < 2 { Ok(()) } else { sweep(operation, pairs) }
 }
 
-/// A view of each slice that `side` is known to take.
-fn known_slices(side: &Operand) -> Result<Vec<View>> {
-    let Some((slices, selection)) = side.known_slices().zip(side.selection.as_ref()) else {
-        return Ok(Vec::new());
-    };
-    let (layout, axis) = (side.view.layout(), selection.axis);
-    let view_of = |slice| {
-        side.view.with_layout(slice as isize * layout.strides()[axis], layout.with_extent(axis, 1)?)
-    };
-    slices.into_iter().filter(|_| !layout.is_empty()).map(view_of).collect()
-}
-
 fn sweep(operation: &str, pairs: &[Pair]) -> Result<()> {
-    let (mut accesses, mut slices) = (Vec::new(), Vec::new());
+    let mut accesses = Vec::new();
     for (position, pair) in pairs.iter().enumerate() {
         // A count on either side limits both.
         let is_counted = pair.src.read_count().or(pair.dst.read_count()).is_some();
@@ -97,16 +84,10 @@ fn sweep(operation: &str, pairs: &[Pair]) -> Result<()> {
             let is_selected = is_counted || side.selection.is_some();
             let role = if is_selected { Role::Selected } else { Role::Whole };
             accesses.push(Access::new(&side.view, position, role, writes));
-            if is_selected && !is_counted {
-                slices.extend(known_slices(side)?.into_iter().map(|it| (it, position, writes)));
-            }
         }
         let controls = pair.controls().chain(pair.factors());
         accesses.extend(controls.map(|view| Access::new(view, position, Role::Control, false)));
     }
-    accesses.extend(
-        slices.iter().map(|(view, pair, writes)| Access::new(view, *pair, Role::Whole, *writes)),
-    );
     accesses.sort_unstable_by_key(|it| (it.space, it.span.start, Reverse(it.span.end)));
     // For each role, the read and the write that reach furthest.
     let mut furthest: [[Option<&Access>; 2]; 3] = Default::default();
