@@ -35,8 +35,8 @@ void CommandBuffer::transfer(const Transfer& work) const {
   submit_op(bridge::transfer_op(work.raw()), to(*this));
 }
 
-Task CommandBuffer::call(const Arguments& args, const std::vector<Output>& outs, Function function,
-                         const CallOptions& options) const {
+Task CommandBuffer::record(const Arguments& args, const std::vector<Output>& outs,
+                           Function& function, const CallOptions& options) const {
   return Task(submit_op(CallBuilder::call(args, outs, function, options), to(*this)));
 }
 
@@ -81,8 +81,8 @@ void Queue::transfer(const Transfer& work, const Fence& wait, const Fence& signa
   submit_op(bridge::transfer_op(work.raw()), to(device_, wait, signal));
 }
 
-void Queue::call(const Arguments& args, const std::vector<Output>& outs, Function function,
-                 const Fence& wait, const Fence& signal, const CallOptions& options) const {
+void Queue::submit(const Arguments& args, const std::vector<Output>& outs, Function& function,
+                   const Fence& wait, const Fence& signal, const CallOptions& options) const {
   submit_op(CallBuilder::call(args, outs, function, options), to(device_, wait, signal));
 }
 

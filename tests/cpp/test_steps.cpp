@@ -167,8 +167,8 @@ TEST(lists_of_views_are_taken_in_every_form) {
   hl::call(stream, {views.begin(), views.end()}, {{data, 0}}, add_one, {true, 5.0});
   hl::call(stream, {{data, data}}, {data}, add_one);
   hl::CommandBuffer step(device);
-  step.call(views, {data}, add_one, {true, std::chrono::seconds(5)});
-  step.call({data}, {data}, add_one, {true, 5.0});
+  step.call(views, {data}, add_one, std::chrono::seconds(5));
+  step.call({data}, {data}, add_one, 5.0);
   step.call(views, {data}, add_one, hl::CallOptions{});
   step.end();
   stream.execute(step);

@@ -16,6 +16,13 @@ namespace bridge {
 struct CommandBuffer;
 }
 
+namespace detail {
+
+inline const CallOptions& to_options(const CallOptions& options) { return options; }
+inline CallOptions to_options(Seconds max_stall) { return {true, max_stall}; }
+
+}  // namespace detail
+
 /// Work that is recorded once and run any number of times, by `Stream::execute` or
 /// `Queue::execute`. Record commands in order, then call `end`. A command buffer keeps alive all
 /// that its commands use. On a GPU it becomes a CUDA graph.
@@ -29,9 +36,13 @@ class CommandBuffer : public detail::Handle<bridge::CommandBuffer> {
   /// Takes any copy, conversion or fill. If an index or a count is bad, it fails as a call does.
   void transfer(const Transfer& work) const;
   /// Records a call, and returns one task for all of its runs. If the call fails, the later
-  /// commands still run. In a `Queue`, the operation's signals then fail.
+  /// commands still run. In a `Queue`, the operation's signals then fail. `options` is a
+  /// `CallOptions`, or a time for its `max_stall`.
+  template <typename Options = CallOptions>
   Task call(const Arguments& args, const std::vector<Output>& outs, Function function,
-            const CallOptions& options = {}) const;
+            const Options& options = {}) const {
+    return record(args, outs, function, detail::to_options(options));
+  }
   Task notify(const Arguments& args, Function function, const NotifyOptions& options = {}) const;
   /// Records the wait for a call with `join = false`. Join each such call once, before `end`.
   void join(const Task& task) const;
@@ -42,6 +53,10 @@ class CommandBuffer : public detail::Handle<bridge::CommandBuffer> {
               int line = __builtin_LINE()) const;
   /// Ends the recording. If a launch's function throws, so does this, and the recording stays open.
   void end() const;
+
+ private:
+  Task record(const Arguments& args, const std::vector<Output>& outs, Function& function,
+              const CallOptions& options) const;
 };
 
 /// A device's queue, whose operations are ordered by semaphores alone.
@@ -58,9 +73,12 @@ class Queue {
   /// Takes any copy, conversion or fill. If an index or a count is bad, it fails as a call does.
   void transfer(const Transfer& work, const Fence& wait, const Fence& signal) const;
   /// If the call fails, the `signal` fence fails. If that fence is empty, `check` throws the
-  /// failure. `options.join` must be true.
+  /// failure. `options` is a `CallOptions` whose `join` is true, or a time for its `max_stall`.
+  template <typename Options = CallOptions>
   void call(const Arguments& args, const std::vector<Output>& outs, Function function,
-            const Fence& wait, const Fence& signal, const CallOptions& options = {}) const;
+            const Fence& wait, const Fence& signal, const Options& options = {}) const {
+    submit(args, outs, function, wait, signal, detail::to_options(options));
+  }
   /// Runs ended command buffers, one after another. With an empty list, it is a barrier.
   void execute(const std::vector<CommandBuffer>& commands, const Fence& wait,
                const Fence& signal) const;
@@ -71,6 +89,9 @@ class Queue {
   void deallocate(const Buffer& buffer, const Fence& wait, const Fence& signal) const;
 
  private:
+  void submit(const Arguments& args, const std::vector<Output>& outs, Function& function,
+              const Fence& wait, const Fence& signal, const CallOptions& options) const;
+
   Device device_;
 };
 
