@@ -55,8 +55,9 @@ pub struct Task {
     pub scatters: Option<Range<usize>>,
 }
 
-// SAFETY: threads share the addresses while the job waits for them. They write different blocks, or
-// the same values where a block was moved back, and none reads what another writes.
+// SAFETY: threads share the addresses while the job waits for them. They write different blocks,
+// except where a block was moved back. There, each thread's last write to a byte has the same value.
+// No result depends on what another thread writes.
 unsafe impl Sync for Task {}
 
 impl Task {

@@ -209,7 +209,8 @@ impl Items {
         let (Axis { extent, src, dst, .. }, size) = (self.inner, self.itemsize);
         let last = extent as isize - 1;
         // SAFETY: the caller has checked that the source goes on for `SIZE` bytes from every item.
-        // `SIZE` is less than two items, so no move leaves its run.
+        // `SIZE` is less than two items, so no move leaves its run. The extra bytes that a move reads
+        // may be the destination's, so the two ranges may overlap.
         unsafe {
             self.each::<V, true>(
                 extent - 1,
@@ -217,7 +218,7 @@ impl Items {
                 to,
                 prefetcher,
                 #[inline(always)]
-                |from, to, _| from.copy_to_nonoverlapping(to, SIZE),
+                |from, to, _| from.copy_to(to, SIZE),
             );
             for &(src_offset, dst_offset) in &self.outer {
                 let from = from.offset(src_offset + last * src);
