@@ -92,6 +92,24 @@ fn a_step_that_ends_on_another_thread_strands_no_later_one() {
 }
 
 #[test]
+fn a_callers_own_step_overlaps_no_other_and_strands_none() {
+    loom::model(|| {
+        let stream = Stream::new();
+        let other = stream.clone();
+        let pusher = thread::spawn(move || other.run_if(other.push()));
+        match stream.steps.begin_if_idle(|| stream.issued.fetch_add(1, Ordering::AcqRel) + 1) {
+            Some(number) => {
+                stream.run_step(number);
+                stream.run_if(stream.steps.resume());
+            }
+            None => stream.run_if(stream.push()),
+        }
+        pusher.join().unwrap();
+        assert_eq!(stream.counter.value(), 2);
+    });
+}
+
+#[test]
 fn work_that_ends_in_any_order_wakes_its_waiter_once() {
     loom::model(|| {
         let stream = Stream::new();

@@ -29,6 +29,13 @@ impl<Step> Fifo<Step> {
         !std::mem::replace(&mut state.has_runner, true)
     }
 
+    /// If no step is running or waiting, calls `begin` under the lock, and lets the caller run one
+    /// step of its own. The caller must then call [`Fifo::resume`].
+    pub fn begin_if_idle<T>(&self, begin: impl FnOnce() -> T) -> Option<T> {
+        let mut state = lock(&self.0);
+        (!std::mem::replace(&mut state.has_runner, true)).then(begin)
+    }
+
     /// The runner calls this once the last step has finished. `None` ends its role.
     pub fn next(&self) -> Option<Step> {
         let mut state = lock(&self.0);

@@ -109,6 +109,12 @@ impl Queue {
         self.timeline.at(self.add(is_attended, Step { run: Box::new(step), runs_python }))
     }
 
+    /// Gives the caller the turn, if the queue is idle, for an attended step that it does itself.
+    pub fn take_turn_if_idle(self: &Arc<Self>) -> Option<Turn> {
+        let number = self.steps.begin_if_idle(|| self.timeline.next_number())?;
+        Some(Turn { queue: self.clone(), number })
+    }
+
     /// Returns the step's number.
     fn add(self: &Arc<Self>, is_attended: bool, step: Step) -> u64 {
         let mut number = 0;

@@ -56,7 +56,7 @@ pub(super) fn queue(
             let join = Join::Cpu(run.clone());
             // A caller that would only wait for the snapshots takes them itself. Once asleep, it
             // could be woken on the core that the function gets, and stand behind it there.
-            if is_attended && queue.timeline().is_idle() {
+            if is_attended && let Some(_turn) = queue.take_turn_if_idle() {
                 run.start_unjoined();
                 return Ok(Some(join));
             }
