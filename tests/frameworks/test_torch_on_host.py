@@ -197,6 +197,16 @@ def test_an_isolated_module_follows_changes_that_nobody_announces(device, tmp_pa
     close(on_host(x.to(device.kind)).cpu(), module(x))
 
 
+def test_two_isolated_modules_share_a_tensor(monkeypatch):
+    norms, x = [nn.BatchNorm1d(4).eval() for _ in range(2)], torch.randn(8, 4)
+    norms[1].running_mean = norms[0].running_mean
+    on_hosts = [OnHost(norm, isolated=True) for norm in norms]
+    monkeypatch.setattr(OnHost, "refresh", None)
+    norms[0].running_mean.add_(3)
+    for on_host, norm in zip(on_hosts, norms, strict=True):
+        close(on_host(x), norm(x))
+
+
 @pytest.mark.parametrize("run", [lambda it: it, compiled], ids=["eager", "compiled"])
 def test_a_gradient_is_refused_when_it_is_asked_for(run):
     model, plain = with_copy(nn.Linear(4, 4))

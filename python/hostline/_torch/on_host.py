@@ -1,6 +1,7 @@
 """A torch module that runs on the host, in the middle of a model that runs on a GPU."""
 
 import copy
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,6 +15,8 @@ from hostline._torch.host_module import HostModule, put_tensors, take_tensors
 from hostline._torch.private import eager
 
 _OPTIONS = ("max_stall", "name", "on_error", "spin", "stream")
+# A refresh moves weights, which another module or another thread may be about to move too.
+_refreshing = threading.Lock()
 
 
 class OnHost(eager.ConvertibleModule):
@@ -107,8 +110,9 @@ class OnHost(eager.ConvertibleModule):
         """Sends the module as it is now to the isolated process, if there is one."""
         if self._is_isolated:
             _finish_queued_calls()
-            self._function.adopt(self._shared.share(self.module), torch.get_num_threads())
-            self._sent = Snapshot(self.module, self._shared.unshared)
+            with _refreshing:
+                self._function.adopt(self._shared.share(self.module), torch.get_num_threads())
+                self._sent = Snapshot(self.module, self._shared.unshared)
 
     def _refresh_if_changed(self) -> None:
         if self._sent.is_current():

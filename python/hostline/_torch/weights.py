@@ -6,6 +6,7 @@ process, the rest are moved once into a shareable buffer, which both processes t
 
 import copy
 import os
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -57,17 +58,26 @@ def map_again(module: Any, memo: dict[int, Any]) -> None:
 class SharedWeights:
     """Keeps one module's weights where another process can reach them."""
 
+    # Modules may have a tensor in common. If each moved it to a buffer of its own, each move would
+    # take it away from the other's process.
+    _all: "weakref.WeakSet[SharedWeights]" = weakref.WeakSet()
+
     def __init__(self) -> None:
         self._buffers: list[_Region] = []
         self.unshared: list[Any] = []
         """The weights that are mapped privately, so that a write reaches no other process."""
 
     def share(self, module: Any) -> Any:
-        """Returns an object that another process unpickles as the module, on the same memory."""
+        """Returns an object that another process unpickles as the module, on the same memory.
+
+        Only one thread at a time may call this, on any instance.
+        """
         if not isinstance(module, torch.nn.Module):
             return module
         tensors, files = tensors_of(module), list(_mapped_files())
-        self._buffers = [it for it in self._buffers if any(_find(t, [it]) for t in tensors)]
+        self._all.add(self)
+        buffers = {it.start: it for other in self._all for it in other._buffers}.values()
+        self._buffers = [it for it in buffers if any(_find(t, [it]) for t in tensors)]
         if private := [it for it in tensors if not _find(it, [*self._buffers, *files])]:
             self._buffers.append(_move_to_new_buffer(private))
         shared = [*self._buffers, *(it for it in files if it.can_change)]
