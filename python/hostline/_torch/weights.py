@@ -8,7 +8,7 @@ import copy
 import os
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 
@@ -60,7 +60,7 @@ class SharedWeights:
 
     # Modules may have a tensor in common. If each moved it to a buffer of its own, each move would
     # take it away from the other's process.
-    _all: "weakref.WeakSet[SharedWeights]" = weakref.WeakSet()
+    _all: ClassVar["weakref.WeakSet[SharedWeights]"] = weakref.WeakSet()
 
     def __init__(self) -> None:
         self._buffers: list[_Region] = []

@@ -25,10 +25,10 @@ def _connect_torch(path):
     os.environ["TRITON_LIBCUDA_PATH"] = os.environ["HOSTLINE_STANDIN"]
 
 
-def _connect_cupy(path):
-    from .static_runtime import redirect
+def _connect_cupy():
+    from .cython_runtime import redirect
 
-    redirect(path, library("libstandin_runtime.so"))
+    redirect(sys.modules["cuda.bindings.cyruntime"], library("libstandin_runtime.so"))
 
 
 def _install_torch_kernels():
@@ -45,8 +45,9 @@ def _install_triton_kernels():
     triton_kernels.install()
 
 
-BEFORE = {"torch": _connect_torch, "cupy_backends.cuda.api.runtime": _connect_cupy}
+BEFORE = {"torch": _connect_torch}
 AFTER = {
+    "cuda.bindings.cyruntime": _connect_cupy,
     "torch": _install_torch_kernels,
     "torch._inductor.runtime.triton_heuristics": _install_triton_kernels,
 }
