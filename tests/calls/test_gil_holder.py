@@ -70,17 +70,14 @@ def test_it_names_the_line_of_the_call_that_blocked(name, file, gap):
 
 
 def test_it_finds_the_holder_among_threads_and_after_its_end():
-    done, tasks, step = threading.Event(), [], define("step", "engine.py")
-
-    def poll():
-        while not done.wait(0.001):
-            pass
-
-    holder = threading.Thread(target=lambda: tasks.extend(step()), name="sampler")
-    others = [threading.Thread(target=target) for target in (done.wait, poll, done.wait)]
+    go, done, tasks, step = threading.Event(), threading.Event(), [], define("step", "engine.py")
+    holder = threading.Thread(target=lambda: go.wait() and tasks.extend(step()), name="sampler")
+    # The others sleep. One that wanted the GIL could let the holder move on before it is seen.
+    others = [threading.Thread(target=done.wait) for _ in range(3)]
     try:
         for thread in (*others[:2], holder, others[2]):
             thread.start()
+        go.set()
         holder.join()
     finally:
         done.set()

@@ -205,7 +205,8 @@ def test_a_forked_child_has_helpers_of_its_own_within_its_affinity(run_script):
             return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
 
         helpers, cpus = helpers_after_a_large_copy(), os.sched_getaffinity(0)
-        print(helpers, in_a_child(cpus), in_a_child({min(cpus)}), helpers_after_a_large_copy())
+        again = helpers_after_a_large_copy()
+        print(helpers, in_a_child(cpus), in_a_child({min(cpus)}), again)
 
     parent, child, confined, again = map(int, run_script(child).stdout.split())
     assert parent < len(os.sched_getaffinity(0))

@@ -138,7 +138,7 @@ def test_a_wait_yields_to_a_signal_handler(run_script):
 @pytest.mark.parametrize(
     ("env", "reason", "code"),
     [
-        ({"STANDIN_DRIVER_VERSION": "12040"}, "CUDA 12.4, which is too old", 35),
+        ({"STANDIN_DRIVER_VERSION": "11080"}, "CUDA 11.8, which is too old", 35),
         ({"STANDIN_DEVICES": "0"}, "", 100),
     ],
 )
