@@ -68,6 +68,7 @@ staging memory and buffers opened from other processes are not counted.
   nb::borrow<Class<PyDevice>>(module.attr("Device"))
       .def_prop_ro("allocator", typed<Allocator()>(&device_allocator),
                    "The allocator of this device, which `hostline.empty` and `Buffer` use too.");
+  module.def("_pause_frees", &pause_frees);
 }
 
 }  // namespace hostline::python

@@ -729,6 +729,8 @@ class Allocator:
 
     def __repr__(self) -> str: ...
 
+def _pause_frees() -> object: ...
+
 class Driver:
     """
     Lists and creates the devices of one kind: the CPU, or CUDA's GPUs.

@@ -11,6 +11,7 @@ import pytest
 import cuda_driver as cu
 import hostline as hl
 from hostline import bench
+from support.call_tools import eventually
 
 # What a few readings of the virtual clock cost.
 TICKS = 0.2e-6
@@ -109,6 +110,21 @@ def test_the_blocker_holds_the_stream_while_the_launcher_runs(measured, disabled
     measured(launcher, *["--disable-blocking-kernel"] * disabled, samples=4)
     # After the warm-up: four samples, the batch's own warm-up, and its first two launches.
     assert held[1:8] == [not disabled] * 7
+
+
+@pytest.mark.standin
+def test_no_free_starts_while_the_blocker_holds_the_stream(measured, cuda):
+    buffers = [hl.Buffer(1 << 20, cuda, shareable=True) for _ in range(3)]
+    unmapped = []
+
+    def launcher(launch):
+        del buffers[-1:]
+        time.sleep(0.03)  # This is longer than the reaper takes to wake.
+        unmapped.append(cu.standin.calls("cuMemUnmap"))
+
+    measured(launcher, "--no-batch", samples=3)
+    assert len(set(unmapped)) == 1
+    eventually(lambda: cu.standin.calls("cuMemUnmap") >= unmapped[0] + 3)
 
 
 @pytest.mark.standin

@@ -12,6 +12,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from hostline._core import _pause_frees
+
 from .arrays import DeviceArray, pinned
 from .library import call, context, create, poll
 from .streams import Stream
@@ -115,6 +117,9 @@ class Latch:
         if not isinstance(stream, Stream):
             stream = Stream(device, handle=stream.__cuda_stream__()[1])
         self._limit = limit
+        # A free in the background would wait for the latch, and could hold up the thread that is to
+        # release it.
+        self._pause: object = _pause_frees()
         self._words = pinned(2, np.uint64, stream.device) if words is None else words
         address = self._words.ctypes.data
         launch(stream, "test_latch", struct.pack("QQQ", address, address + 8, int(limit * 1e9)))
@@ -129,6 +134,7 @@ class Latch:
 
     def release(self) -> None:
         self._words[0] = 1
+        self._pause = None
 
     def __enter__(self) -> Latch:
         return self

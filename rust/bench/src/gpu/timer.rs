@@ -6,7 +6,7 @@ use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use hostline_runtime::gpu::{Context, Event, GpuStream};
+use hostline_runtime::gpu::{Context, Event, FreePause, GpuStream};
 use hostline_runtime::threads::{pool, wait};
 use hostline_runtime::{Buffer, Deadline, Stream, require};
 
@@ -43,6 +43,8 @@ pub struct StreamTimer<'a> {
     /// Numbers the samples that block the stream, so that each is released by its own number.
     sample: Cell<u64>,
     host_clock: HostClock,
+    /// A free would wait for the blocker, and could hold up the launches that the blocker waits for.
+    _pause: FreePause,
 }
 
 impl<'a> StreamTimer<'a> {
@@ -69,6 +71,7 @@ impl<'a> StreamTimer<'a> {
             scratch: OnceCell::new(),
             sample: Cell::new(0),
             host_clock: HostClock::new(),
+            _pause: FreePause::begin(),
         })
     }
 

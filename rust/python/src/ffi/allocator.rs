@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 use bitflags::Flags;
+use hostline_runtime::gpu::FreePause;
 use hostline_runtime::{Buffer, BufferUsage, Device, MemoryType, Place, Request, Totals, View};
 use hostline_runtime::{DType, require};
 use pyo3_ffi::PyLong_CheckExact;
@@ -28,6 +29,7 @@ mod bridge {
         type PyAllocator;
         #[cxx_name = "traverse"]
         unsafe fn traverse_allocator(value: &PyAllocator, visit: usize, argument: usize) -> i32;
+        fn pause_frees() -> Result<Object>;
         fn device_allocator(device: &Object) -> Result<Object>;
         fn allocator_device(allocator: &PyAllocator) -> Result<Object>;
         fn allocate_buffer(
@@ -105,6 +107,11 @@ impl PyAllocator {
         array::order_export(gil, src, &stream)?;
         without_gil(gil, || self.0.allocator().allocate_copy(request, src, dtype, &stream))
     }
+}
+
+/// Returns an object that holds a [`FreePause`] for as long as it lives.
+fn pause_frees() -> Result<Object, Raised> {
+    guard("pause_frees", |gil| array::numpy::capsule_of(gil, FreePause::begin()))
 }
 
 fn device_allocator(device: &Object) -> Result<Object, Raised> {

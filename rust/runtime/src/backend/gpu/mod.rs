@@ -24,6 +24,7 @@ pub use driver::{Attribute, Driver, GpuInfo, Kernel, Vendor};
 pub use enqueue::Enqueue;
 pub use event::Event;
 pub use graph::Graph;
+pub use retire::FreePause;
 pub(crate) use staging::Quota;
 pub use stream::GpuStream;
 pub use system::{

@@ -12,7 +12,8 @@
 //!
 //! A blocking free waits for every stream, and may hold up other threads' driver calls meanwhile.
 //! If a stream is waiting for a function that calls the driver, that is a deadlock until
-//! `max_stall`. So the reaper looks for a *quiet* moment, in which no call is queued or expected.
+//! `max_stall`. So the reaper looks for a *quiet* moment, in which no call is queued or expected,
+//! and no [`FreePause`] exists.
 //!
 //! A wait for every GPU is a blocking free too, so the reaper makes one only once [`LENT_CAP`] is
 //! passed. Past [`HELD_CAP`], or when a thread asks through [`flush`], the work is *urgent*: any
@@ -45,6 +46,26 @@ const SMALLEST_ENTRY: usize = 16 << 10;
 /// The bytes in the lent and in the blocking entries of all GPUs.
 static LENT_BYTES: AtomicUsize = AtomicUsize::new(0);
 static BLOCKING_BYTES: AtomicUsize = AtomicUsize::new(0);
+
+/// How many [`FreePause`]s exist.
+static PAUSES: AtomicUsize = AtomicUsize::new(0);
+
+/// While this exists, no moment is quiet. Hold one round a kernel that waits for the host and is
+/// not a call's, since the reaper cannot see such a kernel.
+pub struct FreePause(());
+
+impl FreePause {
+    pub fn begin() -> FreePause {
+        PAUSES.fetch_add(1, SeqCst);
+        FreePause(())
+    }
+}
+
+impl Drop for FreePause {
+    fn drop(&mut self) {
+        PAUSES.fetch_sub(1, SeqCst);
+    }
+}
 
 /// Asks the reaper to empty the lists, and is set once it has. Dropping it withdraws the request.
 type FlushRequest = Arc<AtomicBool>;
@@ -190,7 +211,7 @@ fn reap(mut requests: Vec<Weak<AtomicBool>>) {
 /// Gives back all that is due. Returns false if some of it has to wait for a better moment.
 fn empty_lists(urgent_since: Option<Instant>) -> bool {
     let may_block = || match urgent_since {
-        None => !Context::all_open().any(|gpu| gpu.poller().is_busy()),
+        None => PAUSES.load(SeqCst) == 0 && !Context::all_open().any(|it| it.poller().is_busy()),
         Some(since) if since.elapsed() >= wait::PATIENCE => true,
         Some(_) => !Context::all_open().any(|gpu| gpu.has_waiting_call()),
     };
