@@ -30,15 +30,20 @@ const STREAMED_RUN: usize = 256;
 /// A block may come out twice as large as it was meant to be, and a conversion's must fit a stage.
 const CONVERTED_BLOCK: usize = STAGED_BYTES / 3;
 
-/// A streamed block shares the first-level cache with its source and with what is prefetched.
+/// A streamed block shares the first-level cache with its source and with what is prefetched. Its
+/// destination needs long runs, since each row has an unfinished line to carry.
 const STREAMED: BlockGoal = BlockGoal {
     smallest: 8 << 10,
-    largest: 16 << 10,
+    largest: 32 << 10,
     source_run: 4 * LINE,
-    destination_run: 4 * LINE,
+    destination_run: 8 * LINE,
 };
+/// With items of one or two bytes, a block that had both of those runs would not fit that cache.
+const STREAMED_NARROW: BlockGoal =
+    BlockGoal { largest: 16 << 10, source_run: 2 * LINE, ..STREAMED };
 /// In the caches, most of the cost is between blocks and at their ragged edges, so they are larger.
-const CACHED: BlockGoal = BlockGoal { smallest: 16 << 10, largest: usize::MAX, ..STREAMED };
+const CACHED: BlockGoal =
+    BlockGoal { smallest: 16 << 10, largest: usize::MAX, destination_run: 4 * LINE, ..STREAMED };
 /// A conversion also has much work between blocks. Its longer runs go to the side with wider items.
 const WIDENING: BlockGoal = BlockGoal { source_run: LINE, destination_run: 8 * LINE, ..CACHED };
 const NARROWING: BlockGoal = BlockGoal { source_run: 2 * LINE, ..CACHED };
@@ -159,6 +164,7 @@ impl Plan {
         let goal = match problem.factor_size {
             Some(_) if mapping.src_itemsize > mapping.itemsize => NARROWING,
             Some(_) => WIDENING,
+            None if streams && mapping.itemsize <= 2 => STREAMED_NARROW,
             None if streams || has_long_runs => STREAMED,
             None => CACHED,
         };
