@@ -160,8 +160,8 @@ def conversions(side: int) -> Iterator[Workload]:
     # Whole numbers get the same answer from peers that truncate and from those that round.
     whole = np.rint(np.abs(values) * 20).clip(0, 127)
     for source, target in CONVERSIONS:
-        # oneDNN rounds to fp8 by way of float16, so it needs numbers that float16 holds exactly.
-        numbers = values.astype(np.float16) if "float8" in target else values
+        # oneDNN converts fp8 by way of float16, and loses the sign of a zero.
+        numbers = np.abs(values).astype(np.float16) if "float8" in source + target else values
         x = (whole if "int" in source + target else numbers).astype(np.dtype(source))
         out = x.astype(np.dtype(target))
         converted, nbytes = out.copy(), (x.nbytes + out.nbytes) // 2
