@@ -8,7 +8,7 @@ import ml_dtypes  # noqa: F401 (it teaches NumPy the names of its types)
 import numpy as np
 import onednn
 import torch
-from layout_contenders import Contender, noise, plain_copies, xla
+from layout_contenders import Contender, noise, plain_copies, same_bits, xla
 
 import hostline as hl
 
@@ -160,9 +160,7 @@ def conversions(side: int) -> Iterator[Workload]:
     # Whole numbers get the same answer from peers that truncate and from those that round.
     whole = np.rint(np.abs(values) * 20).clip(0, 127)
     for source, target in CONVERSIONS:
-        # oneDNN converts fp8 by way of float16, and loses the sign of a zero.
-        numbers = np.abs(values).astype(np.float16) if "float8" in source + target else values
-        x = (whole if "int" in source + target else numbers).astype(np.dtype(source))
+        x = (whole if "int" in source + target else values).astype(np.dtype(source))
         out = x.astype(np.dtype(target))
         converted, nbytes = out.copy(), (x.nbytes + out.nbytes) // 2
         for order, axes in {"": (0, 1), ", transposed": (1, 0)}.items():
@@ -172,7 +170,8 @@ def conversions(side: int) -> Iterator[Workload]:
                 "NumPy": functools.partial(np.copyto, out, src, casting="unsafe"),
                 "torch": functools.partial(tensor(out).copy_, tensor(x).permute(axes)),
             }
-            if reorder := onednn.reorder(src, out):
+            # oneDNN rounds some numbers twice. Where its answer differs, it is no peer.
+            if (reorder := onednn.reorder(src, out)) and same_bits(reorder(), expected):
                 runs["oneDNN"] = reorder
             contenders = [*writers(out, expected, runs), xla(x, axes, expected, "cpu")]
             yield f"{source} to {target}{order}", nbytes, plain_copies_of(nbytes) + contenders
