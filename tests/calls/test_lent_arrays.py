@@ -48,9 +48,9 @@ def test_a_function_cannot_change_the_arrays_of_later_calls(device, stream):
     seen, references = [], []
 
     def meddle(how, a, out):
-        seen.append((a.shape, a.dtype, a.flags.writeable, a.flags.aligned, out.flags.writeable))
+        seen.append((out.shape, a.dtype, a.flags.writeable, a.flags.aligned, out.flags.writeable))
         if how == 0:
-            a.resize((2, 2))
+            out.resize((2, 2))
         elif how == 1:
             out.flags.writeable = a.flags.aligned = False
         else:

@@ -103,6 +103,9 @@ def test_a_functions_failure_flows_through_another_process(device, line, peers):
     device.queue_call(explode, signal=(line, 1))
     with pytest.raises(hl.SemaphoreError, match="explode"):
         after.wait(1, PATIENCE)
+    # What came back from the other process is only text, so the failure itself is still unseen.
+    with pytest.raises(hl.SemaphoreError, match="explode"):
+        line.query()
 
 
 def test_fences_and_event_loops_wait_for_other_processes(line, peers):
