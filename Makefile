@@ -59,7 +59,7 @@ build_wheel = rm -rf build/wheel && $(1)/bin/python -m build --wheel --no-isolat
 demo:
 	@echo "Building hostline and installing torch. That takes some minutes; see build/demo.log."
 	@mkdir -p build
-	@{ $(MAKE) install && $(INSTALL) --python $(VENV) --group demo; } >build/demo.log 2>&1 || \
+	@{ $(MAKE) install && $(INSTALL) --python $(VENV) --group demo --group compiling; } >build/demo.log 2>&1 || \
 	  { tail -n 40 build/demo.log >&2; exit 1; }
 	@$(call show,layer_on_host.py)
 	@$(call show,guided_decoding.py --repeats 1 $(DEMO_FLAGS))

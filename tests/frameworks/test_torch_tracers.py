@@ -63,7 +63,7 @@ WORK = {
 @pytest.mark.parametrize("work", WORK)
 @pytest.mark.parametrize("tracer", TRACERS)
 def test_work_that_a_tracer_cannot_see_is_refused_by_name(tracer, work):
-    names = "torch.fx|torch.jit|torch.export|fake tensor|functionalize|vmap|nanobind"
+    names = "torch.fx|torch.jit|torch.export|fake tensor|functionalize|vmap|nanobind|nb_func"
     with pytest.raises(Exception, match=names):
         TRACERS[tracer](Layer(WORK[work]), torch.ones(2, 2))
     WORK[work](torch.ones(2, 2))

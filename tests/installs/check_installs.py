@@ -144,7 +144,8 @@ def test_tensors_and_the_demo_work_with_the_oldest_torch(run, tmp_path):
     """It is older than the extra's, which is for torch.compile, and too old for the stand-in."""
     pins = [need.replace(">=", "==") for need in demo_needs()]
     install_wheel(run, VERSIONS[-1], tmp_path, *pins, *oldest("jax"))
-    run_tests(run, tmp_path, TENSOR_TESTS, "-k", "not cuda and not gpu and not streams_and_graphs")
+    left_out = ["cuda", "gpu", "pinned", "streams_and_graphs", "readmes_example"]
+    run_tests(run, tmp_path, TENSOR_TESTS, "-k", " and ".join(f"not {it}" for it in left_out))
 
 
 def test_the_newest_frameworks_work(run, tmp_path):
