@@ -143,7 +143,7 @@ impl Signature {
     }
 
     /// Visits the same arrays as [`Signature::views`]. Every call does this twice, and plain loops
-    /// take a third of the time of that iterator.
+    /// take fewer instructions than that nested iterator.
     #[inline]
     fn try_each_view<E>(&self, mut visit: impl FnMut(&View) -> Result<(), E>) -> Result<(), E> {
         for operand in self.operands() {
