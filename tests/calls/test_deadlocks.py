@@ -29,9 +29,9 @@ def blocked_with_the_gil(kind, blocker):
     }[kind]
     hl.call(int, stream=stream).result()
     cu.add(stream, x, 1)
-    cu.spin(stream, 3e8)
-    # Between launches the GIL is free, so there each call has a timeout of its own.
-    tasks = [queue() for _ in range(3 if blocker == "full launch queue" else 100)]
+    with cu.Latch(stream):
+        tasks = [queue() for _ in range(100)]
+    # This thread keeps the GIL from the latch's release on, so no function can slip in.
     start = time.monotonic()
     BLOCKERS[blocker](stream, x, unloaded)
     assert time.monotonic() - start < 30, "each call waited for itself"

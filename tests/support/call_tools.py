@@ -14,7 +14,7 @@ from support.samples import on
 
 PATIENCE = 60
 
-# Each blocks while it holds the GIL, until the stream has gone past its calls.
+# Each blocks until the stream has gone past its calls, and never lets go of the GIL.
 BLOCKERS = {
     "first launch": lambda stream, x, unloaded: unloaded.launch(stream, keep_gil=True),
     "full launch queue": lambda stream, x, _: [

@@ -31,7 +31,7 @@ def _new_module(device: int) -> int:
 
 def _load_kernel(module: int, name: str, device: int, keep_gil: bool = False) -> int:
     function = ctypes.c_uint64()
-    with context(device):
+    with context(device, keep_gil):
         call(
             "cuModuleGetFunction", ctypes.byref(function), module, name.encode(), keep_gil=keep_gil
         )
@@ -57,7 +57,7 @@ def launch(
     function = _loaded_kernels(stream.device)[kernel] if isinstance(kernel, str) else kernel
     arguments = (ctypes.c_char_p * 1)(params)
     shape = (grid, 1, 1, block, 1, 1, 0)
-    with context(stream.device):
+    with context(stream.device, keep_gil):
         call("cuLaunchKernel", function, *shape, stream.handle, arguments, None, keep_gil=keep_gil)
 
 

@@ -72,13 +72,13 @@ def primary_context(device: int) -> int:
 
 
 @contextlib.contextmanager
-def context(device: int = 0) -> Iterator[None]:
+def context(device: int = 0, keep_gil: bool = False) -> Iterator[None]:
     """Makes a device's primary context current inside the block."""
-    call("cuCtxPushCurrent_v2", primary_context(device))
+    call("cuCtxPushCurrent_v2", primary_context(device), keep_gil=keep_gil)
     try:
         yield
     finally:
-        create("cuCtxPopCurrent_v2")
+        call("cuCtxPopCurrent_v2", ctypes.byref(ctypes.c_uint64()), keep_gil=keep_gil)
 
 
 def set_device(device: int | None) -> None:
@@ -87,5 +87,5 @@ def set_device(device: int | None) -> None:
 
 
 def synchronize(device: int = 0, keep_gil: bool = False) -> None:
-    with context(device):
+    with context(device, keep_gil):
         call("cuCtxSynchronize", keep_gil=keep_gil)

@@ -37,7 +37,7 @@ class Stream:
         return 0, self.handle
 
     def synchronize(self, keep_gil: bool = False) -> None:
-        with context(self.device):
+        with context(self.device, keep_gil):
             call("cuStreamSynchronize", self.handle, keep_gil=keep_gil)
 
     def query(self) -> bool:
