@@ -3,7 +3,6 @@
 import sys
 import threading
 import traceback
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -29,15 +28,6 @@ def on_running_loop(function: Callable[..., Any]) -> Callable[..., Any]:
 def format_traceback(error: BaseException) -> str:
     text = "".join(traceback.format_exception(error))
     return text.encode(errors="backslashreplace").decode()
-
-
-def warn_of_kept_argument(name: str) -> None:
-    warnings.warn(
-        f"{name} kept a large GPU argument of a captured call, which the next replay overwrites; "
-        "keep array.copy() instead",
-        RuntimeWarning,
-        stacklevel=1,
-    )
 
 
 def describe_thread(ident: int) -> str:

@@ -31,10 +31,8 @@ def call(
     that point of the stream. Any other argument reaches `fn` unchanged. That includes a list or a
     tuple, so pass each array as an argument of its own.
 
-    `fn` may keep its arrays. For a host array it gets a view of your memory, which shows your later
-    writes, as in a direct call. What it gets for a GPU array never changes. To save a copy, there
-    is one exception: if `fn` kept no GPU array in a graph's first replay, the first one of
-    over 16 KiB that it keeps later is overwritten by the next replay, and hostline warns of that.
+    `fn` may keep its arguments. For a GPU array it gets a copy, which never changes. For a host
+    array it gets a view of your memory, which shows your later writes, as in a direct call.
 
     **Results.** `out` is an array, and `fn` returns one of the same shape and dtype. It can also be
     a tuple of arrays and `None`s, and `fn` then returns such a tuple. Nothing is written unless all
@@ -43,7 +41,8 @@ def call(
 
     With `in_place=True`, `fn` gets an `out=` keyword and writes into it. That array starts as
     zeros, not as the old values of `out`. `fn` need not return anything. If it returns an array
-    other than `out` or a view of `out`, the call fails, since that result would be lost.
+    other than `out` or a view of `out`, the call fails, since that result would be lost. The array
+    is `fn`'s only until the call ends, so to keep the result, keep `out.copy()`.
 
     **Not waiting.** With `join=False` the call takes a snapshot of its arguments, and the stream
     goes on. The stream waits for `fn`, and `out` is filled, at `task.join()`. The functions of one

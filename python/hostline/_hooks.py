@@ -61,7 +61,6 @@ _core._set_hooks(
         "CONVERT_NUMBERS": _numbers.convert,
         "NAME_OF": _calls.name_of,
         "ON_RUNNING_LOOP": _calls.on_running_loop,
-        "WARN_OF_KEPT_ARGUMENT": _calls.warn_of_kept_argument,
         "RESET_TORCH_GPUS": _of_torch("workers", "reset_gpus"),
         "RESET_TORCH_MODES": _of_torch("workers", "reset_modes"),
         "TORCH_MODE_PROBES": _of_torch("workers", "mode_probes"),

@@ -10,6 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import cuda_driver as cu
 import hostline as hl
 from support.call_tools import PATIENCE, eventually_dead, explode, held, put
 
@@ -44,6 +45,38 @@ def test_arguments_are_read_only_arrays_and_other_objects_pass_untouched(device,
 def test_a_kept_argument_outlives_its_array_and_later_calls(device, stream):
     kept = [hl.call(lambda a: a, put(np.full(64, k), device), stream=stream) for k in range(40)]
     assert [task.result()[-1] for task in kept] == list(range(40))
+
+
+def test_kept_arguments_use_up_no_staging(run_script):
+    def program():
+        stream, x, kept = hl.device("cuda").create_stream(), hl.zeros(1 << 18, "int8", "cuda"), []
+        for _ in range(12):
+            hl.call(kept.append, x, stream=stream).result()
+        with cu.Latch(stream):
+            for _ in range(2):
+                hl.call(kept.append, x, stream=stream)
+        stream.synchronize()
+        assert len(kept) == 14
+
+    run_script(program, env={"HOSTLINE_STAGING_LIMIT": str(2 << 20)})
+
+
+@pytest.mark.standin
+@pytest.mark.parametrize("size", [4, 10_000])
+def test_a_function_may_upload_its_argument_without_waiting(cuda, size):
+    def upload(array):
+        with cu.context():
+            source = array.ctypes.data
+            cu.call("cuMemcpyHtoDAsync_v2", uploaded.address, source, array.nbytes, other.handle)
+
+    stream, other, uploaded = cuda.create_stream(), cu.Stream(), cu.zeros(size, np.int32)
+    first, second = (put(np.full(size, value, np.int32), cuda) for value in (1, 2))
+    with cu.Latch(other):
+        hl.call(upload, first, stream=stream).result()
+        for _ in range(20):
+            hl.call(len, second, stream=stream).result()
+    other.synchronize()
+    assert set(hl.asview(uploaded).numpy()) == {1}
 
 
 def test_host_arguments_are_not_copied(stream):

@@ -212,33 +212,31 @@ def test_close_lets_go_of_the_function_and_fails_later_replays(stream):
     assert x.numpy()[0] == 5
 
 
-@pytest.mark.parametrize(("size", "first_kept"), [(2, 0), (2, 2), (20_000, 0)])
-def test_a_kept_argument_survives_later_replays(stream, size, first_kept):
+@pytest.mark.parametrize("size", [2, 20_000])
+@pytest.mark.parametrize("first_kept", [0, 2])
+@pytest.mark.parametrize("form", ["plain", "unjoined", "selected", "notify"])
+def test_a_kept_argument_survives_later_replays(stream, size, first_kept, form):
     def keep(a):
         if hl.current_run() >= first_kept:
             kept.append(a[1:])
 
     kept, x = [], cu.zeros(size)
     with cu.capture(stream) as graph:
-        hl.call(keep, x, stream=stream)
+        match form:
+            case "plain":
+                hl.call(keep, x, stream=stream)
+            case "unjoined":
+                hl.call(keep, x, join=False, stream=stream).join()
+            case "selected":
+                hl.call(keep, hl.select(x, count=size), stream=stream)
+            case "notify":
+                hl.notify(keep, x, stream=stream)
         cu.add(stream, x, 1)
         hl.call(lambda a: a[::-1], x, out=x, stream=stream)
     graph.replay(times=5)
     finish(stream)
     graph.destroy()
     assert [set(a) for a in kept] == [{run} for run in range(first_kept, 5)]
-
-
-def test_starting_to_keep_a_large_argument_warns_once(stream):
-    kept, x = [], cu.zeros(20_000)
-    with cu.capture(stream) as graph:
-        hl.call(lambda a: hl.current_run() and kept.append(a), x, stream=stream)
-        cu.add(stream, x, 1)
-    with pytest.warns(RuntimeWarning, match=r"keep array\.copy\(\)") as warned:
-        graph.replay(times=4)
-        finish(stream)
-    assert len(warned) == 1
-    assert [set(a) for a in kept[1:]] == [{2}, {3}]
 
 
 def test_a_capture_that_ends_without_the_join(stream):

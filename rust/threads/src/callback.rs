@@ -32,11 +32,12 @@ pub fn as_run<T>(index: Option<u64>, streams: Option<&StreamSet>, body: impl FnO
 }
 
 /// Refuses a wait for `streams` if one of them may be waiting for this very thread.
-pub fn check_may_wait(operation: &str, streams: &StreamSet) -> Result<()> {
+/// `wait` describes it for the error, as in "waiting for a semaphore".
+pub fn check_may_wait(wait: &str, streams: &StreamSet) -> Result<()> {
     require!(
         CURRENT.get().is_none_or(|(_, own)| own != streams.id),
         Runtime,
-        "{operation} inside a host function would deadlock, since the device may be waiting for \
+        "{wait} inside a host function would deadlock, since the device may be waiting for \
          that function; move this out of the host function"
     );
     Ok(())

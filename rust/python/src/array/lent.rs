@@ -66,11 +66,6 @@ impl<'a> LentArray<'a> {
     pub fn array(&self) -> &Object {
         &self.spare.array
     }
-
-    /// Whether anything else refers to the array.
-    pub fn is_kept(&self) -> bool {
-        references(&self.spare.array) > 1
-    }
 }
 
 impl Drop for LentArray<'_> {

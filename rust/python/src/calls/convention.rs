@@ -35,27 +35,12 @@ pub struct Target<'a> {
     pub values: Option<&'a Object>,
 }
 
-/// A function that has returned.
-pub struct Invocation<'a> {
-    pub returned: Object,
-    /// The arrays that the function was given: its arguments, then any outputs in place.
-    pub arrays: SmallVec<[LentArray<'a>; 4]>,
-}
-
-/// A function's results as views: one for each output, or none in place.
+/// A function's results as views: one for each output.
 #[derive(Default)]
 pub struct Results {
     /// They are valid while `self` lives.
     pub views: SmallVec<[View; 2]>,
     lenders: SmallVec<[Object; 2]>,
-}
-
-impl Results {
-    /// Whether dropping them lets go of the result objects at once. The view of an array that is
-    /// not NumPy's lets go a little later.
-    pub fn are_borrowed(&self) -> bool {
-        self.lenders.len() == self.views.len()
-    }
 }
 
 impl Convention {
@@ -68,13 +53,8 @@ impl Convention {
         Convention { args: SmallVec::new(), outs: self.outs.clone(), in_place: self.in_place }
     }
 
-    /// Calls a function with host views as arrays.
-    pub fn invoke<'a>(
-        &self,
-        target: Target,
-        args: &'a [View],
-        outs: &'a [View],
-    ) -> Result<Invocation<'a>> {
+    /// Calls a function with host views as arrays, and gives what it returns.
+    pub fn invoke(&self, target: Target, args: &[View], outs: &[View]) -> Result<Object> {
         let (Target { function, context, values }, gil) = (&target, target.function.gil());
         let mut arrays = SmallVec::<[LentArray; 4]>::new();
         for view in args {
@@ -123,15 +103,12 @@ impl Convention {
                  async"
             );
         }
-        Ok(Invocation { returned, arrays })
+        Ok(returned)
     }
 
-    /// Reads what a function returned, or what its future gave.
+    /// Reads what a function returned, or what its future gave. The call is not in place.
     pub fn results(&self, returned: &Object, outs: &[View]) -> Result<Results> {
         let mut results = Results::default();
-        if self.in_place {
-            return check_in_place(returned, outs).map(|()| results);
-        }
         if let (Outs::One, [out]) = (&self.outs, outs) {
             return results.add(returned, out.dtype()).context("result 0").map(|()| results);
         }

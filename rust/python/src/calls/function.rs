@@ -1,21 +1,20 @@
 //! A Python callable as a call's function.
 
 use std::any::Any;
-use std::sync::atomic::{AtomicBool, AtomicU8, Ordering};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use anyhow::Result;
-use hostline_runtime::calls::{Function, Report, Run, Views, duplicate};
+use hostline_runtime::calls::{Function, Report, Run};
 use hostline_runtime::threads::pool;
 use hostline_runtime::{Kind, Owner, View};
-use pyo3_ffi::{Py_TPFLAGS_HEAPTYPE, PyErr_WriteUnraisable, PyType_GetFlags};
+use pyo3_ffi::{Py_TPFLAGS_HEAPTYPE, PyType_GetFlags};
 
 use super::convention::check_in_place;
 use super::feed::{Keywords, Names};
-use super::{Convention, Invocation, Target, later};
-use crate::array::lent::LentArray;
+use super::{Convention, Target, later};
 use crate::interpreter::collector::Shown;
-use crate::interpreter::error::{self, Exception};
+use crate::interpreter::error::Exception;
 use crate::interpreter::gil::with_gil_for_step;
 use crate::interpreter::hooks;
 use crate::streams::frameworks;
@@ -23,13 +22,6 @@ use crate::{Gil, Held, Object, imported, name, without_gil};
 
 /// Results above this size are copied without the GIL.
 const BRIEF_COPY_BYTES: usize = 256 << 10;
-/// A replay's GPU arguments up to this size are copied for the function, which costs next to nothing.
-const ALWAYS_COPIED_BYTES: usize = 16 << 10;
-
-// What the replays so far have shown of whether a function keeps its arguments.
-const UNKNOWN: u8 = 0;
-const NEVER_KEPT: u8 = 1;
-const HAS_KEPT: u8 = 2;
 
 pub struct PythonFunction {
     /// For an `async def` function, this is a `hostline._coroutines.OnLoop`.
@@ -41,8 +33,6 @@ pub struct PythonFunction {
     runs_again: AtomicBool,
     name: Arc<str>,
     convention: Convention,
-    /// It rises from `UNKNOWN`, through `NEVER_KEPT`, to `HAS_KEPT`.
-    keeps_args: AtomicU8,
     pub(super) shown: OnceLock<Arc<Shown>>,
 }
 
@@ -64,7 +54,6 @@ impl PythonFunction {
             names: Names::new(&convention),
             convention,
             runs_again: AtomicBool::new(false),
-            keeps_args: AtomicU8::new(UNKNOWN),
             shown: OnceLock::new(),
         })
     }
@@ -80,59 +69,13 @@ impl PythonFunction {
             context: Some(&context),
             values: values.map(|it| it.values.get(gil)),
         };
-        let copies = self.copy_reused_args(gil, run)?;
-        let args = copies.as_deref().unwrap_or(run.args());
-        let Invocation { returned, arrays } = self.convention.invoke(target, args, run.outs())?;
+        let returned = self.convention.invoke(target, run.args(), run.outs())?;
         // Without outputs, a future is a return value like any other.
         if self.is_async || self.convention.has_outs() && later::is_future(&returned)? {
             let convention = self.convention.without_args();
             return later::finish_with(run, &returned, convention, self.is_async);
         }
-        let is_let_go = answer(run, &self.convention, &returned)?;
-        // The function may have returned one of its arrays, which would then seem to be kept.
-        drop(returned);
-        if is_let_go && copies.is_some() {
-            self.check_kept_args(gil, run, args, &arrays);
-        }
-        Ok(())
-    }
-
-    /// Returns the arguments, with copies of those that the next replay overwrites, so that the
-    /// function may keep them. A large one is not copied for a function that is known to keep none.
-    /// Returns `None` if no argument is overwritten.
-    fn copy_reused_args(&self, gil: Gil, run: &Run) -> Result<Option<Views>> {
-        if !(0..run.args().len()).any(|index| run.is_arg_reused(index)) {
-            return Ok(None);
-        }
-        let may_keep = self.keeps_args.load(Ordering::Relaxed) != NEVER_KEPT;
-        let copy = |(index, arg): (usize, &View)| {
-            let copy = || Ok(duplicate(arg, None)?.with_readonly(true));
-            match (run.is_arg_reused(index), arg.nbytes() <= ALWAYS_COPIED_BYTES) {
-                (true, true) => copy(),
-                (true, false) if may_keep => without_gil(gil, copy),
-                _ => Ok(arg.clone()),
-            }
-        };
-        run.args().iter().enumerate().map(copy).collect::<Result<_>>().map(Some)
-    }
-
-    /// Notes whether the function has kept a GPU's argument, and warns if that was no copy. It
-    /// cannot fail the call, since garbage or a pool's thread can hold an array by accident.
-    fn check_kept_args(&self, gil: Gil, run: &Run, given: &[View], arrays: &[LentArray]) {
-        let is_kept = |&at: &usize| run.is_arg_reused(at) && arrays[at].is_kept();
-        let is_original = |at: usize| given[at].address() == run.args()[at].address();
-        let mut kept = (0..given.len()).filter(is_kept).peekable();
-        let seen = if kept.peek().is_some() { HAS_KEPT } else { NEVER_KEPT };
-        self.keeps_args.fetch_max(seen, Ordering::Relaxed);
-        if kept.any(|at| given[at].nbytes() > 0 && is_original(at))
-            && let Err(failure) = hooks::WARN_OF_KEPT_ARGUMENT
-                .get(gil)
-                .and_then(|warn| warn.call(&[&gil.str(&self.name)?]))
-        {
-            error::raise(&error::to_exception(gil, &failure));
-            // SAFETY: an exception is set, and the callable is alive.
-            unsafe { PyErr_WriteUnraisable(self.callable.get(gil).as_ptr()) };
-        }
+        answer(run, &self.convention, &returned)
     }
 }
 
@@ -158,6 +101,10 @@ impl Function for PythonFunction {
         true
     }
 
+    fn may_keep_args(&self) -> bool {
+        true
+    }
+
     fn note_capture(&self) {
         self.runs_again.store(true, Ordering::Relaxed);
     }
@@ -178,23 +125,21 @@ fn may_be_async(callable: &Object) -> Result<bool> {
     Ok(unsafe { PyType_GetFlags(callable.type_ptr()) } & Py_TPFLAGS_HEAPTYPE != 0)
 }
 
-/// Answers a run with what its function returned, or what its future gave. Returns whether hostline
-/// has let go of that value's arrays.
-pub(super) fn answer(run: &Run, convention: &Convention, returned: &Object) -> Result<bool> {
+/// Answers a run with what its function returned, or what its future gave.
+pub(super) fn answer(run: &Run, convention: &Convention, returned: &Object) -> Result<()> {
     if convention.in_place {
         check_in_place(returned, run.outs())?;
         write_outputs(returned.gil(), run, || run.finish(None));
-        return Ok(true);
+        return Ok(());
     }
     if !convention.has_outs() {
         let value = returned.optional().filter(|_| !run.is_replay());
         run.finish(value.map(|value| Box::new(Held::new(value.clone())) as Owner));
-        return Ok(true);
+        return Ok(());
     }
     let results = convention.results(returned, run.outs())?;
     let views = &results.views[..];
-    write_outputs(returned.gil(), run, || run.deliver(views))?;
-    Ok(results.are_borrowed())
+    write_outputs(returned.gil(), run, || run.deliver(views))
 }
 
 /// Runs `write`, and lets go of the GIL for it if the run's outputs are large.

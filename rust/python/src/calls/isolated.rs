@@ -11,6 +11,7 @@ use hostline_runtime::calls::{Function, Run};
 use hostline_runtime::remote::{Handler, Job, Process, RemoteFunction, Thrown, append, to_vec};
 use hostline_runtime::{Buffer, Kind, gpu};
 
+use super::convention::check_in_place;
 use super::feed::Names;
 use super::{Convention, Outs, Target, later};
 use crate::interpreter::class::Class;
@@ -154,15 +155,15 @@ impl Host {
         let method = host.call_method(name!(c"in_fresh_context"), &[&name])?;
         let values = (!job.values.is_empty()).then(|| unpickle(gil, job.values)).transpose()?;
         let target = Target { function: &method, context: None, values: values.as_ref() };
-        let mut returned = convention.invoke(target, job.args, job.outs)?.returned;
+        let mut returned = convention.invoke(target, job.args, job.outs)?;
         if convention.has_outs() {
             // The child answers one request at a time, so it waits for a future itself.
             if later::is_future(&returned)? {
                 returned = returned.call_method(name!(c"result"), &[])?;
             }
-            let results = convention.results(&returned, job.outs)?;
-            if !convention.in_place {
-                job.deliver(&results.views)?;
+            match convention.in_place {
+                true => check_in_place(&returned, job.outs)?,
+                false => job.deliver(&convention.results(&returned, job.outs)?.views)?,
             }
         } else if !job.is_replay && !returned.is_none() {
             let pickle = hooks::DUMP_RESULT.get(gil)?;

@@ -76,7 +76,7 @@ unsafe extern "C" fn on_done(capsule: *mut PyObject, future: *mut PyObject) -> *
         let waiting = lock(waiting).take();
         if let Some((run, convention)) = waiting.filter(|(run, _)| run.is_open()) {
             let answered = result_of(&future).and_then(|value| answer(&run, &convention, &value));
-            answered.map(drop).unwrap_or_else(|error| run.fail(report(gil, error)));
+            answered.unwrap_or_else(|error| run.fail(report(gil, error)));
         }
         Ok(gil.none())
     });

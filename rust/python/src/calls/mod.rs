@@ -18,7 +18,7 @@ use hostline_runtime::{Operand, require};
 use pyo3_ffi::{PyList_Check, PyLong_CheckExact, PyTuple_Check, PyUnicode_Check};
 use smallvec::SmallVec;
 
-pub use convention::{Convention, Invocation, Outs, Target};
+pub use convention::{Convention, Outs, Target};
 pub use function::{refuse_to_block_loop, report, show};
 
 use crate::array::operands::Imports;

@@ -75,8 +75,6 @@ hooks! {
     NAME_OF,
     /// `(function) -> function`: wraps an `async def` function, and returns any other as it is.
     ON_RUNNING_LOOP,
-    /// `(name)`
-    WARN_OF_KEPT_ARGUMENT,
     /// `(has_context)`
     RESET_TORCH_GPUS,
     /// `()`

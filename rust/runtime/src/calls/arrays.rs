@@ -24,8 +24,8 @@ pub type Views = SmallVec<[View; 2]>;
 #[derive(Clone, Default)]
 pub(super) struct Args {
     pub views: Views,
-    /// For each argument, whether the next replay overwrites it.
-    pub is_reused: SmallVec<[bool; 16]>,
+    /// For each argument, whether it lies in the pinned staging to which a GPU has copied it.
+    is_staged: SmallVec<[bool; 16]>,
 }
 
 /// Where a run's results go.
@@ -72,16 +72,16 @@ impl Args {
     pub fn read(&mut self, site: &Site) -> Result<()> {
         let (mode, is_captured) = (site.options.mode, site.task.is_captured);
         for (arg, source) in lock(&site.args).iter() {
-            let is_reused = *source != Source::Itself && is_captured;
+            let is_staged = *source != Source::Itself;
             // Unless the stream waits, its later work or the next replay can change the argument.
             let may_change = match mode {
                 Mode::Blocking => false,
-                Mode::JoinLater => *source == Source::Itself,
-                Mode::Notify => *source == Source::Itself || is_reused,
+                Mode::JoinLater => !is_staged,
+                Mode::Notify => !is_staged || is_captured,
             };
             if is_plain(arg) && !may_change {
                 self.views.push(arg.view.clone().with_readonly(true));
-                self.is_reused.push(is_reused);
+                self.is_staged.push(is_staged);
                 continue;
             }
             let slices = read_selection(arg, *source)?;
@@ -90,7 +90,21 @@ impl Args {
             let is_copied = may_change || is_scattered;
             let view = if is_copied { gather(slices, site.threads)? } else { slices.view };
             self.views.push(view.with_readonly(true));
-            self.is_reused.push(is_reused && !is_copied);
+            self.is_staged.push(is_staged && !is_copied);
+        }
+        Ok(())
+    }
+
+    /// Replaces the arguments that lie in staging with copies in ordinary memory.
+    ///
+    /// Staging cannot be given to a function that may keep it. A graph's next replay overwrites it,
+    /// it counts towards the limit on pinned memory, and an upload from it could still be under way
+    /// when another call gets it.
+    pub fn copy_out_of_staging(&mut self, threads: Option<usize>) -> Result<()> {
+        for (view, is_staged) in self.views.iter_mut().zip(&mut self.is_staged) {
+            if std::mem::take(is_staged) {
+                *view = duplicate(view, threads)?.with_readonly(true);
+            }
         }
         Ok(())
     }

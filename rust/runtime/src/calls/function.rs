@@ -27,6 +27,12 @@ pub trait Function: Any + Send + Sync {
         false
     }
 
+    /// Whether it may go on reading its arguments after its run has ended. If so, it gets copies of
+    /// those that came from a GPU.
+    fn may_keep_args(&self) -> bool {
+        false
+    }
+
     /// Whether it is hostline's own wait for a semaphore. That does not queue behind the user's
     /// functions, and its error keeps its kind.
     fn is_internal(&self) -> bool {

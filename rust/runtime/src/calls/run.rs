@@ -61,7 +61,8 @@ impl Run {
         self.state().site.task.is_captured
     }
 
-    /// Read-only host views. A clone of one stays valid for ever.
+    /// Read-only host views. A clone of one stays valid for ever, but the next replay overwrites a
+    /// GPU's argument unless [`Function::may_keep_args`].
     pub fn args(&self) -> &[View] {
         &self.args.views
     }
@@ -76,11 +77,6 @@ impl Run {
             }
         };
         self.args().iter().map(dense).collect()
-    }
-
-    /// Whether the next replay overwrites this argument.
-    pub fn is_arg_reused(&self, index: usize) -> bool {
-        self.args.is_reused[index]
     }
 
     /// Host views with the results' shapes and types. Only a call in place may touch their memory,
@@ -194,7 +190,11 @@ impl Run {
         };
     }
 
-    fn call(&self, function: &dyn Function) -> Result<()> {
+    fn call(&mut self, function: &dyn Function) -> Result<()> {
+        if self.state().site.on_gpu && function.may_keep_args() {
+            let threads = self.state().site.threads;
+            self.args.copy_out_of_staging(threads)?;
+        }
         let state = self.state();
         let (task, streams) = (&state.site.task, &state.stream.set);
         if !state.race.enter(if task.needs_gil { Stage::AwaitingGil } else { Stage::Running }) {

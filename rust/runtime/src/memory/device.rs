@@ -118,8 +118,8 @@ impl Device {
 
     /// Fails inside a host function of this device. The device may be waiting for that function, so
     /// a wait for the device would be a deadlock.
-    pub fn check_may_wait(&self, operation: &str) -> Result<()> {
-        callback::check_may_wait(operation, self.streams())
+    pub fn check_may_wait(&self, wait: &str) -> Result<()> {
+        callback::check_may_wait(wait, self.streams())
     }
 
     pub fn debug_sink(&self) -> Option<DebugSink> {

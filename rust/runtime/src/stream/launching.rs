@@ -54,8 +54,8 @@ impl Stream {
     }
 
     /// As [`Device::check_may_wait`], but a launch may wait for the stream that it was given.
-    pub(crate) fn check_may_wait(&self, operation: &str) -> Result<()> {
-        self.device.check_may_wait(operation).or_else(|error| match self.is_launching() {
+    pub(crate) fn check_may_wait(&self, wait: &str) -> Result<()> {
+        self.device.check_may_wait(wait).or_else(|error| match self.is_launching() {
             true => Ok(()),
             false => Err(error),
         })
