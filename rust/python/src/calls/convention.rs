@@ -35,6 +35,14 @@ pub struct Target<'a> {
     pub values: Option<&'a Object>,
 }
 
+/// A function that has returned.
+pub struct Invocation<'a> {
+    pub returned: Object,
+    /// These are dropped after `returned`. A function often returns one of its arrays, which would
+    /// otherwise count as kept, and could not be used again.
+    _arrays: SmallVec<[LentArray<'a>; 4]>,
+}
+
 /// A function's results as views: one for each output.
 #[derive(Default)]
 pub struct Results {
@@ -53,8 +61,13 @@ impl Convention {
         Convention { args: SmallVec::new(), outs: self.outs.clone(), in_place: self.in_place }
     }
 
-    /// Calls a function with host views as arrays, and gives what it returns.
-    pub fn invoke(&self, target: Target, args: &[View], outs: &[View]) -> Result<Object> {
+    /// Calls a function with host views as arrays.
+    pub fn invoke<'a>(
+        &self,
+        target: Target,
+        args: &'a [View],
+        outs: &'a [View],
+    ) -> Result<Invocation<'a>> {
         let (Target { function, context, values }, gil) = (&target, target.function.gil());
         let mut arrays = SmallVec::<[LentArray; 4]>::new();
         for view in args {
@@ -103,7 +116,7 @@ impl Convention {
                  async"
             );
         }
-        Ok(returned)
+        Ok(Invocation { returned, _arrays: arrays })
     }
 
     /// Reads what a function returned, or what its future gave. The call is not in place.

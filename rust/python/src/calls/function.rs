@@ -69,13 +69,14 @@ impl PythonFunction {
             context: Some(&context),
             values: values.map(|it| it.values.get(gil)),
         };
-        let returned = self.convention.invoke(target, run.args(), run.outs())?;
+        let invocation = self.convention.invoke(target, run.args(), run.outs())?;
+        let returned = &invocation.returned;
         // Without outputs, a future is a return value like any other.
-        if self.is_async || self.convention.has_outs() && later::is_future(&returned)? {
+        if self.is_async || self.convention.has_outs() && later::is_future(returned)? {
             let convention = self.convention.without_args();
-            return later::finish_with(run, &returned, convention, self.is_async);
+            return later::finish_with(run, returned, convention, self.is_async);
         }
-        answer(run, &self.convention, &returned)
+        answer(run, &self.convention, returned)
     }
 }
 

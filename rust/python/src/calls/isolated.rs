@@ -155,7 +155,8 @@ impl Host {
         let method = host.call_method(name!(c"in_fresh_context"), &[&name])?;
         let values = (!job.values.is_empty()).then(|| unpickle(gil, job.values)).transpose()?;
         let target = Target { function: &method, context: None, values: values.as_ref() };
-        let mut returned = convention.invoke(target, job.args, job.outs)?;
+        let invocation = convention.invoke(target, job.args, job.outs)?;
+        let mut returned = invocation.returned.clone();
         if convention.has_outs() {
             // The child answers one request at a time, so it waits for a future itself.
             if later::is_future(&returned)? {
