@@ -13,11 +13,9 @@ use super::memory::{self, HUGE_PAGE};
 use super::plan::{Policy, SCRATCH_BYTES};
 use super::select::{Selected, select};
 use super::task::{Arithmetic, Strided, Task};
-use super::{HostMemory, Interrupt, pool};
+use super::{HostMemory, Interrupt, burst, pool};
 use crate::{Array, Conversion, Convert, Factor, Layout, Pair, Real, Shape, Typed};
 
-/// Waking a thread pays only if it gets this much to do.
-pub const BYTES_PER_THREAD: usize = 500 << 10;
 /// The least and the most that a thread takes at a time. Between parts, callers take turns with
 /// the helpers, and ask whether to stop.
 const PART_BYTES: [usize; 2] = [64 << 10, 8 << 20];
@@ -157,7 +155,12 @@ impl Job {
     pub fn run(&self, threads: usize, interrupt: &mut Interrupt) -> Result<()> {
         let needs_scratch = self.phases().flatten().any(|task| task.plan.needs_scratch());
         with_scratch(needs_scratch, |scratch| {
-            self.phases().try_for_each(|tasks| share_out(tasks, threads, scratch, interrupt))
+            self.phases().try_for_each(|tasks| {
+                let nbytes = tasks.iter().map(|task| task.nbytes).fold(0, usize::saturating_add);
+                burst::with_threads(nbytes, threads, |threads| {
+                    share_out(tasks, nbytes, threads, scratch, interrupt)
+                })
+            })
         })
     }
 }
@@ -166,8 +169,10 @@ fn poll_now_and_then(pair: usize, interrupt: &mut Interrupt) -> Result<bool> {
     if pair % 256 == 255 { interrupt.poll() } else { Ok(false) }
 }
 
+/// Runs `tasks`, which move `nbytes` in all, on that many `threads`.
 fn share_out(
     tasks: &[Task],
+    nbytes: usize,
     threads: usize,
     scratch: *mut u8,
     interrupt: &mut Interrupt,
@@ -182,8 +187,6 @@ fn share_out(
             unsafe { (task.plan.set.run_blocks)(task, first..last, scratch) };
         }
     };
-    let nbytes = tasks.iter().map(|task| task.nbytes).fold(0, usize::saturating_add);
-    let threads = threads.min(nbytes / BYTES_PER_THREAD).max(1);
     if threads == 1 && nbytes <= PART_BYTES[1] {
         run(Cut::default(), Cut { task: tasks.len(), panel: 0 }, scratch);
         return Ok(());

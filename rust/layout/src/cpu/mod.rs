@@ -17,6 +17,7 @@
 //! through a *stage* in the thread's scratch memory, and a *flush* then writes it out.
 
 mod blocks;
+mod burst;
 mod convert;
 mod extents;
 mod float_mode;
@@ -39,7 +40,7 @@ use anyhow::Result;
 use crate::{Array, Layout, Pair};
 pub use float_mode::DefaultFloatMode;
 use interrupt::Interrupt;
-use job::{BYTES_PER_THREAD, Job};
+use job::Job;
 pub use memory::HostMemory;
 pub use plan::Plan;
 use plan::Policy;
@@ -72,7 +73,7 @@ pub unsafe fn copy_pairs(
         && dst.array.layout.is_dense()
     {
         let (src, dst, nbytes) = (src.array.address, dst.array.address, dst.array.layout.nbytes());
-        if nbytes < 2 * BYTES_PER_THREAD || src.addr().abs_diff(dst.addr()) < nbytes {
+        if !burst::may_share(nbytes) || src.addr().abs_diff(dst.addr()) < nbytes {
             // SAFETY: both arrays are `nbytes` from their first elements on.
             return unsafe { move_bytes(src, dst, nbytes, &mut interrupt) };
         }

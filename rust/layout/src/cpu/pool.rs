@@ -21,7 +21,7 @@ use super::plan::SCRATCH_BYTES;
 use super::{DefaultFloatMode, HostMemory, Interrupt};
 
 /// How long a caller spins for the last parts, and a helper for the next job, before it sleeps.
-const SPIN: Duration = Duration::from_micros(50);
+pub const SPIN: Duration = Duration::from_micros(50);
 /// How long a helper sleeps before it ends.
 const IDLE: Duration = Duration::from_secs(2);
 
@@ -113,6 +113,8 @@ struct State {
     jobs: VecDeque<Arc<Job>>,
     /// The numbers of the helpers that are running. They start from 1.
     helpers: BTreeSet<usize>,
+    /// How many helpers are asleep. Waking is a system call, which is skipped if none is.
+    sleepers: usize,
 }
 
 struct Pool {
@@ -154,8 +156,9 @@ impl Pool {
                 state.helpers.insert(number);
             }
         }
+        let to_wake = wanted.min(state.sleepers);
         drop(state);
-        (0..wanted).for_each(|_| self.has_jobs.notify_one());
+        (0..to_wake).for_each(|_| self.has_jobs.notify_one());
     }
 
     fn start_helper(&'static self, number: usize) -> Result<()> {
@@ -173,8 +176,12 @@ impl Pool {
         let is_idle = || self.offers.load(Relaxed) == seen;
         drop(state);
         spin_while(is_idle);
-        let woken = self.has_jobs.wait_timeout_while(lock(&self.state), IDLE, |_| is_idle());
-        (woken.unwrap_or_else(PoisonError::into_inner).0, !is_idle())
+        let mut state = lock(&self.state);
+        state.sleepers += 1;
+        let woken = self.has_jobs.wait_timeout_while(state, IDLE, |_| is_idle());
+        let (mut state, _) = woken.unwrap_or_else(PoisonError::into_inner);
+        state.sleepers -= 1;
+        (state, !is_idle())
     }
 
     fn help(&self, number: usize, scratch: &HostMemory) {
