@@ -232,14 +232,17 @@ fn streaming_kernel(blocks: &Blocks, policy: Policy, misalignment: usize) -> Opt
 fn rows_evict_each_other(axes: &[Axis], itemsize: usize, set: &InstructionSet) -> bool {
     const WAYS: usize = 8;
     let in_row = destination_run(axes, itemsize).0;
-    if (set.lanes * LANE).max(itemsize) >= LINE || in_row == 0 {
+    if itemsize >= LINE || in_row == 0 {
         return false;
     }
+    // Vectors as wide as a line touch it only twice. Narrow items then need so many shuffles that
+    // those hide a few more misses.
+    let most_rows = if set.lanes * LANE == LINE { WAYS.max(LINE / itemsize) } else { WAYS };
     let mut rows_in_set = [0; 64];
     for (_, row) in copy_offsets(&axes[in_row..]) {
         rows_in_set[row as usize / LINE % rows_in_set.len()] += 1;
     }
-    rows_in_set.iter().any(|&rows| rows > WAYS)
+    rows_in_set.iter().any(|&rows| rows > most_rows)
 }
 
 /// Chooses a copy's kernel. Blocks go through a stage and a flush if they are streamed, or if that

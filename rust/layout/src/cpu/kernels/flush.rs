@@ -93,8 +93,8 @@ impl Flush {
     #[inline(always)]
     pub unsafe fn run<V: Vector>(
         &self,
-        mut staged: *const u8,
-        mut carry: *mut u8,
+        staged: *const u8,
+        carry: *mut u8,
         to: *mut u8,
         ends: RowEnds,
         prefetcher: &mut Prefetcher,
@@ -108,6 +108,9 @@ impl Flush {
             V::enabled(
                 #[inline(always)]
                 move || {
+                    // As local variables these stay in registers, which captured ones do not.
+                    let (mut staged, mut carry, to, ends) = (staged, carry, to, ends);
+                    let (count, pitch, is_joined, streams) = (count, pitch, is_joined, streams);
                     for &row in rows {
                         let (from, to) =
                             (staged.add(ends.repeated), to.offset(row).add(ends.repeated));
