@@ -60,7 +60,7 @@ unsafe fn run_panels<V: Vector>(task: &Task, panels: Range<usize>, scratch: *mut
     // What the stage holds is known by the place of its inputs.
     let (stage, mut staged) = (scratch.wrapping_add(LINE), None);
     let mut operands =
-        Stages { start: scratch.wrapping_add(STAGED_BYTES), holds: [ptr::null(); 3] };
+        Stages { start: scratch.wrapping_add(STAGED_BYTES), holds: [ptr::null(); 3], table: None };
     let carry = scratch.wrapping_add((1 + STAGES) * STAGED_BYTES);
     let walk = Walk::new(task, panels);
     let mut lead = plan.prefetch.as_ref().map(|prefetch| {

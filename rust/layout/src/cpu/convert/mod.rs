@@ -7,6 +7,7 @@
 
 mod codecs;
 mod row;
+mod table;
 
 use super::blocks::{count, destination_run, offsets};
 use super::kernels::{Flush, Items, Kernel, Prefetcher, Source, Target};
@@ -16,6 +17,7 @@ use crate::{Axes, Axis, Mapping, Offsets};
 use codecs::Float;
 pub use row::{Converter, narrow_to_halves, widen_halves};
 use row::{ROW_LIMIT, RowFactor};
+pub use table::Table;
 
 /// Scratch memory for the source, the scale, the bias and the results, in that order.
 pub const STAGES: usize = 4;
@@ -52,6 +54,8 @@ pub struct Stages {
     pub start: *mut u8,
     /// The first three stages were last gathered from these addresses.
     pub holds: [*const u8; 3],
+    /// A conversion that looks its results up makes this at its first block.
+    pub table: Option<Table>,
 }
 
 /// How many leading axes an operand steps through with `size` bytes for each element.
@@ -186,7 +190,15 @@ impl BlockConverter {
             }
             let results = if self.scatter.is_some() { stage(3) } else { to };
             let operands = [operands[0].start, operands[1].start, operands[2].start];
+            let looks_up = converter.suits_table() && self.spreads == [Spread::Number; 2];
             match self.sizes[1] {
+                4 if looks_up => {
+                    let table = stages.table.get_or_insert_with(|| Table::new::<V>(converter));
+                    V::enabled(
+                        #[inline(always)]
+                        || self.look_up_rows::<V>(table, operands[0], results, prefetcher),
+                    )
+                }
                 4 => V::enabled(
                     #[inline(always)]
                     || self.run_rows::<V, f32>(converter, operands, results, prefetcher),
@@ -200,6 +212,27 @@ impl BlockConverter {
                 // With this end, the kernel reads nothing but the results themselves.
                 let results = Source { start: results, end: results };
                 scatter.run::<V>(results, to, &mut Prefetcher::default());
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn look_up_rows<V: Vector>(
+        &self,
+        table: &Table,
+        src: *const u8,
+        dst: *mut u8,
+        prefetcher: &mut Prefetcher,
+    ) {
+        for row in &self.rows {
+            for done in (0..self.row_length).step_by(self.group) {
+                let count = self.group.min(self.row_length - done);
+                // SAFETY: these elements are in a row of the block, which both operands hold.
+                unsafe {
+                    let (from, to) = (src.offset(row.src), dst.offset(row.dst));
+                    V::look_up(table, from.add(done), to.add(2 * done), count);
+                    prefetcher.advance::<V>(2 * count);
+                }
             }
         }
     }

@@ -58,6 +58,12 @@ impl Converter {
         self.conversion.arithmetic().size()
     }
 
+    /// Whether it is from fp8 to a type of two bytes, as a [`super::Table`] is.
+    pub fn suits_table(&self) -> bool {
+        let Conversion { from, to } = self.conversion;
+        matches!(from, Real::Float(_)) && (from.size(), to.size()) == (1, 2)
+    }
+
     /// # Safety
     /// The CPU has `V`, and `F` is the arithmetic's type. `from`, `to` and the factors are valid
     /// for `count` elements, at most `ROW_LIMIT`, and `to` is apart from the others.

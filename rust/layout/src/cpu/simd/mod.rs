@@ -113,6 +113,12 @@ pub trait Vector: Copy {
         convert::narrow_to_halves(from, to, count)
     }
 
+    /// Writes the table's entry for each of `count` codes.
+    #[inline(always)]
+    unsafe fn look_up(table: &convert::Table, from: *const u8, to: *mut u8, count: usize) {
+        table.look_up(from, to, count)
+    }
+
     /// Asks for the cache line at an address, which need not be valid.
     #[inline(always)]
     unsafe fn prefetch(_address: *const u8) {}

@@ -206,6 +206,24 @@ fn first_bytes(count: usize) -> __mmask64 {
     u64::MAX >> (LINE - count)
 }
 
+/// The byte indices `first`, `first + 2` and so on.
+const fn every_second(first: u8) -> __m512i {
+    let (mut indices, mut place) = ([0; LINE], 0);
+    while place < LINE {
+        indices[place] = first + 2 * place as u8;
+        place += 1;
+    }
+    // SAFETY: any 64 bytes are a vector.
+    unsafe { std::mem::transmute::<[u8; LINE], __m512i>(indices) }
+}
+
+#[inline(always)]
+unsafe fn pick_of_256(bytes: [__m512i; 4], indices: __m512i) -> __m512i {
+    let lower = _mm512_permutex2var_epi8(bytes[0], indices, bytes[1]);
+    let upper = _mm512_permutex2var_epi8(bytes[2], indices, bytes[3]);
+    _mm512_mask_blend_epi8(_mm512_movepi8_mask(indices), lower, upper)
+}
+
 impl Vector for Avx512 {
     const LANES: usize = 4;
     type Window = Self;
@@ -266,6 +284,32 @@ impl Vector for Avx512 {
     #[inline(always)]
     unsafe fn store_masked(self, to: *mut u8, mask: u64) {
         _mm512_mask_storeu_epi8(to.cast(), mask, self.0)
+    }
+
+    /// One permute picks from 128 bytes. So the entries' low bytes and high bytes are looked up
+    /// apart, in both halves of the table, and each code's top bit chooses the half.
+    #[inline(always)]
+    unsafe fn look_up(table: &convert::Table, from: *const u8, to: *mut u8, count: usize) {
+        let entries: [__m512i; 8] = std::mem::transmute(table.0);
+        let (mut low, mut high) = ([entries[0]; 4], [entries[0]; 4]);
+        for quarter in 0..4 {
+            let (first, second) = (entries[2 * quarter], entries[2 * quarter + 1]);
+            low[quarter] = _mm512_permutex2var_epi8(first, const { every_second(0) }, second);
+            high[quarter] = _mm512_permutex2var_epi8(first, const { every_second(1) }, second);
+        }
+        // Unpacking works within lanes. This order of the codes makes its results come out in order.
+        let order = _mm512_setr_epi64(0, 4, 1, 5, 2, 6, 3, 7);
+        in_steps::<LINE>(
+            count,
+            #[inline(always)]
+            |at| {
+                let codes = _mm512_permutexvar_epi64(order, Self::load(from.add(at)).0);
+                let (low, high) = (pick_of_256(low, codes), pick_of_256(high, codes));
+                Self(_mm512_unpacklo_epi8(low, high)).store(to.add(2 * at));
+                Self(_mm512_unpackhi_epi8(low, high)).store(to.add(2 * at + LINE));
+            },
+        )
+        .unwrap_or_else(|| table.look_up(from, to, count))
     }
 }
 
