@@ -27,6 +27,11 @@ pub fn keep(release: fn()) {
     KEPT.set(Some((release, true)));
 }
 
+/// Whether this thread still has the GIL from the step before.
+pub fn is_kept() -> bool {
+    KEPT.get().is_some()
+}
+
 /// Releases the GIL, if this thread has kept it.
 pub(crate) fn release() {
     if let Some((release, _)) = KEPT.take() {

@@ -16,8 +16,8 @@ use super::reason::Reason;
 use super::run_state::RunState;
 use super::{Function, Values, Views, starvation};
 use crate::profile::Range;
-use crate::threads::callback;
 use crate::threads::process::is_exiting;
+use crate::threads::{callback, kept_gil};
 use crate::{Kind, Owner, View, require};
 
 /// What a [`Function`] is given. It owns the run's arguments, so the run ends when it is dropped.
@@ -99,7 +99,7 @@ impl Run {
     /// timed out meanwhile, and the function should be skipped.
     pub fn got_gil(&self) -> bool {
         self.state().probe(|probe| probe.got_gil());
-        let is_open = self.state().race.enter(Stage::Running);
+        let is_open = !self.awaits_gil.load(Relaxed) || self.state().race.enter(Stage::Running);
         self.end_gil_wait();
         is_open
     }
@@ -197,14 +197,16 @@ impl Run {
         }
         let state = self.state();
         let (task, streams) = (&state.site.task, &state.stream.set);
-        if !state.race.enter(if task.needs_gil { Stage::AwaitingGil } else { Stage::Running }) {
+        // A worker that has kept the GIL from its last step has no wait for anyone to know of.
+        let awaits_gil = task.needs_gil && !kept_gil::is_kept();
+        if !state.race.enter(if awaits_gil { Stage::AwaitingGil } else { Stage::Running }) {
             return Ok(());
         }
         if state.site.options.in_place && !function.writes_whole_outputs() {
             state.outputs().clear();
         }
         state.probe(|probe| probe.started(function));
-        if task.needs_gil {
+        if awaits_gil {
             self.awaits_gil.store(true, Relaxed);
             starvation::begin_wait();
         }
