@@ -52,7 +52,7 @@ impl Stream {
     }
 
     fn run_if(&self, is_runner: bool) {
-        while let Some(number) = is_runner.then(|| self.steps.next()).flatten() {
+        while let Some(number) = is_runner.then(|| self.steps.next(|_| None)).flatten() {
             self.run_step(number);
         }
     }
@@ -80,7 +80,7 @@ fn a_step_that_ends_on_another_thread_strands_no_later_one() {
     loom::model(|| {
         let stream = Stream::new();
         assert!(stream.push());
-        let (first, other) = (stream.steps.next().unwrap(), stream.clone());
+        let (first, other) = (stream.steps.next(|_| None).unwrap(), stream.clone());
         let finisher = thread::spawn(move || {
             other.run_step(first);
             other.run_if(other.steps.resume());

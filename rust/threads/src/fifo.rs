@@ -37,9 +37,12 @@ impl<Step> Fifo<Step> {
     }
 
     /// The runner calls this once the last step has finished. `None` ends its role.
-    pub fn next(&self) -> Option<Step> {
+    ///
+    /// An entry may stand for several steps. `split` runs under the lock, and takes the first step
+    /// off such an entry, which then stays at the front.
+    pub fn next(&self, split: impl FnOnce(&mut Step) -> Option<Step>) -> Option<Step> {
         let mut state = lock(&self.0);
-        let step = state.waiting.pop_front();
+        let step = state.waiting.front_mut().and_then(split).or_else(|| state.waiting.pop_front());
         state.has_runner = step.is_some();
         if step.is_none() {
             state.waiting.shrink_to(KEPT_CAPACITY);

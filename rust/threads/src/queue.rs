@@ -21,14 +21,54 @@ use crate::{kept_gil, wait};
 /// The most steps that may wait in a stream of the CPU device.
 const MAX_BACKLOG: u64 = 1 << 22;
 
-struct Step {
+/// One piece of a queue's work.
+pub struct Step {
     run: Box<dyn FnOnce(Turn) + Send>,
     runs_python: bool,
 }
 
+impl Step {
+    /// A step that `runs_python` may start with the GIL held, and may leave it held; see
+    /// [`kept_gil`]. All that it does outside Python must therefore be brief.
+    pub fn new(runs_python: bool, run: impl FnOnce(Turn) + Send + 'static) -> Step {
+        Step { run: Box::new(run), runs_python }
+    }
+}
+
+/// What waits in a queue.
+enum Entry {
+    One(Step),
+    /// At least one step is left in it; see [`Queue::push_series`].
+    Series(Box<dyn ExactSizeIterator<Item = Step> + Send>),
+}
+
+impl Entry {
+    fn len(&self) -> u64 {
+        match self {
+            Entry::One(_) => 1,
+            Entry::Series(steps) => steps.len() as u64,
+        }
+    }
+
+    /// Takes off the first step, unless that is the only one.
+    fn split(&mut self) -> Option<Step> {
+        match self {
+            Entry::Series(steps) if steps.len() > 1 => steps.next(),
+            _ => None,
+        }
+    }
+
+    fn into_only_step(self) -> Step {
+        match self {
+            Entry::One(step) => step,
+            Entry::Series(mut steps) => steps.next().expect("a step is left"),
+        }
+    }
+}
+
 pub struct Queue {
-    /// Each step has its number on the timeline.
-    steps: Fifo<(u64, Step)>,
+    /// Each entry has the number of its first step on the timeline.
+    steps: Fifo<(u64, Entry)>,
     timeline: Arc<Timeline>,
     /// The number of the last step that was not attended; see [`Queue::submit`].
     unattended: AtomicU64,
@@ -83,7 +123,21 @@ impl Queue {
 
     /// Runs `step` on a worker after all earlier steps. Any thread may call it, and it never blocks.
     pub fn push(self: &Arc<Self>, step: impl FnOnce(Turn) + Send + 'static) {
-        self.add(false, Step { run: Box::new(step), runs_python: false });
+        self.add(false, Entry::One(Step::new(false, step)));
+    }
+
+    /// As [`Queue::push`] for each of `steps`, but a step is made only when its turn comes, by the
+    /// worker that runs it. That keeps the steps' memory in that worker's cache.
+    ///
+    /// The iterator is advanced under the queue's lock, so it must be brief and take no lock. It is
+    /// dropped outside that lock, before its last step runs.
+    pub fn push_series(
+        self: &Arc<Self>,
+        steps: impl ExactSizeIterator<Item = Step> + Send + 'static,
+    ) {
+        if steps.len() > 0 {
+            self.add(false, Entry::Series(Box::new(steps)));
+        }
     }
 
     /// As [`Queue::push`], and gives the step's timepoint.
@@ -95,40 +149,43 @@ impl Queue {
         is_attended: bool,
         step: impl FnOnce(Turn) + Send + 'static,
     ) -> Timepoint {
-        self.submit_call(is_attended, false, step)
+        self.submit_step(is_attended, Step::new(false, step))
     }
 
-    /// As [`Queue::submit`]. A step that `runs_python` may start with the GIL held, and may leave it
-    /// held; see [`kept_gil`]. All that it does outside Python must therefore be brief.
-    pub fn submit_call(
-        self: &Arc<Self>,
-        is_attended: bool,
-        runs_python: bool,
-        step: impl FnOnce(Turn) + Send + 'static,
-    ) -> Timepoint {
-        self.timeline.at(self.add(is_attended, Step { run: Box::new(step), runs_python }))
+    /// As [`Queue::submit`], for a step that may run Python.
+    pub fn submit_step(self: &Arc<Self>, is_attended: bool, step: Step) -> Timepoint {
+        self.timeline.at(self.add(is_attended, Entry::One(step)))
     }
 
     /// Gives the caller the turn, if the queue is idle, for an attended step that it does itself.
     pub fn take_turn_if_idle(self: &Arc<Self>) -> Option<Turn> {
-        let number = self.steps.begin_if_idle(|| self.timeline.next_number())?;
+        let number = self.steps.begin_if_idle(|| self.timeline.add_work(1))?;
         Some(Turn { queue: self.clone(), number })
     }
 
-    /// Returns the step's number.
-    fn add(self: &Arc<Self>, is_attended: bool, step: Step) -> u64 {
-        let mut number = 0;
+    /// Returns the number of the entry's last step.
+    fn add(self: &Arc<Self>, is_attended: bool, entry: Entry) -> u64 {
+        let (count, mut last) = (entry.len(), 0);
         let needs_runner = self.steps.push(|| {
-            number = self.timeline.next_number();
+            last = self.timeline.add_work(count);
             if !is_attended {
-                self.unattended.fetch_max(number, Ordering::Release);
+                self.unattended.fetch_max(last, Ordering::Release);
             }
-            (number, step)
+            (last + 1 - count, entry)
         });
         if needs_runner {
             self.clone().start_runner();
         }
-        number
+        last
+    }
+
+    /// Takes the next step with its number, or else ends the runner's role.
+    fn next(&self) -> Option<(u64, Step)> {
+        let (number, entry) = self.steps.next(|(first, entry)| {
+            let step = entry.split()?;
+            Some((std::mem::replace(first, *first + 1), Entry::One(step)))
+        })?;
+        Some((number, entry.into_only_step()))
     }
 
     /// Counts all steps so far as not attended, for a thread that gives up its wait.
@@ -165,7 +222,7 @@ impl Queue {
 
     /// Runs steps until none is left, or until one hands its turn on.
     fn run(self: Arc<Self>) {
-        while let Some((number, step)) = self.steps.next() {
+        while let Some((number, step)) = self.next() {
             RUNNING.set(Running::Step(Arc::as_ptr(&self), number));
             let turn = Turn { queue: self.clone(), number };
             // The panic is printed, and unwinding drops the turn, so the queue goes on.
@@ -199,5 +256,33 @@ impl Drop for Turn {
         if self.queue.steps.resume() {
             self.queue.clone().start_runner();
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::mpsc::channel;
+    use std::time::Duration;
+
+    use super::*;
+    use crate::wait::Deadline;
+
+    #[test]
+    fn each_step_of_a_series_has_its_own_turn_and_timepoint() {
+        const PATIENCE: Duration = Duration::from_secs(30);
+        let (queue, (tell, told), held) = (Queue::new(), channel(), Arc::new(()));
+        let (tell_last, in_series) = (tell.clone(), held.clone());
+        queue.push_series((0..3u32).map(move |index| {
+            let (tell, _in_series) = (tell.clone(), &in_series);
+            Step::new(false, move |turn| tell.send((index, turn)).unwrap())
+        }));
+        let end = queue.submit(false, move |turn| tell_last.send((3, turn)).unwrap());
+        for expected in 0..4 {
+            let (index, _turn) = told.recv_timeout(PATIENCE).unwrap();
+            assert_eq!((index, end.distance()), (expected, 4 - u64::from(expected)));
+            assert_eq!(Arc::strong_count(&held), if index < 2 { 2 } else { 1 });
+            assert!(told.try_recv().is_err());
+        }
+        assert!(end.wait(Deadline::after(PATIENCE)).unwrap());
     }
 }

@@ -53,7 +53,7 @@ impl Timeline {
 
     /// Adds a piece of work.
     pub fn issue(self: &Arc<Self>) -> Ticket {
-        Ticket(self.at(self.next_number()))
+        Ticket(self.at(self.add_work(1)))
     }
 
     /// The end of all the work that has been added so far.
@@ -73,9 +73,10 @@ impl Timeline {
         self.issued() - reached
     }
 
-    /// Adds a piece of work with no ticket. The caller must [`Timeline::finish`] it.
-    pub(crate) fn next_number(&self) -> u64 {
-        self.issued.fetch_add(1, Ordering::AcqRel) + 1
+    /// Adds `count` pieces of work with no tickets, and returns the number of the last. The caller
+    /// must [`Timeline::finish`] each.
+    pub(crate) fn add_work(&self, count: u64) -> u64 {
+        self.issued.fetch_add(count, Ordering::AcqRel) + count
     }
 
     pub(crate) fn issued(&self) -> u64 {

@@ -9,7 +9,8 @@ use super::site::Site;
 use super::state::End;
 use super::{Join, Mode};
 use crate::Stream;
-use crate::threads::queue::{Queue, Turn};
+use crate::threads::queue::{Queue, Step, Turn};
+use crate::threads::streams::StreamState;
 
 fn queue_of(stream: &Stream) -> Result<&Arc<Queue>> {
     let queue = stream.state().work();
@@ -26,21 +27,8 @@ pub(super) fn queue(
     let (queue, stream) = (queue_of(stream)?, stream.state().clone());
     let task = (!site.task.is_captured).then(|| site.task.clone());
     let (step, join) = match site.options.mode {
-        // The run holds the stream's turn until it ends, so the step's end is the run's too.
         Mode::Blocking => {
-            let may_keep_gil = site.may_keep_gil;
-            let step = move |turn| {
-                // A replay that is skipped has nothing to hold or to time, and needs only counting.
-                if site.task.is_captured && site.is_skipped().unwrap_or(false) {
-                    drop(site.task.take_values(index, false));
-                    return site.task.settle(index, Ok(None));
-                }
-                let run = RunState::new(site, stream, index, None, Some(turn)).start_blocking();
-                if let Some(run) = run {
-                    run.execute();
-                }
-            };
-            (queue.submit_call(is_attended, may_keep_gil, step), None)
+            (queue.submit_step(is_attended, blocking_step(site, stream, index)), None)
         }
         Mode::Notify => {
             let ticket = site.task.ticket(End::Run);
@@ -67,6 +55,31 @@ pub(super) fn queue(
         task.set_end(End::Stream, step);
     }
     Ok(join)
+}
+
+/// Queues the run `index` of each of several recorded calls, all of which block.
+pub(super) fn queue_series(
+    stream: &Stream,
+    sites: impl ExactSizeIterator<Item = Arc<Site>> + Send + 'static,
+    index: u64,
+) -> Result<()> {
+    let (queue, stream) = (queue_of(stream)?, stream.state().clone());
+    queue.push_series(sites.map(move |site| blocking_step(site, stream.clone(), index)));
+    Ok(())
+}
+
+/// The run of a blocking call holds the stream's turn until it ends, so the step's end is the run's.
+fn blocking_step(site: Arc<Site>, stream: Arc<StreamState>, index: u64) -> Step {
+    Step::new(site.may_keep_gil, move |turn| {
+        // A replay that is skipped has nothing to hold or to time, and needs only counting.
+        if site.task.is_captured && site.is_skipped().unwrap_or(false) {
+            drop(site.task.take_values(index, false));
+            return site.task.settle(index, Ok(None));
+        }
+        if let Some(run) = RunState::new(site, stream, index, None, Some(turn)).start_blocking() {
+            run.execute();
+        }
+    })
 }
 
 pub(super) fn join(stream: &Stream, run: &Arc<RunState>) -> Result<()> {

@@ -1,6 +1,7 @@
 //! A call in a command buffer.
 
 use std::borrow::Cow;
+use std::ops::Range;
 use std::sync::Arc;
 
 use anyhow::Result;
@@ -55,7 +56,7 @@ impl Recorded {
         self.task.forget_values_if_skipped(index);
     }
 
-    fn site(&self) -> Result<Arc<Site>> {
+    fn site(&self) -> Result<&Arc<Site>> {
         let Recorded { signature, task, closer, device, site } = self;
         require!(
             site.existing().is_some() || !task.was_locked_at_fork(),
@@ -65,15 +66,30 @@ impl Recorded {
             task.name
         );
         let make = || Site::on_cpu(task.clone(), Some(closer.clone()), signature.clone(), device);
-        Ok(site.get_or(make).clone())
+        Ok(site.get_or(make))
     }
 
     /// On the CPU device it queues the run `index`. On a GPU it joins the stream's capture.
     pub(crate) fn queue(&self, stream: &Stream, index: u64) -> Result<Option<Join>> {
         let Some(gpu) = stream.gpu() else {
-            return on_cpu::queue(stream, self.site()?, index, false);
+            return on_cpu::queue(stream, self.site()?.clone(), index, false);
         };
         let signature = Backed::new(Cow::Borrowed(&self.signature))?;
         on_gpu::queue(gpu.enqueue()?, &self.task, Some(self.closer.clone()), &signature)
+    }
+
+    /// As [`Recorded::queue`] on the CPU device, for the blocking calls that `call_at` finds at
+    /// `positions` in `owner`. The stream holds `owner` until it reaches the last of them.
+    pub(crate) fn queue_series<T: Send + Sync + 'static>(
+        owner: Arc<T>,
+        positions: Range<usize>,
+        call_at: fn(&T, usize) -> &Recorded,
+        stream: &Stream,
+        index: u64,
+    ) -> Result<()> {
+        positions.clone().try_for_each(|at| call_at(&owner, at).site().map(drop))?;
+        let site_at =
+            move |at| call_at(&owner, at).site.existing().expect("it was made above").clone();
+        on_cpu::queue_series(stream, positions.map(site_at), index)
     }
 }

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 use anyhow::Result;
 
 use crate::backend::gpu::{GpuStream, Graph};
-use crate::calls::{Mode, Recorded};
+use crate::calls::{Join, Mode, Recorded};
 use crate::failure::Divert;
 use crate::memory::HostWrites;
 use crate::ops::Op;
@@ -65,18 +65,38 @@ pub struct Program {
     turns: Option<Arc<Queue>>,
 }
 
-/// Queues the run `index` on the CPU device, or adds the commands to the capture of a GPU's stream.
-fn queue(commands: &[Op], stream: &Stream, index: u64, divert: Option<&Divert>) -> Result<()> {
-    let mut joins = HashMap::new();
-    commands.iter().enumerate().try_for_each(|(position, command)| match command {
-        Op::Transfer(transfer) => stream.transfer_diverted(transfer, divert),
-        Op::Recorded(call) => {
-            call.queue(stream, index).map(|join| joins.extend(join.map(|it| (position, it))))
+/// One run of the commands, while it is being queued on the CPU device or captured on a GPU.
+struct Queuing<'a> {
+    stream: &'a Stream,
+    index: u64,
+    divert: Option<&'a Divert>,
+    /// The calls that are yet to be joined, by their positions.
+    joins: HashMap<usize, Join>,
+}
+
+impl<'a> Queuing<'a> {
+    fn new(stream: &'a Stream, index: u64, divert: Option<&'a Divert>) -> Queuing<'a> {
+        Queuing { stream, index, divert, joins: HashMap::new() }
+    }
+
+    fn add(&mut self, position: usize, command: &Op) -> Result<()> {
+        let Queuing { stream, index, divert, ref mut joins } = *self;
+        match command {
+            Op::Transfer(transfer) => stream.transfer_diverted(transfer, divert),
+            Op::Recorded(call) => {
+                call.queue(stream, index).map(|join| joins.extend(join.map(|it| (position, it))))
+            }
+            Op::Join(call) => {
+                joins.remove(call).expect("its call came first").queue(stream, stream)
+            }
+            Op::Launch(launch) => stream.launching(divert, || launch.launch(stream)),
+            _ => unreachable!("a command buffer refuses other work"),
         }
-        Op::Join(call) => joins.remove(call).expect("its call came first").queue(stream, stream),
-        Op::Launch(launch) => stream.launching(divert, || launch.launch(stream)),
-        _ => unreachable!("a command buffer refuses other work"),
-    })
+    }
+}
+
+fn is_blocking_call(command: &Op) -> bool {
+    matches!(command, Op::Recorded(call) if call.signature.options.mode == Mode::Blocking)
 }
 
 fn views_of(command: &Op) -> Vec<&View> {
@@ -102,7 +122,11 @@ impl Program {
             let open = if has_launch { GpuStream::lasting } else { GpuStream::create };
             let gpu = open(context)?;
             let stream = Stream::new(device.clone(), Backend::Gpu(gpu.clone()));
-            let record = || queue(commands, &stream, 0, Some(&awaited.divert()));
+            let record = || {
+                let divert = awaited.divert();
+                let mut queuing = Queuing::new(&stream, 0, Some(&divert));
+                commands.iter().enumerate().try_for_each(|(at, command)| queuing.add(at, command))
+            };
             anyhow::Ok((Graph::capture(&gpu, record)?, stream))
         };
         let (views, mut seen) = (commands.iter().flat_map(views_of), HashSet::new());
@@ -188,12 +212,31 @@ impl Program {
             .filter_map(|it| if let Op::Recorded(it) = it { Some(it) } else { None })
     }
 
-    /// Launches the graph, or on the CPU device queues each command.
-    fn queue_run(&self, stream: &Stream, index: u64, divert: Option<&Divert>) -> Result<()> {
-        match self.graph.as_ref().zip(stream.gpu()) {
-            Some(((graph, _), stream)) => graph.launch(stream),
-            None => queue(&self.commands, stream, index, divert),
+    fn call_at(&self, position: usize) -> &Recorded {
+        let Op::Recorded(call) = &self.commands[position] else { unreachable!("it is a call's") };
+        call
+    }
+
+    /// Launches the graph, or on the CPU device queues the commands.
+    fn queue_run(
+        self: &Arc<Self>,
+        stream: &Stream,
+        index: u64,
+        divert: Option<&Divert>,
+    ) -> Result<()> {
+        if let Some(((graph, _), stream)) = self.graph.as_ref().zip(stream.gpu()) {
+            return graph.launch(stream);
         }
+        let (mut queuing, mut end) = (Queuing::new(stream, index, divert), 0);
+        for group in self.commands.chunk_by(|a, b| is_blocking_call(a) && is_blocking_call(b)) {
+            let positions = end..end + group.len();
+            end = positions.end;
+            match group {
+                [command] => queuing.add(positions.start, command)?,
+                _ => Recorded::queue_series(self.clone(), positions, Self::call_at, stream, index)?,
+            }
+        }
+        Ok(())
     }
 
     /// Counts a run, and gives its index to the function that queues it.
@@ -231,7 +274,7 @@ impl Program {
     /// Queues one run whose failure goes to `first` alone. The caller keeps the program until that
     /// run has ended.
     pub(in crate::ops) fn queue_awaited(
-        &self,
+        self: &Arc<Self>,
         stream: &Stream,
         first: &FirstFailure,
     ) -> Result<()> {
