@@ -107,6 +107,8 @@ def test_a_cancelled_wait_leaves_the_streams_failure_to_the_next(stream):
         with pytest.raises(hl.CallbackError, match="explode"):
             await stream.synchronize_async()
         await stream.synchronize_async()
+        # A wait for finished work never yields, so the loop may not have run the cancellation yet.
+        await asyncio.wait([cancelled])
         assert task.done() and cancelled.cancelled()
 
     run(main())
