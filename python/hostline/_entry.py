@@ -41,8 +41,8 @@ def call(
 
     With `in_place=True`, `fn` gets an `out=` keyword and writes into it. That array starts as
     zeros, not as the old values of `out`. `fn` need not return anything. If it returns an array
-    other than `out` or a view of `out`, the call fails, since that result would be lost. The array
-    is `fn`'s only until the call ends, so to keep the result, keep `out.copy()`.
+    other than `out` or a view of `out`, the call fails, since that result would be lost. `fn` must
+    not use `out` after the call has ended. To keep the result, it can keep `out.copy()`.
 
     **Not waiting.** With `join=False` the call takes a snapshot of its arguments, and the stream
     goes on. The stream waits for `fn`, and `out` is filled, at `task.join()`. The functions of one

@@ -6,6 +6,8 @@
 //! does not know Python: the step supplies the function that releases the GIL.
 
 use std::cell::Cell;
+use std::ops::Deref;
+use std::sync::Arc;
 
 type Release = fn();
 
@@ -27,7 +29,7 @@ pub fn keep(release: fn()) {
     KEPT.set(Some((release, true)));
 }
 
-/// Whether this thread still has the GIL from the step before.
+/// Whether the step that is running began with the GIL, which the step before it had kept.
 pub fn is_kept() -> bool {
     KEPT.get().is_some()
 }
@@ -50,5 +52,31 @@ pub(crate) fn around_step(runs_python: bool, has_next: bool, step: impl FnOnce()
     match KEPT.get() {
         Some((release, true)) => KEPT.set(Some((release, false))),
         _ => release(),
+    }
+}
+
+/// Shares a value that can take long to drop. If this is its last owner, a kept GIL is released
+/// before the value is dropped. A series of steps holds its source in one.
+pub(crate) struct SlowToDrop<T>(Option<Arc<T>>);
+
+impl<T> SlowToDrop<T> {
+    pub fn new(value: Arc<T>) -> SlowToDrop<T> {
+        SlowToDrop(Some(value))
+    }
+}
+
+impl<T> Deref for SlowToDrop<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        self.0.as_ref().expect("only the drop takes the value")
+    }
+}
+
+impl<T> Drop for SlowToDrop<T> {
+    fn drop(&mut self) {
+        if let Some(_value) = self.0.take().and_then(Arc::into_inner) {
+            release();
+        }
     }
 }

@@ -5,6 +5,7 @@
 //! something hands its turn to a callback and returns, which frees its thread.
 
 use std::cell::Cell;
+use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -126,17 +127,20 @@ impl Queue {
         self.add(false, Entry::One(Step::new(false, step)));
     }
 
-    /// As [`Queue::push`] for each of `steps`, but a step is made only when its turn comes, by the
-    /// worker that runs it. That keeps the steps' memory in that worker's cache.
+    /// As [`Queue::push`] for the step that `make` gives at each of `positions`. A step is made only
+    /// when its turn comes, by the worker that runs it, which keeps its memory in that worker's cache.
     ///
-    /// The iterator is advanced under the queue's lock, so it must be brief and take no lock. It is
-    /// dropped outside that lock, before its last step runs.
-    pub fn push_series(
+    /// `make` runs under the queue's lock, so it must be brief and take no lock. The queue lets go
+    /// of `source` outside that lock, before the last step runs.
+    pub fn push_series<T: Send + Sync + 'static>(
         self: &Arc<Self>,
-        steps: impl ExactSizeIterator<Item = Step> + Send + 'static,
+        source: Arc<T>,
+        positions: Range<usize>,
+        make: impl Fn(&T, usize) -> Step + Send + 'static,
     ) {
-        if steps.len() > 0 {
-            self.add(false, Entry::Series(Box::new(steps)));
+        if !positions.is_empty() {
+            let source = kept_gil::SlowToDrop::new(source);
+            self.add(false, Entry::Series(Box::new(positions.map(move |at| make(&source, at)))));
         }
     }
 
@@ -200,10 +204,10 @@ impl Queue {
         (!self.timeline.has_reached(number)).then(|| self.timeline.at(number))
     }
 
-    /// Refuses more work when the backlog is at its limit.
-    pub fn check_room(&self) -> Result<()> {
+    /// Refuses `count` more steps if they would take the backlog past its limit.
+    pub fn check_room(&self, count: usize) -> Result<()> {
         require!(
-            self.timeline.backlog() < MAX_BACKLOG,
+            self.timeline.backlog() + count as u64 <= MAX_BACKLOG,
             Memory,
             "the stream's backlog is at its limit of {MAX_BACKLOG} operations; synchronize it first"
         );
@@ -261,28 +265,43 @@ impl Drop for Turn {
 
 #[cfg(test)]
 mod tests {
-    use std::sync::mpsc::channel;
+    use std::sync::mpsc::{Sender, channel};
     use std::time::Duration;
 
     use super::*;
     use crate::wait::Deadline;
 
+    const PATIENCE: Duration = Duration::from_secs(30);
+
     #[test]
     fn each_step_of_a_series_has_its_own_turn_and_timepoint() {
-        const PATIENCE: Duration = Duration::from_secs(30);
         let (queue, (tell, told), held) = (Queue::new(), channel(), Arc::new(()));
-        let (tell_last, in_series) = (tell.clone(), held.clone());
-        queue.push_series((0..3u32).map(move |index| {
-            let (tell, _in_series) = (tell.clone(), &in_series);
+        let tell_last = tell.clone();
+        queue.push_series(held.clone(), 0..3, move |(), index| {
+            let tell = tell.clone();
             Step::new(false, move |turn| tell.send((index, turn)).unwrap())
-        }));
+        });
         let end = queue.submit(false, move |turn| tell_last.send((3, turn)).unwrap());
         for expected in 0..4 {
             let (index, _turn) = told.recv_timeout(PATIENCE).unwrap();
-            assert_eq!((index, end.distance()), (expected, 4 - u64::from(expected)));
+            assert_eq!((index, end.distance()), (expected, 4 - expected as u64));
             assert_eq!(Arc::strong_count(&held), if index < 2 { 2 } else { 1 });
             assert!(told.try_recv().is_err());
         }
         assert!(end.wait(Deadline::after(PATIENCE)).unwrap());
+    }
+
+    #[test]
+    fn a_series_source_is_not_dropped_with_a_kept_gil() {
+        struct Source(Sender<bool>);
+        impl Drop for Source {
+            fn drop(&mut self) {
+                self.0.send(kept_gil::is_kept()).unwrap();
+            }
+        }
+        let (queue, (tell, told)) = (Queue::new(), channel());
+        let keep = |_: &Source, _| Step::new(true, |_turn| kept_gil::keep(|| ()));
+        queue.push_series(Arc::new(Source(tell)), 0..2, keep);
+        assert_eq!(told.recv_timeout(PATIENCE), Ok(false));
     }
 }

@@ -15,14 +15,14 @@ const BURST_BYTES: usize = 128 << 10;
 const LONE_BYTES: usize = 1 << 20;
 
 thread_local! {
-    /// When this thread last finished a copy that a burst would have shared out.
+    /// When this thread last finished a copy for which [`may_share`] is true.
     static LAST_END: Cell<Option<Instant>> = const { Cell::new(None) };
 }
 
 /// Whether a copy of this size can be worth a second thread.
 #[inline]
 pub fn may_share(nbytes: usize) -> bool {
-    nbytes >= 2 * BURST_BYTES
+    nbytes > 2 * BURST_BYTES
 }
 
 /// Calls `copy` with the number of threads that `nbytes` are worth now, from 1 to `most`.
@@ -51,7 +51,7 @@ mod tests {
             LAST_END.set(last_end);
             with_threads(nbytes, 8, |threads| threads)
         };
-        let sizes = [255 << 10, 512 << 10, 2 << 20, 1 << 30];
+        let sizes = [256 << 10, 512 << 10, 2 << 20, 1 << 30];
         assert_eq!(sizes.map(|nbytes| threads(Some(recent), nbytes)), [1, 4, 8, 8]);
         assert_eq!(sizes.map(|nbytes| threads(Some(old), nbytes)), [1, 1, 2, 8]);
         assert_eq!(threads(None, 512 << 10), 1);

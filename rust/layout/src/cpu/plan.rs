@@ -235,8 +235,8 @@ fn rows_evict_each_other(axes: &[Axis], itemsize: usize, set: &InstructionSet) -
     if itemsize >= LINE || in_row == 0 {
         return false;
     }
-    // Vectors as wide as a line touch it only twice. Narrow items then need so many shuffles that
-    // those hide a few more misses.
+    // With vectors as wide as a line, a line takes at most two stores, so crowding costs less. For
+    // narrow items, whose shuffles take the most time, a stage then pays only with more rows.
     let most_rows = if set.lanes * LANE == LINE { WAYS.max(LINE / itemsize) } else { WAYS };
     let mut rows_in_set = [0; 64];
     for (_, row) in copy_offsets(&axes[in_row..]) {

@@ -32,7 +32,7 @@ impl StreamBackend for CpuStream {
 
     fn transfer(&self, transfer: &Backed<Transfer>, divert: Option<&Divert>) -> Result<()> {
         cpu::settings()?;
-        self.state.work().check_room()?;
+        self.state.work().check_room(1)?;
         let (transfer, threads, divert) =
             (Transfer::clone(transfer), self.threads, divert.cloned());
         let submission = Submission::new(self.state.clone(), false, Severity::Unplanned);

@@ -1,5 +1,6 @@
 //! Calls on a stream of the CPU device: the worker that runs the stream runs the function.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use anyhow::Result;
@@ -14,7 +15,7 @@ use crate::threads::streams::StreamState;
 
 fn queue_of(stream: &Stream) -> Result<&Arc<Queue>> {
     let queue = stream.state().work();
-    queue.check_room().map(|()| queue)
+    queue.check_room(1).map(|()| queue)
 }
 
 /// Queues the run `index` of a call. `is_attended` says whether the caller will wait for the run.
@@ -57,18 +58,24 @@ pub(super) fn queue(
     Ok(join)
 }
 
-/// Queues the run `index` of each of several recorded calls, all of which block.
-pub(super) fn queue_series(
+/// Queues the run `index` of several recorded calls, all of which block. `site_at` finds each of
+/// `positions` in `source`, under the queue's lock.
+pub(super) fn queue_series<T: Send + Sync + 'static>(
     stream: &Stream,
-    sites: impl ExactSizeIterator<Item = Arc<Site>> + Send + 'static,
     index: u64,
+    source: Arc<T>,
+    positions: Range<usize>,
+    site_at: impl Fn(&T, usize) -> Arc<Site> + Send + 'static,
 ) -> Result<()> {
-    let (queue, stream) = (queue_of(stream)?, stream.state().clone());
-    queue.push_series(sites.map(move |site| blocking_step(site, stream.clone(), index)));
+    let (queue, stream) = (stream.state().work(), stream.state().clone());
+    queue.check_room(positions.len())?;
+    queue.push_series(source, positions, move |source, at| {
+        blocking_step(site_at(source, at), stream.clone(), index)
+    });
     Ok(())
 }
 
-/// The run of a blocking call holds the stream's turn until it ends, so the step's end is the run's.
+/// Makes the step for one run of a blocking call. The run holds the stream's turn until it ends.
 fn blocking_step(site: Arc<Site>, stream: Arc<StreamState>, index: u64) -> Step {
     Step::new(site.may_keep_gil, move |turn| {
         // A replay that is skipped has nothing to hold or to time, and needs only counting.

@@ -79,17 +79,17 @@ impl Recorded {
     }
 
     /// As [`Recorded::queue`] on the CPU device, for the blocking calls that `call_at` finds at
-    /// `positions` in `owner`. The stream holds `owner` until it reaches the last of them.
+    /// `positions` in `source`. The stream holds `source` until it reaches the last of them.
     pub(crate) fn queue_series<T: Send + Sync + 'static>(
-        owner: Arc<T>,
+        source: Arc<T>,
         positions: Range<usize>,
         call_at: fn(&T, usize) -> &Recorded,
         stream: &Stream,
         index: u64,
     ) -> Result<()> {
-        positions.clone().try_for_each(|at| call_at(&owner, at).site().map(drop))?;
-        let site_at =
-            move |at| call_at(&owner, at).site.existing().expect("it was made above").clone();
-        on_cpu::queue_series(stream, positions.map(site_at), index)
+        positions.clone().try_for_each(|at| call_at(&source, at).site().map(drop))?;
+        on_cpu::queue_series(stream, index, source, positions, move |source, at| {
+            call_at(source, at).site.existing().expect("the site was made above").clone()
+        })
     }
 }

@@ -61,8 +61,8 @@ impl Run {
         self.state().site.task.is_captured
     }
 
-    /// Read-only host views. A clone of one stays valid for ever, but the next replay overwrites a
-    /// GPU's argument unless [`Function::may_keep_args`].
+    /// Read-only host views. A clone of one stays valid for ever. The next replay overwrites an
+    /// argument that came from a GPU, unless [`Function::may_keep_args`] returns true.
     pub fn args(&self) -> &[View] {
         &self.args.views
     }
@@ -96,7 +96,7 @@ impl Run {
     }
 
     /// A function that needs the GIL calls this as soon as it has it. Returns false if the run has
-    /// timed out meanwhile, and the function should be skipped.
+    /// timed out while it waited for the GIL, and the function should be skipped.
     pub fn got_gil(&self) -> bool {
         self.state().probe(|probe| probe.got_gil());
         let is_open = !self.awaits_gil.load(Relaxed) || self.state().race.enter(Stage::Running);
@@ -192,12 +192,16 @@ impl Run {
 
     fn call(&mut self, function: &dyn Function) -> Result<()> {
         if self.state().site.on_gpu && function.may_keep_args() {
+            // The copy counts as running, so a timeout in it is not blamed on another function.
+            if !self.state().race.enter(Stage::Running) {
+                return Ok(());
+            }
             let threads = self.state().site.threads;
             self.args.copy_out_of_staging(threads)?;
         }
         let state = self.state();
         let (task, streams) = (&state.site.task, &state.stream.set);
-        // A worker that has kept the GIL from its last step has no wait for anyone to know of.
+        // A worker that has kept the GIL from its last step need not wait for it.
         let awaits_gil = task.needs_gil && !kept_gil::is_kept();
         if !state.race.enter(if awaits_gil { Stage::AwaitingGil } else { Stage::Running }) {
             return Ok(());

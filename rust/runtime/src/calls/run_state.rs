@@ -6,7 +6,7 @@
 //! |---|---|---|
 //! | `Queued` | The arrays are read, and the function waits for its turn | `AwaitingGil` or `Running`: a worker |
 //! | `AwaitingGil` | A worker waits for the GIL | `Running`: that worker |
-//! | `Running` | The function runs | `Pending`: the worker, if the function has deferred |
+//! | `Running` | The function runs, or the worker copies a GPU's arguments for it | `AwaitingGil`: the worker, after that copy. `Pending`: the worker, if the function has deferred |
 //! | `Pending` | The function has returned, and a [`super::Pending`] will answer | |
 //! | `Claimed` | One thread has won, and alone writes the outputs | `Settled`: that thread |
 //! | `Settled` | The outcome is known, and the task has been told | |

@@ -64,7 +64,7 @@ pub(super) fn queue(stream: &Stream, semaphore: Semaphore, value: u64) -> Result
         return queue_on_gpu(gpu, signal, (semaphore, value));
     }
     let queue = stream.state().work();
-    queue.check_room()?;
+    queue.check_room(1)?;
     let queued = QueuedSignal::new(signal);
     queue.push(move |_turn| {
         if let Some(signal) = queued.take() {

@@ -213,7 +213,9 @@ impl Program {
     }
 
     fn call_at(&self, position: usize) -> &Recorded {
-        let Op::Recorded(call) = &self.commands[position] else { unreachable!("it is a call's") };
+        let Op::Recorded(call) = &self.commands[position] else {
+            unreachable!("a series has only calls")
+        };
         call
     }
 
