@@ -174,6 +174,29 @@ def test_an_isolated_module_shares_its_weights_and_follows_changes(device, tmp_p
     check(is_mapped=False)
 
 
+def test_weights_that_move_to_shared_memory_leave_no_copy_in_the_heap(run_script):
+    def program():
+        import re
+
+        import torch
+
+        from hostline.torch import OnHost
+
+        def private_mib():
+            with open("/proc/self/smaps") as lines:
+                return sum(map(int, re.findall(r"^Anonymous: +(\d+)", lines.read(), re.M))) >> 10
+
+        # What is allocated between the weights keeps the heap from shrinking by itself.
+        pairs = [(torch.nn.Linear(512, 512), torch.ones(512, 512)) for _ in range(96)]
+        module, before = torch.nn.Sequential(*(pair[0] for pair in pairs)), private_mib()
+        with torch.no_grad():
+            OnHost(module, like=lambda x: x, isolated=True)(torch.ones(512))
+        assert private_mib() < before - 48
+
+    # glibc reaches this threshold by itself in a program that has freed large blocks.
+    run_script(program, env={"MALLOC_MMAP_THRESHOLD_": str(32 << 20)})
+
+
 def test_an_isolated_module_follows_changes_that_nobody_announces(device, tmp_path, monkeypatch):
     module = nn.Sequential(mapped_linear(tmp_path / "weights.pt"), nn.Linear(4, 4), nn.LeakyReLU())
     on_host, x = OnHost(module, isolated=True), torch.randn(8, 4)

@@ -5,6 +5,7 @@ process, the rest are moved once into a shareable buffer, which both processes t
 """
 
 import copy
+import ctypes
 import os
 import weakref
 from collections.abc import Callable, Iterator
@@ -16,6 +17,8 @@ from hostline._core import Buffer
 from hostline._isolated.pickled_call import PickledCall
 
 _ALIGNMENT = 64
+# The heap is trimmed each time that this many bytes of weights have left it.
+_TRIM_BYTES = 256 << 20
 
 
 class _Region(NamedTuple):
@@ -124,8 +127,16 @@ def _move_to_new_buffer(tensors: list[Any]) -> _Region:
         storage = _slice(whole, offset, nbytes).copy_(group[0].untyped_storage())
         for tensor in group:
             tensor.data = _tensor(storage, *_layout_of(tensor))
+        if offset % _TRIM_BYTES + size >= _TRIM_BYTES:
+            _trim_heap()
         offset += size
+    _trim_heap()
     return _Region(whole.data_ptr(), whole.data_ptr() + buffer.nbytes, buffer, 0)
+
+
+def _trim_heap() -> None:
+    """Returns free memory to the system. glibc would keep tensors of up to 32 MiB resident."""
+    ctypes.CDLL(None).malloc_trim(0)
 
 
 def _reopened(tensors: list[Any], regions: list[_Region], call: Callable[..., Any]) -> Any:
