@@ -22,7 +22,7 @@ import hostline as hl
 from hostline.jax import pure_callback
 
 STREAM = hl.device("cpu").create_stream()
-YARDSTICK = "jax buffer_callback"
+YARDSTICK, SLOWEST = "jax buffer_callback", "jax.pure_callback"
 # How many times faster than the yardstick each way must be, in a chain of 201 calls at 4 KiB.
 TARGETS = {
     "replayed, in place": 2.5,
@@ -102,27 +102,29 @@ def jax_ways(function: Function, start: Any, links: int) -> dict[str, Callable[[
     return {
         "hostline.jax.pure_callback": jitted(lambda a: pure_callback(function.returns, like, a)),
         YARDSTICK: jitted(buffer_callback(writes, like)),
-        "jax.pure_callback": jitted(lambda a: jax.pure_callback(returns, like, a)),
+        SLOWEST: jitted(lambda a: jax.pure_callback(returns, like, a)),
     }
 
 
 def chain(function: Function, side: int, links: int, rounds: int) -> dict[str, float]:
     """Seconds for each link of a chain in which every call reads what the last one wrote.
 
-    The ways take turns, so that a change in the machine's speed reaches them all alike.
+    The ways take turns, so that a change in the machine's speed reaches them all alike. Only
+    `jax.pure_callback` runs apart. It leaves the second core idle for so long that the core can be
+    slower afterwards, which only the ways that use a worker would feel.
     """
     expected = start = np.arange(side * side, dtype=np.float32).reshape(side, side) % 1000
     for _ in range(links):
         expected = function.returns(expected)
     ways = hostline_ways(function, start, links) | jax_ways(function, start, links)
     times: dict[str, list[float]] = {name: [] for name in ways}
-    for _ in range(rounds):
-        for name, way in ways.items():
-            # The first run is checked, and wakes the threads that this way uses.
-            assert np.array_equal(way(), expected), name
-            began = time.perf_counter()
-            way()
-            times[name].append(time.perf_counter() - began)
+    in_turns = [name for name in ways if name != SLOWEST]
+    for name in in_turns * rounds + [SLOWEST] * rounds:
+        # The first run is checked, and wakes the threads that this way uses.
+        assert np.array_equal(ways[name](), expected), name
+        began = time.perf_counter()
+        ways[name]()
+        times[name].append(time.perf_counter() - began)
     return {name: float(np.median(each)) / links for name, each in times.items()}
 
 
