@@ -9,6 +9,7 @@ split     On a GPU: examples/cpu_experts.py, beside the same model with a split 
 
 import argparse
 import copy
+import ctypes
 import functools
 import re
 import statistics
@@ -156,6 +157,8 @@ def memory(options: argparse.Namespace) -> None:
         return private_bytes(on_host._function.pid)
 
     module = Experts(8 if options.quick else 2048)
+    # OnHost trims the heap, and what earlier parts have left there must not count in its favour.
+    ctypes.CDLL(None).malloc_trim(0)
     weights, before = sum(it.nbytes for it in module.parameters()), private_bytes()
     in_child = run_isolated(module)
     in_parent = private_bytes() - before
