@@ -41,6 +41,12 @@ impl Placed {
         Real::of(self.dtype).unwrap().decode(read_bits(&memory[self.element(position)]))
     }
 
+    /// An element, rounded once to `to`. By way of float64, a 64-bit integer could round twice.
+    fn rounded(&self, memory: &[u8], position: &[usize], to: Real) -> f64 {
+        let conversion = Conversion { from: Real::of(self.dtype).unwrap(), to };
+        to.decode(conversion.apply(read_bits(&memory[self.element(position)]), None, None))
+    }
+
     fn set(&self, memory: &mut [u8], position: &[usize], value: f64) {
         let bytes = Real::of(self.dtype).unwrap().encode(value).to_le_bytes();
         memory[self.element(position)].copy_from_slice(&bytes[..self.layout.itemsize()]);
@@ -233,7 +239,9 @@ impl Case {
             };
             let [scale, bias] = factors.each_ref().map(|factor| match factor.as_ref()? {
                 RandomFactor::Number(number) => Some(*number),
-                RandomFactor::Array(array) => Some(array.value(before, position)),
+                RandomFactor::Array(array) => {
+                    Some(array.rounded(before, position, conversion.arithmetic()))
+                }
             });
             let bits = conversion.apply(read_bits(&before[from]), scale, bias);
             after[to.clone()].copy_from_slice(&bits.to_le_bytes()[..to.len()]);
