@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import hostline as hl
+from support.call_tools import put
 from support.placing import ON_A_GPU, WAYS, Twin, memory_of, noise, prepare, strided
 from support.samples import ALL_TYPES
 
@@ -217,3 +218,11 @@ def test_a_plain_number_fills_as_numpys_own_does(dtype):
 def test_fp4_is_refused():
     with pytest.raises(TypeError, match="float4_e2m1fn_x2"):
         hl.convert(np.ones(4, "f4"), hl.empty(4, "float4_e2m1fn_x2", "cpu"))
+
+
+def test_a_long_integer_as_a_scale_is_rounded_once(device):
+    # By way of float64 this would become a tie, and round down.
+    scale = put(np.full(4, (1 << 60) + (1 << 36) + 1, np.uint64), device)
+    out = hl.zeros(4, "float32", device)
+    hl.convert(put(np.ones(4, np.float32), device), out, scale=scale)
+    assert out.numpy().tolist() == [(1 << 60) + (1 << 37)] * 4
