@@ -102,6 +102,11 @@ impl Target<'_> {
 }
 
 impl Op {
+    /// Returns the call, if this operation is a call that a command buffer has recorded.
+    fn recorded(&self) -> Option<&Recorded> {
+        if let Op::Recorded(call) = self { Some(call) } else { None }
+    }
+
     /// Runs command buffers that have ended, one after another. With none it does nothing, and in
     /// a queue only passes its waits on to its signals.
     pub fn execute<'a>(buffers: impl IntoIterator<Item = &'a CommandBuffer>) -> Result<Op> {

@@ -48,8 +48,7 @@ struct Recording {
 
 impl Recording {
     fn call_at(&self, position: usize) -> &Recorded {
-        let Op::Recorded(call) = &self.commands[position] else { unreachable!("it is a call's") };
-        call
+        self.commands[position].recorded().expect("the position is that of a call")
     }
 }
 

@@ -207,16 +207,11 @@ impl Program {
     }
 
     fn calls(&self) -> impl Iterator<Item = &Recorded> {
-        self.commands
-            .iter()
-            .filter_map(|it| if let Op::Recorded(it) = it { Some(it) } else { None })
+        self.commands.iter().filter_map(Op::recorded)
     }
 
     fn call_at(&self, position: usize) -> &Recorded {
-        let Op::Recorded(call) = &self.commands[position] else {
-            unreachable!("a series has only calls")
-        };
-        call
+        self.commands[position].recorded().expect("a series has only calls")
     }
 
     /// Launches the graph, or on the CPU device queues the commands.
