@@ -39,7 +39,7 @@ impl Step {
 /// What waits in a queue.
 enum Entry {
     One(Step),
-    /// At least one step is left in it; see [`Queue::push_series`].
+    /// A series always has at least one step left; see [`Queue::push_series`].
     Series(Box<dyn ExactSizeIterator<Item = Step> + Send>),
 }
 

@@ -27,8 +27,8 @@ pub trait Function: Any + Send + Sync {
         false
     }
 
-    /// Whether it may go on reading its arguments after its run has ended. If so, it gets copies of
-    /// those that came from a GPU.
+    /// Whether the function may go on reading its arguments after its run has ended. If so, it gets
+    /// copies of those that came from a GPU.
     fn may_keep_args(&self) -> bool {
         false
     }

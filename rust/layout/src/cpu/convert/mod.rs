@@ -54,7 +54,7 @@ pub struct Stages {
     pub start: *mut u8,
     /// The first three stages were last gathered from these addresses.
     pub holds: [*const u8; 3],
-    /// A conversion that looks its results up makes this at its first block.
+    /// The table of a conversion that looks its results up. The thread makes it at its first block.
     pub table: Option<Table>,
 }
 

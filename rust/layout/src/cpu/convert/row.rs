@@ -58,7 +58,7 @@ impl Converter {
         self.conversion.arithmetic().size()
     }
 
-    /// Whether it is from fp8 to a type of two bytes, as a [`super::Table`] is.
+    /// Whether the conversion is from fp8 to a type of two bytes, which a [`super::Table`] can do.
     pub fn suits_table(&self) -> bool {
         let Conversion { from, to } = self.conversion;
         matches!(from, Real::Float(_)) && (from.size(), to.size()) == (1, 2)
