@@ -11,7 +11,15 @@ import pytest
 
 import cuda_driver as cu
 import hostline as hl
-from support.call_tools import PATIENCE, eventually, eventually_dead, explode, held, put
+from support.call_tools import (
+    PATIENCE,
+    SHORT_STALL,
+    eventually,
+    eventually_dead,
+    explode,
+    held,
+    put,
+)
 
 
 def test_runs_take_their_places_in_the_stream(device, stream):
@@ -278,7 +286,7 @@ def test_a_run_fails_at_once_while_a_function_that_timed_out_still_runs(device, 
         device.queue_execute(commands, signal=(done := device.create_semaphore(), 1))
         return done.wait(1, PATIENCE)
 
-    task = commands.call(slow, out=x, on_error=-1, max_stall=0.3)
+    task = commands.call(slow, out=x, on_error=-1, max_stall=SHORT_STALL)
     commands.end()
     for message in "max_stall", "still run":
         with pytest.raises(hl.Error, match=message):

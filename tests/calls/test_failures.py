@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import hostline as hl
-from support.call_tools import PATIENCE, eventually, explode, held, put, take_failures
+from support.call_tools import PATIENCE, SHORT_STALL, eventually, explode, held, put, take_failures
 
 
 def test_a_failed_call_fills_out_and_the_stream_goes_on(device, stream):
@@ -134,7 +134,9 @@ def test_a_slow_function_times_out_and_its_result_is_discarded(device, stream, i
         return result
 
     out = hl.zeros(size, "float64", device)
-    task = hl.call(slow, out=out, stream=stream, max_stall=0.3, on_error=-1, in_place=in_place)
+    task = hl.call(
+        slow, out=out, stream=stream, max_stall=SHORT_STALL, on_error=-1, in_place=in_place
+    )
     assert hl.call(lambda a: a.sum(), out, stream=stream).result(PATIENCE) == -size
     with pytest.raises(hl.CallbackTimeout, match="got the GIL and started"):
         task.result()

@@ -23,7 +23,7 @@ def step_and_elsewhere():
     def step(queue, sleep):
         tasks = queue()
         for _ in (1,):
-            word = sleep(600_000)
+            word = sleep(2_000_000)
             word += 1
         return elsewhere(tasks)
 
@@ -34,7 +34,7 @@ def step_and_elsewhere():
 @pytest.fixture(autouse=True)
 def no_switch_before_the_sleep():
     interval = sys.getswitchinterval()
-    sys.setswitchinterval(0.3)
+    sys.setswitchinterval(1)
     yield
     sys.setswitchinterval(interval)
 
@@ -95,10 +95,10 @@ def test_a_failure_that_nobody_holds_is_printed_with_the_line(run_script):
     def program():
         def step():
             hl.call(int, stream=stream, max_stall=0.2, on_error=0)
-            sleep(600_000)
+            sleep(2_000_000)
 
         sleep, stream = ctypes.PyDLL(None).usleep, hl.device("cpu").stream
-        sys.setswitchinterval(0.3)
+        sys.setswitchinterval(1)
         step()
 
     assert '"MainThread" (in step at <string>:' in run_script(program).stderr

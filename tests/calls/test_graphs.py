@@ -10,7 +10,14 @@ import pytest
 
 import cuda_driver as cu
 import hostline as hl
-from support.call_tools import PATIENCE, eventually, eventually_dead, explode, take_failures
+from support.call_tools import (
+    PATIENCE,
+    SHORT_STALL,
+    eventually,
+    eventually_dead,
+    explode,
+    take_failures,
+)
 
 
 @pytest.fixture
@@ -182,7 +189,7 @@ def test_replays_fail_at_once_while_a_late_function_runs(stream):
         return [go.wait(PATIENCE)]
 
     with cu.capture(stream) as graph:
-        task = hl.call(slow, out=x, stream=stream, max_stall=0.3, on_error=-1)
+        task = hl.call(slow, out=x, stream=stream, max_stall=SHORT_STALL, on_error=-1)
     graph.replay(times=200)
     stream.synchronize()
     failures = take_failures()
@@ -324,7 +331,7 @@ def test_overlapping_replays_that_both_time_out_leave_later_ones_in_step(size):
 
     with cu.context():
         cu.call("cuStreamBeginCapture_v2", streams[0].handle, 0)
-        task = hl.call(slow, out=out, on_error=-1, max_stall=0.3, stream=streams[0])
+        task = hl.call(slow, out=out, on_error=-1, max_stall=SHORT_STALL, stream=streams[0])
         cu.call("cuStreamEndCapture", streams[0].handle, ctypes.byref(raw))
         copies = [cu.create("cuGraphInstantiateWithFlags", raw, 0) for _ in streams]
         assert replay(0, 1) == [0, 1] and (out.numpy() == -1).all()

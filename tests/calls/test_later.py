@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 
 import hostline as hl
-from support.call_tools import PATIENCE, eventually, explode, put, take_failures
+from support.call_tools import PATIENCE, SHORT_STALL, eventually, explode, put, take_failures
 from support.step_tools import REPLAYED, Step, cases
 
 
@@ -146,7 +146,9 @@ def test_a_future_that_nobody_completes_times_out_and_is_let_go(stream, join):
         futures.add(future := Future())
         return future
 
-    task = hl.call(forget, out=put([0.0], stream.device), join=join, max_stall=0.3, stream=stream)
+    task = hl.call(
+        forget, out=put([0.0], stream.device), join=join, max_stall=SHORT_STALL, stream=stream
+    )
     with pytest.raises(hl.CallbackTimeout, match="future.* had not finished"):
         task.result()
     eventually(lambda: not futures)
@@ -156,7 +158,7 @@ def test_a_future_that_nobody_completes_times_out_and_is_let_go(stream, join):
 @pytest.mark.parametrize("in_place", [False, True])
 def test_a_future_that_ends_after_its_timeout_writes_nothing(device, stream, in_place):
     out, promises, commands = put([1], device), Promises(), device.create_command_buffer()
-    commands.call(promises, out=out, in_place=in_place, on_error=-1, max_stall=0.3)
+    commands.call(promises, out=out, in_place=in_place, on_error=-1, max_stall=SHORT_STALL)
     commands.end()
     stream.execute(commands)
     late, *staged = promises.next()
@@ -210,7 +212,7 @@ def test_the_exit_waits_for_a_future_and_discards_one_that_ends_too_late(run_scr
         stream, out = hostline.device(uri).create_stream(), np.zeros(1)
         pool = ThreadPoolExecutor(1)
         hostline.call(lambda: pool.submit(lambda: time.sleep(0.3) or [1]), out=out, stream=stream)
-        hostline.call(lambda: late, out=out, on_error="keep", max_stall=0.3, stream=stream)
+        hostline.call(lambda: late, out=out, on_error="keep", max_stall=SHORT_STALL, stream=stream)
 
     result = run_script(program, device.uri)
     assert result.stdout == "None 1.0\n" and "had not finished" in result.stderr
@@ -334,7 +336,7 @@ def test_an_async_function_that_fails_or_times_out(stream):
         with pytest.raises(hl.CallbackError, match="positional argument"):
             await hl.call(fail, 1, stream=stream)
         with pytest.raises(hl.CallbackTimeout):
-            await hl.call(hang, cancelled := asyncio.Event(), max_stall=0.3, stream=stream)
+            await hl.call(hang, cancelled := asyncio.Event(), max_stall=SHORT_STALL, stream=stream)
         await asyncio.wait_for(cancelled.wait(), PATIENCE / 2)
 
     asyncio.run(main())

@@ -10,7 +10,7 @@ import pytest
 
 import cuda_driver as cu
 import hostline as hl
-from support.call_tools import PATIENCE, eventually, explode, held, put, take_failures
+from support.call_tools import PATIENCE, SHORT_STALL, eventually, explode, held, put, take_failures
 from support.isolated_objects import Worker
 from support.placing import Twin
 from support.step_tools import REPLAYED, SIZES, Step, cases, memories, rows
@@ -176,7 +176,9 @@ def test_a_timeout_puts_neither_skips_nor_feeds_out_of_step(where, way, form, si
         step.feed(number=step.task.runs)
         return step.run()
 
-    step = Step(where, way, form, answer, out=out, when=flag, on_error="keep", max_stall=0.3)
+    step = Step(
+        where, way, form, answer, out=out, when=flag, on_error="keep", max_stall=SHORT_STALL
+    )
     (late,), skipped, (refused,) = run(1), run(0), run(1)
     assert (type(late), late.run, skipped, refused.run) == (hl.CallbackTimeout, 0, [], 2)
     go.set()

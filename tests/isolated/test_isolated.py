@@ -9,7 +9,7 @@ import pytest
 
 import cuda_driver as cu
 import hostline as hl
-from support.call_tools import PATIENCE, eventually, held, put, take_failures
+from support.call_tools import PATIENCE, SHORT_STALL, eventually, held, put, take_failures
 from support.isolated_objects import Worker, refuse
 from support.samples import assert_same, noise
 
@@ -201,7 +201,7 @@ def test_bad_factories():
 def test_a_late_answer_spoils_nothing(worker, stream):
     name, outs = f"late on {stream.device}", [put([0, 0], stream.device) for _ in range(9)]
     late = hl.call(
-        worker.write_late, name, out=outs[0], in_place=True, stream=stream, max_stall=0.3
+        worker.write_late, name, out=outs[0], in_place=True, stream=stream, max_stall=SHORT_STALL
     )
     with pytest.raises(hl.CallbackTimeout, match="max_stall"):
         late.result(PATIENCE)

@@ -13,6 +13,9 @@ import hostline as hl
 from support.samples import on
 
 PATIENCE = 60
+# The `max_stall` of a call that must start and then time out.
+# A busy machine may need most of it to give the function a core.
+SHORT_STALL = 1.0
 
 # Each blocks until the stream has gone past its calls, and never lets go of the GIL.
 BLOCKERS = {
