@@ -11,7 +11,7 @@ use std::time::Instant;
 use super::pool::SPIN;
 
 /// The least that each thread must get to do: in a burst, and otherwise.
-const BURST_BYTES: usize = 128 << 10;
+const BURST_BYTES: usize = 96 << 10;
 const LONE_BYTES: usize = 1 << 20;
 
 thread_local! {
@@ -51,7 +51,7 @@ mod tests {
             LAST_END.set(last_end);
             with_threads(nbytes, 8, |threads| threads)
         };
-        let sizes = [256 << 10, 512 << 10, 2 << 20, 1 << 30];
+        let sizes = [192 << 10, 384 << 10, 2 << 20, 1 << 30];
         assert_eq!(sizes.map(|nbytes| threads(Some(recent), nbytes)), [1, 4, 8, 8]);
         assert_eq!(sizes.map(|nbytes| threads(Some(old), nbytes)), [1, 1, 2, 8]);
         assert_eq!(threads(None, 512 << 10), 1);

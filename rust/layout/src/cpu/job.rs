@@ -260,7 +260,8 @@ fn cuts(tasks: &[Task], threads: usize) -> (Vec<Cut>, Vec<usize>) {
         let for_later = left / (later_shares + 1) * later_shares;
         while left > for_later {
             let in_share = left - for_later;
-            let wanted = (in_share / 2).clamp(PART_BYTES[0], PART_BYTES[1]).min(in_share);
+            let half = in_share / 2;
+            let wanted = if half < PART_BYTES[0] { in_share } else { half.min(PART_BYTES[1]) };
             left -= at.advance(tasks, wanted);
             cuts.push(at);
         }

@@ -7,13 +7,14 @@
 //! and then what is left of the others. So when the same arrays are copied again, each thread finds
 //! its bytes in its own core's cache.
 
+use std::cell::Cell;
 use std::collections::{BTreeSet, VecDeque};
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicPtr, AtomicUsize};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread;
 use std::time::{Duration, Instant};
-use std::{hint, process, ptr};
+use std::{hint, ptr};
 
 use anyhow::Result;
 
@@ -39,6 +40,8 @@ struct Job {
     finished: AtomicUsize,
     /// How many helpers are working on the job. It changes only under the pool's lock.
     helpers: AtomicUsize,
+    /// Set before the caller sleeps. Waking is a system call, which is skipped without this.
+    caller_sleeps: AtomicBool,
     caller: (Mutex<()>, Condvar),
 }
 
@@ -70,7 +73,7 @@ impl Job {
         let part = from_own.iter().chain(earlier).find_map(Share::take_part);
         // SAFETY: this part is unfinished, so `run` has not returned.
         unsafe { (*self.work)(part.expect("`started` admits one taker for each part"), scratch) };
-        if self.finished.fetch_add(1, Release) + 1 == self.parts {
+        if self.finished.fetch_add(1, SeqCst) + 1 == self.parts && self.caller_sleeps.load(SeqCst) {
             let _asleep_or_yet_to_look = lock(&self.caller.0);
             self.caller.1.notify_one();
         }
@@ -80,30 +83,34 @@ impl Job {
     /// Lets no more parts begin, and waits for those that have.
     fn close(&self) {
         let never_begun = self.parts.saturating_sub(self.started.swap(self.parts, Relaxed));
-        self.finished.fetch_add(never_begun, Relaxed);
-        let is_running = || self.finished.load(Acquire) < self.parts;
+        self.finished.fetch_add(never_begun, SeqCst);
+        let is_running = || self.finished.load(SeqCst) < self.parts;
         spin_while(is_running);
-        drop(self.caller.1.wait_while(lock(&self.caller.0), |()| is_running()));
+        if is_running() {
+            // Either the last part's thread sees this flag, or this thread sees that part finished.
+            self.caller_sleeps.store(true, SeqCst);
+            drop(self.caller.1.wait_while(lock(&self.caller.0), |()| is_running()));
+        }
     }
 }
 
 /// Closes a job when its caller leaves, also by an error or a panic.
 struct Closing<'a> {
     job: &'a Job,
-    process: u32,
+    pool: &'static Pool,
 }
 
 impl Drop for Closing<'_> {
     fn drop(&mut self) {
-        if process::id() == self.process {
+        if !self.pool.is_inherited() {
             self.job.close();
         }
     }
 }
 
 fn spin_while(condition: impl Fn() -> bool) {
-    let start = Instant::now();
-    while condition() && start.elapsed() < SPIN {
+    let mut start = None;
+    while condition() && start.get_or_insert_with(Instant::now).elapsed() < SPIN {
         hint::spin_loop();
     }
 }
@@ -117,8 +124,8 @@ struct State {
     sleepers: usize,
 }
 
+#[derive(Default)]
 struct Pool {
-    process: u32,
     state: Mutex<State>,
     has_jobs: Condvar,
     /// How many jobs have ever been offered. It changes only under the lock.
@@ -129,27 +136,34 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
+static POOL: AtomicPtr<Pool> = AtomicPtr::new(ptr::null_mut());
+
 impl Pool {
     /// The child of a `fork` has none of the helpers, and perhaps a held lock, so it gets a new pool.
-    fn of(process: u32) -> &'static Pool {
-        static POOL: AtomicPtr<Pool> = AtomicPtr::new(ptr::null_mut());
-        let known = POOL.load(Acquire);
+    fn get() -> &'static Pool {
+        extern "C" fn forget_pool() {
+            POOL.store(ptr::null_mut(), Relaxed);
+        }
         // SAFETY: pools are never freed.
-        if let Some(pool) = unsafe { known.as_ref() }.filter(|pool| pool.process == process) {
+        if let Some(pool) = unsafe { POOL.load(Acquire).as_ref() } {
             return pool;
         }
-        let (state, has_jobs, offers) = Default::default();
-        let fresh = Box::new(Pool { process, state, has_jobs, offers });
+        // SAFETY: the handler only writes an atomic, as a forked child may.
+        unsafe { libc::pthread_atfork(None, None, Some(forget_pool)) };
         // A thread that loses this race leaks a few bytes, and takes the winner's pool.
-        _ = POOL.compare_exchange(known, Box::into_raw(fresh), AcqRel, Acquire);
-        Pool::of(process)
+        _ = POOL.compare_exchange(ptr::null_mut(), Box::into_raw(Box::default()), AcqRel, Acquire);
+        Pool::get()
+    }
+
+    /// Whether this process was forked from the one that made the pool.
+    fn is_inherited(&self) -> bool {
+        !ptr::eq(POOL.load(Relaxed), self)
     }
 
     fn offer(&'static self, job: Arc<Job>) {
         let mut state = lock(&self.state);
         let wanted = job.most_helpers;
         state.jobs.push_back(job);
-        self.offers.fetch_add(1, Relaxed);
         // Without memory or a thread to spare, the job is done by fewer.
         for number in 1..=wanted {
             if !state.helpers.contains(&number) && self.start_helper(number).is_ok() {
@@ -157,6 +171,8 @@ impl Pool {
             }
         }
         let to_wake = wanted.min(state.sleepers);
+        // Spinning helpers ask for the lock as soon as they see this, so it comes last.
+        self.offers.fetch_add(1, Relaxed);
         drop(state);
         (0..to_wake).for_each(|_| self.has_jobs.notify_one());
     }
@@ -202,16 +218,31 @@ impl Pool {
             };
             state.jobs.push_back(job.clone());
             job.helpers.fetch_add(1, Relaxed);
+            let (is_only_job, offers) = (state.jobs.len() == 1, self.offers.load(Relaxed));
             drop(state);
-            job.do_part(number, scratch.as_ptr());
+            // While no other job wants a turn, the next part needs no lock.
+            while job.do_part(number, scratch.as_ptr())
+                && is_only_job
+                && self.offers.load(Relaxed) == offers
+            {}
             state = lock(&self.state);
             job.helpers.fetch_sub(1, Relaxed);
         }
     }
 }
 
-/// How many CPUs this thread may run on now, which can be fewer than when the settings were read.
+/// How many CPUs this thread may run on, which can be fewer than when the settings were read. Asking
+/// the system would slow a burst of small copies, so an answer serves for a moment.
 fn allowed_cpus() -> usize {
+    const KEPT: Duration = Duration::from_millis(1);
+    thread_local!(static LAST: Cell<Option<(Instant, usize)>> = const { Cell::new(None) });
+    let recent = LAST.get().filter(|(asked, _)| asked.elapsed() < KEPT);
+    let answer = recent.unwrap_or_else(|| (Instant::now(), read_affinity()));
+    LAST.set(Some(answer));
+    answer.1
+}
+
+fn read_affinity() -> usize {
     // SAFETY: an empty set is all zeros, and the call writes no more than its size.
     unsafe {
         let mut set: libc::cpu_set_t = std::mem::zeroed();
@@ -244,15 +275,16 @@ pub fn run(
         started: AtomicUsize::new(0),
         finished: AtomicUsize::new(0),
         helpers: AtomicUsize::new(0),
+        caller_sleeps: AtomicBool::new(false),
         caller: Default::default(),
     });
-    let closing = Closing { job: &job, process: process::id() };
+    let closing = Closing { job: &job, pool: Pool::get() };
     if job.most_helpers > 0 {
-        Pool::of(closing.process).offer(job.clone());
+        closing.pool.offer(job.clone());
     }
     while job.do_part(0, scratch) {
         // The caller's check runs signal handlers. If one forks, the child lacks the helpers' parts.
-        if interrupt.poll()? && process::id() != closing.process {
+        if interrupt.poll()? && closing.pool.is_inherited() {
             return run(bounds, scratch, work, interrupt);
         }
     }
