@@ -20,6 +20,8 @@ pub struct SmallFloat {
     nan: u32,
     /// The bits of the float32 to which magnitudes are clamped.
     ceiling: u32,
+    /// The part of `encode`'s offset that is the same for every exponent.
+    offset_base: u32,
     /// The lowest code that can have a sign.
     first_signed: u32,
 }
@@ -41,6 +43,7 @@ impl SmallFloat {
             },
             nan: format.nan() as u32,
             ceiling: ((largest + !format.saturates() as u32) << mantissa_shift) + rebias,
+            offset_base: (mantissa_shift << 23) - ((rebias + (1 << 23)) >> mantissa_shift),
             first_signed: matches!(format.specials, Specials::UnsignedZero) as u32,
         }
     }
@@ -67,14 +70,13 @@ impl SmallFloat {
     pub fn encode(self, value: f32) -> u32 {
         let (bits, shift) = (value.to_bits(), self.mantissa_shift);
         let magnitude = (bits & MAGNITUDE).min(self.ceiling);
-        // The addition does the rounding: the last bit of `offset` is worth one step of the format.
+        // Adding `offset` does the rounding, since its last bit is worth one step of the format.
+        // Its low bits start as the code of the exponent, so those of the sum are the whole code.
         let exponent = (magnitude & INFINITY).max(self.smallest_normal());
-        let offset = exponent + (shift << 23);
-        let steps = (f32::from_bits(magnitude) + f32::from_bits(offset)).to_bits() - offset;
-        let code = steps + ((exponent - self.smallest_normal()) >> shift);
-        let sign =
-            if code < self.first_signed { 0 } else { (bits & !MAGNITUDE) >> self.sign_shift };
-        if value.is_nan() { self.nan } else { code | sign }
+        let offset = exponent + (exponent >> shift) + self.offset_base;
+        let code = (f32::from_bits(magnitude) + f32::from_bits(offset)).to_bits() & 0xffff;
+        let has_sign = ((self.first_signed as i32 - 1 - code as i32) as u32) & bits & !MAGNITUDE;
+        if value.is_nan() { self.nan } else { code | has_sign >> self.sign_shift }
     }
 }
 
