@@ -121,7 +121,7 @@ unsafe fn convert(
         None => factor.has_number.then_some(runtime::Factor::Number(factor.number)),
     });
     make("convert", || {
-        runtime::Transfer::convert(operands(src), operands(dst), factors).map(Transfer)
+        runtime::Transfer::convert_all(operands(src), operands(dst), factors).map(Transfer)
     })
 }
 

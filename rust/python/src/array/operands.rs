@@ -241,7 +241,7 @@ impl Imports {
         bias: &Object,
     ) -> Result<Transfer> {
         let [sources, destinations] = self.sides(src, dst)?;
-        Transfer::convert(
+        Transfer::convert_all(
             sources,
             destinations,
             [self.factor(scale, "scale")?, self.factor(bias, "bias")?],

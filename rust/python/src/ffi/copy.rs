@@ -1,7 +1,7 @@
 //! `copy`, `convert`, `fill`, `transpose` and `contiguous`, and the checks of `select`.
 
 use anyhow::Result;
-use hostline_runtime::{Op, Place, Transfer};
+use hostline_runtime::{Op, Place, Transfer, View};
 
 use super::submit::{ran_briefly, submit_to_stream};
 use crate::array::operands::{self, Imports};
@@ -50,12 +50,17 @@ fn submit(
     target.submit(Op::Transfer(transfer), &mut imports).map(drop)
 }
 
-/// Copies one plain array to another. This usual case avoids the cost of lists and selections.
+/// Submits the transfer that `describe` builds from two plain arrays. This usual case avoids the
+/// cost of lists and selections.
 #[inline(always)]
-fn copy_arrays(src: Array, dst: Array, stream: &Object) -> Result<()> {
+fn submit_pair(
+    [src, dst]: [Array; 2],
+    stream: &Object,
+    describe: impl FnOnce(View, View) -> Result<Transfer>,
+) -> Result<()> {
     let (gil, chosen) =
         (stream.gil(), target::resolve(stream, &[src.placement(), dst.placement()])?);
-    match (super::span::current(gil)?, Transfer::copy(src.view, dst.view)) {
+    match (super::span::current(gil)?, describe(src.view, dst.view)) {
         // For tiny arrays, moving the transfer into an `Op` would cost as much as the copy.
         (None, Ok(ref transfer)) if ran_briefly(gil, transfer, &chosen)? => Ok(()),
         (span, transfer) => {
@@ -64,13 +69,22 @@ fn copy_arrays(src: Array, dst: Array, stream: &Object) -> Result<()> {
     }
 }
 
+#[inline(always)]
+fn import_pair(src: &Object, dst: &Object, stream: &Object) -> Result<[Array; 2]> {
+    let lease = Lease::of(stream);
+    Ok([array::require_for(src, "src", lease)?, array::require_for(dst, "dst", lease)?])
+}
+
+/// Whether these arguments are simple enough for [`submit_pair`].
+#[inline]
+fn is_pair(src: &Object, dst: &Object, name: &Object) -> Result<bool> {
+    Ok(name.is_none() && operands::is_single(src)? && operands::is_single(dst)?)
+}
+
 fn copy(src: &Object, dst: &Object, name: &Object, target: &Target) -> Result<(), Raised> {
     target.guard(["copy", "Device.queue_copy", "CommandBuffer.copy"], |_| match target.stream() {
-        Some(stream)
-            if name.is_none() && operands::is_single(src)? && operands::is_single(dst)? =>
-        {
-            let import = |array, what| array::require_for(array, what, Lease::of(stream));
-            copy_arrays(import(src, "src")?, import(dst, "dst")?, stream)
+        Some(stream) if is_pair(src, dst, name)? => {
+            submit_pair(import_pair(src, dst, stream)?, stream, Transfer::copy)
         }
         Some(_) => submit(name, target, |imports| imports.copy(src, dst)),
         None => submit(name, target, |imports| imports.copy_or_prefix(src, dst)),
@@ -85,8 +99,13 @@ fn convert_elements(
     name: &Object,
     target: &Target,
 ) -> Result<(), Raised> {
-    target.guard(["convert", "Device.queue_convert", "CommandBuffer.convert"], |_| {
-        submit(name, target, |imports| imports.convert(src, dst, scale, bias))
+    let names = ["convert", "Device.queue_convert", "CommandBuffer.convert"];
+    target.guard(names, |_| match target.stream() {
+        Some(stream) if scale.is_none() && bias.is_none() && is_pair(src, dst, name)? => {
+            let convert = |src, dst| Transfer::convert(src, dst, [None, None]);
+            submit_pair(import_pair(src, dst, stream)?, stream, convert)
+        }
+        _ => submit(name, target, |imports| imports.convert(src, dst, scale, bias)),
     })
 }
 
@@ -103,8 +122,8 @@ fn transpose(x: &Object, axes: &Object, out: &Object, stream: &Object) -> Result
         src.view = src.view.transposed(axes.as_deref())?;
         match out.optional() {
             Some(out) => {
-                copy_arrays(src, array::require_for(out, "out", Lease::of(stream))?, stream)
-                    .map(|()| out.clone())
+                let dst = array::require_for(out, "out", Lease::of(stream))?;
+                submit_pair([src, dst], stream, Transfer::copy).map(|()| out.clone())
             }
             None => copy_to_new(x, src, stream),
         }
@@ -119,7 +138,8 @@ fn contiguous(x: &Object, stream: &Object) -> Result<Object, Raised> {
 fn copy_to_new(original: &Object, src: Array, stream: &Object) -> Result<Object> {
     let (gil, from, origin) = (original.gil(), &src.view, src.origin);
     if let Some(result) = results::empty_on_gpu(original, origin, from)? {
-        return copy_arrays(src, array::require(&result, "the result")?, stream).map(|()| result);
+        let dst = array::require(&result, "the result")?;
+        return submit_pair([src, dst], stream, Transfer::copy).map(|()| result);
     }
     let pinned = from.buffer().place() == Place::Pinned;
     let view =

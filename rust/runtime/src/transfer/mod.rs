@@ -64,11 +64,7 @@ impl Transfer {
     /// overlap, the result is that of copying through a temporary.
     #[inline]
     pub fn copy(src: impl Into<Operand>, dst: impl Into<Operand>) -> Result<Transfer> {
-        // The pair is built in place: for tiny arrays, moving the views about costs more than copying them.
-        let pair = [Pair { src: src.into(), dst: dst.into(), convert: None }];
-        let mut transfer = Transfer::of("copy", SmallVec::from_buf(pair));
-        transfer.check(same_dtype)?;
-        Ok(transfer)
+        Transfer::single("copy", src.into(), dst.into(), same_dtype)
     }
 
     /// Many copies as one piece of work. No pair may write what another reads or writes.
@@ -77,24 +73,22 @@ impl Transfer {
         Transfer::new("copy", sources, destinations, same_dtype)
     }
 
-    /// `dst = src * scale + bias` for each pair, as [`Conversion::apply`] defines it.
-    /// `factors` are the scale and the bias.
-    pub fn convert<List: Operands>(
+    /// `dst = src * scale + bias`, as [`Conversion::apply`] defines it. `factors` are the scale and
+    /// the bias.
+    #[inline]
+    pub fn convert(src: View, dst: View, factors: [Option<Factor>; 2]) -> Result<Transfer> {
+        Transfer::single("convert", src.into(), dst.into(), |src, dst| {
+            conversion(src, dst, &factors)
+        })
+    }
+
+    /// Many conversions with the same factors, as one piece of work.
+    pub fn convert_all<List: Operands>(
         sources: List,
         destinations: List,
         factors: [Option<Factor>; 2],
     ) -> Result<Transfer> {
-        Transfer::new("convert", sources, destinations, |src, dst| {
-            let conversion = Conversion::new(src.dtype(), dst.dtype())?;
-            for (factor, what) in factors.iter().zip(["convert: the scale", "convert: the bias"]) {
-                if let Some(Factor::Array(view)) = factor {
-                    Real::of(view.dtype()).context(what)?;
-                    view.layout().broadcast_to(&dst.shape()).context(what)?;
-                }
-            }
-            let is_copy = conversion.is_identity() && matches!(factors, [None, None]);
-            Ok((!is_copy).then(|| Arc::new(Convert { conversion, factors: factors.clone() })))
-        })
+        Transfer::new("convert", sources, destinations, |src, dst| conversion(src, dst, &factors))
     }
 
     /// Writes `element`, the bytes of one element, all over `dst`.
@@ -110,7 +104,7 @@ impl Transfer {
         );
         let value = View::constant(element, &[], dst.dtype())?;
         let src = value.with_layout(0, value.layout().broadcast_to(&dst.shape())?)?;
-        Transfer::new("fill", [src.into()], [dst], |_, _| Ok(None))
+        Transfer::single("fill", src.into(), dst, |_, _| Ok(None))
     }
 
     /// A copy of all the bytes of one buffer to the start of another.
@@ -124,6 +118,20 @@ impl Transfer {
             dst.nbytes()
         );
         Transfer::copy(src.clone(), dst.with_layout(0, Layout::dense(&[src.nbytes()], 1)?)?)
+    }
+
+    /// Builds the pair in place. For tiny arrays, moving the views about costs more than the copy.
+    #[inline(always)]
+    fn single(
+        operation: &'static str,
+        src: Operand,
+        dst: Operand,
+        convert: impl Fn(&Operand, &Operand) -> Result<Option<Arc<Convert>>>,
+    ) -> Result<Transfer> {
+        let pair = [Pair { src, dst, convert: None }];
+        let mut transfer = Transfer::of(operation, SmallVec::from_buf(pair));
+        transfer.check(convert)?;
+        Ok(transfer)
     }
 
     #[inline]
@@ -310,7 +318,7 @@ impl Pair {
         if self.is_selected() && !self.can_fail() {
             (self.src, self.dst) = (self.src.clone().sliced()?, self.dst.clone().sliced()?);
         }
-        match self.is_plain() {
+        match self.has_two_views() {
             true => self.src.view.check_transfer(operation)?,
             false => self.inputs().try_for_each(|view| view.check_transfer(operation))?,
         }
@@ -327,6 +335,14 @@ impl Pair {
 
     pub fn is_plain(&self) -> bool {
         !self.is_selected() && self.convert.is_none()
+    }
+
+    /// Whether the source and the destination are its only arrays.
+    #[inline]
+    fn has_two_views(&self) -> bool {
+        let is_array = |factor: &Option<Factor>| matches!(factor, Some(Factor::Array(_)));
+        !self.is_selected()
+            && !self.convert.as_ref().is_some_and(|it| it.factors.iter().any(is_array))
     }
 
     pub fn can_fail(&self) -> bool {
@@ -350,10 +366,10 @@ impl Pair {
         self.inputs().chain([&self.dst.view])
     }
 
-    /// As `views().all(test)`, at a fraction of the cost for a plain pair.
+    /// As `views().all(test)`, at a fraction of the cost for most pairs.
     #[inline]
     pub fn all_views(&self, test: impl Fn(&View) -> bool) -> bool {
-        match self.is_plain() {
+        match self.has_two_views() {
             true => test(&self.src.view) && test(&self.dst.view),
             false => self.views().all(test),
         }
@@ -386,6 +402,23 @@ fn same_dtype(src: &Operand, dst: &Operand) -> Result<Option<Arc<Convert>>> {
         dst.dtype()
     );
     Ok(None)
+}
+
+/// What a pair does to each element. `None` means that a plain copy has the same result.
+fn conversion(
+    src: &Operand,
+    dst: &Operand,
+    factors: &[Option<Factor>; 2],
+) -> Result<Option<Arc<Convert>>> {
+    let conversion = Conversion::new(src.dtype(), dst.dtype())?;
+    for (factor, what) in factors.iter().zip(["convert: the scale", "convert: the bias"]) {
+        if let Some(Factor::Array(view)) = factor {
+            Real::of(view.dtype()).context(what)?;
+            view.layout().broadcast_to(&dst.shape()).context(what)?;
+        }
+    }
+    let is_copy = conversion.is_identity() && matches!(factors, [None, None]);
+    Ok((!is_copy).then(|| Arc::new(Convert { conversion, factors: factors.clone() })))
 }
 
 /// Refuses a GPU's arrays for the CPU device.
