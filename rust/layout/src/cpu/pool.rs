@@ -108,10 +108,17 @@ impl Drop for Closing<'_> {
     }
 }
 
+/// Spins for at most [`SPIN`]. It soon starts to yield, since the system may have put the thread
+/// that it waits for on the same core.
 fn spin_while(condition: impl Fn() -> bool) {
+    const WITHOUT_YIELDING: Duration = Duration::from_micros(5);
     let mut start = None;
-    while condition() && start.get_or_insert_with(Instant::now).elapsed() < SPIN {
-        hint::spin_loop();
+    while condition() {
+        match start.get_or_insert_with(Instant::now).elapsed() {
+            time if time < WITHOUT_YIELDING => hint::spin_loop(),
+            time if time < SPIN => thread::yield_now(),
+            _ => return,
+        }
     }
 }
 
