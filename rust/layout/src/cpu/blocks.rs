@@ -2,7 +2,7 @@
 //!
 //! Memory serves short scattered writes of whole lines well, and short scattered reads badly. So
 //! blocks follow each other along the source, forming a panel, and panels follow each other along
-//! the destination.
+//! the destination. A copy that fits the caches has panels of one block.
 //!
 //! Both are boxes over several axes. Where an extent does not divide its axis, the last box is
 //! moved back to overlap the one before. So all blocks have one shape and share their tables.
@@ -141,7 +141,7 @@ impl Blocks {
         let Mapping { axes, itemsize, .. } =
             if converted.is_some() { block } else { block.with_runs_as_items() };
 
-        let onward = sizer.onward(&extents);
+        let onward = sizer.onward(goal, &extents);
         let cut = |index: usize| GridAxis::new(whole[index], extents[index], 0);
         let mut along_source = Grid { axes: onward.iter().map(|&index| cut(index)).collect() };
         along_source.align(&whole, |axis| axis.src, misalignment[0]);

@@ -6,9 +6,6 @@ use super::blocks::{Order, source_order};
 use super::simd::{LANE, LINE};
 use crate::Axis;
 
-/// Reading longer stretches of the source than this gains nothing.
-const LONG_STRETCH: usize = 4096;
-
 /// What a block aims for, in bytes.
 #[derive(Clone, Copy)]
 pub struct BlockGoal {
@@ -18,6 +15,8 @@ pub struct BlockGoal {
     pub largest: usize,
     pub source_run: usize,
     pub destination_run: usize,
+    /// Blocks follow the source until they have read a stretch of this length.
+    pub source_stretch: usize,
 }
 
 /// One side of a growing box.
@@ -87,7 +86,7 @@ impl BlockSizer<'_> {
 
     /// Doubles the block along whichever side has the shorter run, until it is large enough.
     pub fn block(&self, goal: BlockGoal, budget: usize) -> Order {
-        let BlockGoal { smallest, largest, source_run, destination_run } = goal;
+        let BlockGoal { smallest, largest, source_run, destination_run, .. } = goal;
         let budget = budget.min(largest);
         // An item of a sparse source takes up more cache than its size.
         let spacing =
@@ -129,7 +128,7 @@ impl BlockSizer<'_> {
         if let Some(side) = self.destination(&extents) {
             let next = side.frontier + 1;
             if extents.get(next).is_some_and(|&extent| extent > 1)
-                || self.onward(&extents).contains(&next)
+                || self.onward(goal, &extents).contains(&next)
             {
                 take_whole(&mut extents, side, 2 * destination_run);
             }
@@ -147,14 +146,14 @@ impl BlockSizer<'_> {
     /// Lists the axes along which blocks follow the source. Following one breaks up the stretches
     /// of the destination, so an axis is taken only while the source's stretch is the shorter of
     /// the two.
-    pub fn onward(&self, block: &Order) -> Order {
+    pub fn onward(&self, goal: BlockGoal, block: &Order) -> Order {
         let (mut extents, mut onward) = (block.clone(), Order::new());
         let destination = self.destination(block).map(|side| side.frontier);
         while let Some(Side { frontier, inner, run, broken: false }) = self.source(&extents) {
             let Axis { extent, dst, .. } = self.axes[frontier];
             // Panels advance along the destination's frontier, so the source goes on there anyway.
             let stretch = if Some(frontier) == destination { inner * extent } else { run };
-            if stretch >= LONG_STRETCH.min(dst as usize * block[frontier]) {
+            if stretch >= goal.source_stretch.min(dst as usize * block[frontier]) {
                 break;
             }
             extents[frontier] = extent;

@@ -37,16 +37,20 @@ const STREAMED: BlockGoal = BlockGoal {
     largest: 32 << 10,
     source_run: 4 * LINE,
     destination_run: 8 * LINE,
+    source_stretch: 4096,
 };
 /// With items of one or two bytes, a block that had both of those runs would not fit that cache.
 const STREAMED_NARROW: BlockGoal =
     BlockGoal { largest: 16 << 10, source_run: 2 * LINE, ..STREAMED };
+/// With AVX2, longer runs of the source measure faster than either of those, for items of any size.
+const STREAMED_AVX2: BlockGoal = BlockGoal { source_run: 8 * LINE, ..STREAMED };
 /// In the caches, most of the cost is between blocks and at their ragged edges, so they are larger.
 const CACHED: BlockGoal =
     BlockGoal { smallest: 16 << 10, largest: usize::MAX, destination_run: 4 * LINE, ..STREAMED };
-/// A conversion also has much work between blocks. Its longer runs go to the side with wider items.
-const WIDENING: BlockGoal = BlockGoal { source_run: LINE, destination_run: 8 * LINE, ..CACHED };
-const NARROWING: BlockGoal = BlockGoal { source_run: 2 * LINE, ..CACHED };
+/// A conversion has still more work between blocks. Its longer runs go to the side with wider items.
+const CONVERTED: BlockGoal = BlockGoal { smallest: CONVERTED_BLOCK, ..CACHED };
+const WIDENING: BlockGoal = BlockGoal { source_run: LINE, destination_run: 8 * LINE, ..CONVERTED };
+const NARROWING: BlockGoal = BlockGoal { source_run: 2 * LINE, ..CONVERTED };
 
 /// What a plan is made for. The tests set it to reach every path with small arrays.
 #[derive(Clone, Copy)]
@@ -161,13 +165,18 @@ impl Plan {
         let streams =
             policy.streams && destination_run(&mapping.axes, mapping.itemsize).1 >= STREAMED_RUN;
         let is_in_order = source_order(&mapping.axes).is_sorted();
-        let goal = match problem.factor_size {
+        let mut goal = match problem.factor_size {
             Some(_) if mapping.src_itemsize > mapping.itemsize => NARROWING,
             Some(_) => WIDENING,
+            None if streams && policy.set.name == "avx2" => STREAMED_AVX2,
             None if streams && mapping.itemsize <= 2 => STREAMED_NARROW,
             None if streams || has_long_runs => STREAMED,
             None => CACHED,
         };
+        if !policy.streams {
+            // Blocks then follow the destination, so that threads seldom write the same cache line.
+            goal.source_stretch = 0;
+        }
         let blocks = Blocks::new(&mapping, widest, goal, budget, misalignment);
 
         let (work, flush) = if let Some(size) = problem.factor_size {
