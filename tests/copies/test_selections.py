@@ -450,3 +450,22 @@ def test_a_long_list_yields_to_a_signal_and_to_a_lack_of_memory(run_script):
             hl.copy(sources, destinations)
 
     run_script(child)
+
+
+def test_pairs_whose_indices_start_at_one_address_each_get_their_own():
+    """The CPU reads an index once for neighbouring pairs, which is right only if it is the same."""
+    numbers, rows = np.array([3, 1, 2, 0], np.int64), np.arange(4) * 10
+    halves = numbers.view(np.int32)
+    # Each differs from the one before in at most one way: its length, stride or dtype.
+    indices = [numbers, numbers, numbers[:2], numbers[::2], numbers[:2], halves[:4:2], halves[:2]]
+    outs = [np.zeros(len(index), rows.dtype) for index in indices]
+    hl.copy([hl.select(rows, index) for index in indices], outs)
+    assert [out.tolist() for out in outs] == [rows[index].tolist() for index in indices]
+
+    outs = list(np.zeros((2, 4), rows.dtype))
+    with pytest.raises(IndexError, match="pair 1.*index 3.* has 3 slices"):
+        hl.copy([hl.select(rows, numbers), hl.select(rows[:3], numbers)], outs)
+    wide = np.array([1 << 32], np.int64)
+    with pytest.raises(IndexError, match=f"pair 1.*index {1 << 32}"):
+        selections = [hl.select(rows, index) for index in (wide.view(np.int32)[::2], wide)]
+        hl.copy(selections, list(np.zeros((2, 1), rows.dtype)))

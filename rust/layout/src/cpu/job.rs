@@ -11,7 +11,7 @@ use smallvec::SmallVec;
 use super::convert::Converter;
 use super::memory::{self, HUGE_PAGE};
 use super::plan::{Policy, SCRATCH_BYTES};
-use super::select::{Selected, select};
+use super::select::{LastRead, Selected, select};
 use super::task::{Arithmetic, Strided, Task};
 use super::{HostMemory, Interrupt, burst, pool};
 use crate::{Array, Conversion, Convert, Factor, Layout, Pair, Real, Shape, Typed};
@@ -45,16 +45,17 @@ impl Job {
         policy: impl Fn(usize) -> Policy,
         interrupt: &mut Interrupt,
     ) -> Result<()> {
+        let mut last_read = LastRead::default();
         if let [pair] = pairs {
             // SAFETY: the caller's conditions.
-            let sides = unsafe { select(pair, interrupt) }?;
+            let sides = unsafe { select(pair, &mut last_read, interrupt) }?;
             let policy = policy(sides[1].layout.nbytes());
             return self.add(pair, sides, policy, interrupt);
         }
         let mut selected = Vec::with_capacity(pairs.len());
         for (position, pair) in pairs.iter().enumerate() {
             // SAFETY: as above.
-            let sides = unsafe { select(pair, interrupt) };
+            let sides = unsafe { select(pair, &mut last_read, interrupt) };
             poll_now_and_then(position, interrupt)?;
             selected.push(sides.with_context(|| format!("pair {position} of the copy"))?);
         }

@@ -2,18 +2,33 @@
 //! that, so another thread that changes the originals cannot send a copy out of bounds.
 
 use std::borrow::Cow;
+use std::sync::Arc;
 
 use anyhow::Result;
 
 use super::{HostMemory, Interrupt};
-use crate::{Array, Count, Layout, Pair, Real, Selection, Typed, fail, require};
+use crate::{Array, Count, DType, Layout, Pair, Real, Selection, Typed, fail, require};
 
 const INDICES_PER_POLL: isize = 1 << 16;
 
 /// The slices that one side takes along `axis`, all within its array.
 pub struct Indices {
     pub axis: usize,
-    pub list: Vec<isize>,
+    pub list: Arc<Vec<isize>>,
+}
+
+/// The last index that a job has read, for its sources and for its destinations. The pairs of a list
+/// tend to have the same one, as a cache's layers do, and then share one copy of it.
+pub type LastRead = [Option<(IndexKey, Arc<Vec<isize>>)>; 2];
+
+/// All that decides which values [`read_indices`] gives and accepts.
+#[derive(PartialEq)]
+pub struct IndexKey {
+    address: *mut u8,
+    stride: isize,
+    dtype: DType,
+    count: usize,
+    extent: usize,
 }
 
 /// A side as it is in this run.
@@ -66,7 +81,11 @@ impl<'a> Selected<'a> {
 ///
 /// # Safety
 /// The pair's indices and counts can be read.
-pub unsafe fn select<'a>(pair: &Pair<'a>, interrupt: &mut Interrupt) -> Result<[Selected<'a>; 2]> {
+pub unsafe fn select<'a>(
+    pair: &Pair<'a>,
+    last_read: &mut LastRead,
+    interrupt: &mut Interrupt,
+) -> Result<[Selected<'a>; 2]> {
     let sides = [(&pair.src, "source"), (&pair.dst, "destination")];
     let mut selected = sides.map(|(side, _)| Selected::whole(side.array));
     let mut counted = None;
@@ -96,15 +115,18 @@ pub unsafe fn select<'a>(pair: &Pair<'a>, interrupt: &mut Interrupt) -> Result<[
             side.layout = Cow::Owned(side.layout.with_extent(axis, count)?);
         }
     }
-    for ((side, name), selected) in sides.into_iter().zip(&mut selected) {
-        if let Some(Selection { axis, index: Some(index), .. }) = side.selection {
-            let count = selected.layout.shape()[axis];
+    for (((side, name), selected), last) in sides.into_iter().zip(&mut selected).zip(last_read) {
+        let Some(Selection { axis, index: Some(index), .. }) = side.selection else { continue };
+        let (count, extent) = (selected.layout.shape()[axis], side.array.layout.shape()[axis]);
+        let Typed { array: Array { address, layout }, dtype } = index;
+        let key = IndexKey { address, stride: layout.strides()[0], dtype, count, extent };
+        let list = match last.take() {
+            Some((last_key, list)) if last_key == key => list,
             // SAFETY: the caller's condition, and the count is within the limit.
-            let list = unsafe {
-                read_indices(side.array.layout.shape()[axis], axis, index, count, name, interrupt)
-            }?;
-            selected.indices = Some(Indices { axis, list });
-        }
+            _ => Arc::new(unsafe { read_indices(extent, axis, index, count, name, interrupt) }?),
+        };
+        *last = Some((key, list.clone()));
+        selected.indices = Some(Indices { axis, list });
     }
     Ok(selected)
 }

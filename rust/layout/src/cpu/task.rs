@@ -31,7 +31,7 @@ struct Loop {
     extent: usize,
     strides: Offsets,
     /// The indices of the source and of the destination. A side that has none is taken in order.
-    indices: [Option<Vec<isize>>; 2],
+    indices: [Option<Arc<Vec<isize>>>; 2],
 }
 
 pub struct Task {
