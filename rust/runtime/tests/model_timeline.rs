@@ -11,6 +11,8 @@ mod plain;
 #[path = "model/threads.rs"]
 mod threads;
 
+use std::ops::Range;
+
 use counter::{Counter, Never, Until};
 use fifo::Fifo;
 use loom::sync::Arc;
@@ -18,12 +20,13 @@ use loom::thread;
 use plain::Plain;
 use threads::sync::{self, AtomicU64, Ordering};
 
-/// A queue of two steps. Each writes its own cell, and counts itself in one that they share.
+/// A queue of up to three steps. Each writes its own cell, and counts itself in one that they share.
 struct Stream {
-    steps: Fifo<u64>,
+    /// An entry is a series of steps, by their numbers.
+    steps: Fifo<Range<u64>>,
     issued: AtomicU64,
     counter: Counter<(), Never, Never>,
-    written: [Plain; 2],
+    written: [Plain; 3],
     count: Plain,
 }
 
@@ -34,7 +37,22 @@ impl Stream {
     }
 
     fn push(&self) -> bool {
-        self.steps.push(|| self.issued.fetch_add(1, Ordering::AcqRel) + 1)
+        self.push_series(1)
+    }
+
+    fn push_series(&self, count: u64) -> bool {
+        self.steps.push(|| {
+            let first = self.issued.fetch_add(count, Ordering::AcqRel) + 1;
+            first..first + count
+        })
+    }
+
+    fn next(&self) -> Option<u64> {
+        let split = |series: &mut Range<u64>| {
+            let first = (series.end - series.start > 1).then(|| series.next())??;
+            Some(first..first + 1)
+        };
+        self.steps.next(split).map(|step| step.start)
     }
 
     /// Returns how many waiters the step has woken.
@@ -52,7 +70,7 @@ impl Stream {
     }
 
     fn run_if(&self, is_runner: bool) {
-        while let Some(number) = is_runner.then(|| self.steps.next(|_| None)).flatten() {
+        while let Some(number) = is_runner.then(|| self.next()).flatten() {
             self.run_step(number);
         }
     }
@@ -80,7 +98,7 @@ fn a_step_that_ends_on_another_thread_strands_no_later_one() {
     loom::model(|| {
         let stream = Stream::new();
         assert!(stream.push());
-        let (first, other) = (stream.steps.next(|_| None).unwrap(), stream.clone());
+        let (first, other) = (stream.next().unwrap(), stream.clone());
         let finisher = thread::spawn(move || {
             other.run_step(first);
             other.run_if(other.steps.resume());
@@ -88,6 +106,22 @@ fn a_step_that_ends_on_another_thread_strands_no_later_one() {
         stream.run_if(stream.push());
         finisher.join().unwrap();
         assert_eq!(stream.counter.value(), 2);
+    });
+}
+
+#[test]
+fn a_series_whose_step_ends_on_another_thread_stays_ahead_of_later_steps() {
+    loom::model(|| {
+        let stream = Stream::new();
+        assert!(stream.push_series(2));
+        let (first, other) = (stream.next().unwrap(), stream.clone());
+        let finisher = thread::spawn(move || {
+            other.run_step(first);
+            other.run_if(other.steps.resume());
+        });
+        stream.run_if(stream.push());
+        finisher.join().unwrap();
+        assert_eq!(stream.counter.value(), 3);
     });
 }
 
