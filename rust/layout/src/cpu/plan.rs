@@ -42,7 +42,7 @@ const STREAMED: BlockGoal = BlockGoal {
 /// With items of one or two bytes, a block that had both of those runs would not fit that cache.
 const STREAMED_NARROW: BlockGoal =
     BlockGoal { largest: 16 << 10, source_run: 2 * LINE, ..STREAMED };
-/// With AVX2, longer runs of the source measure faster than either of those, for items of any size.
+/// With AVX2, longer runs of the source measure faster, for items of any size.
 const STREAMED_AVX2: BlockGoal = BlockGoal { source_run: 8 * LINE, ..STREAMED };
 /// In the caches, most of the cost is between blocks and at their ragged edges, so they are larger.
 const CACHED: BlockGoal =
@@ -174,7 +174,7 @@ impl Plan {
             None => CACHED,
         };
         if !policy.streams {
-            // Blocks then follow the destination, so that threads seldom write the same cache line.
+            // With no stretch to read, blocks follow the destination, and threads share few lines of it.
             goal.source_stretch = 0;
         }
         let blocks = Blocks::new(&mapping, widest, goal, budget, misalignment);

@@ -14,7 +14,7 @@ use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread;
 use std::time::{Duration, Instant};
-use std::{hint, ptr};
+use std::{hint, mem, process, ptr};
 
 use anyhow::Result;
 
@@ -40,7 +40,7 @@ struct Job {
     finished: AtomicUsize,
     /// How many helpers are working on the job. It changes only under the pool's lock.
     helpers: AtomicUsize,
-    /// Set before the caller sleeps. Waking is a system call, which is skipped without this.
+    /// Set before the caller sleeps. Only then does a helper make the system call that wakes it.
     caller_sleeps: AtomicBool,
     caller: (Mutex<()>, Condvar),
 }
@@ -95,16 +95,11 @@ impl Job {
 }
 
 /// Closes a job when its caller leaves, also by an error or a panic.
-struct Closing<'a> {
-    job: &'a Job,
-    pool: &'static Pool,
-}
+struct Closing<'a>(&'a Job);
 
 impl Drop for Closing<'_> {
     fn drop(&mut self) {
-        if !self.pool.is_inherited() {
-            self.job.close();
-        }
+        self.0.close();
     }
 }
 
@@ -133,6 +128,7 @@ struct State {
 
 #[derive(Default)]
 struct Pool {
+    process: u32,
     state: Mutex<State>,
     has_jobs: Condvar,
     /// How many jobs have ever been offered. It changes only under the lock.
@@ -143,28 +139,20 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-static POOL: AtomicPtr<Pool> = AtomicPtr::new(ptr::null_mut());
-
 impl Pool {
     /// The child of a `fork` has none of the helpers, and perhaps a held lock, so it gets a new pool.
-    fn get() -> &'static Pool {
-        extern "C" fn forget_pool() {
-            POOL.store(ptr::null_mut(), Relaxed);
-        }
+    /// A fork handler would not do, since a fork that is already under way skips a new one.
+    fn of(process: u32) -> &'static Pool {
+        static POOL: AtomicPtr<Pool> = AtomicPtr::new(ptr::null_mut());
+        let known = POOL.load(Acquire);
         // SAFETY: pools are never freed.
-        if let Some(pool) = unsafe { POOL.load(Acquire).as_ref() } {
+        if let Some(pool) = unsafe { known.as_ref() }.filter(|pool| pool.process == process) {
             return pool;
         }
-        // SAFETY: the handler only writes an atomic, as a forked child may.
-        unsafe { libc::pthread_atfork(None, None, Some(forget_pool)) };
+        let fresh = Box::new(Pool { process, ..Pool::default() });
         // A thread that loses this race leaks a few bytes, and takes the winner's pool.
-        _ = POOL.compare_exchange(ptr::null_mut(), Box::into_raw(Box::default()), AcqRel, Acquire);
-        Pool::get()
-    }
-
-    /// Whether this process was forked from the one that made the pool.
-    fn is_inherited(&self) -> bool {
-        !ptr::eq(POOL.load(Relaxed), self)
+        _ = POOL.compare_exchange(known, Box::into_raw(fresh), AcqRel, Acquire);
+        Pool::of(process)
     }
 
     fn offer(&'static self, job: Arc<Job>) {
@@ -252,7 +240,7 @@ fn allowed_cpus() -> usize {
 fn read_affinity() -> usize {
     // SAFETY: an empty set is all zeros, and the call writes no more than its size.
     unsafe {
-        let mut set: libc::cpu_set_t = std::mem::zeroed();
+        let mut set: libc::cpu_set_t = mem::zeroed();
         match libc::sched_getaffinity(0, size_of_val(&set), &mut set) {
             0 => libc::CPU_COUNT(&set) as usize,
             _ => usize::MAX,
@@ -275,7 +263,7 @@ pub fn run(
     let threads = bounds.len() - 1;
     let job = Arc::new(Job {
         // SAFETY: only the lifetime changes, and `closing` below keeps every use within it.
-        work: unsafe { std::mem::transmute::<*const Work<'_>, *const Work<'static>>(work) },
+        work: unsafe { mem::transmute::<*const Work<'_>, *const Work<'static>>(work) },
         parts: bounds[threads],
         shares: bounds.windows(2).map(share).collect(),
         most_helpers: threads.min(allowed_cpus()) - 1,
@@ -285,15 +273,19 @@ pub fn run(
         caller_sleeps: AtomicBool::new(false),
         caller: Default::default(),
     });
-    let closing = Closing { job: &job, pool: Pool::get() };
+    let (closing, process) = (Closing(&job), process::id());
     if job.most_helpers > 0 {
-        closing.pool.offer(job.clone());
+        Pool::of(process).offer(job.clone());
     }
     while job.do_part(0, scratch) {
-        // The caller's check runs signal handlers. If one forks, the child lacks the helpers' parts.
-        if interrupt.poll()? && closing.pool.is_inherited() {
-            return run(bounds, scratch, work, interrupt);
+        let was_asked = interrupt.poll();
+        // The caller's check runs signal handlers. If one forks, the child has no helpers to wait
+        // for, and lacks their parts.
+        if !matches!(was_asked, Ok(false)) && process::id() != process {
+            mem::forget(closing);
+            return was_asked.and_then(|_| run(bounds, scratch, work, interrupt));
         }
+        was_asked?;
     }
     Ok(())
 }

@@ -17,8 +17,8 @@ pub struct Indices {
     pub list: Arc<Vec<isize>>,
 }
 
-/// The last index that a job has read, for its sources and for its destinations. The pairs of a list
-/// tend to have the same one, as a cache's layers do, and then share one copy of it.
+/// The index array that a job has most recently read for a source, and for a destination. The pairs
+/// of a list often have the same one, as the layers of a KV cache do, and then share one copy of it.
 pub type LastRead = [Option<(IndexKey, Arc<Vec<isize>>)>; 2];
 
 /// All that decides which values [`read_indices`] gives and accepts.

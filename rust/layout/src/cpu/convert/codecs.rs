@@ -71,12 +71,13 @@ impl SmallFloat {
         let (bits, shift) = (value.to_bits(), self.mantissa_shift);
         let magnitude = (bits & MAGNITUDE).min(self.ceiling);
         // Adding `offset` does the rounding, since its last bit is worth one step of the format.
-        // Its low bits start as the code of the exponent, so those of the sum are the whole code.
+        // The low bits of `offset` hold the code's exponent, so the sum's low bits are the whole code.
         let exponent = (magnitude & INFINITY).max(self.smallest_normal());
         let offset = exponent + (exponent >> shift) + self.offset_base;
         let code = (f32::from_bits(magnitude) + f32::from_bits(offset)).to_bits() & 0xffff;
-        let has_sign = ((self.first_signed as i32 - 1 - code as i32) as u32) & bits & !MAGNITUDE;
-        if value.is_nan() { self.nan } else { code | has_sign >> self.sign_shift }
+        // The difference is negative, and so keeps the sign bit, for the codes that can have one.
+        let sign = ((self.first_signed as i32 - 1 - code as i32) as u32) & bits & !MAGNITUDE;
+        if value.is_nan() { self.nan } else { code | sign >> self.sign_shift }
     }
 }
 
