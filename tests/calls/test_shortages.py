@@ -1,5 +1,6 @@
 """Every failure is told and nothing hangs, also when threads, memory or a pipe run out."""
 
+import ctypes
 import functools
 import gc
 import json
@@ -10,6 +11,7 @@ import sys
 import threading
 import time
 import warnings
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -257,6 +259,30 @@ def test_a_child_that_is_forked_at_any_moment_works(run_script, busy):
 
     without_gpus = {"LD_LIBRARY_PATH": None, "HOSTLINE_STANDIN": None, "CUDA_VISIBLE_DEVICES": ""}
     run_script(child, busy, env={"RUST_BACKTRACE": "1"} | without_gpus)
+
+
+def test_a_child_works_if_the_first_use_came_during_the_fork(run_script):
+    """The C library skips a fork handler that is registered while the fork is under way."""
+
+    def program():
+        x, out, kept = np.ones((1024, 1024)), np.zeros((1024, 1024)), []
+
+        def use():
+            hl.copy(x.T, out)
+            assert hl.call(int, stream=hl.device("cpu").create_stream()).result(20) == 0
+            handle = (buffer := hl.Buffer(64, "cpu", shareable=True)).export()
+            kept.extend([buffer, hl.Buffer.open(handle)])
+            return sorted(it.read_text() for it in Path("/proc/self/task").glob("*/comm"))
+
+        before_fork = ctypes.CFUNCTYPE(None)(lambda: kept.append(use()))
+        ctypes.CDLL(None)["__register_atfork"](before_fork, None, None, None)
+        if (child := os.fork()) == 0:
+            signal.alarm(40)
+            os._exit(0 if "hostline-share\n" in use() else 1)
+        assert "hostline-share\n" in kept[-1]
+        assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 0
+
+    run_script(program)
 
 
 def test_a_fork_waits_for_a_workers_first_import(run_script):

@@ -11,6 +11,32 @@ use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use crate::{callback, lock, pool, push_weak};
 
+/// Gives the arguments to `pthread_atfork` when the library is loaded. At first use could be too
+/// late, since a fork that is already under way on another thread skips a new handler.
+///
+/// The macro also registers them where it stands, for a C++ constructor that runs before hostline's.
+/// So the handlers must allow for running twice, as they may when threads race there.
+///
+/// # Safety
+/// The caller's `unsafe` block vouches for the handlers.
+#[macro_export]
+macro_rules! watch_forks {
+    ($before:expr, $in_parent:expr, $in_child:expr) => {{
+        #[inline]
+        unsafe extern "C" fn register() {
+            static IS_DONE: std::sync::atomic::AtomicBool =
+                std::sync::atomic::AtomicBool::new(false);
+            // SAFETY: the macro's caller vouches for the handlers.
+            let register = || _ = unsafe { libc::pthread_atfork($before, $in_parent, $in_child) };
+            $crate::process::at_least_once(&IS_DONE, register);
+        }
+        #[used]
+        #[unsafe(link_section = ".init_array")]
+        static AT_LOAD: unsafe extern "C" fn() = register;
+        register()
+    }};
+}
+
 static FORKS: AtomicU32 = AtomicU32::new(0);
 
 /// A number that is higher in a forked child than in its parent.
@@ -21,10 +47,8 @@ pub fn generation() -> u32 {
         pool::IS_WORKER.set(false);
         callback::CURRENT.set(None);
     }
-    static IS_WATCHING: AtomicBool = AtomicBool::new(false);
     // SAFETY: the handler only touches an atomic and plain thread-locals, as a forked child may.
-    let watch = || _ = unsafe { libc::pthread_atfork(None, None, Some(count_fork)) };
-    at_least_once(&IS_WATCHING, watch);
+    unsafe { watch_forks!(None, None, Some(count_fork)) };
     FORKS.load(Ordering::Relaxed)
 }
 

@@ -5,7 +5,6 @@ use std::collections::BTreeMap;
 use std::io::ErrorKind;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixListener;
-use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
@@ -16,8 +15,7 @@ use super::handle::Name;
 use super::socket::{self, Parcel};
 use crate::Deadline;
 use crate::memory::os_error;
-use crate::threads::process::at_least_once;
-use crate::threads::{lock, pool, wait};
+use crate::threads::{lock, pool, wait, watch_forks};
 
 /// How long to pause after failing to accept a caller, as when no file descriptor is free.
 const RETRY: Duration = Duration::from_millis(10);
@@ -90,11 +88,8 @@ fn server() -> MutexGuard<'static, Server> {
             server.offers.clear();
         }
     }
-    static IS_WATCHING: AtomicBool = AtomicBool::new(false);
     // SAFETY: the handlers take a lock that nobody holds across a fork, and close descriptors.
-    at_least_once(&IS_WATCHING, || unsafe {
-        libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child));
-    });
+    unsafe { watch_forks!(Some(before_fork), Some(in_parent), Some(in_child)) };
     lock(&SERVER)
 }
 
