@@ -1,5 +1,6 @@
 """Fixtures that run one suite on every back end. CUDA is a real GPU, or else the stand-in."""
 
+import gc
 import os
 import signal
 import subprocess
@@ -7,6 +8,7 @@ import sys
 import textwrap
 from pathlib import Path
 
+import ml_dtypes  # noqa: F401 (it teaches NumPy the names of its types)
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -18,6 +20,14 @@ from support.peers import Peer
 from support.programs import source_of
 
 TESTS = Path(__file__).parent
+# These keep other libraries from spending more time than the tests do: on threads that spin while
+# idle, and on Inductor's trial compilations and precompiled headers.
+ECONOMIES = {
+    "OPENBLAS_NUM_THREADS": "1",
+    "OMP_WAIT_POLICY": "passive",
+    "TORCHINDUCTOR_VEC_ISA_OK": "0",
+    "TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS": "0",
+}
 
 settings.register_profile(
     "seeded",
@@ -53,9 +63,20 @@ def pytest_configure(config):
     # Child processes import the same hostline, and the same helpers.
     paths = [*config.getini("pythonpath"), os.environ.get("PYTHONPATH")]
     os.environ["PYTHONPATH"] = os.pathsep.join(str(path) for path in paths if path)
+    os.environ.update(ECONOMIES)
     if not uses_gpu(config):
         config.pluginmanager.register(Journal(config))
         cuda_driver.use_standin()
+
+
+def pytest_collection_finish():
+    # Each `gc.collect` of a test would otherwise visit every object of torch and JAX.
+    gc.collect()
+    gc.freeze()
+
+
+def pytest_unconfigure():
+    gc.unfreeze()
 
 
 def pytest_report_header(config):

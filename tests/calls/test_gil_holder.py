@@ -95,10 +95,11 @@ def test_a_failure_that_nobody_holds_is_printed_with_the_line(run_script):
     def program():
         def step():
             hl.call(int, stream=stream, max_stall=0.2, on_error=0)
-            sleep(2_000_000)
+            # The line is known once this returns, which must be before the failure is printed.
+            sleep(650_000)
 
         sleep, stream = ctypes.PyDLL(None).usleep, hl.device("cpu").stream
-        sys.setswitchinterval(1)
+        sys.setswitchinterval(0.3)
         step()
 
     assert '"MainThread" (in step at <string>:' in run_script(program).stderr

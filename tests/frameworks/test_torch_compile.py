@@ -389,7 +389,7 @@ def test_either_order_of_imports_and_a_shared_cache(run_script, tmp_path):
         torch.compile(lambda x: hl.call(fn, x, out=x), fullgraph=True)(x)
         print(x.item(), counters["inductor"]["fxgraph_cache_hit"])
 
-    env = {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path), "TORCHINDUCTOR_VEC_ISA_OK": "0"}
+    env = {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
     first = run_script(child, "lambda a: a + 1", "hostline", "torch", env=env, timeout=280)
     second = run_script(child, "lambda a: a - 1", "torch", "hostline", env=env, timeout=280)
     assert "leaked" not in first.stderr

@@ -70,7 +70,9 @@ def test_the_stub_has_every_native_signature():
 def test_stubtest_finds_the_same_names_in_stub_and_module(run_script, tmp_path):
     pytest.importorskip("mypy")
     script = "import os, sys, mypy.stubtest as s; os.chdir(sys.argv.pop()); sys.exit(s.main())"
-    output = run_script(script, "hostline._core", "--concise", tmp_path, status=None).stdout
+    # The project's settings keep mypy from analysing torch and JAX.
+    options = ["--concise", "--mypy-config-file", Path(__file__).parents[2] / "pyproject.toml"]
+    output = run_script(script, "hostline._core", *options, tmp_path, status=None).stdout
     # stubtest cannot see into nanobind's functions and classes; the test above covers those.
     opaque = r"is not a function|metaclass differs|@final|@disjoint_base|__init__ is inconsistent"
     opaque += "|stub is a staticmethod"

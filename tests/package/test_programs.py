@@ -26,8 +26,8 @@ def test_cpu_benchmark(run_script):
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
 def test_torch_benchmark(run_script, device):
     pytest.importorskip("torch")
-    script, env = ROOT / "benchmarks/torch_callback.py", {"TORCHINDUCTOR_VEC_ISA_OK": "0"}
-    printed = run_script(script, "--quick", "--device", device, env=env, timeout=280).stdout
+    script = ROOT / "benchmarks/torch_callback.py"
+    printed = run_script(script, "--quick", "--device", device, timeout=280).stdout
     assert "custom_op" in printed
 
 

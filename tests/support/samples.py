@@ -2,7 +2,6 @@
 
 import math
 
-import ml_dtypes
 import numpy as np
 
 import hostline as hl
@@ -16,6 +15,9 @@ ALL_TYPES = NUMPY_TYPES + ML_TYPES
 
 def noise(shape, name):
     """Seeded random bits, NaNs of every kind included."""
+    # This import can take most of a second, which the tests' many small processes should not pay.
+    import ml_dtypes
+
     dtype = np.dtype(getattr(ml_dtypes, name, name))
     size = math.prod(shape) * dtype.itemsize
     bits = np.random.default_rng(7).integers(0, 2 if name == "bool" else 256, size, np.uint8)
