@@ -26,8 +26,10 @@ macro_rules! watch_forks {
         unsafe extern "C" fn register() {
             static IS_DONE: std::sync::atomic::AtomicBool =
                 std::sync::atomic::AtomicBool::new(false);
+            let [before, in_parent, in_child]: [Option<unsafe extern "C" fn()>; 3] =
+                [$before, $in_parent, $in_child];
             // SAFETY: the macro's caller vouches for the handlers.
-            let register = || _ = unsafe { libc::pthread_atfork($before, $in_parent, $in_child) };
+            let register = || _ = unsafe { libc::pthread_atfork(before, in_parent, in_child) };
             $crate::process::at_least_once(&IS_DONE, register);
         }
         #[used]
