@@ -93,11 +93,11 @@ fn steps_run_one_at_a_time_and_none_is_stranded() {
     });
 }
 
-#[test]
-fn a_step_that_ends_on_another_thread_strands_no_later_one() {
-    loom::model(|| {
+/// Ends the first of a series of `count` steps on another thread, while one more step is pushed.
+fn end_first_step_elsewhere(count: u64) {
+    loom::model(move || {
         let stream = Stream::new();
-        assert!(stream.push());
+        assert!(stream.push_series(count));
         let (first, other) = (stream.next().unwrap(), stream.clone());
         let finisher = thread::spawn(move || {
             other.run_step(first);
@@ -105,24 +105,18 @@ fn a_step_that_ends_on_another_thread_strands_no_later_one() {
         });
         stream.run_if(stream.push());
         finisher.join().unwrap();
-        assert_eq!(stream.counter.value(), 2);
+        assert_eq!(stream.counter.value(), count + 1);
     });
 }
 
 #[test]
+fn a_step_that_ends_on_another_thread_strands_no_later_one() {
+    end_first_step_elsewhere(1);
+}
+
+#[test]
 fn a_series_whose_step_ends_on_another_thread_stays_ahead_of_later_steps() {
-    loom::model(|| {
-        let stream = Stream::new();
-        assert!(stream.push_series(2));
-        let (first, other) = (stream.next().unwrap(), stream.clone());
-        let finisher = thread::spawn(move || {
-            other.run_step(first);
-            other.run_if(other.steps.resume());
-        });
-        stream.run_if(stream.push());
-        finisher.join().unwrap();
-        assert_eq!(stream.counter.value(), 3);
-    });
+    end_first_step_elsewhere(2);
 }
 
 #[test]
