@@ -11,11 +11,12 @@ use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use crate::{callback, lock, pool, push_weak};
 
-/// Gives the arguments to `pthread_atfork` when the library is loaded. At first use could be too
-/// late, since a fork that is already under way on another thread skips a new handler.
+/// Registers three fork handlers, as `pthread_atfork` takes them, when the library is loaded.
+/// Registering at first use could be too late, since a fork that is already under way on another
+/// thread skips a new handler.
 ///
-/// The macro also registers them where it stands, for a C++ constructor that runs before hostline's.
-/// So the handlers must allow for running twice, as they may when threads race there.
+/// A C++ constructor can use hostline before that has happened, so the macro's own line registers
+/// the handlers too if they are missing. Threads that race there may register them twice.
 ///
 /// # Safety
 /// The caller's `unsafe` block vouches for the handlers.

@@ -174,7 +174,8 @@ impl Plan {
             None => CACHED,
         };
         if !policy.streams {
-            // With no stretch to read, blocks follow the destination, and threads share few lines of it.
+            // In the caches, blocks follow the destination and not the source, so that two threads
+            // seldom write the same cache line.
             goal.source_stretch = 0;
         }
         let blocks = Blocks::new(&mapping, widest, goal, budget, misalignment);

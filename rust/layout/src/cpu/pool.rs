@@ -166,7 +166,7 @@ impl Pool {
             }
         }
         let to_wake = wanted.min(state.sleepers);
-        // Spinning helpers ask for the lock as soon as they see this, so it comes last.
+        // Spinning helpers ask for the lock as soon as this count changes, so it changes last.
         self.offers.fetch_add(1, Relaxed);
         drop(state);
         (0..to_wake).for_each(|_| self.has_jobs.notify_one());
@@ -227,7 +227,7 @@ impl Pool {
 }
 
 /// How many CPUs this thread may run on, which can be fewer than when the settings were read. Asking
-/// the system would slow a burst of small copies, so an answer serves for a moment.
+/// the system would slow a burst of small copies, so each thread keeps its answer for a moment.
 fn allowed_cpus() -> usize {
     const KEPT: Duration = Duration::from_millis(1);
     thread_local!(static LAST: Cell<Option<(Instant, usize)>> = const { Cell::new(None) });
