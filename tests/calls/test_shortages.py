@@ -267,12 +267,17 @@ def test_a_child_works_if_the_first_use_came_during_the_fork(run_script):
     def program():
         x, out, kept = np.ones((1024, 1024)), np.zeros((1024, 1024)), []
 
+        def thread_names():
+            return [it.read_text() for it in Path("/proc/self/task").glob("*/comm")]
+
         def use():
             hl.copy(x.T, out)
             assert hl.call(int, stream=hl.device("cpu").create_stream()).result(20) == 0
             handle = (buffer := hl.Buffer(64, "cpu", shareable=True)).export()
             kept.extend([buffer, hl.Buffer.open(handle)])
-            return sorted(it.read_text() for it in Path("/proc/self/task").glob("*/comm"))
+            # A new thread gets its name only once it runs.
+            eventually(lambda: "hostline-share\n" in thread_names())
+            return thread_names()
 
         before_fork = ctypes.CFUNCTYPE(None)(lambda: kept.append(use()))
         ctypes.CDLL(None)["__register_atfork"](before_fork, None, None, None)
