@@ -1,9 +1,18 @@
 //! What the host keeps for each stream of any device.
 //!
-//! A stream has two timelines. One counts its own work: the steps of a [`Queue`] on the CPU device,
-//! or the events that hostline has recorded on a GPU. The other counts its *background*: the
-//! functions that it has passed without waiting, which are notifications and calls with
-//! `join=False`. `synchronize` waits for the first timeline and then for the second.
+//! A function can outlast its place in the stream. That is so for a notification, for a call with
+//! `join=False`, and on a GPU for any function that has answered and not yet returned. So a stream
+//! has three timelines, and shares a fourth with the other streams of its GPU.
+//!
+//! | Timeline | Counts | From when | Who waits for it |
+//! |---|---|---|---|
+//! | `work`, or `on_gpu` | The steps of a [`Queue`], or the events recorded on a GPU | They are queued | Every wait |
+//! | `calls` | The calls whose functions can outlast their places | They are queued | The stream's `synchronize` |
+//! | `background` | The functions of those calls | The stream reaches them | Signals, the device's `synchronize` and the exit |
+//! | `replays` | Such functions of a GPU's graphs, whose launches the host does not see | A replay reaches them | All of these |
+//!
+//! A stream's `synchronize` cannot use `background`. By the time that it sees the stream's work end,
+//! the stream may have reached later functions, and one of those may be waiting for its caller.
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
@@ -76,8 +85,9 @@ impl StreamSet {
     }
 
     pub fn add(self: &Arc<Self>) -> Arc<StreamState> {
-        let ((work, background), on_gpu) = (Default::default(), timeline_in([&self.on_gpu]));
-        Arc::new(StreamState { id: unique_id(), set: self.clone(), work, on_gpu, background })
+        let (work, calls, background) = Default::default();
+        let (id, set, on_gpu) = (unique_id(), self.clone(), timeline_in([&self.on_gpu]));
+        Arc::new(StreamState { id, set, work, on_gpu, calls, background })
     }
 
     /// A new timeline of host work, which `Device.synchronize` and the exit wait for.
@@ -91,6 +101,11 @@ impl StreamSet {
 
     fn replays(&self) -> &Arc<Timeline> {
         self.replays.get_or(|| self.add_background_timeline())
+    }
+
+    /// The end of the functions that graphs have left running so far.
+    pub fn end_of_replays(&self) -> Timepoint {
+        self.replays().latest()
     }
 
     /// The latest timepoint of each stream that has unfinished work on the GPU.
@@ -113,6 +128,7 @@ pub struct StreamState {
     work: PerProcess<Arc<Queue>>,
     /// The work that hostline has queued on a GPU's stream. The watcher of events finishes it.
     pub on_gpu: Arc<Timeline>,
+    calls: PerProcess<Arc<Timeline>>,
     background: PerProcess<(Arc<Queue>, Mutex<Backlog>)>,
 }
 
@@ -155,6 +171,12 @@ impl StreamState {
         self.work.get_or(|| Queue::on(self.set.add_timeline()))
     }
 
+    /// The calls whose functions can outlast their places in the stream. Each takes its ticket when
+    /// it is queued, and drops it when its run has ended.
+    pub fn calls(&self) -> &Arc<Timeline> {
+        self.calls.get_or(Timeline::new)
+    }
+
     /// The functions that the stream has passed without waiting for them. They run in order.
     pub fn background(&self) -> &Arc<Queue> {
         &self.background_and_backlog().0
@@ -164,15 +186,15 @@ impl StreamState {
         self.background.get_or(|| (Queue::on(self.set.add_background_timeline()), Mutex::default()))
     }
 
-    /// Holds `synchronize` back for a function that the stream does not wait for, or no longer.
-    /// Take it before the stream is released.
+    /// Counts a function that the stream has reached, and does not wait for or no longer waits for.
+    /// Take the ticket before the stream is released.
     pub fn background_ticket(&self, is_replay: bool) -> Ticket {
         if is_replay { self.set.replays().issue() } else { self.background().timeline().issue() }
     }
 
     /// The end of the functions that this stream, or a graph that it may have replayed, has passed.
     pub fn background_timepoints(&self) -> [Timepoint; 2] {
-        [self.background().timeline().latest(), self.set.replays().latest()]
+        [self.background().timeline().latest(), self.set.end_of_replays()]
     }
 
     pub fn is_backlog_full(&self) -> bool {

@@ -7,7 +7,7 @@ use anyhow::Result;
 use hostline_layout::Real;
 
 use super::arrays::BadSelection;
-use super::run_state::RunState;
+use super::run_state::{RunState, Tickets};
 use super::site::Site;
 use super::state::TaskState;
 use super::{Failure, Function, Task, on_cpu, on_gpu, starvation};
@@ -301,7 +301,7 @@ impl Call {
         let stream = NO_STREAM.get_or(|| StreamSet::new().add());
         let state = TaskState::new(function, &signature.options, stream.clone(), false);
         let site = Site::on_cpu(state.clone(), None, signature, cpu);
-        RunState::new(site, stream.clone(), 0, None, None).run_here()?;
+        RunState::new(site, stream.clone(), 0, Tickets::default(), None).run_here()?;
         state.take_failure()
     }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 
-use super::run_state::{RunState, Waiter};
+use super::run_state::{RunState, Tickets, Waiter};
 use super::site::Site;
 use super::state::End;
 use super::{Join, Mode};
@@ -32,16 +32,16 @@ pub(super) fn queue(
             (queue.submit_step(is_attended, blocking_step(site, stream, index)), None)
         }
         Mode::Notify => {
-            let ticket = site.task.ticket(End::Run);
+            let tickets = Tickets::take(&site.task, &stream);
             let step = move |turn| {
-                let run = RunState::new(site, stream, index, ticket, None);
+                let run = RunState::new(site, stream, index, tickets, None);
                 run.start_notification(Waiter::Cpu(turn), true);
             };
             (queue.submit(is_attended, step), None)
         }
         Mode::JoinLater => {
-            let ticket = site.task.ticket(End::Run);
-            let run = RunState::new(site, stream, index, ticket, None);
+            let tickets = Tickets::take(&site.task, &stream);
+            let run = RunState::new(site, stream, index, tickets, None);
             let join = Join::Cpu(run.clone());
             // A caller that would only wait for the snapshots takes them itself. Once asleep, it
             // could be woken on the core that the function gets, and stand behind it there.
@@ -83,7 +83,8 @@ fn blocking_step(site: Arc<Site>, stream: Arc<StreamState>, index: u64) -> Step 
             drop(site.task.take_values(index, false));
             return site.task.settle(index, Ok(None));
         }
-        if let Some(run) = RunState::new(site, stream, index, None, Some(turn)).start_blocking() {
+        let tickets = Tickets::default();
+        if let Some(run) = RunState::new(site, stream, index, tickets, Some(turn)).start_blocking() {
             run.execute();
         }
     })

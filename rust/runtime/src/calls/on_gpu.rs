@@ -1,7 +1,7 @@
 //! Calls on a GPU's stream: their staging, and what the host does when one rings.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
 use anyhow::Result;
@@ -9,7 +9,7 @@ use hostline_layout::may_share_bytes;
 
 use super::race::Stage;
 use super::reason::Reason;
-use super::run_state::{RunState, Waiter};
+use super::run_state::{RunState, Tickets, Waiter};
 use super::site::{Site, Source};
 use super::state::{Closer, End, TaskState};
 use super::{Mode, Options, Output, Signature, hand_over};
@@ -218,13 +218,15 @@ pub(super) fn queue(
     let max_stall = Duration::from_secs_f64(max_stall).min(context.longest_stall(spin));
     let options =
         Options { when: None, max_stall: max_stall.as_secs_f64(), ..signature.options.clone() };
+    let join_ticket = (mode == Mode::JoinLater).then(JoinTicket::default);
     let handler = Box::new(Responder {
         site: Arc::new(Site::new(task.clone(), closer, options, args.into(), outs.into())),
         stream: stream.state().clone(),
         mailbox: mailbox.clone(),
         is_awaited: wait == Wait::Answer || task.is_captured,
         copies_much,
-        ticket: task.ticket(End::Run),
+        tickets: (!task.is_captured).then(|| Tickets::take(task, stream.state())),
+        join_ticket: join_ticket.clone(),
         latest: None,
         awaits_join: None,
     });
@@ -239,9 +241,13 @@ pub(super) fn queue(
             task.withdraw()
         }
     })?;
-    Ok((mode == Mode::JoinLater)
-        .then(|| super::Join::Gpu(Join { doorbell, task: task.clone(), capture })))
+    Ok(join_ticket
+        .map(|ticket| super::Join::Gpu(Join { doorbell, task: task.clone(), capture, ticket })))
 }
+
+/// An eager join's ticket among the calls of the stream that joins. The join's kernels own the
+/// ticket, and share it with the worker that writes the host outputs.
+type JoinTicket = Arc<OnceLock<Weak<Ticket>>>;
 
 /// Turns the rings of one call into runs. The poller calls it under its lock.
 struct Responder {
@@ -253,8 +259,9 @@ struct Responder {
     /// Whether a run starts with a long copy of host arrays, which a worker then makes outside the
     /// poller's lock. The stream waits for that copy, so no later ring can overtake it.
     copies_much: bool,
-    /// Holds back the task of an eager call, until its one run takes it.
-    ticket: Option<Ticket>,
+    /// An eager call's tickets wait here until its one run takes them.
+    tickets: Option<Tickets>,
+    join_ticket: Option<JoinTicket>,
     latest: Option<Weak<RunState>>,
     /// An unjoined run whose host outputs must wait for the stream to reach the join.
     awaits_join: Option<Arc<RunState>>,
@@ -267,7 +274,7 @@ impl Responder {
 
     fn next_run(&mut self, index: u64) -> Arc<RunState> {
         let (site, stream) = (self.site.clone(), self.stream.clone());
-        let run = RunState::new(site, stream, index, self.ticket.take(), None);
+        let run = RunState::new(site, stream, index, self.tickets.take().unwrap_or_default(), None);
         self.latest = Some(Arc::downgrade(&run));
         run
     }
@@ -341,12 +348,14 @@ impl Handler for Responder {
         };
         // Attaching may write the host outputs, which can take too long for the poller's lock.
         let waiter = Waiter::Gpu(self.mailbox.clone());
-        let ticket = self.stream.background_ticket(self.site.task.is_captured);
+        // The GPU goes on before the worker has let go of the run's arrays.
+        let in_background = self.stream.background_ticket(self.site.task.is_captured);
+        let among_calls = self.join_ticket.as_ref().and_then(|it| it.get()?.upgrade());
         Some(hand_over::limited(self.site.max_stall(), move |failure| {
             failure.map(|reason| run.fail(reason));
             run.attach(waiter);
             run.start_stall();
-            drop((run, ticket));
+            drop((run, in_background, among_calls));
         }))
     }
 
@@ -377,6 +386,7 @@ pub(crate) struct Join {
     doorbell: Arc<Doorbell>,
     task: Arc<TaskState>,
     capture: Option<u64>,
+    ticket: JoinTicket,
 }
 
 impl Join {
@@ -407,7 +417,9 @@ impl Join {
         work.wait_for_stream(source)?;
         let ticket = (!self.task.is_captured).then(Ticket::alone);
         let end = ticket.as_ref().map(Ticket::timepoint);
-        self.doorbell.join(&mut work, Box::new(ticket))?;
+        let among_calls = ticket.is_some().then(|| Arc::new(joiner.state().calls().issue()));
+        among_calls.iter().for_each(|ticket| _ = self.ticket.set(Arc::downgrade(ticket)));
+        self.doorbell.join(&mut work, Box::new((ticket, among_calls)))?;
         end.into_iter().for_each(|end| self.task.set_end(End::Join, end));
         Ok(())
     }

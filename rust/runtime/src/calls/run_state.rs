@@ -37,13 +37,12 @@
 
 use std::sync::{Arc, OnceLock, Weak};
 
-use smallvec::SmallVec;
-
 use super::arrays::{Args, Outputs};
 use super::probe::Probe;
 use super::race::{Leaving, Race, Stage, User};
 use super::reason::Reason;
 use super::site::Site;
+use super::state::{End, TaskState};
 use super::{Mode, Run, starvation};
 use crate::backend::gpu::Mailbox;
 use crate::threads::process::{generation, is_exiting};
@@ -60,6 +59,20 @@ pub(super) enum Waiter {
     Gpu(Mailbox),
 }
 
+/// What a call takes when it is queued, so that others can wait for a run that may outlast its
+/// place in the stream. The task's ticket is dropped first, so `synchronize` finds the task done.
+#[derive(Default)]
+pub(super) struct Tickets {
+    task: Option<Ticket>,
+    _synchronize: Option<Ticket>,
+}
+
+impl Tickets {
+    pub fn take(task: &TaskState, stream: &StreamState) -> Tickets {
+        Tickets { task: task.ticket(End::Run), _synchronize: Some(stream.calls().issue()) }
+    }
+}
+
 /// All that waits for a run to end. The fields may be dropped in any order.
 #[derive(Default)]
 pub(super) struct Holds {
@@ -72,8 +85,9 @@ pub(super) struct Holds {
     _stream_turn: Option<Turn>,
     /// The function's turn in the stream's background, until the function returns.
     background_turn: Option<Turn>,
-    /// These tickets keep the task and `synchronize` waiting, where the stream's turn does not.
-    tickets: SmallVec<[Ticket; 2]>,
+    /// Counts the function in the stream's background, from when the stream passes it.
+    background_ticket: Option<Ticket>,
+    tickets: Tickets,
     /// The bytes that a notification has added to its stream's backlog.
     backlog_bytes: Option<usize>,
     on_end: Option<OnEnd>,
@@ -96,19 +110,16 @@ pub(crate) struct RunState {
 
 /// What a stream does when it reaches a call.
 impl RunState {
-    /// Makes the state of one run. The task of an eager (not captured) call is not done until
-    /// `ticket` is dropped. A blocking call of the CPU device passes its stream's `turn` instead.
+    /// Makes the state of one run. A blocking call of the CPU device needs no `tickets`, since its
+    /// stream's `turn` keeps everyone waiting.
     pub(super) fn new(
         site: Arc<Site>,
         stream: Arc<StreamState>,
         index: u64,
-        ticket: Option<Ticket>,
+        tickets: Tickets,
         turn: Option<Turn>,
     ) -> Arc<RunState> {
-        let mut holds = Holds { _stream_turn: turn, ..Holds::default() };
-        if let Some(ticket) = ticket {
-            holds.tickets.push(ticket);
-        }
+        let holds = Holds { _stream_turn: turn, tickets, ..Holds::default() };
         let (probe, race) = (Probe::new(&site, &stream), Race::new(None, holds));
         let (outputs, generation) = (OnceLock::new(), generation());
         Arc::new_cyclic(|this| {
@@ -178,7 +189,7 @@ impl RunState {
         if let Some(reason) = self.starved() {
             self.fail(reason);
         } else {
-            self.hold_synchronize(None);
+            self.enter_background(None);
             self.take_turn(run);
         }
     }
@@ -195,7 +206,7 @@ impl RunState {
         };
         let nbytes = run.args().iter().map(View::nbytes).sum();
         let has_room = self.stream.add_to_backlog(nbytes, on_room);
-        if !self.hold_synchronize(Some(nbytes)) {
+        if !self.enter_background(Some(nbytes)) {
             self.stream.remove_from_backlog(nbytes);
         }
         self.take_turn(run);
@@ -207,10 +218,7 @@ impl RunState {
         if let Some(run) = self.begin() {
             run.execute();
         }
-        let end = self.race.hold(|holds, _| {
-            holds.tickets.push(Ticket::alone());
-            holds.tickets[0].timepoint()
-        });
+        let end = self.race.hold(|holds, _| holds.tickets.task.insert(Ticket::alone()).timepoint());
         end.map_or(Ok(()), |end| end.wait(Deadline::NEVER).map(drop))
     }
 
@@ -243,11 +251,11 @@ impl RunState {
         true
     }
 
-    /// Has `synchronize` wait for the run's end. Returns false if the run has already ended.
-    fn hold_synchronize(&self, backlog_bytes: Option<usize>) -> bool {
+    /// Counts the run in its stream's background until its end. Returns false if it has ended.
+    fn enter_background(&self, backlog_bytes: Option<usize>) -> bool {
         let ticket = self.stream.background_ticket(self.site.on_gpu && self.site.task.is_captured);
         let hold = |holds: &mut Holds, _| {
-            holds.tickets.push(ticket);
+            holds.background_ticket = Some(ticket);
             holds.backlog_bytes = backlog_bytes;
         };
         self.race.hold(hold).is_some()
@@ -399,7 +407,7 @@ impl RunState {
         site.task.settle(self.index, outcome);
         // A GPU goes on at the answer, before the function has let go of its arguments.
         if site.on_gpu && site.options.mode == Mode::Blocking && !site.task.is_captured {
-            self.hold_synchronize(None);
+            self.enter_background(None);
         }
         self.release(self.race.settle(succeeded, winner).map(|waiter| (waiter, succeeded)));
     }

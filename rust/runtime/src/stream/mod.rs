@@ -135,12 +135,10 @@ impl Stream {
     }
 
     fn wait(&self, deadline: Deadline) -> Result<bool> {
-        Ok(self.backend().wait(deadline)? && self.wait_for_background(deadline)?)
-    }
-
-    /// Waits for the functions that the stream's work has left running, and for what they hold.
-    pub(crate) fn wait_for_background(&self, deadline: Deadline) -> Result<bool> {
-        wait_for_all(&self.state().background_timepoints(), deadline)
+        let (state, calls) = (self.state(), self.state().calls().latest());
+        // The host learns of a replay's functions only as the GPU reaches them.
+        Ok(self.backend().wait(deadline)?
+            && wait_for_all(&[calls, state.set.end_of_replays()], deadline)?)
     }
 
     /// A handle to this stream whose calls count as `other`'s: their functions run in order with

@@ -1,10 +1,10 @@
 //! `synchronize` for those who must not block, as a fence.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use anyhow::Result;
 
-use super::{Fence, Semaphore};
+use super::Fence;
 use crate::threads::process::PerProcess;
 use crate::threads::queue::Queue;
 use crate::threads::timeline::after_all;
@@ -18,9 +18,10 @@ impl Stream {
     /// [`Stream::check`] then gives that one's result. It can block as queuing a copy does.
     pub fn when_synchronized(&self) -> Result<Fence> {
         let done = self.device().create_semaphore(0);
-        let (fence, stream) = (Fence::at(&done, 1), self.clone());
+        let (fence, calls) = (Fence::at(&done, 1), self.state().calls().latest());
+        let signal = move || _ = done.signal(1);
         let Some(gpu) = self.gpu() else {
-            self.timepoint().then(|| stream.signal_after_background(done));
+            after_all(vec![calls, self.timepoint()], signal);
             return Ok(fence);
         };
         let (mut work, context) = (gpu.enqueue()?, gpu.context());
@@ -29,10 +30,21 @@ impl Stream {
             Value,
             "cannot wait for a stream that is being captured; end the capture first"
         );
+        // The host hears rings in the stream's order. So at this one it knows of the functions of
+        // all earlier replays, and of none that the stream replays later.
+        let (streams, replays) = (self.state().set.clone(), Arc::new(OnceLock::new()));
+        if context.has_captured_call() {
+            let (streams, replays) = (streams.clone(), replays.clone());
+            work.tell_host(move || _ = replays.set(streams.end_of_replays()))?;
+        } else {
+            _ = replays.set(streams.end_of_replays());
+        }
         work.on_completion(drop).then(move || {
             CATCH_UPS.get_or(Queue::new).push(move |_turn| {
                 _ = context.catch_up(Deadline::NEVER);
-                stream.signal_after_background(done);
+                // No ring comes if the context has died.
+                let replays = replays.get_or_init(|| streams.end_of_replays()).clone();
+                after_all(vec![calls, replays], signal);
             });
         });
         Ok(fence)
@@ -42,9 +54,5 @@ impl Stream {
     pub fn check(&self) -> Result<()> {
         self.gpu().map(|gpu| gpu.context().check_alive()).transpose()?;
         failure::check_stream(self.state())
-    }
-
-    fn signal_after_background(self, done: Semaphore) {
-        after_all(self.state().background_timepoints().into(), move || _ = done.signal(1));
     }
 }

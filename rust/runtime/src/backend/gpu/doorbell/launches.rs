@@ -78,6 +78,11 @@ impl Context {
         self.poller().has_waiting_call()
     }
 
+    /// Whether any graph has a call, or has had one whose rings the host has yet to take.
+    pub(crate) fn has_captured_call(&self) -> bool {
+        self.poller().has_captured_call()
+    }
+
     /// Whether any queued or captured work could fail the signals behind it.
     pub(crate) fn has_fallible_work(&self) -> bool {
         self.poller().has_fallible_call() || copy::has_status_words()

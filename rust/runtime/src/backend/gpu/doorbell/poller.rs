@@ -339,6 +339,10 @@ impl Poller {
         self.generation == generation() && !lock(&self.shared).directory.is_empty()
     }
 
+    pub(super) fn has_captured_call(&self) -> bool {
+        lock(&self.shared).directory.entries().any(|entry| entry.is_captured)
+    }
+
     pub(super) fn has_fallible_call(&self) -> bool {
         lock(&self.shared).directory.entries().any(|entry| entry.handler.is_fallible())
     }
