@@ -67,7 +67,8 @@ Waits for the work queued so far on every stream of the device.
 
 It also waits for queue operations, except those that cannot go on without a further signal. It
 raises any failure of that work that has not been raised yet. After `timeout` seconds it raises
-`TimeoutError`, and the work goes on.
+`TimeoutError`, and the work goes on. On a GPU, the driver's own wait may include work that other
+threads queue meanwhile.
 )doc")
       .def("__str__", &device_uri)
       .def("__repr__", &device_repr);

@@ -57,7 +57,8 @@ class Task:
     CUDA does not tell the host which stream a graph was replayed on. That has three effects:
 
     - `Stream.synchronize` waits for the notifications of every graph on its GPU, and raises their
-      failures.
+      failures. A queue's run of a command buffer that notifies waits for them too. That includes a
+      graph that is replayed during the wait, so its notification must not block until the wait ends.
     - A captured function runs in turn with the other functions of the stream that it was captured
       on, one at a time, whichever stream replays it.
     - If two replays of one call overlap on different streams, they run one after the other.
@@ -361,7 +362,8 @@ class Device:
 
         It also waits for queue operations, except those that cannot go on without a further signal. It
         raises any failure of that work that has not been raised yet. After `timeout` seconds it raises
-        `TimeoutError`, and the work goes on.
+        `TimeoutError`, and the work goes on. On a GPU, the driver's own wait may include work that other
+        threads queue meanwhile.
         """
 
     def __str__(self) -> str: ...

@@ -7,49 +7,42 @@
 //! | Timeline | Counts | From when | Who waits for it |
 //! |---|---|---|---|
 //! | `work`, or `on_gpu` | The steps of a [`Queue`], or the events recorded on a GPU | They are queued | Every wait |
-//! | `calls` | The calls whose functions can outlast their places | They are queued | The stream's `synchronize` |
-//! | `background` | The functions of those calls | The stream reaches them | Signals, the device's `synchronize` and the exit |
-//! | `replays` | Such functions of a GPU's graphs, whose launches the host does not see | A replay reaches them | All of these |
+//! | `calls` | The calls whose functions can outlast their places | They are queued | `synchronize`, and queue operations |
+//! | `background` | The functions of those calls | The stream passes them | The exit. A signal only watches it, for late failures |
+//! | `replays` | The notifications and unjoined calls of a GPU's graphs | A replay reaches them | All who wait for `calls` or `background` |
 //!
-//! A stream's `synchronize` cannot use `background`. By the time that it sees the stream's work end,
-//! the stream may have reached later functions, and one of those may be waiting for its caller.
+//! `synchronize` reads `calls` before it waits for anything. By the time that it sees the stream's
+//! work end, the stream may have reached later functions, and one of those may be waiting for its
+//! caller. Only `replays` must be read afterwards, because the host does not see a graph's launch.
+//! So a wait can include the functions of a graph that was launched after the wait began.
 
 use std::collections::VecDeque;
-use std::sync::{Arc, Mutex};
-
-use anyhow::Result;
+use std::sync::{Arc, Mutex, OnceLock};
 
 use crate::process::PerProcess;
 use crate::queue::Queue;
-use crate::timeline::{Ticket, Timeline, TimelineSet, Timepoint, wait_for_all};
-use crate::wait::Deadline;
+use crate::timeline::{Ticket, Timeline, TimelineSet, Timepoint};
 use crate::{lock, unique_id};
 
 /// With this many notifications or bytes of snapshots waiting, the stream waits for room.
 const MAX_NOTIFICATIONS: u64 = 65_536;
 const MAX_SNAPSHOT_BYTES: u64 = 256 << 20;
 
-/// Timelines of work that the host does.
-#[derive(Default)]
-struct OnHost {
-    /// The work of CPU streams, and the queue operations whose waits are over.
-    work: TimelineSet,
-    /// The functions that streams have passed without waiting for them.
-    background: TimelineSet,
-}
-
-static ALL: OnHost = OnHost { work: TimelineSet::new(), background: TimelineSet::new() };
+/// The work of CPU streams, and the queue operations whose waits are over.
+static WORK: TimelineSet = TimelineSet::new();
+/// The functions that streams have passed without waiting for them.
+static BACKGROUND: TimelineSet = TimelineSet::new();
 /// Work that may never run, such as a queue operation that waits for a signal.
 static ONLY_AT_EXIT: TimelineSet = TimelineSet::new();
 
 /// The latest timepoint of every stream and queue that has unfinished work on the host.
 pub fn unfinished_on_host() -> Vec<Timepoint> {
-    [ALL.work.unfinished(), ALL.background.unfinished()].concat()
+    [WORK.unfinished(), BACKGROUND.unfinished()].concat()
 }
 
 /// The part of [`unfinished_on_host`] that streams have passed without waiting for it.
 pub fn unfinished_in_background() -> Vec<Timepoint> {
-    ALL.background.unfinished()
+    BACKGROUND.unfinished()
 }
 
 /// As [`unfinished_on_host`], with the work that only the exit waits for.
@@ -71,7 +64,8 @@ fn timeline_in<const N: usize>(sets: [&TimelineSet; N]) -> Arc<Timeline> {
 /// The streams of one CPU device, or of all devices of one GPU.
 pub struct StreamSet {
     pub id: u64,
-    on_host: OnHost,
+    /// The host's work, and the streams' calls.
+    on_host: TimelineSet,
     on_gpu: TimelineSet,
     /// The functions that graphs have left running. The host cannot tell which stream a graph was
     /// replayed on, so every stream waits for them all.
@@ -92,15 +86,11 @@ impl StreamSet {
 
     /// A new timeline of host work, which `Device.synchronize` and the exit wait for.
     pub fn add_timeline(&self) -> Arc<Timeline> {
-        timeline_in([&self.on_host.work, &ALL.work])
-    }
-
-    fn add_background_timeline(&self) -> Arc<Timeline> {
-        timeline_in([&self.on_host.background, &ALL.background])
+        timeline_in([&self.on_host, &WORK])
     }
 
     fn replays(&self) -> &Arc<Timeline> {
-        self.replays.get_or(|| self.add_background_timeline())
+        self.replays.get_or(|| timeline_in([&BACKGROUND]))
     }
 
     /// The end of the functions that graphs have left running so far.
@@ -113,11 +103,9 @@ impl StreamSet {
         self.on_gpu.unfinished()
     }
 
-    /// Waits for the host's work on all of them. Returns false at the deadline.
-    pub fn wait(&self, deadline: Deadline) -> Result<bool> {
-        // The background is read second, since the streams add to it as they pass notifications.
-        Ok(wait_for_all(&self.on_host.work.unfinished(), deadline)?
-            && wait_for_all(&self.on_host.background.unfinished(), deadline)?)
+    /// The ends of the host's work and of the calls that are queued so far, outside graphs.
+    pub fn unfinished_on_host(&self) -> Vec<Timepoint> {
+        self.on_host.unfinished()
     }
 }
 
@@ -130,6 +118,19 @@ pub struct StreamState {
     pub on_gpu: Arc<Timeline>,
     calls: PerProcess<Arc<Timeline>>,
     background: PerProcess<(Arc<Queue>, Mutex<Backlog>)>,
+}
+
+/// A call's ticket on its stream's `calls` timeline, which is finished once every clone is dropped.
+/// The call's run gets a clone before the call is queued, and so before the ticket is issued.
+#[derive(Clone, Default)]
+pub struct CallTicket(Arc<OnceLock<Ticket>>);
+
+impl CallTicket {
+    /// Call it once the call has its place in the stream. Any sooner, and another thread's wait
+    /// could count a call that then lands behind that wait, and behind work that needs it to end.
+    pub fn issue(self, stream: &StreamState) {
+        _ = self.0.set(stream.calls().issue());
+    }
 }
 
 /// A count of notifications and of the bytes of their snapshots, since the stream was made.
@@ -171,10 +172,13 @@ impl StreamState {
         self.work.get_or(|| Queue::on(self.set.add_timeline()))
     }
 
-    /// The calls whose functions can outlast their places in the stream. Each takes its ticket when
-    /// it is queued, and drops it when its run has ended.
-    pub fn calls(&self) -> &Arc<Timeline> {
-        self.calls.get_or(Timeline::new)
+    fn calls(&self) -> &Arc<Timeline> {
+        self.calls.get_or(|| timeline_in([&self.set.on_host]))
+    }
+
+    /// The end of the calls so far that have a [`CallTicket`].
+    pub fn end_of_calls(&self) -> Timepoint {
+        self.calls().latest()
     }
 
     /// The functions that the stream has passed without waiting for them. They run in order.
@@ -183,7 +187,7 @@ impl StreamState {
     }
 
     fn background_and_backlog(&self) -> &(Arc<Queue>, Mutex<Backlog>) {
-        self.background.get_or(|| (Queue::on(self.set.add_background_timeline()), Mutex::default()))
+        self.background.get_or(|| (Queue::on(timeline_in([&BACKGROUND])), Mutex::default()))
     }
 
     /// Counts a function that the stream has reached, and does not wait for or no longer waits for.

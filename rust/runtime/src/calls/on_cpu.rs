@@ -11,7 +11,7 @@ use super::state::End;
 use super::{Join, Mode};
 use crate::Stream;
 use crate::threads::queue::{Queue, Step, Turn};
-use crate::threads::streams::StreamState;
+use crate::threads::streams::{CallTicket, StreamState};
 
 fn queue_of(stream: &Stream) -> Result<&Arc<Queue>> {
     let queue = stream.state().work();
@@ -25,31 +25,35 @@ pub(super) fn queue(
     index: u64,
     is_attended: bool,
 ) -> Result<Option<Join>> {
-    let (queue, stream) = (queue_of(stream)?, stream.state().clone());
+    let (queue, state) = (queue_of(stream)?, stream.state().clone());
     let task = (!site.task.is_captured).then(|| site.task.clone());
     let (step, join) = match site.options.mode {
-        Mode::Blocking => {
-            (queue.submit_step(is_attended, blocking_step(site, stream, index)), None)
-        }
+        Mode::Blocking => (queue.submit_step(is_attended, blocking_step(site, state, index)), None),
         Mode::Notify => {
-            let tickets = Tickets::take(&site.task, &stream);
-            let step = move |turn| {
-                let run = RunState::new(site, stream, index, tickets, None);
+            let call = CallTicket::default();
+            let tickets = Tickets::new(&site.task, &call);
+            let step = queue.submit(is_attended, move |turn| {
+                let run = RunState::new(site, state, index, tickets, None);
                 run.start_notification(Waiter::Cpu(turn), true);
-            };
-            (queue.submit(is_attended, step), None)
+            });
+            call.issue(stream.state());
+            (step, None)
         }
         Mode::JoinLater => {
-            let tickets = Tickets::take(&site.task, &stream);
-            let run = RunState::new(site, stream, index, tickets, None);
+            let call = CallTicket::default();
+            let tickets = Tickets::new(&site.task, &call);
+            let run = RunState::new(site, state, index, tickets, None);
             let join = Join::Cpu(run.clone());
             // A caller that would only wait for the snapshots takes them itself. Once asleep, it
             // could be woken on the core that the function gets, and stand behind it there.
             if is_attended && let Some(_turn) = queue.take_turn_if_idle() {
+                call.issue(stream.state());
                 run.start_unjoined();
                 return Ok(Some(join));
             }
-            (queue.submit(is_attended, move |_turn| run.start_unjoined()), Some(join))
+            let step = queue.submit(is_attended, move |_turn| run.start_unjoined());
+            call.issue(stream.state());
+            (step, Some(join))
         }
     };
     if let Some(task) = task {
@@ -84,7 +88,8 @@ fn blocking_step(site: Arc<Site>, stream: Arc<StreamState>, index: u64) -> Step 
             return site.task.settle(index, Ok(None));
         }
         let tickets = Tickets::default();
-        if let Some(run) = RunState::new(site, stream, index, tickets, Some(turn)).start_blocking() {
+        if let Some(run) = RunState::new(site, stream, index, tickets, Some(turn)).start_blocking()
+        {
             run.execute();
         }
     })

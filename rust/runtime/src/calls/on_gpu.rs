@@ -18,7 +18,7 @@ use crate::backend::gpu::{
 };
 use crate::profile::Label;
 use crate::threads::pool::Job;
-use crate::threads::streams::StreamState;
+use crate::threads::streams::{CallTicket, StreamState};
 use crate::threads::timeline::Ticket;
 use crate::transfer::Pair;
 use crate::{Backed, Buffer, DType, Fault, Kind, Layout, Operand, Stream, View, require};
@@ -218,6 +218,7 @@ pub(super) fn queue(
     let max_stall = Duration::from_secs_f64(max_stall).min(context.longest_stall(spin));
     let options =
         Options { when: None, max_stall: max_stall.as_secs_f64(), ..signature.options.clone() };
+    let call_ticket = (!task.is_captured).then(CallTicket::default);
     let join_ticket = (mode == Mode::JoinLater).then(JoinTicket::default);
     let handler = Box::new(Responder {
         site: Arc::new(Site::new(task.clone(), closer, options, args.into(), outs.into())),
@@ -225,7 +226,7 @@ pub(super) fn queue(
         mailbox: mailbox.clone(),
         is_awaited: wait == Wait::Answer || task.is_captured,
         copies_much,
-        tickets: (!task.is_captured).then(|| Tickets::take(task, stream.state())),
+        tickets: call_ticket.as_ref().map(|call| Tickets::new(task, call)),
         join_ticket: join_ticket.clone(),
         latest: None,
         awaits_join: None,
@@ -236,6 +237,7 @@ pub(super) fn queue(
     let queued = stream.traced(label, || {
         Doorbell::queue(&mut work, plan, handler, Box::new(task.ticket(End::Stream)))
     });
+    call_ticket.into_iter().for_each(|ticket| ticket.issue(stream.state()));
     let doorbell = queued.inspect_err(|_| {
         if !task.is_captured {
             task.withdraw()
@@ -245,9 +247,9 @@ pub(super) fn queue(
         .map(|ticket| super::Join::Gpu(Join { doorbell, task: task.clone(), capture, ticket })))
 }
 
-/// An eager join's ticket among the calls of the stream that joins. The join's kernels own the
-/// ticket, and share it with the worker that writes the host outputs.
-type JoinTicket = Arc<OnceLock<Weak<Ticket>>>;
+/// Hands an eager join's ticket to the worker that writes the host outputs, so that `synchronize` on
+/// the joining stream finds the arrays released. The ticket otherwise ends with the join's kernels.
+type JoinTicket = Arc<OnceLock<Weak<CallTicket>>>;
 
 /// Turns the rings of one call into runs. The poller calls it under its lock.
 struct Responder {
@@ -350,12 +352,12 @@ impl Handler for Responder {
         let waiter = Waiter::Gpu(self.mailbox.clone());
         // The GPU goes on before the worker has let go of the run's arrays.
         let in_background = self.stream.background_ticket(self.site.task.is_captured);
-        let among_calls = self.join_ticket.as_ref().and_then(|it| it.get()?.upgrade());
+        let call_ticket = self.join_ticket.as_ref().and_then(|it| it.get()?.upgrade());
         Some(hand_over::limited(self.site.max_stall(), move |failure| {
             failure.map(|reason| run.fail(reason));
             run.attach(waiter);
             run.start_stall();
-            drop((run, in_background, among_calls));
+            drop((run, in_background, call_ticket));
         }))
     }
 
@@ -417,9 +419,11 @@ impl Join {
         work.wait_for_stream(source)?;
         let ticket = (!self.task.is_captured).then(Ticket::alone);
         let end = ticket.as_ref().map(Ticket::timepoint);
-        let among_calls = ticket.is_some().then(|| Arc::new(joiner.state().calls().issue()));
-        among_calls.iter().for_each(|ticket| _ = self.ticket.set(Arc::downgrade(ticket)));
-        self.doorbell.join(&mut work, Box::new((ticket, among_calls)))?;
+        let call_ticket = ticket.is_some().then(CallTicket::default);
+        let shared = call_ticket.clone().map(Arc::new);
+        shared.iter().for_each(|shared| _ = self.ticket.set(Arc::downgrade(shared)));
+        self.doorbell.join(&mut work, Box::new((ticket, shared)))?;
+        call_ticket.into_iter().for_each(|ticket| ticket.issue(joiner.state()));
         end.into_iter().for_each(|end| self.task.set_end(End::Join, end));
         Ok(())
     }

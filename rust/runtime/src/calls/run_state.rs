@@ -47,7 +47,7 @@ use super::{Mode, Run, starvation};
 use crate::backend::gpu::Mailbox;
 use crate::threads::process::{generation, is_exiting};
 use crate::threads::queue::Turn;
-use crate::threads::streams::StreamState;
+use crate::threads::streams::{CallTicket, StreamState};
 use crate::threads::timeline::Ticket;
 use crate::threads::watchdog::{Alarm, Expire, Subject};
 use crate::{Deadline, Owner, View};
@@ -59,17 +59,19 @@ pub(super) enum Waiter {
     Gpu(Mailbox),
 }
 
-/// What a call takes when it is queued, so that others can wait for a run that may outlast its
-/// place in the stream. The task's ticket is dropped first, so `synchronize` finds the task done.
+/// The tickets by which others wait for a run that may outlast its place in the stream. They are
+/// dropped in this order, so the exit and `synchronize` find the task done.
 #[derive(Default)]
 pub(super) struct Tickets {
     task: Option<Ticket>,
-    _synchronize: Option<Ticket>,
+    /// Set when the stream passes the function.
+    background: Option<Ticket>,
+    _call: Option<CallTicket>,
 }
 
 impl Tickets {
-    pub fn take(task: &TaskState, stream: &StreamState) -> Tickets {
-        Tickets { task: task.ticket(End::Run), _synchronize: Some(stream.calls().issue()) }
+    pub fn new(task: &TaskState, call: &CallTicket) -> Tickets {
+        Tickets { task: task.ticket(End::Run), background: None, _call: Some(call.clone()) }
     }
 }
 
@@ -85,8 +87,6 @@ pub(super) struct Holds {
     _stream_turn: Option<Turn>,
     /// The function's turn in the stream's background, until the function returns.
     background_turn: Option<Turn>,
-    /// Counts the function in the stream's background, from when the stream passes it.
-    background_ticket: Option<Ticket>,
     tickets: Tickets,
     /// The bytes that a notification has added to its stream's backlog.
     backlog_bytes: Option<usize>,
@@ -255,7 +255,7 @@ impl RunState {
     fn enter_background(&self, backlog_bytes: Option<usize>) -> bool {
         let ticket = self.stream.background_ticket(self.site.on_gpu && self.site.task.is_captured);
         let hold = |holds: &mut Holds, _| {
-            holds.background_ticket = Some(ticket);
+            holds.tickets.background = Some(ticket);
             holds.backlog_bytes = backlog_bytes;
         };
         self.race.hold(hold).is_some()

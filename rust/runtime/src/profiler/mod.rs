@@ -42,7 +42,7 @@ impl Device {
         let session = self.session("end_profiling")?;
         self.check_may_wait("waiting")?;
         require!(
-            self.wait_for_queues(deadline)? && session.wait(deadline)?,
+            self.submitted().wait(deadline)? && session.wait(deadline)?,
             Timeout,
             "end_profiling: {self} is still busy at the timeout; its work and its trace go on"
         );

@@ -135,8 +135,9 @@ impl Stream {
     }
 
     fn wait(&self, deadline: Deadline) -> Result<bool> {
-        let (state, calls) = (self.state(), self.state().calls().latest());
-        // The host learns of a replay's functions only as the GPU reaches them.
+        // The calls are read before the wait, which leaves out those that are queued during it. The
+        // host learns of a replay's functions only as the GPU reaches them.
+        let (state, calls) = (self.state(), self.state().end_of_calls());
         Ok(self.backend().wait(deadline)?
             && wait_for_all(&[calls, state.set.end_of_replays()], deadline)?)
     }

@@ -18,7 +18,7 @@ impl Stream {
     /// [`Stream::check`] then gives that one's result. It can block as queuing a copy does.
     pub fn when_synchronized(&self) -> Result<Fence> {
         let done = self.device().create_semaphore(0);
-        let (fence, calls) = (Fence::at(&done, 1), self.state().calls().latest());
+        let (fence, calls) = (Fence::at(&done, 1), self.state().end_of_calls());
         let signal = move || _ = done.signal(1);
         let Some(gpu) = self.gpu() else {
             after_all(vec![calls, self.timepoint()], signal);
@@ -30,8 +30,8 @@ impl Stream {
             Value,
             "cannot wait for a stream that is being captured; end the capture first"
         );
-        // The host hears rings in the stream's order. So at this one it knows of the functions of
-        // all earlier replays, and of none that the stream replays later.
+        // `tell_host` runs its step in the stream's order. At that step the host knows of the
+        // functions of all earlier replays, and of none that this stream replays later.
         let (streams, replays) = (self.state().set.clone(), Arc::new(OnceLock::new()));
         if context.has_captured_call() {
             let (streams, replays) = (streams.clone(), replays.clone());

@@ -49,7 +49,7 @@ impl Function for OnCpu {
         });
         let launched = stream.launching(Some(&to_buffer), || self.launch.launch(&stream));
         stream.timepoint().wait(Deadline::NEVER)?;
-        stream.state().background().timeline().latest().wait(Deadline::NEVER)?;
+        stream.state().end_of_calls().wait(Deadline::NEVER)?;
         launched
     }
 }

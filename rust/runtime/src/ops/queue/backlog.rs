@@ -13,7 +13,7 @@ use anyhow::Result;
 use super::device_state::QueueState;
 use super::placement::Placement;
 use crate::threads::process::PerProcess;
-use crate::threads::timeline::Ticket;
+use crate::threads::timeline::{Ticket, Timepoint, wait_for_all};
 use crate::threads::{lock, wait};
 use crate::{Deadline, Device, failure, require};
 
@@ -46,10 +46,13 @@ impl Device {
     /// further signal, then returns the oldest failure that nobody has seen. Any thread may call it.
     pub fn synchronize(&self, deadline: Deadline) -> Result<()> {
         self.check_may_wait("waiting")?;
+        // These are read before any wait, which leaves out what is queued during one.
+        let (on_host, operations) = (self.streams().unfinished_on_host(), self.submitted());
         require!(
             self.context().map_or(Ok(true), |context| context.wait(deadline))?
-                && self.streams().wait(deadline)?
-                && self.wait_for_queues(deadline)?,
+                && self.streams().end_of_replays().wait(deadline)?
+                && wait_for_all(&on_host, deadline)?
+                && operations.wait(deadline)?,
             Timeout,
             "synchronize: {self} is still busy at the timeout; its work goes on"
         );
@@ -66,12 +69,25 @@ impl Device {
         self.queue_state().failed.load(SeqCst)
     }
 
-    /// Waits for the operations submitted so far that need no further signal. Returns false at the
-    /// deadline. Later operations do not count, so a thread that keeps submitting cannot starve it.
-    pub(crate) fn wait_for_queues(&self, deadline: Deadline) -> Result<bool> {
-        let (end, submitted) = (self.queue_state().all.latest(), SUBMITTED.load(SeqCst));
+    pub(crate) fn submitted(&self) -> Submitted {
+        Submitted { end: self.queue_state().all.latest(), count: SUBMITTED.load(SeqCst) }
+    }
+}
+
+/// The operations that had been submitted to a device's queue at one moment.
+pub(crate) struct Submitted {
+    end: Timepoint,
+    /// How many operations all devices had been given then.
+    count: u64,
+}
+
+impl Submitted {
+    /// Waits for those that need no further signal. Returns false at the deadline. Later operations
+    /// do not count, so a thread that keeps submitting cannot starve it.
+    pub fn wait(&self, deadline: Deadline) -> Result<bool> {
+        let Submitted { end, count } = self;
         // An active operation of any device may yet signal one that is held here.
-        let may_go_on = || lock(ACTIVE.get()).first().is_some_and(|first| first.0 < submitted);
+        let may_go_on = || lock(ACTIVE.get()).first().is_some_and(|first| first.0 < *count);
         // Nothing announces that the rest is held, so the wait for the end is made in slices.
         let slice = || deadline.min(Deadline::after(wait::LONGEST_SPIN));
         wait::poll(deadline, || Ok(end.is_reached() || !may_go_on() || end.wait(slice())?))

@@ -4,6 +4,7 @@
 //! thread waits for a function. The callback gives the signals and passes the stream on.
 
 use std::collections::VecDeque;
+use std::iter::once;
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
@@ -15,7 +16,7 @@ use crate::ops::commands::Program;
 use crate::profile::{self, Track};
 use crate::stream::{Backend, FirstFailure};
 use crate::threads::queue::Turn;
-use crate::threads::timeline::after_all;
+use crate::threads::timeline::{Timepoint, after_all};
 use crate::threads::wait;
 use crate::threads::{lock, pool};
 use crate::{Deadline, Stream};
@@ -134,29 +135,34 @@ impl Running {
     }
 }
 
-/// Calls `then` once the stream's work has ended and its failures are known, or with the error that
-/// killed its GPU's context. `then` must not block.
+/// Calls `then` once the stream's work and its functions have ended and their failures are known, or
+/// with the error that killed its GPU's context. `then` must not block.
 fn when_done(
     stream: &Stream,
     with_notifications: bool,
     then: impl FnOnce(Result<()>) + Send + 'static,
 ) {
     let state = stream.state().clone();
-    let after_notifications = move |done| match with_notifications {
-        true => after_all(state.background_timepoints().into(), || then(done)),
-        false => then(done),
+    let after_functions = move |done| {
+        let replays = with_notifications.then(|| state.set.end_of_replays());
+        let ends = Vec::from_iter(once(state.end_of_calls()).chain(replays));
+        match ends.iter().all(Timepoint::is_reached) {
+            true => then(done),
+            // A run can end under a poller's lock, which what the operation lets go of may need.
+            false => after_all(ends, || pool::spawn(|| then(done))),
+        }
     };
     let Some(gpu) = stream.gpu() else {
-        return stream.timepoint().then(|| after_notifications(Ok(())));
+        return stream.timepoint().then(|| after_functions(Ok(())));
     };
     let (context, (sender, outcome)) = (gpu.context(), std::sync::mpsc::channel());
     let end = match gpu.enqueue() {
         Ok(mut work) => work.on_completion(move |outcome| _ = sender.send(outcome)),
-        Err(error) => return after_notifications(Err(error)),
+        Err(error) => return after_functions(Err(error)),
     };
     let conclude = move || {
         let caught_up = context.catch_up(Deadline::NEVER).map(drop);
-        after_notifications(outcome.try_recv().unwrap_or(Ok(())).and(caught_up));
+        after_functions(outcome.try_recv().unwrap_or(Ok(())).and(caught_up));
     };
     match context.wait_for(&end, Deadline::after(wait::LONGEST_SPIN)) {
         Ok(true) => conclude(),
