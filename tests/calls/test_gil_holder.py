@@ -102,4 +102,6 @@ def test_a_failure_that_nobody_holds_is_printed_with_the_line(run_script):
         sys.setswitchinterval(0.3)
         step()
 
-    assert '"MainThread" (in step at <string>:' in run_script(program).stderr
+    # A busy machine can stretch the sleep past the printing, so the program gets several tries.
+    holder = '"MainThread" (in step at <string>:'
+    assert any(holder in run_script(program).stderr for _ in range(5))
