@@ -230,3 +230,20 @@ def test_the_exit_fails_a_signal_whose_work_it_cuts_off(device, run_script):
     run_script(produce, device.uri, done.export(), status=None)
     with pytest.raises(hl.SemaphoreError, match="exit"):
         done.wait(1, PATIENCE)
+
+
+@pytest.mark.parametrize("waiter", ["stream", "device"])
+def test_synchronize_finds_that_a_late_failure_has_failed_the_signals(stream, waiter):
+    released = threading.Event()
+    hl.notify(lambda: released.wait(PATIENCE) and explode(), stream=stream)
+    # Failing this many takes longer than waking the waiter.
+    semaphores = [stream.device.create_semaphore() for _ in range(300)]
+    for semaphore in semaphores:
+        stream.signal(semaphore, 1)
+    assert semaphores[-1].wait(1, PATIENCE)
+    released.set()
+    with pytest.raises(hl.CallbackError, match="boom"):
+        {"stream": stream, "device": stream.device}[waiter].synchronize(PATIENCE)
+    for semaphore in reversed(semaphores):
+        with pytest.raises(hl.SemaphoreError, match="boom"):
+            semaphore.query()

@@ -7,7 +7,7 @@
 //! | Timeline | Counts | From when | Who waits for it |
 //! |---|---|---|---|
 //! | `work`, or `on_gpu` | The steps of a [`Queue`], or the events recorded on a GPU | They are queued | Every wait |
-//! | `calls` | The calls whose functions can outlast their places | They are queued | `synchronize`, and queue operations |
+//! | `calls` | The calls whose functions can outlast their places, and the signals that they may fail late | They are queued | `synchronize`, and queue operations |
 //! | `background` | The functions of those calls | The stream passes them | The exit. A signal only watches it, for late failures |
 //! | `replays` | The notifications and unjoined calls of a GPU's graphs | A replay reaches them | All who wait for `calls` or `background` |
 //!

@@ -5,7 +5,8 @@
 //! semaphore instead of raising it.
 //!
 //! The stream does not wait for notifications or for calls that are not yet joined, and neither
-//! does the signal. If one of those fails after the signal was given, the semaphore fails then.
+//! does the signal. If one of those fails after the signal was given, the semaphore fails then,
+//! and before `synchronize` returns.
 //!
 //! # On a GPU
 //!
@@ -26,6 +27,7 @@ use crate::backend::gpu::{self, Context, GpuStream};
 use crate::failure::{Failure, FailureWatch};
 use crate::profile::Label;
 use crate::threads::process::{LetGo, PerProcess, is_exiting, let_go_at_exit};
+use crate::threads::streams::CallTicket;
 use crate::threads::timeline::{Ticket, Timeline, Timepoint, after_all};
 use crate::threads::{lock, pool};
 use crate::timeline::{Outcome, Propagation, SemaphoreFailure, SignalEvent};
@@ -42,6 +44,8 @@ struct Signal {
     stream: Stream,
     /// On a GPU, these hold back `synchronize` and the stream's later signals.
     _tickets: Option<[Ticket; 2]>,
+    /// Holds back `synchronize` until it is known whether the semaphore fails late.
+    _late: CallTicket,
 }
 
 /// Whoever takes the signal out gives it: the stream, the end of its event, or the exit.
@@ -59,10 +63,18 @@ pub(super) fn queue(stream: &Stream, semaphore: Semaphore, value: u64) -> Result
     let label = || Label::new("timeline", "signal").ordered(empty(), once((semaphore.id(), value)));
     stream.traced(label, || Ok(()))?;
     let (fence, watch) = (Fence::at(&semaphore, value), FailureWatch::begin(stream.state()));
-    let signal = Signal { fence, watch, stream: stream.clone(), _tickets: None };
-    if let Some(gpu) = stream.gpu() {
-        return queue_on_gpu(gpu, signal, (semaphore, value));
+    let late = CallTicket::default();
+    let signal =
+        Signal { fence, watch, stream: stream.clone(), _tickets: None, _late: late.clone() };
+    match stream.gpu() {
+        Some(gpu) => queue_on_gpu(gpu, signal, (semaphore, value))?,
+        None => queue_on_cpu(stream, signal)?,
     }
+    late.issue(stream.state());
+    Ok(())
+}
+
+fn queue_on_cpu(stream: &Stream, signal: Signal) -> Result<()> {
     let queue = stream.state().work();
     queue.check_room(1)?;
     let queued = QueuedSignal::new(signal);
