@@ -10,6 +10,7 @@ import argparse
 import functools
 import itertools
 import random
+import re
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
 
@@ -156,6 +157,7 @@ class Program:
                 return future
             return pool.submit(compute, a, k, out) if "later" in fate else compute(a, k, out)
 
+        fn.__name__ = fn.__qualname__ = f"fn{len(self.calls)}"
         return fn
 
     def condition(self):
@@ -264,12 +266,20 @@ class Program:
             operation()
 
     def failures(self):
-        """Which kinds were raised. How many varies, as one exception can stand for several."""
-        found = set()
-        while failure := outcome(lambda: self.device.synchronize(PATIENCE)):
-            assert failure[0] != "TimeoutError", "the program hangs"
-            found.add(failure[0])
-        return found
+        """Returns which kinds were raised, and the first failure of each replayed function.
+
+        How many are raised varies, as one exception can stand for several.
+        """
+        kinds, of_replays = set(), {}
+        while True:
+            try:
+                self.device.synchronize(PATIENCE)
+            except (hl.Error, IndexError) as error:
+                kinds.add(type(error).__name__)
+                if named := re.search(r"function (fn\d+) failed in replay", str(error)):
+                    of_replays.setdefault(named[1], describe(error))
+            else:
+                return kinds, of_replays
 
     def run_round(self):
         self.calls, self.tasks, self.unjoined, self.semaphores = [], [], [], []
@@ -278,10 +288,14 @@ class Program:
             [self.on_a_stream, self.on_two_streams, self.replayed, self.in_a_queue]
         )
         way()
-        seen = {"way": way.__name__, "failures": self.failures(), "calls": self.calls}
-        seen["tasks"] = [
-            (task.runs, outcome(lambda task=task: task.result(0) is None)) for task in self.tasks
-        ]
+        kinds, of_replays = self.failures()
+        seen = {"way": way.__name__, "failures": kinds, "calls": self.calls, "tasks": []}
+        for task in self.tasks:
+            result = outcome(lambda task=task: task.result(0) is None)
+            # Of replayed functions that fail at once, `synchronize` raises whichever came first,
+            # and the tasks raise the others.
+            name = re.search(r"fn\d+", repr(task))[0]
+            seen["tasks"].append((task.runs, of_replays.get(name, result)))
         # Which of several failures came first can depend on timing.
         seen["semaphores"] = [
             isinstance(outcome(it.query), tuple) or it.query() - 1 for it in self.semaphores
