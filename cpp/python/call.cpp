@@ -14,8 +14,9 @@ Dropping a task cancels nothing. Any thread may use it, and asyncio can await it
 CUDA does not tell the host which stream a graph was replayed on. That has three effects:
 
 - `Stream.synchronize` waits for the notifications of every graph on its GPU, and raises their
-  failures. A queue's run of a command buffer that notifies waits for them too. That includes a
-  graph that is replayed during the wait, so its notification must not block until the wait ends.
+  failures. `queue_execute` waits for those notifications too, if its command buffer has any. Either
+  wait can include a graph that is replayed meanwhile, so a captured notification must not block
+  until such a wait ends.
 - A captured function runs in turn with the other functions of the stream that it was captured
   on, one at a time, whichever stream replays it.
 - If two replays of one call overlap on different streams, they run one after the other.

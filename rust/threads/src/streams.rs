@@ -7,7 +7,7 @@
 //! | Timeline | Counts | From when | Who waits for it |
 //! |---|---|---|---|
 //! | `work`, or `on_gpu` | The steps of a [`Queue`], or the events recorded on a GPU | They are queued | Every wait |
-//! | `calls` | The calls whose functions can outlast their places, and the signals that they may fail late | They are queued | `synchronize`, and queue operations |
+//! | `calls` | The calls whose functions can outlast their places, and the signals that such a function can still fail | They are queued | `synchronize`, and queue operations |
 //! | `background` | The functions of those calls | The stream passes them | The exit. A signal only watches it, for late failures |
 //! | `replays` | The notifications and unjoined calls of a GPU's graphs | A replay reaches them | All who wait for `calls` or `background` |
 //!
@@ -64,8 +64,8 @@ fn timeline_in<const N: usize>(sets: [&TimelineSet; N]) -> Arc<Timeline> {
 /// The streams of one CPU device, or of all devices of one GPU.
 pub struct StreamSet {
     pub id: u64,
-    /// The host's work, and the streams' calls.
-    on_host: TimelineSet,
+    /// The timelines of the host's work, and each stream's `calls`.
+    work_and_calls: TimelineSet,
     on_gpu: TimelineSet,
     /// The functions that graphs have left running. The host cannot tell which stream a graph was
     /// replayed on, so every stream waits for them all.
@@ -74,8 +74,8 @@ pub struct StreamSet {
 
 impl StreamSet {
     pub fn new() -> Arc<StreamSet> {
-        let (on_host, on_gpu, replays) = Default::default();
-        Arc::new(StreamSet { id: unique_id(), on_host, on_gpu, replays })
+        let (work_and_calls, on_gpu, replays) = Default::default();
+        Arc::new(StreamSet { id: unique_id(), work_and_calls, on_gpu, replays })
     }
 
     pub fn add(self: &Arc<Self>) -> Arc<StreamState> {
@@ -86,7 +86,7 @@ impl StreamSet {
 
     /// A new timeline of host work, which `Device.synchronize` and the exit wait for.
     pub fn add_timeline(&self) -> Arc<Timeline> {
-        timeline_in([&self.on_host, &WORK])
+        timeline_in([&self.work_and_calls, &WORK])
     }
 
     fn replays(&self) -> &Arc<Timeline> {
@@ -104,8 +104,8 @@ impl StreamSet {
     }
 
     /// The ends of the host's work and of the calls that are queued so far, outside graphs.
-    pub fn unfinished_on_host(&self) -> Vec<Timepoint> {
-        self.on_host.unfinished()
+    pub fn unfinished_work_and_calls(&self) -> Vec<Timepoint> {
+        self.work_and_calls.unfinished()
     }
 }
 
@@ -120,8 +120,8 @@ pub struct StreamState {
     background: PerProcess<(Arc<Queue>, Mutex<Backlog>)>,
 }
 
-/// A call's ticket on its stream's `calls` timeline, which is finished once every clone is dropped.
-/// The call's run gets a clone before the call is queued, and so before the ticket is issued.
+/// A ticket on a stream's `calls` timeline, for a call, a join or a signal. It is finished once every
+/// clone is dropped. The work gets its clone before it is queued, and so before the ticket is issued.
 #[derive(Clone, Default)]
 pub struct CallTicket(Arc<OnceLock<Ticket>>);
 
@@ -173,10 +173,10 @@ impl StreamState {
     }
 
     fn calls(&self) -> &Arc<Timeline> {
-        self.calls.get_or(|| timeline_in([&self.set.on_host]))
+        self.calls.get_or(|| timeline_in([&self.set.work_and_calls]))
     }
 
-    /// The end of the calls so far that have a [`CallTicket`].
+    /// The timepoint at which every [`CallTicket`] issued so far on this stream is finished.
     pub fn end_of_calls(&self) -> Timepoint {
         self.calls().latest()
     }

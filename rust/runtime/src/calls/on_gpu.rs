@@ -226,7 +226,9 @@ pub(super) fn queue(
         mailbox: mailbox.clone(),
         is_awaited: wait == Wait::Answer || task.is_captured,
         copies_much,
-        tickets: call_ticket.as_ref().map(|call| Tickets::new(task, call)),
+        tickets: call_ticket
+            .as_ref()
+            .map_or_else(Tickets::default, |call| Tickets::new(task, call)),
         join_ticket: join_ticket.clone(),
         latest: None,
         awaits_join: None,
@@ -262,7 +264,7 @@ struct Responder {
     /// poller's lock. The stream waits for that copy, so no later ring can overtake it.
     copies_much: bool,
     /// An eager call's tickets wait here until its one run takes them.
-    tickets: Option<Tickets>,
+    tickets: Tickets,
     join_ticket: Option<JoinTicket>,
     latest: Option<Weak<RunState>>,
     /// An unjoined run whose host outputs must wait for the stream to reach the join.
@@ -276,7 +278,7 @@ impl Responder {
 
     fn next_run(&mut self, index: u64) -> Arc<RunState> {
         let (site, stream) = (self.site.clone(), self.stream.clone());
-        let run = RunState::new(site, stream, index, self.tickets.take().unwrap_or_default(), None);
+        let run = RunState::new(site, stream, index, std::mem::take(&mut self.tickets), None);
         self.latest = Some(Arc::downgrade(&run));
         run
     }

@@ -46,8 +46,8 @@ impl Device {
     /// further signal, then returns the oldest failure that nobody has seen. Any thread may call it.
     pub fn synchronize(&self, deadline: Deadline) -> Result<()> {
         self.check_may_wait("waiting")?;
-        // These are read before any wait, which leaves out what is queued during one.
-        let (on_host, operations) = (self.streams().unfinished_on_host(), self.submitted());
+        // The unfinished work is listed first, which leaves out work that is queued during the waits.
+        let (on_host, operations) = (self.streams().unfinished_work_and_calls(), self.submitted());
         require!(
             self.context().map_or(Ok(true), |context| context.wait(deadline))?
                 && self.streams().end_of_replays().wait(deadline)?
@@ -82,8 +82,8 @@ pub(crate) struct Submitted {
 }
 
 impl Submitted {
-    /// Waits for those that need no further signal. Returns false at the deadline. Later operations
-    /// do not count, so a thread that keeps submitting cannot starve it.
+    /// Waits for the operations that need no further signal. Returns false at the deadline. Later
+    /// operations do not count, so a thread that keeps submitting cannot starve it.
     pub fn wait(&self, deadline: Deadline) -> Result<bool> {
         let Submitted { end, count } = self;
         // An active operation of any device may yet signal one that is held here.

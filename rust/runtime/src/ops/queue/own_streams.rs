@@ -4,7 +4,6 @@
 //! thread waits for a function. The callback gives the signals and passes the stream on.
 
 use std::collections::VecDeque;
-use std::iter::once;
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
@@ -16,7 +15,7 @@ use crate::ops::commands::Program;
 use crate::profile::{self, Track};
 use crate::stream::{Backend, FirstFailure};
 use crate::threads::queue::Turn;
-use crate::threads::timeline::{Timepoint, after_all};
+use crate::threads::timeline::after_all;
 use crate::threads::wait;
 use crate::threads::{lock, pool};
 use crate::{Deadline, Stream};
@@ -145,11 +144,13 @@ fn when_done(
     let state = stream.state().clone();
     let after_functions = move |done| {
         let replays = with_notifications.then(|| state.set.end_of_replays());
-        let ends = Vec::from_iter(once(state.end_of_calls()).chain(replays));
-        match ends.iter().all(Timepoint::is_reached) {
+        let ends = [Some(state.end_of_calls()), replays].into_iter().flatten();
+        let unreached = Vec::from_iter(ends.filter(|end| !end.is_reached()));
+        match unreached.is_empty() {
             true => then(done),
-            // A run can end under a poller's lock, which what the operation lets go of may need.
-            false => after_all(ends, || pool::spawn(|| then(done))),
+            // A run can end under a poller's lock. Ending the operation may need that lock, so a
+            // worker does it.
+            false => after_all(unreached, || pool::spawn(|| then(done))),
         }
     };
     let Some(gpu) = stream.gpu() else {
